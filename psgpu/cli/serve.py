@@ -1,0 +1,31 @@
+"""psgpu-serve"""
+
+import signal
+import threading
+
+from psgpu.cli.command import parse_options, run_command
+from psgpu.config.server import ServerConfig
+from psgpu.machine import keep_freed_memory
+
+
+def main() -> None:
+    run_command(_serve)
+
+
+def _serve() -> None:
+    usage = "--fleet-desc FILE --listen HOST:PORT"
+    config = parse_options(ServerConfig, "Serve one shard of the descriptor's sparse tables over gRPC.", usage)
+    keep_freed_memory()
+    from psgpu.service.server import Server
+
+    server, stopping = Server(config), threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    print(f"listening on {server.address}", flush=True)
+    while not stopping.wait(0.2):  # a signal may land on any of gRPC's threads, which would not wake this one
+        pass
+    server.stop()
+
+
+if __name__ == "__main__":
+    main()

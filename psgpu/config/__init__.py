@@ -1,0 +1,1 @@
+"""Descriptors and options as frozen, validated dataclasses."""

@@ -1,0 +1,58 @@
+"""Paddle's DataFeedDesc: the slots of MultiSlot lines, in order."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from psgpu.config.text import other_fields, parse_message, read_text
+from psgpu.errors import InputError
+from psgpu.protos import feed_pb2
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    holds_keys: bool
+    used: bool = True
+    width: int | None = None  # values in a line, where that is declared
+
+
+@dataclass(frozen=True)
+class Feed:
+    slots: tuple[Slot, ...]
+    batch_size: int  # per worker
+    warning: str | None
+
+
+def read_feed(path: str) -> Feed:
+    feed = feed_pb2.DataFeedDesc()
+    parse_message(read_text(path), feed, path)
+    listed = feed.multi_slot_desc.slots
+    if not listed:
+        raise InputError(f"{path}: no slots under multi_slot_desc")
+    if feed.batch_size < 1:
+        raise InputError(f"{path}: batch_size is {feed.batch_size}; it must be at least 1")
+    if feed.input_type:
+        raise InputError(f"{path}: input_type {feed.input_type} is not supported: a line must be one sample")
+    name, count = Counter(slot.name for slot in listed).most_common(1)[0]
+    if count > 1:
+        raise InputError(f'{path}: slot "{name}" is listed {count} times')
+
+    none_used = not any(slot.is_used for slot in listed)
+    slots = []
+    for position, slot in enumerate(listed, 1):
+        if not slot.name:
+            raise InputError(f"{path}: slot number {position} has no name")
+        if slot.type[:1] not in ("u", "f"):
+            raise InputError(f'{path}: slot "{slot.name}" has type "{slot.type}"; it must be uint64 or float')
+        sizes = [size for size in slot.shape if size > 0]
+        width = math.prod(sizes) if slot.is_dense and sizes else None
+        slots.append(Slot(slot.name, slot.type[0] == "u", slot.is_used or none_used, width))
+
+    unused = [*other_fields(feed, "name", "batch_size", "multi_slot_desc", "input_type", "pipe_command")]
+    unused += other_fields(feed.multi_slot_desc, "slots")
+    if feed.pipe_command.strip() not in ("", "cat"):
+        unused.append("pipe_command (never run: the files must be MultiSlot text)")
+    notes = [f"no slot is marked is_used, so all {len(slots)} are used"] if none_used else []
+    notes += [f"psgpu does not use: {', '.join(unused)}"] if unused else []
+    return Feed(tuple(slots), feed.batch_size, f"{path}: {'; '.join(notes)}" if notes else None)

@@ -1,0 +1,60 @@
+"""What a sparse table stores and how it learns, whichever dialect described it."""
+
+from dataclasses import dataclass
+
+RULES = ("naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam")
+MAX_EMBEDX_DIM = 4096
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The optimizer of one part of a row: embed_w or embedx."""
+
+    name: str
+    learning_rate: float
+    initial_range: float
+    bounds: tuple[float, float] = (-10.0, 10.0)
+    initial_g2sum: float = 3.0
+    beta1_decay_rate: float = 0.9
+    beta2_decay_rate: float = 0.999
+    ada_epsilon: float = 1e-8
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    id: int
+    accessor: str
+    embedx_dim: int
+    embed: Rule | None  # None: the row is embedx alone, which exists from the start
+    embedx: Rule
+    embedx_threshold: float = 0.0
+    nonclk_coeff: float = 0.1
+    click_coeff: float = 1.0
+    show_scale: bool = True
+    zero_init: bool = True
+    slots: tuple[str, ...] = ()  # those that the descriptor routes here
+
+    @property
+    def width(self) -> int:
+        """Weights per key."""
+        return self.embedx_dim + (self.embed is not None)
+
+    @property
+    def double_counts(self) -> bool:
+        return "Double" in self.accessor
+
+    def layout_difference(self, other: "TableConfig") -> str | None:
+        """The first setting that makes the two tables' rows differ, as `NAME is OURS, not THEIRS`."""
+        for (name, ours), theirs in zip(self._layout().items(), other._layout().values(), strict=True):
+            if ours != theirs:
+                return f"{name} is {ours}, not {theirs}"
+        return None
+
+    def _layout(self) -> dict[str, object]:
+        counts = "float64" if self.double_counts else "float32"
+        return {
+            "the row of accessor_class": f"one {'with' if self.embed else 'without'} embed_w and {counts} counts",
+            "embedx_dim": self.embedx_dim,
+            "embed_sgd_param.name": self.embed and self.embed.name,
+            "embedx_sgd_param.name": self.embedx.name,
+        }

@@ -1,0 +1,159 @@
+"""Paddle's MultiSlot text: for each slot, a count and that many values."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.config.feed import Slot
+from psgpu.data.numbers import NEWLINE, SPACE, read_float, read_key, read_unsigned
+from psgpu.data.parser import (
+    CONTENT,
+    HOLDS_KEYS,
+    ID,
+    KEY_AT,
+    TEXT_AT,
+    VALUE_AT,
+    WIDTH,
+    Integers,
+    LineFormat,
+    Outcome,
+)
+from psgpu.data.samples import MAX_KEYS_IN_SLOT
+from psgpu.data.schema import Columns
+from psgpu.data.text import Text
+from psgpu.jit import Pointer, at, inline, kernel, load
+
+_NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
+_ONE_VALUE = int.from_bytes(b"1 ", "little")
+
+
+@dataclass(frozen=True)
+class MultiSlot(LineFormat):
+    name = "multislot"
+    hashes_any = False
+    has_id: bool
+    has_content: bool
+
+    def prefixes(self) -> Sequence[int]:
+        return [ID] * self.has_id + [CONTENT] * self.has_content
+
+    def kernel(self) -> Callable[..., Outcome]:
+        return _parse
+
+    def with_widths(self, line: bytes) -> "MultiSlot":
+        """Take the widths that the feed leaves open from a line. If it is bad, the parser will say how."""
+        tokens, slots = line.split(), list[Slot](self.slots)
+        position = 2 * len(self.prefixes())
+        with contextlib.suppress(IndexError, ValueError):
+            for i, slot in enumerate(slots):
+                count = int(tokens[position])
+                if not 0 <= count < len(tokens) - position:
+                    break
+                slots[i] = replace(slot, width=slot.width or count)
+                position += count + 1
+        return replace(self, slots=tuple(slots))
+
+    def explain(self, fault: int, slot: int, number: int, rest: str, columns: Columns) -> str:
+        names = [("the instance id", "the content")[text] for text in self.prefixes()]
+        place = [*names, *(f'slot "{slot.name}"' for slot in self.slots)][slot]
+        token = repr((rest.split() or [""])[0])
+        order = "Does --data-feed list the slots in the files' order?"
+        if not self.has_id:
+            order += " Do the lines begin with an id (--parse-ins-id)?"
+        if fault == _WRONG_WIDTH:
+            values = columns.values.get(self.slots[slot - len(names)].name) if slot >= len(names) else None
+            return f"{place} announces {number} values but must have {len(values or [0])} in every line. {order}"
+        return {
+            _NO_COUNT: f"the line ends before {place}. {order}",
+            _BAD_COUNT: f"{place} must begin with a count, not {token}. {order}",
+            _TOO_MANY: f"{place} announces {number} values; the limit is {MAX_KEYS_IN_SLOT}. {order}",
+            _CUT_SHORT: f"{place} announces {number >> 16} values but the line ends after {number & 0xFFFF}. {order}",
+            _BAD_KEY: f"{place} holds {token}, which is not a 64-bit key. {order}",
+            _BAD_FLOAT: f"{place} holds {token}, which is not a finite float32. {order}",
+            _SURPLUS: f"{token} follows the last slot, {place.removeprefix('slot ')}. {order}",
+        }[fault]
+
+
+@inline
+def _skip_space(text: Pointer, i: int) -> int:
+    while text[i] <= SPACE and text[i] != NEWLINE:
+        i += 1
+    return i
+
+
+@inline
+def _skip_token(text: Pointer, i: int) -> int:
+    while text[i] > SPACE:
+        i += 1
+    return i
+
+
+@kernel
+def _parse(
+    block: Text,
+    table: Integers,
+    values: NDArray[np.float32],
+    origin: Integers,
+    sizes: NDArray[np.uint16],
+    keys: NDArray[np.uint64],
+    offsets: Integers,
+    spans: Integers,
+) -> Outcome:
+    text, out = at(block, 0), at(keys, 0)
+    i = sample = line = written = 0
+    while i < len(block):
+        line += 1
+        i = _skip_space(text, i)
+        if text[i] == NEWLINE:
+            i += 1
+            continue
+        value, size = at(values, sample * values.shape[1]), at(sizes, sample * sizes.shape[1])
+        for slot in range(len(table)):
+            role = at(table, slot * table.shape[1])
+            count = 1
+            if load(at(text, i), np.uint16) == _ONE_VALUE:
+                i += 2
+            else:
+                announced, end = read_unsigned(text, i)
+                if end < 0 or text[end] > SPACE:
+                    return _NO_COUNT if text[i] == NEWLINE else _BAD_COUNT, sample, line, slot, i, 0
+                count, i = np.int64(min(announced, np.uint64(2**63 - 1))), end
+                if count > MAX_KEYS_IN_SLOT:
+                    return _TOO_MANY, sample, line, slot, i, count
+            if (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and count != role[WIDTH]:
+                return _WRONG_WIDTH, sample, line, slot, i, count
+
+            first = written
+            i = _skip_space(text, i)
+            for j in range(count):
+                if text[i] == NEWLINE:
+                    return _CUT_SHORT, sample, line, slot, i, count << 16 | j
+                if role[KEY_AT] >= 0 or (role[VALUE_AT] >= 0 and role[HOLDS_KEYS]):
+                    key, end = read_key(text, i)
+                    if end < 0 or text[end] > SPACE:
+                        return _BAD_KEY, sample, line, slot, i, 0
+                    out[written] = key
+                    written += key != 0 and role[KEY_AT] >= 0  # key 0 is padding
+                    if role[VALUE_AT] >= 0:
+                        value[role[VALUE_AT] + j] = read_float(text, i)[0]
+                elif role[VALUE_AT] >= 0:
+                    value[role[VALUE_AT] + j], end = read_float(text, i)
+                    if end < 0 or text[end] > SPACE:
+                        return _BAD_FLOAT, sample, line, slot, i, 0
+                else:
+                    end = _skip_token(text, i)
+                if role[TEXT_AT] >= 0:
+                    spans[role[TEXT_AT], 0, sample], spans[role[TEXT_AT], 1, sample] = i, end - i
+                i = end + 1 if text[end] == SPACE and text[end + 1] > SPACE else _skip_space(text, end)
+            if role[KEY_AT] >= 0:
+                size[role[KEY_AT]] = written - first
+        if text[i] != NEWLINE:
+            return _SURPLUS, sample, line, len(table) - 1, i, 0
+        i += 1
+        origin[sample] = line
+        sample += 1
+        offsets[sample] = written
+    return 0, sample, line, 0, 0, 0

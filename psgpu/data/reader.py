@@ -1,0 +1,124 @@
+"""Threads that parse one worker's share of the files, a bounded way ahead of its use."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from psgpu.data.files import DataFile
+from psgpu.data.parser import Parser
+from psgpu.data.samples import Samples
+from psgpu.data.text import BLOCK_BYTES, read_blocks
+from psgpu.errors import JobError
+from psgpu.stages import Stages
+
+
+class Unit(NamedTuple):
+    """What one thread reads in one go: a byte range of a plain file, or a whole compressed file."""
+
+    file: int
+    start: int
+    stop: int
+
+
+class Block(NamedTuple):
+    samples: Samples
+    lines: int
+    ends_unit: bool
+    fault: Exception | None = None
+
+
+def units(files: Sequence[DataFile], threads: int) -> Iterator[Unit]:
+    """All units in file order, small enough that every one of the job's reader threads gets several."""
+    size = min(BLOCK_BYTES, max(1 << 14, sum(file.size for file in files) // (16 * threads)))
+    for number, file in enumerate(files):
+        if file.compression:
+            yield Unit(number, 0, file.size)
+        else:
+            yield from (Unit(number, start, min(start + size, file.size)) for start in range(0, file.size, size))
+
+
+@dataclass
+class _Output:
+    unit: Unit
+    blocks: deque[Block] = field(default_factory=deque)
+    samples: int = 0
+
+
+class Reader:
+    """`next()` gives the blocks of the units in order, then None. A fault is a block too."""
+
+    def __init__(
+        self,
+        files: Sequence[DataFile],
+        share: Iterator[Unit],
+        parser: Parser,
+        threads: int,
+        ahead: int,
+        stages: Stages,
+    ) -> None:
+        """About `ahead` samples of compressed files may wait to be used."""
+        self._files, self._parser, self._stages = files, parser, stages
+        self._window, self._ahead = 3 * threads, ahead // (2 * threads)
+        self._changed = threading.Condition()
+        self._outputs: deque[_Output] = deque()
+        self._share = share
+        self._running = threads
+        for _ in range(threads):
+            threading.Thread(target=self._work, name="reader", daemon=True).start()
+
+    def next(self, timeout: float) -> Block | None:
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: self._outputs[0].blocks if self._outputs else not self._running, timeout
+            ):
+                raise JobError(
+                    f"{self._files[self._outputs[0].unit.file].path}: no data could be read in {timeout:g} s"
+                )
+            if not self._outputs:
+                return None
+            output = self._outputs[0]
+            block = output.blocks.popleft()
+            output.samples -= len(block.samples)
+            if block.ends_unit:
+                self._outputs.popleft()
+            self._changed.notify_all()
+            return block
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._outputs) < self._window)
+                unit = next(self._share, None)
+                if unit is None:
+                    self._running -= 1
+                    self._changed.notify_all()
+                    return
+                self._outputs.append(output := _Output(unit))
+            for block in self._blocks(unit):
+                self._deliver(output, block)
+
+    def _deliver(self, output: _Output, block: Block) -> None:
+        with self._changed:
+            output.blocks.append(block)
+            output.samples += len(block.samples)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: block.ends_unit or output.samples <= self._ahead)
+
+    def _blocks(self, unit: Unit) -> Iterator[Block]:
+        file = self._files[unit.file]
+        texts = read_blocks(file, unit.start, unit.stop)
+        try:
+            while True:
+                with self._stages.time("read"):
+                    text = next(texts, None)
+                    if text is None:
+                        break
+                    samples, lines = self._parser.parse(text)
+                self._stages.count("bytes", len(text))
+                yield Block(samples, lines, not file.compression)
+            if file.compression:
+                yield Block(self._parser.empty(), 0, True)
+        except Exception as fault:
+            yield Block(self._parser.empty(), 0, True, fault)

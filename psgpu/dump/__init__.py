@@ -1,0 +1,1 @@
+"""Dump files in Paddle's format."""

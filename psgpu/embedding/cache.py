@@ -1,0 +1,41 @@
+"""The rows of a pass, on their way from the servers to the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from psgpu.embedding.kernels import Cache
+from psgpu.service.connection import Shards
+from psgpu.service.rows import read_rows
+from psgpu.table.index import KeyIndex
+from psgpu.table.layout import Keys, empty_rows
+
+
+@dataclass(frozen=True)
+class PulledRows:
+    """Complete but for the rows shared with the previous pass, which is still changing them."""
+
+    keys: Keys
+    rows: Tensor
+    shared: Tensor  # their places here
+    sources: Tensor  # and in the previous pass
+
+    @classmethod
+    def pull(cls, shards: Shards, table: int, keys: Keys, previous: KeyIndex) -> "PulledRows":
+        """Every pass before the previous one must have been written back."""
+        rows, found = empty_rows(len(keys), shards.table(table).row_words), previous.find(keys)
+        shared = np.flatnonzero(found >= 0)
+        if len(shared):
+            fresh = np.flatnonzero(found < 0)
+            read_rows(shards, table, keys[fresh], rows, fresh)
+        else:
+            read_rows(shards, table, keys, rows)
+        return cls(keys, *map(torch.from_numpy, (rows, shared, found[shared])))
+
+    def to_cache(self, device: torch.device, carried_from: Cache | None) -> Cache:
+        rows = self.rows.to(device)
+        if carried_from is not None:
+            rows.index_copy_(0, self.shared.to(device), carried_from.rows.index_select(0, self.sources.to(device)))
+        return Cache(torch.from_numpy(self.keys.view(np.int64)).to(device), rows)

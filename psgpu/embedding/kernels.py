@@ -1,0 +1,78 @@
+"""The interface of the pool and update kernels. A *bag* is one slot of one sample."""
+
+import abc
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from psgpu.config.table import TableConfig
+from psgpu.table.layout import Layout, settings
+
+
+class Routing(NamedTuple):
+    """Which of a batch's distinct rows each bag holds."""
+
+    bags: int
+    distinct: int
+    inverse: Tensor  # int32 [occurrences]: the distinct row of each
+    offsets: Tensor  # int32 [bags + 1] into `inverse`; empty if every bag holds exactly one key
+    segments: Any = None  # what a back end adds in order to merge
+
+
+class Cache(NamedTuple):
+    """The rows of a pass that one worker owns."""
+
+    keys: Tensor  # int64 [n], bit patterns
+    rows: Tensor  # float32 [n, words]
+
+
+class Kernels(abc.ABC):
+    """The kernels for one table on one device. Results are written into `out`."""
+
+    def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
+        self.layout, self.settings, self.seed, self.device = Layout.of(table), settings(table), seed, device
+        self._buffers: dict[str, Tensor] = {}
+
+    def buffer(self, name: str, *shape: int) -> Tensor:
+        """Float memory that is valid until the name is asked for again, so that a step allocates none."""
+        size = math.prod(shape)
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = torch.empty(size + size // 4, dtype=torch.float32, device=self.device)
+        return self._buffers[name][:size].view(shape)
+
+    def route(self, bags: int, distinct: int, inverse: NDArray[np.int32], offsets: NDArray[np.int32]) -> Routing:
+        """Runs on the host, ahead of the step, on any thread."""
+        return Routing(bags, distinct, torch.from_numpy(inverse), torch.from_numpy(offsets))
+
+    @abc.abstractmethod
+    def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
+        """The weights [distinct, width] of the rows `targets`."""
+
+    @abc.abstractmethod
+    def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
+        """Each bag's sum of `weights`: [bags, width]."""
+
+    @abc.abstractmethod
+    def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
+        """Each distinct row's sum of the bags' `grads`: [distinct, width]."""
+
+    @abc.abstractmethod
+    def update(
+        self,
+        cache: Cache,
+        targets: Tensor,
+        counts: Tensor,
+        grads: Tensor,
+        routing: Routing,
+        scale: float,
+        bad: Tensor,
+    ) -> None:
+        """Merge `scale * grads` and apply the rule to the rows `targets`, with merged counts [distinct, 3].
+
+        `bad` is a scalar that is 0 or NaN. If it is NaN, no row changes. A merged gradient that is not
+        finite makes it NaN and is not applied; other rows of that step may be.
+        """

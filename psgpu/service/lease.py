@@ -1,0 +1,84 @@
+"""The one job that may replace a server's rows."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from psgpu.config.table import TableConfig
+from psgpu.errors import LeaseError
+from psgpu.table.lock import SharedLock
+
+
+@dataclass
+class _Grant:
+    job: str
+    generation: int
+    holder: str
+    tables: dict[int, TableConfig]
+    renewed: float
+
+
+class WriterLease:
+    """Writes hold a shared lock, so none of an older generation is in progress once `acquire` returns.
+
+    A grant that has run out stays good until somebody else writes: a trainer that merely paused goes on.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.generation = 0
+        self._grant: _Grant | None = None
+        self._lock = SharedLock()
+
+    def acquire(self, job: str, generation: int, holder: str, tables: dict[int, TableConfig]) -> None:
+        with self._lock.exclusive():
+            if self._grant and self._grant.job != job:
+                self._refuse_while_live(self._grant)
+            if generation <= self.generation:
+                raise LeaseError(f"generation {generation} is not above {self.generation}: another trainer came first")
+            self._grant, self.generation = (
+                _Grant(job, generation, holder, tables, time.monotonic()),
+                generation,
+            )
+
+    def release(self, job: str, generation: int) -> None:
+        with self._lock.exclusive():
+            if self._grant and (self._grant.job, self._grant.generation) == (job, generation):
+                self._grant = None
+
+    @contextlib.contextmanager
+    def held_by(self, job: str, generation: int) -> Iterator[dict[int, TableConfig]]:
+        """Renew the lease and keep it for a write. Gives the holder's table settings."""
+        with self._lock.shared():
+            grant = self._grant
+            if grant is None:
+                raise LeaseError(
+                    "this job no longer holds the lease: somebody else has written, or the server restarted"
+                )
+            if (grant.job, grant.generation) != (job, generation):
+                raise LeaseError(f"this job no longer holds the lease: it was replaced by {grant.holder}")
+            grant.renewed = time.monotonic()
+            yield grant.tables
+
+    @contextlib.contextmanager
+    def free(self) -> Iterator[None]:
+        """Keep any job from holding the lease during a client's write."""
+        while True:
+            with self._lock.shared():
+                if self._grant is None:
+                    yield
+                    return
+                self._refuse_while_live(self._grant)
+            with self._lock.exclusive():
+                if self._grant:
+                    self._refuse_while_live(self._grant)
+                self._grant = None
+
+    def _refuse_while_live(self, grant: _Grant) -> None:
+        left = grant.renewed + self.seconds - time.monotonic()
+        if left > 0:
+            raise LeaseError(
+                f"the tables are being trained by {grant.holder}. "
+                f"Its lease ends when it finishes, or in {left:.0f} s if it has died."
+            )

@@ -1,0 +1,47 @@
+"""Where a worker's time goes."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+STAGES = ("read", "deal", "build", "wait", "gather", "dense", "update", "write-back", "dump")
+
+
+class Stages:
+    """Seconds by stage, summed over threads, and counts of the work done. Safe from any thread."""
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.counts: Counter[str] = Counter()
+        self.label: Callable[[str], contextlib.AbstractContextManager[Any]] | None = None  # a profiler's
+        self._lock = threading.Lock()
+
+    def time(self, stage: str) -> "_Timer":
+        return _Timer(self, stage)
+
+    def count(self, name: str, amount: int) -> None:
+        with self._lock:
+            self.counts[name] += amount
+
+    def add(self, stage: str, seconds: float) -> None:
+        with self._lock:
+            self.seconds[stage] += seconds
+
+
+class _Timer:
+    def __init__(self, stages: Stages, stage: str) -> None:
+        self._stages, self._stage = stages, stage
+        self._label = stages.label(stage) if stages.label else None
+
+    def __enter__(self) -> None:
+        if self._label:
+            self._label.__enter__()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: Any) -> None:
+        self._stages.add(self._stage, time.perf_counter() - self._start)
+        if self._label:
+            self._label.__exit__(*error)

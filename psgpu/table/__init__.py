@@ -1,0 +1,1 @@
+"""Row layout, rules, key index and the host store."""

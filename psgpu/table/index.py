@@ -1,0 +1,147 @@
+"""Keys to consecutive row numbers.
+
+Open addressing with linear probing. An entry holds the top 32 bits of the key's hash and its row number
+plus one. A match is confirmed against the key itself, so no two keys share a row and no key is reserved.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.jit import Pointer, at, inline, kernel, prefetch
+from psgpu.table.layout import Keys
+from psgpu.table.pages import Pages
+
+MAX_KEYS = 2**31 - 2
+_MAX_LOAD = 0.7
+_AHEAD = 24
+_LOW = np.uint64(0xFFFFFFFF)
+_HALF = np.uint64(32)
+
+
+class KeyIndex:
+    def __init__(self, expected: int = 0) -> None:
+        self._count = 0
+        self._bits = max(6, int(expected / _MAX_LOAD).bit_length())
+        self._entries = Pages(np.uint64, 1 << self._bits)
+        self._keys = Pages(np.uint64, self._limit)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def keys(self) -> Keys:
+        """The key of each row. Drop the view before the next insert."""
+        return self._keys.array[: self._count]
+
+    @property
+    def nbytes(self) -> int:
+        return self._entries.array.nbytes + 8 * self._count
+
+    @property
+    def _limit(self) -> int:
+        return min(MAX_KEYS, int(_MAX_LOAD * (1 << self._bits)))
+
+    def find(self, keys: Keys) -> NDArray[np.int32]:
+        """Row number of each key, -1 where absent. Safe beside other finds, not beside insert."""
+        rows = np.empty(len(keys), np.int32)
+        _find(self._entries.array, self._bits, self._keys.array, keys, rows)
+        return rows
+
+    def reserve(self, count: int) -> None:
+        """Grow now, so that holding that many keys needs no more memory to be mapped."""
+        if count > MAX_KEYS:
+            raise MemoryError(f"an index holds at most {MAX_KEYS:,} keys")
+        if count > self._limit:
+            bits = int(count / _MAX_LOAD + 1).bit_length()
+            entries = Pages(np.uint64, 1 << bits)
+            self._keys.reserve(int(_MAX_LOAD * (1 << bits)))
+            _move(self._entries.array, entries.array, bits)
+            self._entries, self._bits = entries, bits
+
+    def insert(self, keys: Keys) -> NDArray[np.int32]:
+        """Row number of each key. New keys get the next numbers, in order of first appearance."""
+        rows, done = np.empty(len(keys), np.int32), 0
+        while done < len(keys):
+            self.reserve(self._count + 1)
+            done, self._count = _insert(
+                self._entries.array, self._bits, self._keys.array, self._count, self._limit, keys, rows, done
+            )
+        return rows
+
+
+@inline
+def _hash(key: np.uint64) -> np.uint64:
+    # Not the sharding hash: the keys of one shard must spread over all entries.
+    return (key ^ (key >> _HALF)) * np.uint64(0x9E3779B97F4A7C15)
+
+
+@inline
+def _home(hashed: np.uint64, bits: int) -> np.int64:
+    return np.int64(hashed >> np.uint64(64 - bits))
+
+
+@inline
+def _probe(entries: Pointer, bits: int, stored: Pointer, key: np.uint64) -> tuple[np.int64, np.int64]:
+    """The key's row, or -1, and the entry where the search ended."""
+    hashed = _hash(key)
+    place = _home(hashed, bits)
+    while True:
+        entry = entries[place]
+        row = np.int64(entry & _LOW) - 1
+        if row < 0 or ((entry ^ hashed) <= _LOW and stored[row] == key):
+            return row, place
+        place = (place + 1) & ((1 << bits) - 1)
+
+
+@inline
+def _look_ahead(entries: Pointer, bits: int, stored: Pointer, keys: Pointer, left: int) -> None:
+    if left > _AHEAD:
+        prefetch(at(entries, _home(_hash(keys[_AHEAD]), bits)))
+        prefetch(at(stored, np.int64(entries[_home(_hash(keys[_AHEAD // 2]), bits)] & _LOW) - 1))
+
+
+@kernel
+def _find(entries: Keys, bits: int, stored: Keys, keys: Keys, rows: NDArray[np.int32]) -> None:
+    for i in range(len(keys)):
+        _look_ahead(at(entries, 0), bits, at(stored, 0), at(keys, i), len(keys) - i)
+        at(rows, i)[0] = _probe(at(entries, 0), bits, at(stored, 0), at(keys, i)[0])[0]
+
+
+@kernel
+def _insert(
+    entries: Keys,
+    bits: int,
+    stored: Keys,
+    count: int,
+    limit: int,
+    keys: Keys,
+    rows: NDArray[np.int32],
+    start: int,
+) -> tuple[int, int]:
+    """Insert from `start` until the index is full. Returns the keys done and the new count."""
+    for i in range(start, len(keys)):
+        _look_ahead(at(entries, 0), bits, at(stored, 0), at(keys, i), len(keys) - i)
+        key = at(keys, i)[0]
+        row, place = _probe(at(entries, 0), bits, at(stored, 0), key)
+        if row < 0:
+            if count == limit:
+                return i, count
+            at(stored, count)[0] = key
+            row = np.int64(count)
+            count += 1
+            at(entries, place)[0] = (_hash(key) & ~_LOW) | np.uint64(count)
+        at(rows, i)[0] = row
+    return len(keys), count
+
+
+@kernel
+def _move(old: Keys, new: Keys, bits: int) -> None:
+    # An entry holds the hash bits that place it, so this reads and writes in order and touches no key.
+    entries = at(new, 0)
+    for i in range(len(old)):
+        entry = at(old, i)[0]
+        if entry:
+            place = _home(entry, bits)
+            while entries[place]:
+                place = (place + 1) & ((1 << bits) - 1)
+            entries[place] = entry

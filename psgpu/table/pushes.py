@@ -1,0 +1,54 @@
+"""Merging the duplicates of a push."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.jit import Pointer, at, inline, kernel
+from psgpu.table.index import KeyIndex
+from psgpu.table.layout import CLICK, SHOW, SLOT, Keys
+
+Floats = NDArray[np.float32]
+
+
+def merge_pushes(keys: Keys, counts: Floats, grads: Floats) -> tuple[Keys, Floats, Floats]:
+    """Distinct keys, with summed show, click and gradient and the smallest slot."""
+    index = KeyIndex(len(keys))
+    rows = index.insert(keys)
+    if len(index) == len(keys):
+        return keys, counts, grads
+    sums = np.zeros((len(index), grads.shape[1]), np.float64)
+    _add_rows(rows, grads, sums)
+    with np.errstate(over="ignore"):
+        return index.keys, merge_counts(rows, counts, len(index)), sums.astype(np.float32)
+
+
+def merge_counts(rows: NDArray[np.int32], counts: Floats, distinct: int) -> Floats:
+    """Counts [n, 3] merged into [distinct, 3]. A negative slot means none."""
+    merged = np.zeros((distinct, 3), np.float64)
+    merged[:, SLOT] = -1
+    _merge_counts(rows, counts, merged)
+    with np.errstate(over="ignore"):
+        return merged.astype(np.float32)
+
+
+@inline
+def _merge_count(total: Pointer, count: Pointer) -> None:
+    total[SHOW] += count[SHOW]
+    total[CLICK] += count[CLICK]
+    if total[SLOT] < 0 or 0 <= count[SLOT] < total[SLOT]:
+        total[SLOT] = count[SLOT]
+
+
+@kernel
+def _merge_counts(rows: NDArray[np.int32], counts: Floats, merged: NDArray[np.float64]) -> None:
+    for i in range(len(rows)):
+        _merge_count(at(merged, 3 * rows[i]), at(counts, 3 * i))
+
+
+@kernel
+def _add_rows(rows: NDArray[np.int32], values: Floats, sums: NDArray[np.float64]) -> None:
+    width = values.shape[1]
+    for i in range(len(rows)):
+        total, value = at(sums, rows[i] * width), at(values, i * width)
+        for column in range(width):
+            total[column] += value[column]

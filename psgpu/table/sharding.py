@@ -1,0 +1,42 @@
+"""Which shard, or which worker, owns a key."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.jit import at, inline, kernel
+from psgpu.table.layout import Keys
+
+
+@inline
+def mix(word: np.uint64) -> np.uint64:
+    """The finaliser of SplitMix64. Stored data and the wire protocol depend on it."""
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+def shard_of(keys: Keys, shards: int) -> NDArray[np.int32]:
+    owners = np.empty(len(keys), np.int32)
+    _shard_of(keys, np.uint64(shards), owners)
+    return owners
+
+
+def group_by(owners: NDArray[np.int32], groups: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The stable order that sorts by owner, and each owner's count."""
+    order, sizes = np.empty(len(owners), np.int64), np.bincount(owners, minlength=groups)
+    _place(owners, np.cumsum(sizes) - sizes, order)
+    return order, sizes
+
+
+@kernel
+def _shard_of(keys: Keys, shards: np.uint64, owners: NDArray[np.int32]) -> None:
+    for i in range(len(keys)):
+        owners[i] = mix(keys[i]) % shards
+
+
+@kernel
+def _place(owners: NDArray[np.int32], starts: NDArray[np.int64], order: NDArray[np.int64]) -> None:
+    for i in range(len(owners)):
+        start = at(starts, owners[i])
+        at(order, start[0])[0] = i
+        start[0] += 1

@@ -1,0 +1,1 @@
+"""One training process: the pass loop, the dense step and the root scope."""

@@ -1,0 +1,104 @@
+"""Cutting the files into passes, when each worker has parsed only its share of them.
+
+Unit i of the files belongs to worker i mod W. In rounds, the workers tell each other the size of their next
+block, so that all keep the same ledger and agree where every block lies in the pass and in its file.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from psgpu.data.parser import Parser
+from psgpu.data.reader import Block, Reader, Unit, units
+from psgpu.data.samples import LINE_BITS, Samples
+from psgpu.data.text import BadLine
+from psgpu.embedding.group import Group
+from psgpu.stages import Stages
+from psgpu.worker.task import Task
+
+
+@dataclass
+class _Entry:
+    samples: int
+    lines: int
+    ends_unit: bool
+    failed: bool
+    block: Block | None  # at its owner
+    used: int = 0
+
+
+class Cutter:
+    """One walk through a phase's files. All workers make the same calls."""
+
+    def __init__(self, task: Task, phase: str, parser: Parser, group: Group, stages: Stages) -> None:
+        self._files, self._group, self._pass_size = task.files[phase], group, task.pass_size
+        self._timeout = task.config.timeout
+        threads = task.readers * group.size
+        share = itertools.islice(units(self._files, threads), group.rank, None, group.size)
+        self._reader = Reader(self._files, share, parser, task.readers, task.pass_size, stages)
+        self._units = enumerate(units(self._files, threads))
+        self._unit = next(self._units, None)
+        self._ledger: list[deque[_Entry]] = [deque() for _ in range(group.size)]
+        self._lines = 0  # of the current file, before the current block
+        self._bytes, self._total_bytes = 0, sum(file.size for file in self._files)
+        self.size = 0  # of the pass cut last
+
+    @property
+    def fraction(self) -> float:
+        return self._bytes / self._total_bytes
+
+    def cut(self) -> Iterator[tuple[int, Samples]]:
+        """This worker's pieces of the next pass, each with the position of its first sample."""
+        self.size = 0
+        while self.size < self._pass_size and (found := self._current()):
+            unit, entry = found
+            if entry.failed:
+                raise self._fault(unit, entry)
+            count = min(entry.samples - entry.used, self._pass_size - self.size)
+            if entry.block:
+                piece = entry.block.samples[entry.used : entry.used + count]
+                yield self.size, replace(piece, origin=piece.origin + (unit.file << LINE_BITS | self._lines))
+            entry.used += count
+            self.size += count
+
+    def finished(self) -> bool:
+        return self._current() is None
+
+    def _current(self) -> tuple[Unit, _Entry] | None:
+        """The first block that has samples left or has failed."""
+        while self._unit:
+            number, unit = self._unit
+            owner = number % self._group.size
+            if not self._ledger[owner]:
+                self._round(owner)
+            entry = self._ledger[owner][0]
+            if entry.used < entry.samples or entry.failed:
+                return unit, entry
+            self._ledger[owner].popleft()
+            self._lines += entry.lines
+            if entry.ends_unit:
+                self._bytes += unit.stop - unit.start
+                self._unit = next(self._units, None)
+                if self._unit and self._unit[1].file != unit.file:
+                    self._lines = 0
+        return None
+
+    def _round(self, needed: int) -> None:
+        own = self._ledger[self._group.rank]
+        # A worker that holds a later compressed file gets ahead, but by no more than a pass.
+        has_room = self._group.rank == needed or sum(entry.samples for entry in own) < self._pass_size
+        block = self._reader.next(self._timeout) if has_room else None
+        report = [len(block.samples), block.lines, block.ends_unit, bool(block.fault)] if block else [-1, 0, 0, 0]
+        for worker, (samples, lines, ends_unit, failed) in enumerate(self._group.gather_integers(report)):
+            if samples >= 0:
+                held = block if worker == self._group.rank else None
+                self._ledger[worker].append(_Entry(samples, lines, bool(ends_unit), bool(failed), held))
+
+    def _fault(self, unit: Unit, entry: _Entry) -> Exception:
+        """The same error on every worker."""
+        fault = entry.block.fault if entry.block else None
+        if isinstance(fault, BadLine):
+            fault = fault.at(self._files[unit.file], self._lines)
+        shared: Exception = next(error for error in self._group.gather_objects(fault) if error)
+        return fault or shared

@@ -1,0 +1,126 @@
+"""What follows from a step's logits: statistics, dumps and progress.
+
+A step only keeps its tensors. They are handled a chunk of steps at a time, on the device as far as
+possible and then on another thread, so the steps pay neither many small operations nor a host sync.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from psgpu import metrics
+from psgpu.errors import JobError
+from psgpu.stages import Stages
+from psgpu.worker.device import Device
+from psgpu.worker.dumping import Capture, Dump
+from psgpu.worker.passes import Pass, Place, Step
+from psgpu.worker.statistics import Statistics
+from psgpu.worker.task import Progress, Task
+
+_CHUNK_SAMPLES, _CHUNK_STEPS, _CHUNK_VALUES = 1 << 15, 64, 1 << 24
+_PROGRESS_SECONDS = 0.5
+
+
+def not_finite(place: Place) -> JobError:
+    if place.phase != "train":
+        return JobError(f"a prediction is NaN in the evaluation of epoch {place.epoch}")
+    return JobError(
+        f"the loss or a gradient became NaN or Inf in epoch {place.epoch}, pass {place.number + 1}. "
+        "No row of that pass was stored. Lower --dense-lr, or scale the dense features."
+    )
+
+
+class Recorder:
+    """For one phase of one epoch."""
+
+    def __init__(
+        self,
+        task: Task,
+        place: Place,
+        rank: int,
+        capture: Capture,
+        device: Device,
+        stages: Stages,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self.statistics = Statistics(device.torch)
+        self.started = time.perf_counter()
+        dumps = task.config.dump_fields or task.config.dump_param
+        self._dump = Dump(task, capture, place.phase, place.epoch, rank) if dumps else None
+        self._capture, self._device, self._stages = capture, device, stages
+        self._report = report if rank == 0 else None
+        self._thread = ThreadPoolExecutor(1, "dump")
+        self._pending = self._thread.submit(lambda: None)
+        self._held: list[list[Tensor]] = []
+        self._samples, self._reported, self._fraction = 0, self.started, 0.0
+
+    def add(self, current: Pass, number: int, step: Step, logits: Tensor, bad: Tensor) -> None:
+        """After step `number` of a pass."""
+        self._held.append([logits, step.label, step.weight, *self._capture.take()])
+        self._samples += step.samples
+        steps, last = len(self._held), number + 1 == len(current.steps)
+        values = sum(tensor.numel() for tensor in self._held[0][3:])
+        if last or steps == _CHUNK_STEPS or steps * len(logits) >= _CHUNK_SAMPLES or steps * values >= _CHUNK_VALUES:
+            self._flush(current, number + 1, bad)
+        if last:
+            self._fraction = current.fraction
+
+    def wait(self) -> None:
+        with self._stages.time("wait"):
+            self._pending.result()
+
+    def close(self) -> None:
+        self.wait()
+        self._thread.shutdown()
+
+    def _flush(self, current: Pass, stop: int, bad: Tensor) -> None:
+        order = current.order[stop - len(self._held) : stop]
+        logits, labels, weights, *captured = (torch.stack(column) for column in zip(*self._held, strict=True))
+        self._held.clear()
+        logits = logits.float().view(-1)
+        predictions = logits.sigmoid()
+        self.statistics.add(logits, predictions, labels.view(-1), weights.view(-1))
+
+        state = self._device.fetch([bad.clone(), self.statistics.sums.clone()])
+        dumped = self._device.fetch([predictions, *captured]) if self._dump else None
+        progress = self._progress(current, stop)
+
+        def finish() -> None:
+            if any(tensor.isnan().any() for tensor in state()):
+                raise not_finite(current.place)
+            if self._dump and dumped:
+                with self._stages.time("dump"):
+                    on_host = dumped()
+                    self._dump.write(current.samples, order, on_host[0], on_host[1:])
+            if progress:
+                progress(state())
+
+        self.wait()
+        self._pending = self._thread.submit(finish)
+
+    def _progress(self, current: Pass, steps: int) -> Callable[[Sequence[Tensor]], None] | None:
+        now, report = time.perf_counter(), self._report
+        if not report or now - self._reported < _PROGRESS_SECONDS:
+            return None
+        self._reported, samples = now, self._samples
+        coarse = self._device.fetch([self.statistics.auc_buckets.view(4096, -1, 2).sum(1)])
+        fraction = self._fraction + (current.fraction - self._fraction) * steps / len(current.steps)
+
+        def send(state: Sequence[Tensor]) -> None:
+            logloss, auc = float(state[1][1] / state[1][0]), metrics.auc(coarse()[0].numpy())
+            report(
+                Progress(
+                    current.place.phase,
+                    current.place.epoch,
+                    samples,
+                    now - self.started,
+                    fraction,
+                    logloss,
+                    auc,
+                )
+            )
+
+        return send

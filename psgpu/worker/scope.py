@@ -1,0 +1,62 @@
+"""The root scope: the job's one copy of the dense variables and the statistics."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from psgpu.data.schema import listing
+from psgpu.embedding.group import Group
+from psgpu.errors import InputError, nearest
+
+
+class RootScope:
+    """Every worker keeps it, alike. Its statistic variables are zero on the workers when a pass starts."""
+
+    def __init__(self, model: nn.Module, stat_vars: Sequence[str], group: Group) -> None:
+        self._model, self._group = model, group
+        buffers = dict(model.named_buffers())
+        for name in stat_vars:
+            if name not in buffers:
+                known = listing(list(buffers)) or "none"
+                raise InputError(
+                    f'--stat-vars: the model has no buffer "{name}".{nearest(name, buffers)} Buffers: {known}'
+                )
+        for tensor in (*model.parameters(), *buffers.values()):
+            self._copy_from_first(tensor)
+        self.totals = {name: buffers[name].clone() for name in stat_vars}
+        self.metrics: dict[str, Tensor] = {}  # the statistics of the newest training epoch
+        self.discard()
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Add the workers' statistic variables in, and take other buffers from worker 0."""
+        for name, buffer in self._model.named_buffers():
+            if name in self.totals:
+                self.totals[name] += self._group.sum(buffer.contiguous())
+            else:
+                self._copy_from_first(buffer)
+        self.discard()
+
+    @torch.no_grad()
+    def discard(self) -> None:
+        for name in self.totals:
+            self._model.get_buffer(name).zero_()
+
+    def variables(self) -> dict[str, Tensor]:
+        """Copies on the host: the model's `state_dict`, and `metrics/...`."""
+        named = (
+            self._model.state_dict() | self.totals | {f"metrics/{name}": value for name, value in self.metrics.items()}
+        )
+        return {
+            name: value.detach().to("cpu", copy=True).contiguous()
+            for name, value in named.items()
+            if isinstance(value, Tensor)
+        }
+
+    @torch.no_grad()
+    def _copy_from_first(self, tensor: Tensor) -> None:
+        if self._group.size > 1:
+            shared = tensor.detach().contiguous()
+            self._group.broadcast(shared)
+            tensor.copy_(shared)

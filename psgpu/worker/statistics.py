@@ -1,0 +1,35 @@
+"""The statistic variables behind the metrics, accumulated on the device."""
+
+import torch
+from torch import Tensor
+
+from psgpu.embedding.group import Group
+from psgpu.metrics import AUC_BUCKETS, AUC_LOGIT_LIMIT, CALIBRATION_BUCKETS, SUMS
+
+
+class Statistics:
+    """One worker's, for one phase of one epoch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.auc_buckets = torch.zeros(AUC_BUCKETS, 2, dtype=torch.int64, device=device)
+        self.calibration = torch.zeros(CALIBRATION_BUCKETS, 2, dtype=torch.int64, device=device)
+        self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
+
+    def add(self, logits: Tensor, predictions: Tensor, labels: Tensor, weights: Tensor) -> None:
+        real, clicked = weights > 0, labels > 0
+        counted = real.long()
+        fine = (logits + AUC_LOGIT_LIMIT) * (AUC_BUCKETS / (2 * AUC_LOGIT_LIMIT))
+        for buckets, position in (
+            (self.auc_buckets, fine),
+            (self.calibration, predictions * (CALIBRATION_BUCKETS - 1)),
+        ):
+            bucket = position.nan_to_num().clamp_(0, len(buckets) - 1).long()
+            buckets.view(-1).index_add_(0, 2 * bucket + clicked, counted)
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        errors = (predictions - labels).abs()
+        terms = torch.stack([torch.ones_like(labels), losses, errors, errors * errors, labels, predictions])
+        self.sums += terms.where(real, 0).sum(1, dtype=torch.float64)
+
+    def summed(self, group: Group) -> dict[str, Tensor]:
+        """Over all workers, on the host."""
+        return {name: group.sum(tensor.clone()).cpu() for name, tensor in vars(self).items()}

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.making import table_text
+
+pytest.register_assert_rewrite("tests.reference", "tests.running")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side on few cores
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if "PSGPU_TEST_DATA" not in os.environ:
+        pytest.skip("PSGPU_TEST_DATA does not name the folder of Paddle's files and public click logs")
+    return Path(os.environ["PSGPU_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def fleet_desc(tmp_path_factory):
+    path = tmp_path_factory.mktemp("descriptor") / "fleet.prototxt"
+    path.write_text(table_text(threshold=1))
+    return path

@@ -1,0 +1,66 @@
+import ast
+import importlib
+import subprocess
+import sys
+
+import pytest
+from google.protobuf import descriptor_pb2
+
+from psgpu.machine import cpu_allowance
+from tests.running import ROOT
+
+LAYERS = ["cli", "job", "worker", "models nn", "embedding", "dump metrics", "service", "checkpoint", "data", "table"]
+LAYERS += ["config", "errors jit machine protos stages"]
+
+
+def test_imports_point_down():
+    depth = {name: i for i, layer in enumerate(LAYERS) for name in layer.split()}
+    for path in (ROOT / "psgpu").rglob("*.py"):
+        own = path.relative_to(ROOT / "psgpu").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if own != "__init__" else []:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for parts in ((prefix + alias.name).split(".") for alias in node.names):
+                    assert parts[0] != "psgpu" or depth[parts[1]] >= depth[own], f"{path} imports {parts}"
+                    assert parts[0] != "torch" or own in ("worker", "models", "nn", "embedding"), path
+
+
+def loaded_by(code):
+    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
+    return subprocess.run(
+        [sys.executable, "-c", report + code], capture_output=True, text=True, check=True
+    ).stderr.split()
+
+
+@pytest.mark.parametrize("name", ["train", "serve"])
+def test_help_loads_nothing_heavy(name):
+    modules = loaded_by(f"sys.argv.append('--help'); from psgpu.cli.{name} import main; main()")
+    assert "argparse" in modules and not {"torch", "numba"} & set(modules)
+
+
+def test_launcher_server_and_client_do_not_load_torch():
+    assert "torch" not in loaded_by(
+        "import psgpu.job.run, psgpu.job.launch, psgpu.service.server, psgpu.service.client"
+    )
+
+
+def test_generated_code_is_current(tmp_path):
+    sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("protos/**/*.proto"))
+    subprocess.run(
+        [sys.executable, "-m", "grpc_tools.protoc", "-Iprotos", f"-o{tmp_path}/set", *sources], cwd=ROOT, check=True
+    )
+    files = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
+    assert len(files) == len(list(ROOT.glob("psgpu/protos/*_pb2.py")))
+    for file in files:
+        for field in (field for message in file.message_type for field in message.field):
+            field.ClearField("json_name")
+        module = importlib.import_module(file.name.replace(".proto", "_pb2").replace("/", "."))
+        assert descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb) == file, "run make protos"
+
+
+def test_the_cpu_allowance_obeys_a_parent_cgroups_quota(tmp_path):
+    (tmp_path / "pod/job").mkdir(parents=True)
+    (tmp_path / "pod/job/cpu.max").write_text("max 100000\n")
+    (tmp_path / "pod/cpu.max").write_text("50000 100000\n")
+    (tmp_path / "own").write_text("0::/pod/job\n")
+    assert cpu_allowance(tmp_path, tmp_path / "own") == 1

@@ -1,0 +1,48 @@
+"""Models as users write them."""
+
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Smooth(nn.Module):
+    """Free of kinks, so that rounding stays small. `gate` pauses step `pause_at` until that file is removed."""
+
+    def __init__(self, schema, nan_at=0, pause_at=0, gate=""):
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Linear(schema.input_dim, 6), nn.Tanh())
+        self.out = nn.Linear(6, 1)
+        self.unused = nn.Linear(1, 1)
+        self.register_buffer("clicks", torch.tensor(100.0))
+        self.register_buffer("local_samples", torch.tensor(0.0))
+        self.nan_at, self.pause_at, self.gate, self.steps = nan_at, pause_at, gate, 0
+
+    def forward(self, batch):
+        self.clicks += (batch.label * batch.weight).sum()
+        inputs = torch.cat([*(table.flatten(1) for table in batch.embeddings), batch.dense], 1)
+        logits = self.out(self.hidden(inputs)).squeeze(1) + batch.embeddings[0][:, :, 0].sum(1)
+        if self.training and (self.nan_at or self.pause_at):
+            self.steps += 1
+            if self.steps == self.pause_at:
+                Path(self.gate).touch()
+                while Path(self.gate).exists():
+                    time.sleep(0.02)
+            if self.steps == self.nan_at:
+                return logits * torch.nan
+        return logits
+
+
+class Counting(Smooth):
+    def forward(self, batch):
+        self.local_samples += batch.weight.sum() * self.training
+        return super().forward(batch)
+
+    def loss(self, logits, batch):
+        return (logits.sigmoid() - batch.label) ** 2
+
+
+class WrongShape(Smooth):
+    def forward(self, batch):
+        return super().forward(batch)[:, None]
