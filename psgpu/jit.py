@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,6 +23,8 @@ from numba.extending import intrinsic
 Pointer = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 Constant = TypeVar("Constant", bound=Hashable)
+
+signed = cast(Callable[[Any], int], np.int64)  # numba's int() keeps an unsigned value unsigned
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 

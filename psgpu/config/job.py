@@ -7,6 +7,7 @@ from psgpu.config.options import Options, option
 from psgpu.errors import InputError
 
 MAX_SEED = 2**63 - 1
+FormatName = Literal["multislot", "criteo"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,7 @@ class _Job(Options):
 @dataclass(frozen=True, kw_only=True)
 class _Data(Options):
     section = "data"
-    format: Literal["multislot", "criteo"] | None = option(None, help="file format (default: detected)")
+    format: FormatName | None = option(None, help="file format (default: detected)")
     data_feed: str | None = option(None, metavar="FILE", help="Paddle DataFeedDesc that lists the slots")
     parse_ins_id: bool = option(False, help="MultiSlot lines begin with an instance id")
     parse_content: bool = option(False, help="MultiSlot lines carry a content text before the slots")

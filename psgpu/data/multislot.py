@@ -24,7 +24,7 @@ from psgpu.data.parser import (
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.schema import Columns
 from psgpu.data.text import Text
-from psgpu.jit import Pointer, at, inline, kernel, load
+from psgpu.jit import Pointer, at, inline, kernel, load, signed
 
 _NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
 _ONE_VALUE = int.from_bytes(b"1 ", "little")
@@ -120,7 +120,7 @@ def _parse(
                 announced, end = read_unsigned(text, i)
                 if end < 0 or text[end] > SPACE:
                     return _NO_COUNT if text[i] == NEWLINE else _BAD_COUNT, sample, line, slot, i, 0
-                count, i = np.int64(min(announced, np.uint64(2**63 - 1))), end
+                count, i = signed(min(announced, np.uint64(2**63 - 1))), end
                 if count > MAX_KEYS_IN_SLOT:
                     return _TOO_MANY, sample, line, slot, i, count
             if (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and count != role[WIDTH]:

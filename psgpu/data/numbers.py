@@ -6,7 +6,7 @@ The text must end in a newline followed by PADDING readable bytes.
 
 import numpy as np
 
-from psgpu.jit import Pointer, at, inline, load, trailing_zeros
+from psgpu.jit import Pointer, at, inline, load, signed, trailing_zeros
 
 PADDING = 16
 NEWLINE, SPACE, TAB, RETURN = b"\n \t\r"
@@ -38,9 +38,9 @@ def read_unsigned(text: Pointer, start: int) -> tuple[np.uint64, int]:
     i = start + count
     while count == 8:
         more, count = _digits(text, i)
-        if value >= np.uint64(1844674407370955) or i - start + count > 20:  # near or past 2**64
-            if value > (_LARGEST_KEY - more) // at(_TENS, count)[0]:
-                return value, -1
+        near_the_limit = value >= np.uint64(1844674407370955) or i - start + count > 20
+        if near_the_limit and value > (_LARGEST_KEY - more) // at(_TENS, count)[0]:
+            return value, -1
         value = value * at(_TENS, count)[0] + more
         i += count
     return value, i
@@ -78,7 +78,7 @@ def read_float(text: Pointer, i: int) -> tuple[np.float32, int]:
         start, i, count = start + 1, i + 1, 8
         while count == 8 and mantissa < 10**10:
             more, count = _digits(text, i)
-            mantissa = mantissa * np.int64(at(_TENS, count)[0]) + np.int64(more)
+            mantissa = mantissa * signed(at(_TENS, count)[0]) + signed(more)
             exponent -= count
             i += count
         while _is_digit(text[i]):
@@ -91,7 +91,7 @@ def read_float(text: Pointer, i: int) -> tuple[np.float32, int]:
     if text[i] | 32 == _E:
         below = text[i + 1] == _MINUS
         power, i = read_unsigned(text, i + 2 if below or text[i + 1] == _PLUS else i + 1)
-        exponent += np.int64(min(power, np.uint64(10**9))) * (-1 if below else 1)
+        exponent += signed(min(power, np.uint64(10**9))) * (-1 if below else 1)
     scale = at(_POWERS, min(abs(exponent), 99))[0]
     value = np.float32(mantissa / scale if exponent < 0 else mantissa * scale)
     return -value if negative else value, i if value < np.inf else -1

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.config.feed import Slot
+from psgpu.config.job import FormatName
 from psgpu.data.hashing import column_seed
 from psgpu.data.ragged import Ragged
 from psgpu.data.samples import LABEL, SHOW, Samples
@@ -32,7 +33,7 @@ class LineFormat(abc.ABC):
     and spans: the start and length of each sample's id and content.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[FormatName]
     hashes_any: ClassVar[bool]  # it can make keys from any slot
     slots: tuple[Slot, ...]
 

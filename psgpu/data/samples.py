@@ -1,7 +1,7 @@
 """Parsed samples, as columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class Samples:
         np.cumsum(sizes.sum(axis=1, dtype=np.int64), out=offsets[1:])
         keys, starts = np.empty(offsets[-1], np.uint64), np.empty(self.sizes.shape[1], np.int64)
         _copy_slots(self.keys.data, self.sizes, chosen, starts, keys)
-        return Samples(**self.columns() | {"sizes": sizes, "keys": Ragged(keys, offsets)})
+        return replace(self, sizes=sizes, keys=Ragged(keys, offsets))
 
 
 def _select(column: Any, rows: slice | NDArray[np.integer]) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from psgpu.data.files import DataFile
 from psgpu.data.numbers import NEWLINE, PADDING
 from psgpu.errors import InputError
-from psgpu.jit import at, kernel
+from psgpu.jit import at, kernel, signed
 
 MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 2 << 20
@@ -82,7 +82,7 @@ def _inflated_blocks(stream: Any, block_bytes: int) -> Iterator[Text]:
     while True:
         buffer = np.empty(len(rest) + block_bytes + 1 + PADDING, np.uint8)
         buffer[: len(rest)] = rest
-        size = len(rest) + stream.readinto(memoryview(buffer)[len(rest) : len(rest) + block_bytes])
+        size = len(rest) + stream.readinto(buffer.data[len(rest) : len(rest) + block_bytes])
         if size == len(rest):
             yield _finish(buffer, size, first)
             return
@@ -120,5 +120,5 @@ def count_lines(text: Text) -> int:
         part, count = at(text, start), np.int32(0)  # a narrow counter keeps more bytes in each vector
         for i in range(min(1 << 16, len(text) - start)):
             count = np.int32(count + (part[i] == NEWLINE))
-        total += count
+        total += signed(count)
     return total

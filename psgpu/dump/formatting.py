@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.ragged import Offsets, Ragged
-from psgpu.jit import Pointer, at, copy, inline, kernel
+from psgpu.jit import Pointer, at, copy, inline, kernel, signed
 
 _ZERO, _POINT, _MINUS, _PLUS, _E, _COMMA, _COLON = b"0.-+e,:"
 _POWERS = np.array([float(f"1e{power}") for power in range(64)])
@@ -52,7 +52,7 @@ def write_unsigned(text: Pointer, i: int, value: np.uint64) -> int:
 
 @inline
 def _six_digits(size: float, exponent: int) -> int:
-    return np.int64(np.rint(size * _POWERS[5 - exponent] if exponent <= 5 else size / _POWERS[exponent - 5]))  # type: ignore[return-value]
+    return signed(np.rint(size * _POWERS[5 - exponent] if exponent <= 5 else size / _POWERS[exponent - 5]))
 
 
 @inline

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from psgpu.data.samples import LABEL, SHOW, Samples
 from psgpu.jit import Pointer, at, copy, inline, kernel, prefetch
 
-Integers, Floats = NDArray[np.int32], NDArray[np.float32]
+Integers = NDArray[np.int32]
+Floats = NDArray[np.float32]
 ONE_KEY_EACH = np.empty(0, np.int32)
 _AHEAD = 6
 

@@ -53,7 +53,7 @@ class Group:
         received = np.empty((sum(receive_sizes), *sent.shape[1:]), sent.dtype)
         row_bytes = sent.itemsize * int(np.prod(sent.shape[1:]))
         sizes = ([int(size) * row_bytes for size in sizes] for sizes in (receive_sizes, send_sizes))
-        self.exchange(_bytes(received), _bytes(np.require(sent, requirements="CW")), *sizes)
+        self.exchange(_bytes(received), _bytes(np.require(sent, requirements=["C", "W"])), *sizes)
         return received
 
 

@@ -11,7 +11,8 @@ from psgpu.jit import add, at, copy, prefetch, specialised
 from psgpu.table.packing import finite
 from psgpu.table.rules import apply_pushes
 
-Floats, Integers = NDArray[np.float32], NDArray[np.int32]
+Integers = NDArray[np.int32]
+Floats = NDArray[np.float32]
 _AHEAD = 16
 
 

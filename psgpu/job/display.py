@@ -30,8 +30,9 @@ class Display:
             f"{count} x {size}" for count, size in ((extra, each + 1), (task.workers - extra, each)) if count
         )
         _say(
-            f"{task.format.name} data: sparse slots {len(schema.sparse)}, dense values {schema.dense_dim}; model {config.model}; "
-            f"{config.device} workers {task.workers}, shards {config.shards or len(config.servers)}; "
+            f"{task.format.name} data: sparse slots {len(schema.sparse)}, dense values {schema.dense_dim}; "
+            f"model {config.model}; {config.device} workers {task.workers}, "
+            f"shards {config.shards or len(config.servers)}; "
             f"batch {task.batch_size} = {slices}; pass {task.pass_size:,} samples"
         )
 

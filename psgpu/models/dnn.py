@@ -12,7 +12,7 @@ from psgpu.models.batch import Batch
 class JoinedLinear(nn.Linear):
     """A linear layer over several inputs side by side, without the copies that concatenating them costs."""
 
-    def forward(self, first: Tensor, *others: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, first: Tensor, *others: Tensor) -> Tensor:
         weights = self.weight.split([part.shape[1] for part in (first, *others)], dim=1)
         out = nn.functional.linear(first, weights[0], self.bias)
         for part, weight in zip(others, weights[1:], strict=True):

@@ -30,7 +30,8 @@ def _user_class(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     if not source:
         raise InputError(
-            f'--model: no model "{name}".{nearest(name, BUILT_IN)} Give {", ".join(BUILT_IN)}, FILE.py:Class or module:Class.'
+            f'--model: no model "{name}".{nearest(name, BUILT_IN)} '
+            f"Give {', '.join(BUILT_IN)}, FILE.py:Class or module:Class."
         )
     module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     classes = {

@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 
     def counts(self, rows: Rows) -> NDArray[np.floating]:
         """A view [n, 2] of show and click."""
-        return rows.view(np.float64 if self.count_words == 2 else np.float32)[:, :2]
+        return (rows.view(np.float64) if self.count_words == 2 else rows)[:, :2]
 
 
 def _state_words(rule: int, weights: int) -> int:

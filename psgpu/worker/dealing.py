@@ -12,7 +12,8 @@ from psgpu.embedding.group import Group
 from psgpu.jit import at, kernel, prefetch
 from psgpu.table.sharding import group_by
 
-Positions, Floats = NDArray[np.int64], NDArray[np.float32]
+Positions = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 
 def slice_sizes(batch_size: int, workers: int) -> list[int]:

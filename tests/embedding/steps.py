@@ -40,7 +40,7 @@ class Stepper:
             *(torch.from_numpy(a).to(device) for a in (index.keys.view(np.int64), self.table.read(index.keys)))
         )
         pooled = lookup.forward(cache, plan, len(bags) + padded).cpu().numpy().copy()
-        grads = np.concatenate([grads, np.ones((padded, *grads.shape[1:]))]) / 4
+        grads = np.concatenate([grads, np.ones((int(padded), *grads.shape[1:]))]) / 4
         lookup.backward(cache, plan, torch.tensor(grads, dtype=torch.float32, device=device), 4, self.bad)
         self.table.write(index.keys, cache.rows.cpu().numpy(), self.table.config)
         assert not pooled[len(bags) :].any()
