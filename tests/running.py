@@ -17,6 +17,7 @@ from psgpu.checkpoint.rows import read_shard
 from psgpu.table.layout import Layout
 from tests.reference import assert_same_lines, lines_of
 
+DEVICE = os.environ.get("PSGPU_TEST_DEVICE", "cpu")
 ROOT = Path(__file__).parent.parent
 MODELS = Path(__file__).with_name("user_models.py")
 
@@ -42,7 +43,7 @@ def run(name, *words, status=0, env=None, **options):
 
 def train(**options):
     """Returns the summary."""
-    run("train", **{"device": "cpu"} | options)
+    run("train", **{"device": DEVICE} | options)
     return json.loads((Path(options["output"]) / "summary.json").read_text())
 
 

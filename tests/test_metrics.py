@@ -9,8 +9,8 @@ from psgpu.worker.statistics import Statistics
 
 def measure(logits, labels):
     statistics, logits = Statistics(torch.device("cpu")), torch.tensor([*logits, 9.0], dtype=torch.float32)
-    weights = torch.tensor([1.0] * len(labels) + [0.0])
-    statistics.add(logits, logits.sigmoid(), torch.tensor([*labels, 1.0], dtype=torch.float32), weights)
+    real = torch.tensor([True] * len(labels) + [False])
+    statistics.add(logits, logits.sigmoid(), torch.tensor([*labels, 1.0], dtype=torch.float32), real)
     return summarise(**{name: tensor.numpy() for name, tensor in vars(statistics).items()})
 
 

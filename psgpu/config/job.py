@@ -74,6 +74,7 @@ class _Run(Options):
     seed: int = option(0, minimum=0, maximum=MAX_SEED, help="seed of initial values and shuffling")
     dense_optimizer: Literal["adam", "adagrad", "sgd"] = option("adam", help="optimizer of the dense model")
     dense_lr: float = option(0.001, minimum=0, help="its learning rate")
+    dense_lr_decay: float = option(1.0, minimum=0, maximum=1, help="factor on that rate after every step")
     prefetch: bool = option(True, help="prepare the next pass while this one trains")
     timeout: float = option(
         300.0, metavar="SECONDS", minimum=1, maximum=10**6, help="longest wait for a worker or a server"
@@ -82,22 +83,49 @@ class _Run(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Layout(Options):
-    section = "layout"
+class _Step(Options):
+    section = "step"
+    kernels: Literal["numba", "triton"] | None = option(
+        None, help="embedding kernels (default: triton on CUDA; on the CPU triton is interpreted, and slow)"
+    )
+    precision: Literal["fp32", "bf16"] = option("fp32", help="of the dense model's arithmetic")
+    compile: Literal["off", "forward-train", "complete-update"] = option(
+        "off", help="compile the model's forward, or all from forward to the optimizer's step"
+    )
+    compile_backend: Literal["inductor", "cudagraphs", "aot_eager"] | None = option(None, help="(default: inductor)")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = option(
+        "default", metavar="MODE", help="inductor's mode: reduce-overhead, max-autotune, max-autotune-no-cudagraphs"
+    )
+    accumulate_steps: int = option(1, metavar="K", minimum=1, maximum=4096, help="micro-batches in a batch")
+    comm_hook: str = option("allreduce", metavar="NAME", help="allreduce, fp16, bf16 or module:function")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Workers(Options):
+    section = "workers"
     device: Literal["auto", "cpu", "cuda"] = option("auto", help="where workers compute")
-    workers: int | None = option(None, minimum=1, maximum=256, help="worker processes (default: one per GPU, or one)")
+    workers: int | None = option(
+        None, minimum=1, maximum=256, help="workers on this machine (default: as many as the GPUs hold, or one)"
+    )
+    gpus_per_worker: float | None = option(
+        None, minimum=0.01, maximum=1, help="below 1, workers share a GPU (default: 1)"
+    )
     threads_per_worker: int | None = option(
-        None,
-        minimum=1,
-        maximum=1024,
-        help="compute threads of a worker (default: from its share of the CPUs)",
+        None, minimum=1, maximum=1024, help="compute threads of a worker (default: from its share of the CPUs)"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Readers(Options):
+    section = "readers"
     readers: int | None = option(
-        None,
-        minimum=1,
-        maximum=256,
-        help="reader threads of a worker (default: its share of the CPUs, up to 16)",
+        None, minimum=1, maximum=256, help="reader threads of a worker (default: its share of the CPUs, up to 16)"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Servers(Options):
+    section = "servers"
     shards: int | None = option(None, minimum=1, maximum=256, help="servers to start (default: one per worker)")
     servers: tuple[str, ...] = option((), metavar="HOST:PORT,...", help="running servers to use, in shard order")
 
@@ -116,7 +144,7 @@ class _Dump(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobConfig(_Job, _Data, _Model, _Run, _Layout, _Dump):
+class JobConfig(_Job, _Data, _Model, _Run, _Step, _Workers, _Readers, _Servers, _Dump):
     """Everything that `psgpu-train` takes, as keyword arguments: `--batch-size` is `batch_size`."""
 
     def __post_init__(self) -> None:
@@ -129,6 +157,12 @@ class JobConfig(_Job, _Data, _Model, _Run, _Layout, _Dump):
             raise InputError("--ins-id and --parse-ins-id both give the instance id; give one of them")
         if self.hidden is not None and "hidden" in self.model_arg:
             raise InputError("--hidden and --model-arg hidden=... are the same setting; give one of them")
+        if self.compile == "off" and (self.compile_backend or self.compile_mode != "default"):
+            raise InputError("--compile-backend and --compile-mode have no effect without --compile")
+        if self.compile_backend not in (None, "inductor") and self.compile_mode != "default":
+            raise InputError(
+                f"--compile-backend {self.compile_backend} has no mode {self.compile_mode}; only inductor has"
+            )
         if self.dump_name and "/" in self.dump_name:
             raise InputError(f'--dump-name is "{self.dump_name}"; it must not contain a slash')
         if not (self.dump_fields or self.dump_param) and (self.dump_interval != 1 or self.dump_name):

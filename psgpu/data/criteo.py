@@ -10,8 +10,7 @@ from psgpu.config.feed import Slot
 from psgpu.data.hashing import value_key
 from psgpu.data.numbers import NEWLINE, SPACE, TAB, read_float
 from psgpu.data.parser import KEY_AT, SEED, TEXT_AT, VALUE_AT, Integers, LineFormat, Outcome
-from psgpu.data.samples import DENSE, LABEL
-from psgpu.data.schema import Columns
+from psgpu.data.schema import DENSE, LABEL, Columns
 from psgpu.data.text import Text
 from psgpu.jit import at, kernel
 

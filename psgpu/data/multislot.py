@@ -116,6 +116,12 @@ def _parse(
             count = 1
             if load(at(text, i), np.uint16) == _ONE_VALUE:
                 i += 2
+                if role[KEY_AT] >= 0 and (role[VALUE_AT] & role[TEXT_AT]) < 0:  # most slots: one plain key
+                    key, end = read_unsigned(text, i)
+                    if end >= 0 and text[end] == SPACE and text[end + 1] > SPACE:
+                        out[written], size[role[KEY_AT]] = key, key != 0
+                        written, i = written + (key != 0), end + 1
+                        continue
             else:
                 announced, end = read_unsigned(text, i)
                 if end < 0 or text[end] > SPACE:

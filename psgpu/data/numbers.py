@@ -14,6 +14,7 @@ _ZERO, _POINT, _MINUS, _PLUS, _E = b"0.-+e"
 _TENS = 10 ** np.arange(9, dtype=np.uint64)
 _POWERS = np.array([float(f"1e{power}") for power in range(100)])
 _LARGEST_KEY = np.uint64(2**64 - 1)
+_MOST_BEFORE = _LARGEST_KEY // _TENS
 
 
 @inline
@@ -38,7 +39,7 @@ def read_unsigned(text: Pointer, start: int) -> tuple[np.uint64, int]:
     i = start + count
     while count == 8:
         more, count = _digits(text, i)
-        near_the_limit = value >= np.uint64(1844674407370955) or i - start + count > 20
+        near_the_limit = value >= at(_MOST_BEFORE, count)[0]  # rare, so the division is too
         if near_the_limit and value > (_LARGEST_KEY - more) // at(_TENS, count)[0]:
             return value, -1
         value = value * at(_TENS, count)[0] + more

@@ -12,8 +12,8 @@ from psgpu.config.feed import Slot
 from psgpu.config.job import FormatName
 from psgpu.data.hashing import column_seed
 from psgpu.data.ragged import Ragged
-from psgpu.data.samples import LABEL, SHOW, Samples
-from psgpu.data.schema import Columns
+from psgpu.data.samples import Samples
+from psgpu.data.schema import LABEL, SHOW, WEIGHT, Columns
 from psgpu.data.text import BadLine, Text, count_lines
 
 # A row of the slot table that a kernel is given.
@@ -73,7 +73,7 @@ class Parser:
         # A sample takes at least a byte per slot, so blank lines cannot inflate the buffers.
         most = min(count_lines(text), len(text) // len(self._table) + 1)
         values = np.empty((most, self._columns.value_count), np.float32)
-        values[:, SHOW] = 1
+        values[:, SHOW] = values[:, WEIGHT] = 1
         origin, offsets = np.empty(most, np.int64), np.zeros(most + 1, np.int64)
         sizes = np.empty((most, len(self._columns.keys)), np.uint16)
         keys = np.empty(len(text) // 2 + 1, np.uint64)

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.ragged import Ragged
+from psgpu.data.schema import DENSE, LABEL
 from psgpu.jit import at, kernel
 
-LABEL, SHOW, DENSE = 0, 1, 2  # columns of `values`
 LINE_BITS = 40
 MAX_KEYS_IN_SLOT = 65535
 
 
 @dataclass(frozen=True)
 class Samples:
-    values: NDArray[np.float32]  # [n, label, show, dense features, other dumped numbers]
+    values: NDArray[np.float32]  # [n, label, show, weight, dense features, other dumped numbers]
     origin: NDArray[np.int64]  # [n]: the file's number above LINE_BITS, the line below
     sizes: NDArray[np.uint16]  # [n, slots]: keys in each slot
     keys: Ragged  # a sample's keys, slot after slot
@@ -54,6 +54,13 @@ class Samples:
         keys, starts = np.empty(offsets[-1], np.uint64), np.empty(self.sizes.shape[1], np.int64)
         _copy_slots(self.keys.data, self.sizes, chosen, starts, keys)
         return replace(self, sizes=sizes, keys=Ragged(keys, offsets))
+
+
+def value_columns(label: NDArray[Any], dense: NDArray[Any]) -> NDArray[np.float32]:
+    """`values` of samples whose show and weight are 1."""
+    values = np.ones((len(label), DENSE + dense.shape[1]), np.float32)
+    values[:, LABEL], values[:, DENSE:] = label, dense
+    return values
 
 
 def _select(column: Any, rows: slice | NDArray[np.integer]) -> Any:

@@ -10,6 +10,8 @@ from psgpu.config.job import JobConfig
 from psgpu.config.table import TableConfig
 from psgpu.errors import InputError, nearest
 
+LABEL, SHOW, WEIGHT, DENSE = range(4)  # columns of a sample's values
+
 
 @dataclass(frozen=True)
 class TableSchema:
@@ -96,7 +98,7 @@ def choose_columns(schema: Schema, slots: Sequence[Slot], ins_id: str | None, du
     ]
     widths = [*zip(schema.dense, schema.dense_widths, strict=True)]
     widths += [(slot.name, slot.width or 1) for slot in extra if not slot.holds_keys]
-    count = 2
+    count = DENSE
     for name, width in widths:
         values[name] = range(count, count + width)
         count += width

@@ -1,6 +1,6 @@
 """The rows of a pass, on their way from the servers to the device."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,10 @@ from psgpu.table.index import KeyIndex
 from psgpu.table.layout import Keys, empty_rows
 
 
-@dataclass(frozen=True)
-class PulledRows:
+class PulledRows(NamedTuple):
     """Complete but for the rows shared with the previous pass, which is still changing them."""
 
-    keys: Keys
+    keys: Tensor
     rows: Tensor
     shared: Tensor  # their places here
     sources: Tensor  # and in the previous pass
@@ -32,10 +31,10 @@ class PulledRows:
             read_rows(shards, table, keys[fresh], rows, fresh)
         else:
             read_rows(shards, table, keys, rows)
-        return cls(keys, *map(torch.from_numpy, (rows, shared, found[shared])))
+        return cls(*map(torch.from_numpy, (keys.view(np.int64), rows, shared, found[shared])))
 
-    def to_cache(self, device: torch.device, carried_from: Cache | None) -> Cache:
-        rows = self.rows.to(device)
+    def to_cache(self, carried_from: Cache | None) -> Cache:
+        """On the device, where the shared rows carry over."""
         if carried_from is not None:
-            rows.index_copy_(0, self.shared.to(device), carried_from.rows.index_select(0, self.sources.to(device)))
-        return Cache(torch.from_numpy(self.keys.view(np.int64)).to(device), rows)
+            self.rows.index_copy_(0, self.shared, carried_from.rows.index_select(0, self.sources))
+        return Cache(self.keys, self.rows)

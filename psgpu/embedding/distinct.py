@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.samples import LABEL, SHOW, Samples
+from psgpu.data.samples import Samples
+from psgpu.data.schema import LABEL, SHOW
 from psgpu.jit import Pointer, at, copy, inline, kernel, prefetch
 
 Integers = NDArray[np.int32]

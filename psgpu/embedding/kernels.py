@@ -33,7 +33,8 @@ class Cache(NamedTuple):
 class Kernels(abc.ABC):
     """The kernels for one table on one device. Results are written into `out`."""
 
-    def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
+    def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: int = 1) -> None:
+        self.threads = threads
         self.layout, self.settings, self.seed, self.device = Layout.of(table), settings(table), seed, device
         self._buffers: dict[str, Tensor] = {}
 
@@ -50,11 +51,11 @@ class Kernels(abc.ABC):
 
     @abc.abstractmethod
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
-        """The weights [distinct, width] of the rows `targets`."""
+        """The weights [distinct, width] of the rows `targets`, after show and click if `out` has two more columns."""
 
     @abc.abstractmethod
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
-        """Each bag's sum of `weights`: [bags, width]."""
+        """Each bag's sum of `weights`: [bags, columns]."""
 
     @abc.abstractmethod
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from psgpu.embedding.kernels import Cache, Kernels, Routing
 from psgpu.jit import add, at, copy, prefetch, specialised
+from psgpu.table.layout import Layout
 from psgpu.table.packing import finite
-from psgpu.table.rules import apply_pushes
+from psgpu.table.rules import apply_pushes, read_counts
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -18,10 +19,10 @@ _AHEAD = 16
 
 class NumbaKernels(Kernels):
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
-        _gather(self.layout.width)(cache.rows.numpy(), self.layout.weights, targets.numpy(), out.numpy())
+        _gather((self.layout, out.shape[1]))(cache.rows.numpy(), targets.numpy(), out.numpy())
 
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
-        _pool(self.layout.width)(weights.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
+        _pool(weights.shape[1])(weights.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
 
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
         _merge(self.layout.width)(grads.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
@@ -56,14 +57,20 @@ class NumbaKernels(Kernels):
 
 
 @specialised
-def _gather(width: int) -> Callable[..., None]:
-    def run(rows: Floats, first: int, targets: Integers, out: Floats) -> None:
-        words, target = rows.shape[1], at(targets, 0)
+def _gather(shape: tuple[Layout, int]) -> Callable[..., None]:
+    layout, columns = shape
+    width, words = layout.width, layout.words
+
+    def run(rows: Floats, targets: Integers, out: Floats) -> None:
+        target = at(targets, 0)
         for i in range(len(targets)):
             if i + _AHEAD < len(targets):
                 for line in range(0, min(width + 4, 256), 16):
                     prefetch(at(rows, target[i + _AHEAD] * words + line))
-            copy(at(out, i * width), at(rows, target[i] * words + first), width)
+            row, values = at(rows, target[i] * words), at(out, i * columns)
+            if columns > width:
+                values[0], values[1] = read_counts(layout, row)
+            copy(at(values, columns - width), at(row, layout.weights), width)
 
     return run
 

@@ -1,5 +1,6 @@
 """One table's plans for every batch of a pass: all that a step needs, apart from the weights."""
 
+from psgpu.table.pages import Growing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -49,15 +50,27 @@ class Planner:
         """`slots` are the table's among the samples'."""
         self._kernels, self._slots, self._threads, self._stages = kernels, slots, threads, stages
         self._slot_numbers = np.array(slot_numbers, np.float32)
-        self._index = KeyIndex()
-        self._sizes: list[NDArray[np.uint16]] = []
-        self._rows: list[Ragged] = []
+        self._sizes, self._rows = Growing(np.uint16, len(slots)), Growing(np.int32)
+        self._starts, self._index = Growing(np.int64), KeyIndex()
+        self.start()
+
+    def start(self) -> None:
+        """Begin a pass. The plans and the index of the last one stay valid."""
+        self._index = KeyIndex(len(self._index))
+        for column in (self._sizes, self._rows, self._starts):
+            column.clear()
+        self._starts.extend(1)[0] = 0
 
     def add(self, piece: Samples) -> None:
         with self._stages.time("build"):
             piece = piece.with_slots(self._slots)
-            self._sizes.append(piece.sizes)
-            self._rows.append(Ragged(self._index.insert(piece.keys.data), piece.keys.offsets))
+            if len(self._rows) + len(piece.keys.data) > MAX_KEYS:
+                raise InputError(
+                    f"a worker's share of a pass holds more than {MAX_KEYS:,} keys, the limit. Lower --pass-size."
+                )
+            self._sizes.extend(len(piece))[:] = piece.sizes
+            np.add(piece.keys.offsets[1:], len(self._rows), out=self._starts.extend(len(piece)))
+            self._index.insert(piece.keys.data, self._rows.extend(len(piece.keys.data)))
         self._stages.count("keys", len(piece.keys.data))
 
     def finish(self, samples: Samples, order: NDArray[np.int64], group: Group) -> tuple[KeyIndex, list[Plan]]:
@@ -65,15 +78,8 @@ class Planner:
 
         `samples` are the added ones, of which only the values are used.
         """
-        if sum(len(rows.data) for rows in self._rows) > MAX_KEYS:
-            raise InputError(
-                f"a worker's share of a pass holds more than {MAX_KEYS:,} keys, the limit. Lower --pass-size."
-            )
-        with self._stages.time("build"):
-            numbered = Samples(
-                samples.values, samples.origin, np.concatenate(self._sizes), Ragged.concatenate(self._rows)
-            )
-            self._sizes, self._rows = [], []
+        rows = Ragged(self._rows.array, self._starts.array)
+        numbered = Samples(samples.values, samples.origin, self._sizes.array, rows)
         if group.size > 1:
             return self._with_exchange(numbered, order, group)
 

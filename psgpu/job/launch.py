@@ -11,7 +11,7 @@ from psgpu.config.job import JobConfig
 from psgpu.config.server import ServerConfig
 from psgpu.data.files import DataFile, find_files
 from psgpu.job.output import Output
-from psgpu.job.placement import place
+from psgpu.job.placement import gpu_of, place
 from psgpu.job.processes import Child, Children
 from psgpu.machine import cpu_allowance, gpu_count
 
@@ -58,11 +58,13 @@ def _start_workers(children: Children, config: JobConfig) -> list[Child]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
+    if config.kernels == "triton" and config.device == "cpu":
+        environment["TRITON_INTERPRET"] = "1"
     workers = [
         children.start(f"worker {rank}", "psgpu.worker.main", environment) for rank in range(config.workers or 1)
     ]
     for rank, worker in enumerate(workers):
-        worker.send(rank)
+        worker.send((rank, gpu_of(config, rank)))
     return workers
 
 

@@ -7,27 +7,17 @@ from torch import Tensor, nn
 
 from psgpu.data.schema import Schema
 from psgpu.models.batch import Batch
-
-
-class JoinedLinear(nn.Linear):
-    """A linear layer over several inputs side by side, without the copies that concatenating them costs."""
-
-    def forward(self, first: Tensor, *others: Tensor) -> Tensor:
-        weights = self.weight.split([part.shape[1] for part in (first, *others)], dim=1)
-        out = nn.functional.linear(first, weights[0], self.bias)
-        for part, weight in zip(others, weights[1:], strict=True):
-            out = out.addmm_(part.to(out.dtype), weight.T.to(out.dtype))
-        return out
+from psgpu.models.linear import Linear
 
 
 class Dnn(nn.Module):
     def __init__(self, schema: Schema, hidden: Sequence[int] = (400, 400, 400)) -> None:
         super().__init__()
         sizes = [*hidden, 1]
-        self.input = JoinedLinear(schema.input_dim, sizes[0])
+        self.input = Linear(schema.input_dim, sizes[0])
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise(sizes):
-            self.layers.extend([nn.ReLU(inplace=True), nn.Linear(inputs, outputs)])
+            self.layers.extend([nn.ReLU(inplace=True), Linear(inputs, outputs)])
 
     def forward(self, batch: Batch) -> Tensor:
         flat = [table.flatten(1) for table in batch.embeddings]

@@ -33,7 +33,7 @@ def _user_class(name: str) -> Any:
             f'--model: no model "{name}".{nearest(name, BUILT_IN)} '
             f"Give {', '.join(BUILT_IN)}, FILE.py:Class or module:Class."
         )
-    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    module = user_module("--model", source)
     classes = {
         key: value for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, nn.Module)
     }
@@ -42,23 +42,27 @@ def _user_class(name: str) -> Any:
     return classes[attribute]
 
 
-def _import_file(path: Path) -> Any:
+def user_module(flag: str, source: str) -> Any:
+    """The module of a file that ends in `.py`, or of a dotted name."""
+    try:
+        return _import_file(flag, Path(source)) if source.endswith(".py") else _import_name(source)
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}:{error.lineno}: {error.msg}") from None
+    except ModuleNotFoundError as error:
+        raise InputError(f"{flag}: cannot import {source}: {error}") from None
+
+
+def _import_file(flag: str, path: Path) -> Any:
     if not path.is_file():
-        raise InputError(f"--model: {path}: no such file")
-    spec = importlib.util.spec_from_file_location("psgpu_user_model", path)
+        raise InputError(f"{flag}: {path}: no such file")
+    spec = importlib.util.spec_from_file_location(f"psgpu_user_{flag.strip('-').replace('-', '_')}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # it may import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except SyntaxError as error:
-        raise InputError(f"{error.filename}:{error.lineno}: {error.msg}") from None
+    spec.loader.exec_module(module)
     return module
 
 
-def _import_module(name: str) -> Any:
+def _import_name(name: str) -> Any:
     sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise InputError(f"--model: cannot import {name}: {error}") from None
+    return importlib.import_module(name)

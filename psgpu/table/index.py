@@ -58,9 +58,9 @@ class KeyIndex:
             _move(self._entries.array, entries.array, bits)
             self._entries, self._bits = entries, bits
 
-    def insert(self, keys: Keys) -> NDArray[np.int32]:
+    def insert(self, keys: Keys, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
         """Row number of each key. New keys get the next numbers, in order of first appearance."""
-        rows, done = np.empty(len(keys), np.int32), 0
+        rows, done = np.empty(len(keys), np.int32) if out is None else out, 0
         while done < len(keys):
             self.reserve(self._count + 1)
             done, self._count = _insert(

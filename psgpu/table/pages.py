@@ -54,3 +54,27 @@ def _new_map(size: int) -> mmap.mmap:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)  # random access is bound by the TLB
     return pages
+
+
+class Growing:
+    """An array to append to. Clearing it keeps its memory, which is dearer to map again than to fill."""
+
+    def __init__(self, dtype: DTypeLike, *row_shape: int) -> None:
+        self._pages, self._length = Pages(dtype, 1, *row_shape), 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """Drop the view before the next `extend`."""
+        return self._pages.array[: self._length]
+
+    def extend(self, rows: int) -> NDArray[Any]:
+        """The new rows, for the caller to fill."""
+        self._length += rows
+        self._pages.reserve(self._length)
+        return self._pages.array[self._length - rows : self._length]
+
+    def clear(self) -> None:
+        self._length = 0

@@ -77,9 +77,11 @@ def run_child() -> None:
 def _failure(error: BaseException) -> Failed:
     if isinstance(error, InputError | JobError):
         return Failed(error, False)
-    if isinstance(error, MemoryError):
-        return Failed(JobError(f"out of memory: {error}. Lower --pass-size."), False)
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return Failed(
+            JobError(f"out of memory: {str(error).split('. ')[0]}. Lower --pass-size or --batch-size."), False
+        )
     frames = traceback.extract_tb(error.__traceback__)
-    if frames and frames[-1].filename.endswith(("distributed_c10d.py", "embedding/group.py")):
+    if frames and frames[-1].filename.endswith(("distributed_c10d.py", "embedding/group.py", "worker/reducer.py")):
         return Failed(JobError(f"lost touch with another worker: {str(error).splitlines()[0]}"), True)
     return Failed(JobError("".join(traceback.format_exception(error)).rstrip()), False)

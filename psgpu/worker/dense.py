@@ -1,6 +1,7 @@
 """The dense model's part of a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,14 @@ from psgpu.config.job import JobConfig
 from psgpu.embedding.group import Group
 from psgpu.errors import InputError
 from psgpu.models import Batch
+from psgpu.worker.capture import Capture
+from psgpu.worker.compiling import compiled
+from psgpu.worker.device import Device
+from psgpu.worker.hooks import load_hook
 from psgpu.worker.optimizer import Optimizer
+from psgpu.worker.reducer import Reducer
+
+Trained = tuple[Tensor, list[Tensor]]  # the logits, and the gradient of the global mean loss for each table
 
 
 def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
@@ -31,45 +39,131 @@ def try_model(model: nn.Module, padding: Batch) -> None:
         model.get_buffer(name).copy_(buffer)
 
 
+def micro_batches(batch: Batch, count: int) -> Iterator[Batch]:
+    if count == 1:
+        yield batch
+        return
+    size = len(batch.label) // count
+    for start in range(0, len(batch.label), size):
+        rows = slice(start, start + size)
+        yield Batch(tuple(table[rows] for table in batch.embeddings), *(column[rows] for column in batch[1:]))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
 class DenseStep:
-    def __init__(self, model: nn.Module, config: JobConfig, group: Group, device: torch.device) -> None:
-        self._model, self._group = model, group
-        self._loss = _loss_of(model)
-        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    """One update of the model from a batch, which may be taken in micro-batches.
+
+    What it returns is valid until the next call.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        trained: dict[str, Tensor],
+        config: JobConfig,
+        capture: Capture,
+        group: Group,
+        device: Device,
+    ) -> None:
+        """`trained` are the parameters that this process updates."""
         for name, parameter in trained.items():
             if parameter.dtype != torch.float32:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
-        self._parameters: list[Tensor] = list(trained.values())
-        self.optimizer = Optimizer(config.dense_optimizer, config.dense_lr, dict(trained))
+        self._model, self._capture, self._loss = model, capture, _loss_of(model)
+        self._parameters, self._count = list(trained.values()), config.accumulate_steps
+        self._bf16, self._device = config.precision == "bf16", device.torch
+        self.optimizer = Optimizer(
+            config.dense_optimizer, config.dense_lr, config.dense_lr_decay, trained, device.torch
+        )
+        self._reducer = Reducer(self._parameters, load_hook(config.comm_hook), group, device)
+        self.bad = torch.zeros((), device=device.torch)  # 0, or NaN from the first step that was not finite anywhere
 
-        # One buffer, laid out by the model alone, so that the all-reduce adds in the same order in every run.
-        sizes = [parameter.numel() for parameter in self._parameters]
-        self._flat = torch.zeros(sum(sizes) + 1, device=device)
-        *pieces, flag = self._flat.split([*sizes, 1])
-        self._reduced = [piece.view_as(parameter) for piece, parameter in zip(pieces, self._parameters, strict=True)]
-        self.bad = flag[0]  # 0, or NaN from the first step that was not finite on any worker
+        self._compiled, self._complete = config.compile != "off", config.compile == "complete-update"
+        self._in_one = self._complete and group.size == 1 and self._count == 1
+        self._forward = compiled(self._logits, config) if config.compile == "forward-train" else self._logits
+        self._differentiate: Callable[..., Any] = self._gradients
+        self._update: Callable[..., None] = self.optimizer.step
+        if self._complete:
+            self._differentiate, self._update = compiled(self._gradients, config), compiled(self._update, config)
+
+    def kept(self) -> list[Tensor]:
+        """Every tensor that outlives a step."""
+        state = *self.optimizer.state().values(), self.optimizer.rate, self.bad
+        return [*self._parameters, *self._model.buffers(), *state]
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:
-        logits: Tensor = self._model(batch)
-        return logits
+        logits = []
+        for part in micro_batches(batch, self._count):
+            logits.append(self._logits(part))
+            self._capture.collect()
+        return joined(logits)
 
-    def train(self, batch: Batch, share: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Update the model. Returns the logits, and the gradient of the global mean loss for each table."""
-        embeddings = tuple(table.detach().requires_grad_() for table in batch.embeddings)
-        batch = batch._replace(embeddings=embeddings)
-        logits = self._model(batch)
+    def train(self, batch: Batch, share: Tensor) -> Trained:
+        """`share` is each sample's weight in the global mean loss."""
+        results = []
+        for number, (part, own) in enumerate(
+            zip(micro_batches(batch, self._count), share.chunk(self._count), strict=True)
+        ):
+            if number == self._count - 1:
+                self._reducer.overlap()
+            results.append(self._backward(part, own))
+            self._capture.collect()
+        if not self._in_one:
+            self._update(self._reducer.finish(self.bad))
+        logits, *grads = (joined(parts) for parts in zip(*results, strict=True))
+        return logits, grads
+
+    def _backward(self, batch: Batch, share: Tensor) -> list[Tensor]:
+        """Add to the parameters' `grad`. Returns the logits and the embeddings' gradients."""
+        batch = batch._replace(embeddings=tuple(table.detach().requires_grad_() for table in batch.embeddings))
+        if self._compiled:
+            torch.compiler.cudagraph_mark_step_begin()
+        if self._complete:
+            logits, grads, dense = self._differentiate(batch, share)
+            for parameter, grad in zip(self._parameters, dense, strict=False):
+                if grad is not None:
+                    parameter.grad = grad.clone() if parameter.grad is None else parameter.grad.add_(grad)
+        else:
+            logits = self._forward(batch)
+            self._own_loss(logits, batch, share).backward()
+            grads = [table.grad for table in batch.embeddings]
+        results = [
+            logits.detach(),
+            *(torch.zeros_like(e) if g is None else g for e, g in zip(batch.embeddings, grads, strict=True)),
+        ]
+        if self._compiled and self._count > 1:  # a CUDA graph's outputs do not survive its next run
+            for parameter in self._parameters:
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+            return [result.clone() for result in results]
+        return results
+
+    def _gradients(self, batch: Batch, share: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+        """The graph of complete-update. Where nothing lies between backward and the update, it holds both."""
+        logits, tables = self._logits(batch), len(batch.embeddings)
+        loss = self._own_loss(logits, batch, share)
+        grads = torch.autograd.grad(loss, [*batch.embeddings, *self._parameters], allow_unused=True)
+        if self._in_one:
+            self.optimizer.step(grads[tables:])
+        return logits.detach(), grads[:tables], () if self._in_one else grads[tables:]
+
+    def _logits(self, batch: Batch) -> Tensor:
+        logits: Tensor = self._call(self._model, batch)
+        return logits.float()
+
+    def _call(self, module: Callable[..., Any], *inputs: Any) -> Any:
+        if not self._bf16:
+            return module(*inputs)
+        with torch.autocast(self._device.type, torch.bfloat16):
+            return module(*inputs)
+
+    def _own_loss(self, logits: Tensor, batch: Batch, share: Tensor) -> Tensor:
         loss = torch.dot(self._loss(logits, batch).float(), share)
-        grads = torch.autograd.grad(loss, [*embeddings, *self._parameters], materialize_grads=True)
-        loss = loss.detach()
-        self.bad += loss - loss
-
-        dense = [grad.to_dense() if grad.is_sparse else grad for grad in grads[len(embeddings) :]]
-        if dense:
-            torch._foreach_copy_(self._reduced, dense)
-        self._group.sum(self._flat)
-        self.optimizer.step(self._reduced)
-        return logits.detach(), list(grads[: len(embeddings)])
+        self.bad.masked_fill_(~loss.isfinite(), torch.nan)
+        return loss
 
 
 def _check_shape(rule: str, found: object, batch: Batch) -> None:

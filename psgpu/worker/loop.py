@@ -15,12 +15,13 @@ from psgpu.models.loading import build_model
 from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
 from psgpu.stages import Stages
+from psgpu.worker.capture import Capture
 from psgpu.worker.channel import Channel
-from psgpu.worker.dealing import slice_sizes
+from psgpu.worker.compiling import warm_up
+from psgpu.worker.dealing import Step
 from psgpu.worker.dense import DenseStep, try_model
 from psgpu.worker.device import Device
-from psgpu.worker.dumping import Capture
-from psgpu.worker.passes import Pass, Passes, Place, Step
+from psgpu.worker.passes import Pass, Passes, Place
 from psgpu.worker.recording import Recorder, not_finite
 from psgpu.worker.saving import save_checkpoint
 from psgpu.worker.scope import RootScope
@@ -39,29 +40,41 @@ class Worker:
         )
         torch.manual_seed(task.config.seed)
         self._model = build_model(str(task.config.model), task.schema, task.model_arguments).to(device.torch)
-        self._capture = Capture(self._model, task, group.rank)
+        self._capture = Capture(self._model, task.config, task.format.slots, group.rank)
         self._try_model()
-        self._dense = DenseStep(self._model, task.config, group, device.torch)
+        trained: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        self._dense = DenseStep(self._model, trained, task.config, self._capture, group, device)
+        if task.config.compile != "off" or device.torch.type == "cuda":
+            channel.doing = "compiling the model"
+            padding = self._padding(task.local_size)
+            self._model.train()
+            warm_up(self._dense, lambda: self._dense.train(padding, padding.weight.clone()), task.config)
+            self._capture.take()
+        device.measure_room(min(1, task.config.gpus_per_worker or 1))
         self.root_scope = RootScope(self._model, task.config.stat_vars, group)
         torch.manual_seed((task.config.seed + 1_000_003 * (group.rank + 1)) % 2**63)  # dropout differs by worker
 
-    def _try_model(self) -> None:
-        schema, size = self._task.schema, slice_sizes(self._task.batch_size, self._group.size)[0]
+    def _padding(self, size: int) -> Batch:
+        schema = self._task.schema
         with self._device.torch:
             embeddings = tuple(torch.zeros(size, len(table.slots), table.width) for table in schema.tables)
-            padding = Batch(embeddings, torch.zeros(size, schema.dense_dim), torch.zeros(size), torch.zeros(size))
-        try_model(self._model, padding)
+            return Batch(embeddings, torch.zeros(size, schema.dense_dim), torch.zeros(size), torch.zeros(size))
+
+    def _try_model(self) -> None:
+        size = self._task.local_size // self._task.config.accumulate_steps
+        try_model(self._model, self._padding(size))
         self._capture.check(size)
 
     def run(self, shards: Shards, lease: Lease, background: Group) -> None:
-        task, device = self._task, self._device
-        kernels: list[Kernels] = [
-            NumbaKernels(table, shards.table(table.id).seed, device.torch) for table in task.descriptor.tables
+        task, device, kind = self._task, self._device, kernels_class(self._task.config.kernels)
+        kernels = [
+            kind(table, shards.table(table.id).seed, device.torch, torch.get_num_threads())
+            for table in task.descriptor.tables
         ]
         lookups = [
             Lookup(own, len(table.slots), self._group) for own, table in zip(kernels, task.schema.tables, strict=True)
         ]
-        passes = Passes(task, kernels, shards, lease, background, self._stages)
+        passes = Passes(task, kernels, shards, lease, background, device, self._stages)
         caches: list[Cache] = []
         started = time.perf_counter()
 
@@ -72,11 +85,13 @@ class Worker:
                     task, place, self._group.rank, self._capture, device, self._stages, self._channel.send
                 )
                 self._model.train(training)
-            caches = [rows.to_cache(device.torch, caches[i] if caches else None) for i, rows in enumerate(current.rows)]
+            caches = [
+                rows.to_cache(caches[i] if caches else None) for i, rows in enumerate(device.upload(current.rows))
+            ]
             self._steps(current, lookups, caches, recorder)
             if training:
                 self._check_finite(place)
-                passes.write_back([rows.keys for rows in current.rows], device.fetch([cache.rows for cache in caches]))
+                passes.write_back(current.keys, device.fetch([cache.rows for cache in caches]))
                 self.root_scope.merge()
             else:
                 self.root_scope.discard()
@@ -113,6 +128,14 @@ class Worker:
         if self._group.rank == 0:
             result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
             self._channel.send(PhaseEnd(place.phase, place.epoch, result | {"seconds": seconds}))
+
+
+def kernels_class(name: str | None) -> type[Kernels]:
+    if name != "triton":
+        return NumbaKernels
+    from psgpu.embedding.triton_kernels import TritonKernels
+
+    return TritonKernels
 
 
 def run_step(

@@ -18,16 +18,17 @@ from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
 from psgpu.stages import Stages
 from psgpu.worker.channel import Channel
-from psgpu.worker.device import Device
+from psgpu.worker.device import CopyingDevice, Device
 from psgpu.worker.loop import Worker
 from psgpu.worker.task import Done, Ready, Start, Task
 
 
 def main(channel: Channel) -> None:
-    rank: int = channel.receive()
+    rank, gpu = channel.receive()
     task: Task = channel.receive()
     torch.set_num_threads(task.config.threads_per_worker or 1)
-    device, stages = Device(), Stages()
+    kind = CopyingDevice if task.config.kernels == "triton" else Device
+    device, stages = kind(torch.device("cpu" if gpu is None else f"cuda:{gpu}")), Stages()
     steps, background = _join(task, rank, channel.directory)
     worker = Worker(task, device, steps, channel, stages)
     channel.send(Ready())
@@ -59,7 +60,8 @@ def _join(task: Task, rank: int, directory: str) -> tuple[Group, Group]:
         return Group(), Group()
     timeout = datetime.timedelta(seconds=task.config.timeout)
     store = dist.FileStore(os.path.join(directory, "workers"), task.workers)
-    backend = "cpu:gloo,cuda:nccl" if task.config.device == "cuda" else "gloo"
+    own_gpu = task.config.device == "cuda" and (task.config.gpus_per_worker or 1) > 0.5  # as NCCL demands
+    backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=task.workers, timeout=timeout)
     return Group(dist.group.WORLD), Group(dist.new_group(backend="gloo", timeout=timeout))
 

@@ -1,24 +1,31 @@
 """The dense optimizers, on torch's fused functions. Its optimizer classes take a second to import."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 _STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq", "step")}
 
 
 class Optimizer:
-    """With torch's default settings, and its names for the state."""
+    """With torch's default settings, and its names for the state.
 
-    def __init__(self, name: str, rate: float, parameters: dict[str, Tensor]) -> None:
-        self._name, self._rate, self._names = name, rate, list(parameters)
-        self._parameters = list(parameters.values())
+    The rate is a tensor on the device, so that a compiled step follows its decay.
+    """
+
+    def __init__(
+        self, name: str, rate: float, decay: float, parameters: dict[str, Tensor], device: torch.device
+    ) -> None:
+        self._name, self._names, self._parameters = name, list(parameters), list(parameters.values())
+        self._decay, self.rate = decay, torch.tensor(rate, dtype=torch.float64, device=device)
         self._state = {
             kind: [p.new_zeros(()) if kind == "step" else torch.zeros_like(p) for p in self._parameters]
             for kind in _STATE[name]
         }
 
     def state(self) -> dict[str, Tensor]:
+        """The tensors themselves, by `PARAMETER/KIND`."""
         return {
             f"{name}/{kind}": tensor
             for kind, tensors in self._state.items()
@@ -26,26 +33,39 @@ class Optimizer:
         }
 
     @torch.no_grad()
-    def step(self, grads: list[Tensor]) -> None:
-        parameters, state, rate = self._parameters, self._state, self._rate
-        if not parameters:
-            return
-        if self._name == "sgd":
-            torch._foreach_add_(parameters, grads, alpha=-rate)
-        elif self._name == "adagrad":
-            # torch's own function would read a step count from the device.
-            torch._foreach_addcmul_(state["sum"], grads, grads)
-            roots = torch._foreach_add(torch._foreach_sqrt(state["sum"]), 1e-10)
-            torch._foreach_addcdiv_(parameters, grads, roots, value=-rate)
-        else:
-            adam(
-                *(parameters, grads, state["exp_avg"], state["exp_avg_sq"], [], state["step"]),
-                fused=True,
-                amsgrad=False,
+    def step(self, gradients: Sequence[Tensor | None]) -> None:
+        """A parameter without a gradient is left alone, and so is its state."""
+        used = [i for i, grad in enumerate(gradients) if grad is not None]
+        if used:
+            state = {kind: [tensors[i] for i in used] for kind, tensors in self._state.items()}
+            grads = [grad for grad in gradients if grad is not None]
+            self._apply([self._parameters[i] for i in used], grads, state, self.rate.float())
+        if self._decay != 1:
+            self.rate.mul_(self._decay)
+
+    def _apply(
+        self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]], rate: Tensor
+    ) -> None:
+        if self._name == "adam":
+            torch._foreach_add_(state["step"], 1)
+            torch._fused_adam_(
+                parameters,
+                grads,
+                state["exp_avg"],
+                state["exp_avg_sq"],
+                [],
+                state["step"],
+                lr=rate,
                 beta1=0.9,
                 beta2=0.999,
-                lr=rate,
-                weight_decay=0,
                 eps=1e-8,
+                weight_decay=0.0,
+                amsgrad=False,
                 maximize=False,
             )
+            return
+        steps = torch._foreach_mul(grads, rate)
+        if self._name == "adagrad":
+            torch._foreach_addcmul_(state["sum"], grads, grads)
+            torch._foreach_div_(steps, torch._foreach_add(torch._foreach_sqrt(state["sum"]), 1e-10))
+        torch._foreach_sub_(parameters, steps)

@@ -9,10 +9,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from psgpu.data.parser import Parser
@@ -20,7 +19,7 @@ from psgpu.data.samples import Samples
 from psgpu.embedding.cache import PulledRows
 from psgpu.embedding.group import Group
 from psgpu.embedding.kernels import Kernels
-from psgpu.embedding.plan import Plan, Planner
+from psgpu.embedding.plan import Planner
 from psgpu.errors import InputError, JobError
 from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
@@ -31,18 +30,8 @@ from psgpu.table.layout import Keys
 from psgpu.table.packing import all_finite
 from psgpu.worker import dealing
 from psgpu.worker.cutting import Cutter
+from psgpu.worker.device import Device, check_room
 from psgpu.worker.task import Task
-
-
-class Step(NamedTuple):
-    """One worker's slice of a batch, padded to a fixed size."""
-
-    samples: int  # in the global batch
-    dense: Tensor
-    label: Tensor
-    weight: Tensor
-    share: Tensor  # of the global mean loss
-    plans: tuple[Plan, ...]
 
 
 class Place(NamedTuple):
@@ -56,8 +45,9 @@ class Pass:
     place: Place
     last: bool
     fraction: float  # of the phase's bytes, at its end
-    steps: list[Step]
-    rows: list[PulledRows]
+    steps: list[Any]  # each Step, staged for the device
+    rows: list[Any]  # each table's PulledRows, likewise
+    keys: list[Keys]
     samples: Samples  # with only the keys that are dumped
     order: dealing.Positions  # [steps, local size] into `samples`
 
@@ -75,16 +65,19 @@ class Passes:
         shards: Shards,
         lease: Lease,
         group: Group,
+        device: Device,
         stages: Stages,
     ) -> None:
         """`group` is for this object's thread alone."""
         self._task, self._kernels, self._shards, self._lease = task, kernels, shards, lease
-        self._group, self._stages = group, stages
+        self._group, self._device, self._stages = group, device, stages
         self._parser = Parser(task.format, task.columns)
         self._preparer, self._writer = ThreadPoolExecutor(1, "prepare"), ThreadPoolExecutor(1, "write-back")
         self._written = self._writer.submit(lambda: None)
         self._previous = [KeyIndex() for _ in kernels]
         self._cutter: Cutter | None = None
+        self._planners = [self._planner(number) for number in range(len(kernels))]
+        self._no_samples = self._parser.empty()
 
     def __iter__(self) -> Iterator[Pass]:
         """A training pass must be given to `write_back` before the next pass is asked for."""
@@ -139,21 +132,29 @@ class Passes:
         task = self._task
         if place.number == 0 or self._cutter is None:
             self._cutter = Cutter(task, place.phase, self._parser, self._group, self._stages)
-        planners = [self._planner(number) for number in range(len(self._kernels))]
+        planners = self._planners
+        for planner in planners:
+            planner.start()
         samples, order = self._deal(self._cutter, place, planners)
         indexes, plans = zip(*(planner.finish(samples, order, self._group) for planner in planners), strict=True)
         with self._stages.time("deal"):
-            steps = self._steps(samples, order, self._cutter.size, list(zip(*plans, strict=True)))
+            sizes = self._cutter.size, task.batch_size, task.schema.dense_dim
+            made = dealing.make_steps(samples, order, *sizes, list(zip(*plans, strict=True)))
+            steps = [self._device.stage(step) for step in made]
 
+        widths = (8 + 4 * kernels.layout.words for kernels in self._kernels)
+        cache_bytes = sum(len(index) * width for index, width in zip(indexes, widths, strict=True))
+        check_room(self._device.room, cache_bytes, self._cutter.size, task.batch_size)
         written.result()
         with self._stages.time("build"):
             rows = [
-                PulledRows.pull(self._shards, table.id, index.keys, previous)
+                self._device.stage(PulledRows.pull(self._shards, table.id, index.keys, previous))
                 for table, index, previous in zip(task.schema.tables, indexes, self._previous, strict=True)
             ]
         self._previous = list(indexes)
         self._stages.count("rows", sum(map(len, indexes)))
-        return Pass(place, self._cutter.finished(), self._cutter.fraction, steps, rows, samples, order)
+        keys = [index.keys for index in indexes]
+        return Pass(place, self._cutter.finished(), self._cutter.fraction, steps, rows, keys, samples, order)
 
     def _planner(self, number: int) -> Planner:
         task, names = self._task, self._task.schema.tables[number].slots
@@ -173,7 +174,7 @@ class Passes:
             return piece.with_slots(dumped)
 
         # One worker keeps every sample, so it numbers a piece's keys while later pieces are being parsed.
-        pieces = [(0, self._parser.empty())]
+        pieces = [(0, self._no_samples)]
         pieces = [
             (start, piece if group.size > 1 else keep(piece)) for start, piece in itertools.chain(pieces, cutter.cut())
         ]
@@ -187,16 +188,5 @@ class Passes:
             pieces.clear()
             if group.size > 1:
                 samples, places = dealing.exchange(samples, places, task.batch_size, group)
-            order = dealing.arrange(places, cutter.size, task.batch_size, group)
+            order = dealing.arrange(places, cutter.size, task.batch_size, task.local_size, group)
         return keep(samples) if group.size > 1 else samples, order
-
-    def _steps(
-        self, samples: Samples, order: dealing.Positions, size: int, plans: list[tuple[Plan, ...]]
-    ) -> list[Step]:
-        sizes = np.minimum(self._task.batch_size, size - self._task.batch_size * np.arange(len(order)))
-        dense = np.empty((*order.shape, self._task.schema.dense_dim), np.float32)
-        label = np.empty(order.shape, np.float32)
-        dealing.take_values(samples.values, order.reshape(-1), label, dense)
-        weight = (order >= 0).astype(np.float32)
-        tensors = map(torch.from_numpy, (dense, label, weight, weight / sizes[:, None].astype(np.float32)))
-        return [Step(*fields) for fields in zip(sizes.tolist(), *tensors, plans, strict=True)]

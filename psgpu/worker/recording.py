@@ -14,9 +14,11 @@ from torch import Tensor
 from psgpu import metrics
 from psgpu.errors import JobError
 from psgpu.stages import Stages
+from psgpu.worker.capture import Capture
+from psgpu.worker.dealing import Step
 from psgpu.worker.device import Device
-from psgpu.worker.dumping import Capture, Dump
-from psgpu.worker.passes import Pass, Place, Step
+from psgpu.worker.dumping import Dump
+from psgpu.worker.passes import Pass, Place
 from psgpu.worker.statistics import Statistics
 from psgpu.worker.task import Progress, Task
 
@@ -59,7 +61,7 @@ class Recorder:
 
     def add(self, current: Pass, number: int, step: Step, logits: Tensor, bad: Tensor) -> None:
         """After step `number` of a pass."""
-        self._held.append([logits, step.label, step.weight, *self._capture.take()])
+        self._held.append([logits, step.label, step.real, *self._capture.take()])
         self._samples += step.samples
         steps, last = len(self._held), number + 1 == len(current.steps)
         values = sum(tensor.numel() for tensor in self._held[0][3:])
@@ -78,11 +80,11 @@ class Recorder:
 
     def _flush(self, current: Pass, stop: int, bad: Tensor) -> None:
         order = current.order[stop - len(self._held) : stop]
-        logits, labels, weights, *captured = (torch.stack(column) for column in zip(*self._held, strict=True))
+        logits, labels, real, *captured = (torch.stack(column) for column in zip(*self._held, strict=True))
         self._held.clear()
         logits = logits.float().view(-1)
         predictions = logits.sigmoid()
-        self.statistics.add(logits, predictions, labels.view(-1), weights.view(-1))
+        self.statistics.add(logits, predictions, labels.view(-1), real.view(-1))
 
         state = self._device.fetch([bad.clone(), self.statistics.sums.clone()])
         dumped = self._device.fetch([predictions, *captured]) if self._dump else None

@@ -15,9 +15,8 @@ class Statistics:
         self.calibration = torch.zeros(CALIBRATION_BUCKETS, 2, dtype=torch.int64, device=device)
         self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
 
-    def add(self, logits: Tensor, predictions: Tensor, labels: Tensor, weights: Tensor) -> None:
-        real, clicked = weights > 0, labels > 0
-        counted = real.long()
+    def add(self, logits: Tensor, predictions: Tensor, labels: Tensor, real: Tensor) -> None:
+        counted, clicked = real.long(), labels > 0
         fine = (logits + AUC_LOGIT_LIMIT) * (AUC_BUCKETS / (2 * AUC_LOGIT_LIMIT))
         for buckets, position in (
             (self.auc_buckets, fine),

@@ -33,6 +33,12 @@ class Task:
         return self.config.model_arg | ({} if self.config.hidden is None else {"hidden": list(self.config.hidden)})
 
     @property
+    def local_size(self) -> int:
+        """Rows in every worker's slice of a batch, with the padding that makes its micro-batches equal."""
+        parts = self.workers * self.config.accumulate_steps
+        return -(-self.batch_size // parts) * self.config.accumulate_steps
+
+    @property
     def dumped_slots(self) -> list[str]:
         """The slots of keys among the dump's fields."""
         return [name for name in self.columns.keys if name in self.config.dump_fields]

@@ -85,7 +85,7 @@ def test_multislot_returns_what_was_written(parse, seed):
     assert rows(samples.with_slots([1, 0]).keys) == [b + a for a, b in bags]
     assert samples.sizes.tolist() == [[len(a), len(b)] for a, b in bags]
     assert samples.values.tolist() == [
-        [i % 2, 1, *np.float32([float(x) for x in pair])] for i, pair in enumerate(floats)
+        [i % 2, 1, 1, *np.float32([float(x) for x in pair])] for i, pair in enumerate(floats)
     ]
     assert [bytes(row).decode() for row in rows(samples.ids)] == [f"id{i}" for i in range(900)]
     assert bytes(rows(samples.content)[1]).decode() == "éé"
@@ -139,7 +139,10 @@ def test_marks_line_ends_and_compression_change_nothing(parse):
     members = gzip.compress(clean[:25].encode()) + gzip.compress(clean[25:].encode())
     for data in ("\ufeff" + clean.replace("\n", " \r\n\r\n"), clean.strip(), members):
         samples = parse(data)
-        assert (rows(samples.keys), samples.values.tolist()) == ([[5, 2**64 - 1], [8]], [[1, 1, 1, 2], [0, 1, 3, 4]])
+        assert (rows(samples.keys), samples.values.tolist()) == (
+            [[5, 2**64 - 1], [8]],
+            [[1, 1, 1, 1, 2], [0, 1, 1, 3, 4]],
+        )
 
 
 def test_files_that_cannot_be_read_are_named(parse):
@@ -166,7 +169,7 @@ def test_blocks_hold_every_line_once(tmp_path, size):
 def test_criteo_logs_integers_and_hashes_categories(parse):
     cells = ["1", "-3", "", *["7"] * 11, "68fd1e64", "", "260", "260.0", "007", "1938e765", "1.50", *[""] * 19]
     samples = parse("\t".join(cells) + "\r\n", Criteo())
-    np.testing.assert_allclose(samples.values[0, :5], [1, 1, -np.log(4), 0, np.log(8)], rtol=1e-6)
+    np.testing.assert_allclose(samples.values[0, :6], [1, 1, 1, -np.log(4), 0, np.log(8)], rtol=1e-6)
     named = {"c1": "68fd1e64", "c3": "260", "c4": "260", "c5": "007", "c6": "1938e765", "c7": "1.50"}
     expected = [
         xxhash.xxh64_intdigest(text.encode(), xxhash.xxh64_intdigest(name.encode())) for name, text in named.items()

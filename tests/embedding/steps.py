@@ -21,20 +21,20 @@ from tests.reference import ReferenceTable, assert_same_lines, lines_of
 class Stepper:
     """Each step is a pass of one batch, with a padding sample at its end if `padded`."""
 
-    def __init__(self, make_kernels, config, slots, seed=3):
+    def __init__(self, make_kernels, config, slots, seed=3, cvm=False):
         self.kernels, self.table, self.slots = make_kernels(config, seed), Table(config, seed), slots
-        self.bad = torch.zeros((), device=self.kernels.device)
+        self.cvm, self.bad = cvm, torch.zeros((), device=self.kernels.device)
 
     def step(self, bags, shows, clicks, grads, padded=False):
         sizes = np.array([[len(bag) for bag in sample] for sample in bags], np.uint16).reshape(-1, len(self.slots))
         keys = np.array([key for sample in bags for bag in sample for key in bag], np.uint64)
-        values = np.ascontiguousarray(np.float32([clicks, shows]).T)
+        values = np.ascontiguousarray(np.float32([clicks, shows, np.ones(len(bags))]).T)
         samples = Samples(values, np.arange(len(bags)), sizes, Ragged(keys, offsets_of(sizes.sum(1))))
         planner = Planner(self.kernels, range(len(self.slots)), self.slots, 1, Stages())
         planner.add(samples)
         index, (plan,) = planner.finish(samples, np.array([[*range(len(bags)), *[-1] * padded]]), Group())
 
-        device, lookup = self.kernels.device, Lookup(self.kernels, len(self.slots), Group())
+        device, lookup = self.kernels.device, Lookup(self.kernels, len(self.slots), Group(), self.cvm)
         plan = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), plan)
         cache = Cache(
             *(torch.from_numpy(a).to(device) for a in (index.keys.view(np.int64), self.table.read(index.keys)))
@@ -96,3 +96,16 @@ def check_bad_steps(make_kernels, config):
     for gradient in (grads * np.inf, grads):
         stepper.step([[[5]]], [1], [1], gradient)
         assert stepper.bad.isnan() and stepper.lines() == before
+
+
+def check_counts(make_kernels, config):
+    """With CVM, the pooled counts come first as logarithms, and their gradients go nowhere."""
+    plain, cvm = Stepper(make_kernels, config, [1]), Stepper(make_kernels, config, [1], cvm=True)
+    bags, grads = [[[5, 6]], [[5]], [[]]], np.random.default_rng(0).normal(size=(3, 1, 2 + config.width))
+    for _ in range(2):
+        ours, weights = (
+            cvm.step(bags, [2, 3, 1], [1, 0, 1], grads),
+            plain.step(bags, [2, 3, 1], [1, 0, 1], grads[..., 2:]),
+        )
+    np.testing.assert_allclose(ours[:, 0, :2], np.log([[8, 3 / 8], [6, 2 / 6], [1, 1]]), atol=1e-6)
+    assert (ours[..., 2:] == weights).all() and cvm.lines() == plain.lines()

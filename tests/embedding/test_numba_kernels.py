@@ -3,7 +3,7 @@ import torch
 
 from psgpu.config.table import RULES
 from psgpu.embedding.numba_kernels import NumbaKernels
-from tests.embedding.steps import check_against_paddle, check_against_reference, check_bad_steps
+from tests.embedding.steps import check_against_paddle, check_against_reference, check_bad_steps, check_counts
 from tests.making import TRACES, table_config
 
 
@@ -23,3 +23,8 @@ def test_steps_reproduce_paddles_rows(shared, name):
 
 def test_a_bad_step_changes_nothing_and_stays_flagged():
     check_bad_steps(make, table_config())
+
+
+@pytest.mark.parametrize("accessor", ["CtrCommonAccessor", "CtrDoubleAccessor"])
+def test_cvm_puts_the_pooled_counts_in_front(accessor):
+    check_counts(make, table_config(accessor=accessor))

@@ -1,0 +1,1 @@
+"""The benchmark. Each probe runs in a process of its own and prints its figures as JSON."""

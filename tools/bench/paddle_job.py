@@ -1,0 +1,120 @@
+"""Paddle's parameter server on W: one server, and one trainer with two threads.
+
+Its trainer listens on the host name's address, so both run in a network namespace that has only loopback.
+"""
+
+import fcntl
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from typing import Any
+
+from tools.bench.probe import WORK, Figures, run_probe
+from tools.bench.workloads import DENSE, W
+
+_THREADS = 2
+
+
+def _program(hidden: list[int]) -> tuple[Any, Any, list[Any], Any]:
+    import paddle
+    from paddle import static
+    from paddle.distributed import fleet
+
+    paddle.enable_static()
+    fleet.init()
+    label, dense = static.data("label", [-1, 1], "int64"), static.data("dense", [-1, DENSE], "float32")
+    slots = [static.data(str(slot + 1), [-1, 1], "int64") for slot in range(W.slots)]
+    click = paddle.cast(label, "float32")
+    show = paddle.ones_like(click)
+    show.stop_gradient = click.stop_gradient = True
+    entry, shared = paddle.distributed.ShowClickEntry(show.name, click.name), paddle.ParamAttr(name="embedding")
+    pooled = [static.nn.sparse_embedding(slot, [1 << 30, 9], entry=entry, param_attr=shared) for slot in slots]
+    layer = paddle.concat([*(paddle.reshape(part, [-1, 9]) for part in pooled), dense], axis=1)
+    for size in hidden:
+        layer = static.nn.fc(layer, size, activation="relu")
+    loss = paddle.nn.functional.binary_cross_entropy_with_logits(static.nn.fc(layer, 1), click)
+    strategy = fleet.DistributedStrategy()
+    strategy.a_sync = True
+    table = {"sparse_optimizer": "adagrad", "sparse_embedx_dim": 8, "sparse_embedx_threshold": 0}
+    strategy.fleet_desc_configs = {"use_cvm": False, "embedding": table}
+    fleet.distributed_optimizer(paddle.optimizer.Adam(0.001), strategy).minimize(loss)
+    return paddle, fleet, [label, dense, *slots], loss
+
+
+def server(hidden: list[int]) -> Figures:
+    fleet = _program(hidden)[1]
+    fleet.init_server()
+    fleet.run_server()
+    return {}
+
+
+def trainer(hidden: list[int]) -> Figures:
+    paddle, fleet, inputs, _ = _program(hidden)
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    executor.run(paddle.static.default_startup_program())
+    fleet.init_worker()
+    dataset = paddle.distributed.InMemoryDataset()
+    dataset.init(batch_size=4096, thread_num=_THREADS, use_var=inputs, pipe_command="cat")
+    dataset.set_filelist([str(path) for path in sorted((WORK / "w/data").iterdir())])
+    began = time.perf_counter()
+    dataset.load_into_memory()
+    loaded, samples = time.perf_counter(), W.files * W.lines
+    executor.train_from_dataset(paddle.static.default_main_program(), dataset)
+    fleet.fleet._runtime_handle._worker.client_flush()
+    ended = time.perf_counter()
+    return {
+        "rate": samples / (ended - began),
+        "step_rate": samples / (ended - loaded),
+        "parse_rate": samples / (loaded - began) / _THREADS,
+    }
+
+
+def inside(hidden: list[int]) -> Figures:
+    with socket.socket() as control:
+        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+    socket.sethostname("localhost")
+    environment = os.environ | {
+        "MKL_DEBUG_CPU_TYPE": "5",
+        "OMP_NUM_THREADS": "1",
+        "CPU_NUM": str(_THREADS),
+        "PADDLE_PSERVERS_IP_PORT_LIST": "127.0.0.1:36001",
+        "PADDLE_TRAINER_ENDPOINTS": "127.0.0.1:36002",
+        "PADDLE_TRAINERS_NUM": "1",
+        "PADDLE_TRAINER_ID": "0",
+        "POD_IP": "127.0.0.1",
+        "PADDLE_PORT": "36001",
+    }
+
+    def start(probe: str, role: str, **streams: Any) -> "subprocess.Popen[str]":
+        command = [sys.executable, "-m", "tools.bench.paddle_job", probe, json.dumps({"hidden": hidden})]
+        return subprocess.Popen(command, env=environment | {"TRAINING_ROLE": role}, cwd=WORK, text=True, **streams)
+
+    processes = [start("server", "PSERVER", stdout=sys.stderr), start("trainer", "TRAINER", stdout=subprocess.PIPE)]
+    try:
+        return next(json.loads(line) for line in processes[1].stdout or () if line.startswith('{"rate"'))
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def paddle_job(hidden: list[int]) -> Figures:
+    isolated = [
+        "unshare",
+        "--net",
+        "--uts",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        *["--map-root-user"] * bool(os.geteuid()),
+    ]
+    command = [sys.executable, "-m", "tools.bench.paddle_job", "inside", json.dumps({"hidden": hidden})]
+    done = subprocess.run(isolated + command, stdout=subprocess.PIPE, timeout=300, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    run_probe(paddle_job, inside, server, trainer)
