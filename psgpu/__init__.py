@@ -6,9 +6,15 @@ from typing import TYPE_CHECKING, Any
 from psgpu.errors import InputError, JobError, LeaseError, ServiceError
 
 if TYPE_CHECKING:
+    from psgpu import nn as nn
     from psgpu.config.job import JobConfig
+    from psgpu.data.cells import hash_keys
+    from psgpu.dump.reading import read_dump
     from psgpu.job.launch import JobResult, train
+    from psgpu.job.serving import serve
     from psgpu.service.client import Client
+    from psgpu.service.keeper import Tables
+    from psgpu.worker.predictor import load
 
 __all__ = [
     "Client",
@@ -18,6 +24,11 @@ __all__ = [
     "JobResult",
     "LeaseError",
     "ServiceError",
+    "Tables",
+    "hash_keys",
+    "load",
+    "read_dump",
+    "serve",
     "train",
 ]
 
@@ -26,11 +37,18 @@ _HOMES = {
     "Client": "psgpu.service.client",
     "JobConfig": "psgpu.config.job",
     "JobResult": "psgpu.job.launch",
+    "Tables": "psgpu.service.keeper",
+    "hash_keys": "psgpu.data.cells",
+    "load": "psgpu.worker.predictor",
+    "read_dump": "psgpu.dump.reading",
+    "serve": "psgpu.job.serving",
     "train": "psgpu.job.launch",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("nn", "models"):
+        return importlib.import_module(f"psgpu.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'psgpu' has no attribute '{name}'")
     return getattr(importlib.import_module(_HOMES[name]), name)

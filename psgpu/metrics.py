@@ -56,3 +56,9 @@ def bucket_error(buckets: NDArray[np.integer]) -> float:
             weight += samples
             anchor = -1.0
     return total / weight if weight else 0.0
+
+
+def shown(value: Any) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.6g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)

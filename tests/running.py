@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -54,10 +55,14 @@ def refusal(name, *words, status=2, **options):
     return errors.split(": error: ")[1].strip()
 
 
+def _hear_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit that it is ignored
+
+
 @contextlib.contextmanager
 def started(name, **options):
     with subprocess.Popen(
-        command(name, **options), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command(name, **options), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=_hear_ctrl_c
     ) as process:
         try:
             yield process

@@ -10,7 +10,7 @@ from psgpu.machine import cpu_allowance
 from tests.running import ROOT
 
 LAYERS = ["cli", "job", "worker", "models nn", "embedding", "dump metrics", "service", "checkpoint", "data", "table"]
-LAYERS += ["config", "errors jit machine protos stages"]
+LAYERS += ["config", "errors jit machine protos shell stages storage"]
 
 
 def test_imports_point_down():
@@ -32,7 +32,7 @@ def loaded_by(code):
     ).stderr.split()
 
 
-@pytest.mark.parametrize("name", ["train", "serve"])
+@pytest.mark.parametrize("name", ["train", "serve", "predict", "table", "dump"])
 def test_help_loads_nothing_heavy(name):
     modules = loaded_by(f"sys.argv.append('--help'); from psgpu.cli.{name} import main; main()")
     assert "argparse" in modules and not {"torch", "numba"} & set(modules)

@@ -4,12 +4,12 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from psgpu.errors import InputError, JobError
+from psgpu.storage import Location, reading, writing
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,6 @@ class StoredFile:
     name: str
     size: int
     xxh3: str
-
-
-@contextlib.contextmanager
-def writing(path: Path | str) -> Iterator[None]:
-    """Name the file in a failure such as a full disk."""
-    try:
-        yield
-    except OSError as error:
-        raise JobError(f"{path}: cannot write: {error.strerror or error}") from None
 
 
 class Sink:
@@ -47,35 +38,27 @@ class Sink:
 
 
 @contextlib.contextmanager
-def create(path: Path) -> Iterator[Sink]:
-    with writing(path), path.open("wb") as file:
+def create(path: Location) -> Iterator[Sink]:
+    with writing(path), path.create() as file:
         yield Sink(file, path.name)
-        file.flush()
-        os.fsync(file.fileno())
 
 
-def write_file(path: Path, data: bytes) -> StoredFile:
+def write_file(path: Location, data: bytes) -> StoredFile:
     with create(path) as sink:
         sink.write(data)
     return sink.stored()
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """Write a file that appears whole or not at all, and survives a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    write_file(partial, data)
+def replace_file(path: Location, data: bytes) -> None:
     with writing(path):
-        sync_directory(path.parent)
-        partial.replace(path)
-        sync_directory(path.parent)
+        path.replace(data)
 
 
-def sync_directory(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
+def check_space(directory: Location, needed: int) -> None:
+    with writing(directory):
+        free = directory.free_bytes()
+    if free is not None and free < needed:
+        raise JobError(f"{directory}: cannot write: it needs about {needed:,} bytes, and {free:,} are free")
 
 
 class Source:
@@ -95,15 +78,12 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_checked(directory: Path, stored: StoredFile) -> Iterator[Source]:
+def open_checked(directory: Location, stored: StoredFile) -> Iterator[Source]:
     """Read a file once. On leaving, a wrong checksum is raised in place of any error that the damage caused."""
     path = directory / stored.name
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    with file:
-        size = os.fstat(file.fileno()).st_size
+    with reading(path), path.open() as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
         if size != stored.size:
             raise InputError(f"{path}: damaged: it has {size:,} bytes, and was written with {stored.size:,}")
         source = Source(file, size)
@@ -116,6 +96,11 @@ def open_checked(directory: Path, stored: StoredFile) -> Iterator[Source]:
                 raise InputError(f"{path}: damaged: its checksum is not the one it was written with") from None
 
 
-def read_file(directory: Path, stored: StoredFile) -> bytes:
+def read_file(directory: Location, stored: StoredFile) -> bytes:
     with open_checked(directory, stored) as source:
         return source.read()
+
+
+def verify_file(directory: Location, stored: StoredFile) -> None:
+    with open_checked(directory, stored):
+        pass

@@ -1,21 +1,29 @@
-"""A checkpoint's manifest. It is written last, so a directory that has one is complete."""
+"""The manifest of a checkpoint, a publication or a server's snapshot. A directory that has one is complete."""
 
 import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+import os
+import time
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import xxhash
 
-from psgpu.checkpoint.files import StoredFile, read_file, replace_file, sync_directory, writing
+from psgpu.checkpoint.files import StoredFile, read_file, replace_file, verify_file
 from psgpu.config.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
+from psgpu.storage import Location, locate, reading, writing
 
 VERSION = 1
 MANIFEST = "manifest.json"
 DESCRIPTOR = "fleet_desc.prototxt"
+FEED = "data_feed.prototxt"
 ROOT_SCOPE = "root_scope.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
+
+Kind = Literal["checkpoint", "base", "delta", "snapshot"]
 
 
 @dataclass(frozen=True)
@@ -24,22 +32,35 @@ class StoredTable:
     seed: int
     keys: int
     shards: tuple[str, ...]  # file names; file i holds the keys of shard i
+    deleted: tuple[str, ...] = ()  # likewise, in a publication
 
 
 @dataclass(frozen=True)
 class Manifest:
     tables: tuple[StoredTable, ...]
     files: tuple[StoredFile, ...]
-    model: dict[str, Any] | None = None  # its name and arguments, and the schema
+    kind: Kind = "checkpoint"
+    sequence: int = 0  # the number in its directory's name
+    parent: str = ""  # the id of the publication that it follows
+    model: dict[str, Any] | None = None  # the options that trained it, and the schema
+    state: dict[str, Any] | None = None  # how far the job had come, or what the server knew
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    directory: Path
+    directory: Location
     manifest: Manifest
 
+    def has(self, name: str) -> bool:
+        return any(file.name == name for file in self.manifest.files)
+
     def file(self, name: str) -> StoredFile:
-        return next(file for file in self.manifest.files if file.name == name)
+        for file in self.manifest.files:
+            if file.name == name:
+                return file
+        raise InputError(f"{self.directory} has no {name}")
 
     def read(self, name: str) -> bytes:
         return read_file(self.directory, self.file(name))
@@ -47,33 +68,69 @@ class Checkpoint:
     def descriptor(self) -> Descriptor:
         return parse_descriptor(self.read(DESCRIPTOR).decode(), str(self.directory / DESCRIPTOR))
 
+    def verify(self) -> None:
+        for file in self.manifest.files:
+            verify_file(self.directory, file)
 
-def complete_checkpoints(root: Path) -> list[Path]:
-    """The numbered directories under `root` that have a manifest, oldest first."""
-    found = [path.parent for path in root.glob(f"*/{MANIFEST}") if path.parent.name.isdecimal()]
-    return sorted(found, key=lambda path: int(path.name))
+    def require(self, *kinds: Kind) -> "Checkpoint":
+        if self.manifest.kind not in kinds:
+            raise InputError(
+                f"{self.directory} is a {self.manifest.kind}, and this needs a {' or a '.join(dict.fromkeys(kinds))}"
+            )
+        return self
 
 
-def commit(directory: Path, manifest: Manifest) -> None:
-    content = {"format": _FORMAT, "version": VERSION, **asdict(manifest)}
-    replace_file(directory / MANIFEST, json.dumps(content | {"xxh3": _checksum(content)}, indent=1).encode())
+def numbered(root: Location, number: int) -> Location:
+    return root / f"{number:06d}"
+
+
+def complete_numbers(root: Location, after: int = -1) -> list[int]:
+    """Of the numbered directories that have a manifest, rising."""
+    with reading(root):
+        numbers = sorted(int(name) for name in root.names() if name.isdecimal() and int(name) > after)
+        return [number for number in numbers if (numbered(root, number) / MANIFEST).kind]
+
+
+def begin(directory: Location) -> Location:
+    """An empty directory for the files that `commit` turns into this one."""
     with writing(directory):
-        sync_directory(directory.parent)
+        if (directory / MANIFEST).kind:
+            raise InputError(f"{directory} exists already, and is never rewritten")
+        directory.staging().remove()
+        directory.staging().make_directory()
+    return directory.staging()
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
-    """One checkpoint, or the newest complete one under a job's `checkpoint/` or output directory."""
-    root = Path(path)
-    candidates = (
-        [root]
-        if (root / MANIFEST).is_file()
-        else complete_checkpoints(root) or complete_checkpoints(root / "checkpoint")
-    )
-    if not candidates:
-        raise InputError(f"{root}: {'holds no complete checkpoint' if root.exists() else 'no such directory'}")
-    file = candidates[-1] / MANIFEST
+def commit(directory: Location, manifest: Manifest) -> Checkpoint:
+    content = {"format": _FORMAT, "version": VERSION, **asdict(manifest)}
+    replace_file(directory.staging() / MANIFEST, json.dumps(content | {"xxh3": _checksum(content)}, indent=1).encode())
+    with writing(directory):
+        directory.reveal()
+    return Checkpoint(directory, manifest)
+
+
+def discard(directory: Location) -> None:
+    with writing(directory):
+        (directory / MANIFEST).remove()  # first, so that what a crash leaves is not taken for complete
+        directory.remove()
+
+
+def open_checkpoint(path: str | os.PathLike[str] | Location) -> Checkpoint:
+    """One checkpoint, or the newest complete one under a directory or under its `checkpoint/`."""
+    root = locate(path)
+    with reading(root):
+        if (root / MANIFEST).kind:
+            return _open(root)
+        for parent in (root, root / "checkpoint"):
+            if numbers := complete_numbers(parent):
+                return _open(numbered(parent, numbers[-1]))
+        raise InputError(f"{root}: {'holds no complete checkpoint' if root.kind else 'no such directory'}")
+
+
+def _open(directory: Location) -> Checkpoint:
+    file = directory / MANIFEST
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(file.read())
     except (OSError, ValueError) as error:
         raise InputError(f"{file}: damaged or unreadable: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
@@ -85,9 +142,12 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     if content.pop("xxh3", None) != _checksum(content):
         raise InputError(f"{file}: damaged: its checksum is not the one it was written with")
     del content["format"], content["version"]
-    content["tables"] = tuple(StoredTable(**table | {"shards": tuple(table["shards"])}) for table in content["tables"])
+    content["tables"] = tuple(
+        StoredTable(**table | {name: tuple(table[name]) for name in ("shards", "deleted")})
+        for table in content["tables"]
+    )
     content["files"] = tuple(StoredFile(**file) for file in content["files"])
-    return Checkpoint(file.parent, Manifest(**content))
+    return Checkpoint(directory, Manifest(**content))
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -1,38 +1,68 @@
 """Table rows as Arrow IPC streams, a bounded batch at a time. The columns are in docs/checkpoints.md."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from psgpu.checkpoint.files import StoredFile, create, open_checked
 from psgpu.checkpoint.manifest import Checkpoint, StoredTable
-from psgpu.table.layout import Layout, StoredRows
+from psgpu.data.arrays import to_array, to_numbers
+from psgpu.errors import InputError
+from psgpu.storage import Location
+from psgpu.table.layout import Keys, Layout, StoredRows
+from psgpu.table.packing import all_finite
 from psgpu.table.sharding import shard_of
 
 
-def write_rows(path: Path, layout: Layout, batches: Iterable[StoredRows]) -> tuple[StoredFile, int]:
-    """Returns the file and the number of keys in it."""
+class Written(NamedTuple):
+    file: StoredFile
+    keys: int
+
+
+def write_rows(path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False) -> Written:
+    """For `serving`, without what only training needs."""
+    schema = to_arrow(layout, StoredRows.empty(layout), serving).schema
+    return _write(path, schema, (to_arrow(layout, batch, serving) for batch in batches))
+
+
+def write_keys(path: Location, batches: Iterable[Keys]) -> Written:
+    schema = pa.schema({"key": pa.uint64()})
+    return _write(path, schema, (pa.RecordBatch.from_arrays([to_array(keys)], schema=schema) for keys in batches))
+
+
+def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
     count = 0
-    with (
-        create(path) as sink,
-        pa.ipc.new_stream(sink, to_arrow(layout, StoredRows.empty(layout)).schema) as writer,
-    ):
+    with create(path) as sink, pa.ipc.new_stream(sink, schema) as writer:
         for batch in batches:
-            writer.write_batch(to_arrow(layout, batch))
-            count += len(batch.keys)
-    return sink.stored(), count
+            if len(batch):
+                writer.write_batch(batch)
+                count += len(batch)
+    return Written(sink.stored(), count)
 
 
-def read_rows(directory: Path, file: StoredFile, layout: Layout) -> Iterator[StoredRows]:
-    """Damage is raised at the latest after the last batch: discard what came before."""
+def _read(directory: Location, file: StoredFile) -> Iterator[pa.RecordBatch]:
     with open_checked(directory, file) as source:
         for batch in pa.ipc.open_stream(source):
             batch.validate(full=True)
-            yield _from_arrow(layout, batch)
+            yield batch
+
+
+def read_keys(directory: Location, file: StoredFile) -> Iterator[Keys]:
+    return (to_numbers(batch["key"], np.uint64) for batch in _read(directory, file))
+
+
+def read_rows(directory: Location, file: StoredFile, layout: Layout) -> Iterator[StoredRows]:
+    """Damage is raised at the latest after the last batch: discard what came before."""
+    for batch in _read(directory, file):
+        try:
+            rows = _from_arrow(layout, batch)
+            if not all_finite(layout, rows.rows):
+                raise ValueError("a row holds NaN or Inf")
+        except (ValueError, KeyError, AttributeError) as error:
+            raise InputError(f"{directory / file.name}: damaged: {error}") from None
+        yield rows
 
 
 def read_shard(
@@ -45,53 +75,47 @@ def read_shard(
             yield (batch if shards == common else batch.take(np.flatnonzero(shard_of(batch.keys, shards) == shard)))
 
 
-def to_arrow(layout: Layout, batch: StoredRows) -> pa.RecordBatch:
+def to_arrow(layout: Layout, batch: StoredRows, serving: bool = False) -> pa.RecordBatch:
     rows, counts = batch.rows, layout.counts(batch.rows)
     columns = {"key": batch.keys, "show": counts[:, 0], "click": counts[:, 1], "slot": rows[:, layout.slot]}
-    columns |= {"delta_score": batch.history[:, 0], "unseen_days": batch.history[:, 1]}
+    if not serving:
+        columns |= {"delta_score": batch.history[:, 0], "unseen_days": batch.history[:, 1]}
     if layout.embed_dim:
         columns["embed_w"] = rows[:, layout.weights]
-    arrays = {name: _array(column) for name, column in columns.items()}
+    arrays = {name: to_array(column) for name, column in columns.items()}
     everyone, present = np.ones(len(rows), bool), rows[:, layout.has_embedx] != 0
     with_embedx = rows if present.all() else rows.compress(present, axis=0)
-    for name, words in _lists(layout).items():
+    for name, words in _lists(layout, serving).items():
         held, source = (everyone, rows) if name == "embed_state" else (present, with_embedx)
         offsets = np.zeros(len(rows) + 1, np.int32)
         np.cumsum(held * np.int32(words.stop - words.start), out=offsets[1:])
-        arrays[name] = pa.ListArray.from_arrays(_array(offsets), _array(source[:, words]))
+        arrays[name] = pa.ListArray.from_arrays(to_array(offsets), to_array(source[:, words]))
     return pa.RecordBatch.from_arrays(list(arrays.values()), names=list(arrays))
 
 
 def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
     rows = np.zeros((len(batch), layout.words), np.float32)
     counts = layout.counts(rows)
-    counts[:, 0], counts[:, 1] = _numbers(batch["show"], counts.dtype), _numbers(batch["click"], counts.dtype)
-    rows[:, layout.slot] = _numbers(batch["slot"])
+    counts[:, 0], counts[:, 1] = to_numbers(batch["show"], counts.dtype), to_numbers(batch["click"], counts.dtype)
+    rows[:, layout.slot] = to_numbers(batch["slot"])
     if layout.embed_dim:
-        rows[:, layout.weights] = _numbers(batch["embed_w"])
-    present = np.diff(_numbers(batch["embedx"].offsets, np.int32)) > 0
+        rows[:, layout.weights] = to_numbers(batch["embed_w"])
+    present = np.diff(to_numbers(batch["embedx"].offsets, np.int32)) > 0
     rows[:, layout.has_embedx] = present
-    for name, words in _lists(layout).items():
+    serving = "delta_score" not in batch.schema.names
+    for name, words in _lists(layout, serving).items():
         if words.stop > words.start:
             held = slice(None) if name == "embed_state" or present.all() else present
-            rows[held, words] = _numbers(batch[name].values).reshape(-1, words.stop - words.start)
-    history = np.stack([_numbers(batch["delta_score"]), _numbers(batch["unseen_days"])], axis=1)
-    return StoredRows(_numbers(batch["key"], np.uint64), rows, history)
+            rows[held, words] = to_numbers(batch[name].values).reshape(-1, words.stop - words.start)
+    history = np.zeros((len(batch), 2), np.float32)
+    if not serving:
+        history[:, 0], history[:, 1] = to_numbers(batch["delta_score"]), to_numbers(batch["unseen_days"])
+    return StoredRows(to_numbers(batch["key"], np.uint64), rows, history)
 
 
-def _lists(layout: Layout) -> dict[str, slice]:
-    return {
+def _lists(layout: Layout, serving: bool) -> dict[str, slice]:
+    state = {
         "embed_state": slice(layout.embed_state, layout.embedx_state),
-        "embedx": slice(layout.embedx, layout.embed_state),
         "embedx_state": slice(layout.embedx_state, layout.end),
     }
-
-
-# pyarrow's own conversions import pandas where it is installed, which takes longer than a small job.
-def _array(values: NDArray[Any]) -> pa.Array:
-    values = np.ascontiguousarray(values).reshape(-1)
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
-
-
-def _numbers(array: pa.Array, dtype: Any = np.float32) -> NDArray[Any]:
-    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
+    return {"embedx": slice(layout.embedx, layout.embed_state)} | ({} if serving else state)

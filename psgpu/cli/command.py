@@ -21,6 +21,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        self._commands: Any = None
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
@@ -29,8 +30,21 @@ class Parser(argparse.ArgumentParser):
         known, unknown = self.parse_known_args()
         if unknown:
             word = unknown[0].split("=")[0]
-            raise InputError(f"unknown argument {word}.{nearest(word, self._option_string_actions)}")
+            parsers = [self, *(self._commands.choices.values() if self._commands else ())]
+            flags = [flag for parser in parsers for flag in parser._option_string_actions if flag != word]
+            raise InputError(f"unknown argument {word}.{nearest(word, flags)}")
         return vars(known)
+
+    def subcommand(self, run: Callable[..., None]) -> "Parser":
+        """Named and described by its function, which gets the given arguments."""
+        self._commands = self._commands or self.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
+        parser: Parser = self._commands.add_parser(run.__name__.strip("_"), help=run.__doc__, description=run.__doc__)
+        parser.set_defaults(run=run)
+        return parser
+
+    def dispatch(self) -> None:
+        values = self.values()
+        values.pop("run")(**values)
 
     def add_options(self, options: type[Options]) -> None:
         for section, fields in options.sections().items():
@@ -68,20 +82,29 @@ def _argument(field: dataclasses.Field[Any]) -> dict[str, Any]:
     if origin is tuple and is_path(field):
         return described | {"metavar": metavar, "nargs": "+", "action": "extend"}
     if origin is typing.Literal:
-        metavar = "|".join(typing.get_args(wanted))
+        metavar = metavar or "|".join(typing.get_args(wanted))
+    if field.metadata["bare"]:
+        described |= {"nargs": "?", "const": field.metadata["bare"]}
     return described | {"metavar": metavar or ("N" if wanted is int else "X")}
 
 
 def _assignment(text: str) -> tuple[str, Any]:
     """The value is read as TOML if it is valid TOML, and as a text otherwise."""
     name, equals, value = text.partition("=")
-    if not equals or not name.isidentifier():
+    if not equals or not (name.isidentifier() or name.isdecimal()):
         raise argparse.ArgumentTypeError(f'"{text}" is not NAME=VALUE')
     try:
         parsed = tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
     except tomllib.TOMLDecodeError:
         return name, value
     return name, parsed if isinstance(parsed, bool | int | float | str | list | dict) else value
+
+
+def end_on_sigterm() -> None:
+    def end(*_: Any) -> NoReturn:
+        raise JobError("stopped by SIGTERM")
+
+    signal.signal(signal.SIGTERM, end)
 
 
 def run_command(command: Callable[[], None]) -> None:

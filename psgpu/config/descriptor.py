@@ -35,6 +35,7 @@ _RULE_NAMES = {
     "SparseSharedAdamSGDRule": "shared_adam",
 }
 _SCORE_FIELDS = ("nonclk_coeff", "click_coeff", "show_scale", "zero_init")
+_THRESHOLDS = ("delete_threshold", "delete_after_unseen_days", "base_threshold", "delta_threshold", "delta_keep_days")
 _FLOAT32_MAX = 3.4028234e38
 
 
@@ -72,7 +73,7 @@ def parse_descriptor(text: str, source: str) -> Descriptor:
             unused.append(f"{kind} {number} ({table.table_class or fleet_pb2.TableType.Name(table.type)})")
             continue
         reader = _TableReader(table, f"{source}: table {number}")
-        tables.append(replace(reader.config(), slots=routes.pop(number, ())))
+        tables.append(replace(reader.config(), slots=routes.pop(number, ()), shard_num=table.shard_num))
         unused += [f"table {number}'s {', '.join(reader.unused)}"] if reader.unused else []
         kept = clean.server_param.downpour_server_param.downpour_table_param.add()
         kept.CopyFrom(table)
@@ -84,6 +85,28 @@ def parse_descriptor(text: str, source: str) -> Descriptor:
     unused += [f"the slot_key list of absent table {number}" for number in routes]
     warning = f"{source}: psgpu does not use: {'; '.join(dict.fromkeys(unused))}" if unused else None
     return Descriptor(tuple(tables), text_format.MessageToString(clean), warning)
+
+
+def plain_descriptor(dim: int, rule: str, rate: float | None, vector: bool = False, spread: float = 0.01) -> Descriptor:
+    """One table whose keys get their embedx at once. A `vector` table has no embed_w and no score."""
+    root = fleet_pb2.PSParameter()
+    table = root.server_param.downpour_server_param.downpour_table_param.add(table_id=0, shard_num=16)
+    accessor = table.accessor
+    accessor.accessor_class, accessor.embedx_dim = _VECTOR if vector else "CtrCommonAccessor", dim
+    if not vector:
+        accessor.embedx_threshold = 0
+    for choice in (
+        [accessor.sparse_commonsgd_param] if vector else [accessor.embed_sgd_param, accessor.embedx_sgd_param]
+    ):
+        choice.name = rule if vector else next(name for name, ours in reversed(_RULE_NAMES.items()) if ours == rule)
+        block = getattr(choice, _block_of(rule))
+        block.learning_rate, block.initial_range = block.learning_rate if rate is None else rate, spread
+        block.weight_bounds.extend([-_FLOAT32_MAX, _FLOAT32_MAX] if vector else [-10, 10])
+    return parse_descriptor(text_format.MessageToString(root), "the table")
+
+
+def _block_of(rule: str) -> str:
+    return next((block for block in ("adagrad", "adam") if block in rule), "naive")
 
 
 def check_layouts(ours: Descriptor, theirs: Descriptor, our_name: str, their_name: str) -> None:
@@ -118,7 +141,7 @@ class _TableReader:
 
     def __init__(self, table: Any, place: str) -> None:
         self.table, self.place = table, place
-        self.unused = [*other_fields(table, "table_id", "table_class", "type", "accessor")]
+        self.unused = [*other_fields(table, "table_id", "table_class", "type", "accessor", "shard_num")]
         self.read = [
             "accessor_class",
             "fea_dim",
@@ -162,7 +185,8 @@ class _TableReader:
     def _with_score(self, config: TableConfig) -> TableConfig:
         field = "downpour_accessor_param" if config.accessor.startswith("Downpour") else "ctr_accessor_param"
         block = self._block(field)
-        self.unused += other_fields(block, *_SCORE_FIELDS)
+        self.unused += other_fields(block, *_SCORE_FIELDS, *_THRESHOLDS, "show_click_decay_rate")
+        thresholds: dict[str, Any] = {name: self._number(block, field, name, -_FLOAT32_MAX) for name in _THRESHOLDS}
         return replace(
             config,
             embedx_threshold=float(self._block("embedx_threshold")),
@@ -170,6 +194,8 @@ class _TableReader:
             click_coeff=self._number(block, field, "click_coeff", -_FLOAT32_MAX),
             show_scale=config.accessor == "SparseAccessor" or getattr(block, "show_scale", True),
             zero_init=getattr(block, "zero_init", True),
+            show_click_decay_rate=self._number(block, field, "show_click_decay_rate", 0, 1),
+            **thresholds,
         )
 
     def _rules(self, accessor: str) -> tuple[Rule | None, Rule]:
@@ -190,7 +216,7 @@ class _TableReader:
                 f"Known: {', '.join(_RULE_NAMES)}."
             )
         name = _RULE_NAMES[choice.name]
-        block = next(block for block in ("naive", "adagrad", "adam") if block in name)
+        block = _block_of(name)
         self.unused += [f"{field}.{other}" for other in other_fields(choice, "name", block)]
         return self._rule(name, getattr(choice, block), f"{field}.{block}")
 
@@ -215,6 +241,6 @@ class _TableReader:
     def _number(self, block: Any, path: str, field: str, low: float, high: float = _FLOAT32_MAX) -> float:
         value = float(getattr(block, field))
         if not low <= value <= high:
-            wanted = f"at least {low:g}" if value < low else f"at most {high}" if high < 1 else "finite"
+            wanted = f"at least {low:g}" if value < low else f"at most {high}" if high <= 1 else "finite"
             raise InputError(f"{self.place}: {path}.{field} is {value:g}; it must be {wanted}")
         return value

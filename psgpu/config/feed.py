@@ -15,6 +15,9 @@ class Slot:
     holds_keys: bool
     used: bool = True
     width: int | None = None  # values in a line, where that is declared
+    numeric: bool = True  # it may be read as numbers
+    unique: bool = False  # it differs in every row, so it is no feature unless asked for
+    unsigned: bool = False  # a table's uint64 column
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,17 @@ class Feed:
     slots: tuple[Slot, ...]
     batch_size: int  # per worker
     warning: str | None
+    command: str | None  # the pipe_command, if it is to be run
+    text: str
 
 
-def read_feed(path: str) -> Feed:
+def read_feed(path: str, allow_command: bool = False) -> Feed:
+    return parse_feed(read_text(path), path, allow_command)
+
+
+def parse_feed(text: str, path: str, allow_command: bool) -> Feed:
     feed = feed_pb2.DataFeedDesc()
-    parse_message(read_text(path), feed, path)
+    parse_message(text, feed, path)
     listed = feed.multi_slot_desc.slots
     if not listed:
         raise InputError(f"{path}: no slots under multi_slot_desc")
@@ -51,8 +60,10 @@ def read_feed(path: str) -> Feed:
 
     unused = [*other_fields(feed, "name", "batch_size", "multi_slot_desc", "input_type", "pipe_command")]
     unused += other_fields(feed.multi_slot_desc, "slots")
-    if feed.pipe_command.strip() not in ("", "cat"):
-        unused.append("pipe_command (never run: the files must be MultiSlot text)")
+    command = None if feed.pipe_command.strip() in ("", "cat") else feed.pipe_command
+    if command and not allow_command:
+        unused.append("pipe_command (run only with --allow-pipe-command; without it the files must be MultiSlot text)")
     notes = [f"no slot is marked is_used, so all {len(slots)} are used"] if none_used else []
     notes += [f"psgpu does not use: {', '.join(unused)}"] if unused else []
-    return Feed(tuple(slots), feed.batch_size, f"{path}: {'; '.join(notes)}" if notes else None)
+    warning = f"{path}: {'; '.join(notes)}" if notes else None
+    return Feed(tuple(slots), feed.batch_size, warning, command if allow_command else None, text)

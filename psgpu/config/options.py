@@ -19,9 +19,13 @@ def option(
     metavar: str | None = None,
     minimum: float | None = None,
     maximum: float | None = None,
+    bare: str | None = None,
 ) -> Any:
-    """Declare an option. The metavar PATH, FILE or DIR marks a path, which is never split at commas."""
-    metadata = {"help": help, "metavar": metavar, "minimum": minimum, "maximum": maximum}
+    """Declare an option. `bare` is the value of its flag alone.
+
+    The metavar PATH, FILE or DIR marks a path, which is never split at commas.
+    """
+    metadata = {"help": help, "metavar": metavar, "minimum": minimum, "maximum": maximum, "bare": bare}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -78,6 +82,8 @@ def _convert(value: Any, wanted: Any, field: dataclasses.Field[Any]) -> Any:
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if value is True and field.metadata["bare"]:
+        value = field.metadata["bare"]
     if origin is tuple:
         items = value
         if isinstance(value, str) and not is_path(field):

@@ -1,10 +1,12 @@
 """The options of a server."""
 
+import ipaddress
 import re
 from dataclasses import dataclass
+from typing import Literal
 
-from psgpu.config.job import MAX_SEED
 from psgpu.config.options import Options, option
+from psgpu.config.sections import MAX_SEED
 from psgpu.errors import InputError
 
 
@@ -14,8 +16,29 @@ def check_address(address: str) -> None:
         raise InputError(f'"{address}" is not an address; write HOST:PORT or unix:PATH')
 
 
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return address.startswith("unix:") or host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(Options):
+class _Access(Options):
+    section = "access"
+    tls_cert: str | None = option(None, metavar="FILE", help="serve TLS with this certificate chain")
+    tls_key: str | None = option(None, metavar="FILE", help="its private key")
+    tls_client_ca: str | None = option(None, metavar="FILE", help="require client certificates from this authority")
+    read_token_file: str | None = option(None, metavar="FILE", help="token for reading (default: $PSGPU_READ_TOKEN)")
+    write_token_file: str | None = option(
+        None, metavar="FILE", help="token for all calls (default: $PSGPU_WRITE_TOKEN)"
+    )
+    insecure: bool = option(False, help="allow listening beyond loopback without TLS and authentication")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Server(Options):
     section = "server"
     fleet_desc: str | None = option(
         None, metavar="FILE", help="Paddle fleet descriptor (default: that of the checkpoint)"
@@ -25,7 +48,16 @@ class ServerConfig(Options):
     seed: int | None = option(
         None, minimum=0, maximum=MAX_SEED, help="seed of initial values, the same on every shard (default: 0)"
     )
-    load: str | None = option(None, metavar="DIR", help="checkpoint whose rows to serve")
+    load: str | None = option(None, metavar="DIR", help="checkpoint or published base whose rows to serve")
+    read_only: bool = option(False, help="refuse every write")
+    follow: str | None = option(None, metavar="DIR", help="apply the publications that appear here; read-only")
+    data_dir: str | None = option(None, metavar="DIR", help="keep the tables here, so that they outlive the process")
+    fsync: Literal["always", "second", "never"] = option(
+        "second", help="a power cut loses no acknowledged write, the last second's, or any since the last snapshot"
+    )
+    max_memory: str | None = option(None, metavar="SIZE", help="refuse new keys past this, such as 512M or 40G")
+    metrics_listen: str | None = option(None, metavar="HOST:PORT", help="serve Prometheus metrics here")
+    threads: int | None = option(None, minimum=2, maximum=1024, help="calls served at once (default: 8 to 32)")
     lease_seconds: float = option(
         30.0,
         metavar="SECONDS",
@@ -34,15 +66,35 @@ class ServerConfig(Options):
         help="how long a silent trainer keeps the right to write",
     )
 
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(_Server, _Access):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_address(self.listen)
-        if not (self.fleet_desc or self.load):
-            raise InputError("--fleet-desc or --load is required")
+        if self.metrics_listen:
+            check_address(self.metrics_listen)
+        if self.data_dir and (self.read_only or self.follow):
+            raise InputError("--data-dir keeps writes, and with --read-only or --follow there are none")
+        if self.fsync != "second" and not self.data_dir:
+            raise InputError("--fsync has no effect without --data-dir")
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise InputError("TLS needs both --tls-cert and --tls-key")
+        if self.memory_limit and (self.read_only or self.follow):
+            raise InputError("--max-memory refuses writes, and with --read-only or --follow there are none")
         if self.load and self.seed is not None:
             raise InputError("--seed has no effect with --load: a checkpoint keeps its tables' seeds")
         if not re.fullmatch(r"\d{1,6}/\d{1,6}", self.shard) or self.position[0] >= self.position[1]:
             raise InputError(f'--shard is "{self.shard}"; write I/N with I from 0 to N-1, such as 0/2')
+
+    @property
+    def memory_limit(self) -> int | None:
+        if self.max_memory is None:
+            return None
+        match = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)I?B?", self.max_memory.upper())
+        if not match or not float(match[1]):
+            raise InputError(f'--max-memory is "{self.max_memory}"; write a size such as 512M or 40G')
+        return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
     @property
     def position(self) -> tuple[int, int]:

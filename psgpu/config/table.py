@@ -1,5 +1,6 @@
 """What a sparse table stores and how it learns, whichever dialect described it."""
 
+import math
 from dataclasses import dataclass
 
 RULES = ("naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam")
@@ -33,6 +34,14 @@ class TableConfig:
     show_scale: bool = True
     zero_init: bool = True
     slots: tuple[str, ...] = ()  # those that the descriptor routes here
+    shard_num: int = 1000  # files in Paddle's saved table
+    # With these defaults a table without a score keeps every key, and publishes every change.
+    show_click_decay_rate: float = 1.0
+    delete_threshold: float = -math.inf
+    delete_after_unseen_days: float = math.inf
+    base_threshold: float = -math.inf
+    delta_threshold: float = 1e-30
+    delta_keep_days: float = math.inf
 
     @property
     def width(self) -> int:

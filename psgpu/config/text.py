@@ -3,12 +3,12 @@
 import codecs
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from psgpu.errors import InputError, nearest
+from psgpu.storage import locate
 
 MAX_BYTES = 16 << 20
 
@@ -19,10 +19,10 @@ _SECRET = re.compile(r"passw|fs_client_param", re.IGNORECASE)
 def read_text(path: str) -> str:
     """A small file's text, in UTF-8 or UTF-16 with a mark, or else in Windows' Western encoding."""
     try:
-        with Path(path).open("rb") as file:
+        with locate(path).open() as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        raise InputError(f"{path}: {error.strerror or error}") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB, the limit for a settings file")
     try:
@@ -34,11 +34,11 @@ def read_text(path: str) -> str:
     return re.sub(r"\r+\n|\r", "\n", text)
 
 
-def parse_message(text: str, message: Message, source: str) -> None:
+def parse_message(text: str, message: Message, source: str, skip_unknown: bool = False) -> None:
     """Fill a message from protobuf text format, with `//` comments. No error quotes a password."""
     text = _STRING_OR_COMMENT.sub(lambda match: "" if match[1] else match[0], text)
     try:
-        text_format.Merge(text, message)
+        text_format.Merge(text, message, allow_unknown_field=skip_unknown)
     except text_format.ParseError as error:
         line, column = error.GetLine(), error.GetColumn()
         lines = text.split("\n")

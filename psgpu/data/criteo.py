@@ -1,38 +1,39 @@
 """Criteo's raw click logs: a label, 13 integers and 26 categories, separated by tabs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.config.feed import Slot
+from psgpu.config.sections import FormatName
 from psgpu.data.hashing import value_key
+from psgpu.data.lines import KEY_AT, SEED, TEXT_AT, VALUE_AT, Integers, LineFormat, LineParser, Outcome
 from psgpu.data.numbers import NEWLINE, SPACE, TAB, read_float
-from psgpu.data.parser import KEY_AT, SEED, TEXT_AT, VALUE_AT, Integers, LineFormat, Outcome
-from psgpu.data.schema import DENSE, LABEL, Columns
+from psgpu.data.schema import LABEL, Columns
 from psgpu.data.text import Text
 from psgpu.jit import at, kernel
 
 SLOTS = (
     Slot("label", holds_keys=False),
     *(Slot(f"I{number}", holds_keys=False) for number in range(1, 14)),
-    *(Slot(f"C{number}", holds_keys=True) for number in range(1, 27)),
+    *(Slot(f"C{number}", holds_keys=True, numeric=False) for number in range(1, 27)),
 )
 _TOO_FEW, _TOO_MANY, _BAD_NUMBER = range(1, 4)
 
 
 @dataclass(frozen=True)
 class Criteo(LineFormat):
-    name = "criteo"
     hashes_any = True
+    name: FormatName = "criteo"
     slots: tuple[Slot, ...] = SLOTS
 
-    def kernel(self) -> Callable[..., Outcome]:
-        return _parse
+    def run(self, parser: LineParser, text: Text, *outputs: NDArray[Any]) -> Outcome:
+        return _parse(text, parser.table, *outputs)
 
     def explain(self, fault: int, slot: int, number: int, rest: str, columns: Columns) -> str:
-        name, shape = self.slots[slot].name, f"Criteo lines have {len(SLOTS)} columns, separated by tabs."
+        name, shape = self.slots[slot].name, f"Criteo lines have {len(self.slots)} columns, separated by tabs."
         if fault == _BAD_NUMBER:
             cell = rest.split("\t")[0].strip()
             return f'slot "{name}" holds {cell!r}, which is not a number'
@@ -74,13 +75,11 @@ def _parse(
                 end -= 1
 
             if role[VALUE_AT] >= 0:
-                value = np.float32(0)
+                value = np.float32(np.nan)
                 if start < end or role[VALUE_AT] == LABEL:
                     value, after = read_float(text, start)
                     if after != end:
                         return _BAD_NUMBER, sample, line, slot, start, 0
-                if role[VALUE_AT] >= DENSE:
-                    value = np.float32(np.copysign(np.log1p(np.float64(abs(value))), value))
                 values[sample, role[VALUE_AT]] = value
             if role[KEY_AT] >= 0:
                 sizes[sample, role[KEY_AT]] = start < end

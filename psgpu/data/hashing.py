@@ -5,6 +5,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from psgpu.data.ragged import Ragged
+from psgpu.data.schema import plain
 from psgpu.jit import Pointer, at, inline, kernel, load
 
 _P1, _P2, _P3 = np.uint64(0x9E3779B185EBCA87), np.uint64(0xC2B2AE3D27D4EB4F), np.uint64(0x165667B19E3779F9)
@@ -14,7 +15,7 @@ _ZERO, _NINE, _POINT, _MINUS = b"09.-"
 
 def column_seed(name: str) -> int:
     """Case and surrounding space in a column's name do not change its keys."""
-    return xxhash.xxh64_intdigest(name.strip().lower().encode())
+    return xxhash.xxh64_intdigest(plain(name).encode())
 
 
 def hash_texts(texts: Ragged) -> NDArray[np.uint64]:

@@ -1,15 +1,15 @@
 """Paddle's MultiSlot text: for each slot, a count and that many values."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.config.feed import Slot
-from psgpu.data.numbers import NEWLINE, SPACE, read_float, read_key, read_unsigned
-from psgpu.data.parser import (
+from psgpu.data.lines import (
     CONTENT,
     HOLDS_KEYS,
     ID,
@@ -19,12 +19,14 @@ from psgpu.data.parser import (
     WIDTH,
     Integers,
     LineFormat,
+    LineParser,
     Outcome,
 )
+from psgpu.data.numbers import NEWLINE, SPACE, read_float, read_key, read_unsigned, skip_space, skip_token
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.schema import Columns
 from psgpu.data.text import Text
-from psgpu.jit import Pointer, at, inline, kernel, load, signed
+from psgpu.jit import at, kernel, load, signed
 
 _NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
 _ONE_VALUE = int.from_bytes(b"1 ", "little")
@@ -32,16 +34,16 @@ _ONE_VALUE = int.from_bytes(b"1 ", "little")
 
 @dataclass(frozen=True)
 class MultiSlot(LineFormat):
-    name = "multislot"
-    hashes_any = False
-    has_id: bool
-    has_content: bool
+    may_miss = False
+    has_id: bool = False
+    has_content: bool = False
+    has_logkey: bool = False
 
     def prefixes(self) -> Sequence[int]:
-        return [ID] * self.has_id + [CONTENT] * self.has_content
+        return [-1 if self.has_logkey else ID] * self.has_id + [CONTENT] * self.has_content + [ID] * self.has_logkey
 
-    def kernel(self) -> Callable[..., Outcome]:
-        return _parse
+    def run(self, parser: LineParser, text: Text, *outputs: NDArray[Any]) -> Outcome:
+        return _parse(text, parser.table, *outputs)
 
     def with_widths(self, line: bytes) -> "MultiSlot":
         """Take the widths that the feed leaves open from a line. If it is bad, the parser will say how."""
@@ -57,7 +59,9 @@ class MultiSlot(LineFormat):
         return replace(self, slots=tuple(slots))
 
     def explain(self, fault: int, slot: int, number: int, rest: str, columns: Columns) -> str:
-        names = [("the instance id", "the content")[text] for text in self.prefixes()]
+        names = (
+            ["the instance id"] * self.has_id + ["the content"] * self.has_content + ["the log key"] * self.has_logkey
+        )
         place = [*names, *(f'slot "{slot.name}"' for slot in self.slots)][slot]
         token = repr((rest.split() or [""])[0])
         order = "Does --data-feed list the slots in the files' order?"
@@ -77,20 +81,6 @@ class MultiSlot(LineFormat):
         }[fault]
 
 
-@inline
-def _skip_space(text: Pointer, i: int) -> int:
-    while text[i] <= SPACE and text[i] != NEWLINE:
-        i += 1
-    return i
-
-
-@inline
-def _skip_token(text: Pointer, i: int) -> int:
-    while text[i] > SPACE:
-        i += 1
-    return i
-
-
 @kernel
 def _parse(
     block: Text,
@@ -106,7 +96,7 @@ def _parse(
     i = sample = line = written = 0
     while i < len(block):
         line += 1
-        i = _skip_space(text, i)
+        i = skip_space(text, i)
         if text[i] == NEWLINE:
             i += 1
             continue
@@ -133,7 +123,7 @@ def _parse(
                 return _WRONG_WIDTH, sample, line, slot, i, count
 
             first = written
-            i = _skip_space(text, i)
+            i = skip_space(text, i)
             for j in range(count):
                 if text[i] == NEWLINE:
                     return _CUT_SHORT, sample, line, slot, i, count << 16 | j
@@ -150,10 +140,10 @@ def _parse(
                     if end < 0 or text[end] > SPACE:
                         return _BAD_FLOAT, sample, line, slot, i, 0
                 else:
-                    end = _skip_token(text, i)
+                    end = skip_token(text, i)
                 if role[TEXT_AT] >= 0:
                     spans[role[TEXT_AT], 0, sample], spans[role[TEXT_AT], 1, sample] = i, end - i
-                i = end + 1 if text[end] == SPACE and text[end + 1] > SPACE else _skip_space(text, end)
+                i = end + 1 if text[end] == SPACE and text[end + 1] > SPACE else skip_space(text, end)
             if role[KEY_AT] >= 0:
                 size[role[KEY_AT]] = written - first
         if text[i] != NEWLINE:

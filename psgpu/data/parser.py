@@ -1,103 +1,125 @@
-"""What the compiled line parsers share: their buffers, their checks and their errors."""
+"""What all formats share: their interface, the checks on labels, and the treatment of dense values."""
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from psgpu.config.feed import Slot
-from psgpu.config.job import FormatName
+from psgpu.config.sections import FormatName
+from psgpu.data.files import DataFile
 from psgpu.data.hashing import column_seed
-from psgpu.data.ragged import Ragged
+from psgpu.data.ragged import Ragged, offsets_of
 from psgpu.data.samples import Samples
-from psgpu.data.schema import LABEL, SHOW, WEIGHT, Columns
-from psgpu.data.text import BadLine, Text, count_lines
+from psgpu.data.schema import DENSE, LABEL, SHOW, WEIGHT, Columns
+from psgpu.data.text import BadLine
+from psgpu.jit import at, kernel
 
-# A row of the slot table that a kernel is given.
-HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED = range(6)
-ID, CONTENT = range(2)
+_BUCKETS = 256  # on each side of 0
 
-# A kernel returns (fault, samples, lines, slot, position, number). The fault is 0 or its format's code.
-Outcome = tuple[int, int, int, int, int, int]
-Integers = NDArray[np.int64]
+
+class Parsed(NamedTuple):
+    samples: Samples  # whose origin is their line in the block, from 1
+    lines: int
+    bad: list[BadLine]  # the lines left out, rising
+    size: int  # in bytes
 
 
 @dataclass(frozen=True)
-class LineFormat(abc.ABC):
-    """A text format with one sample a line.
-
-    Its kernel takes the text and the slot table, and fills values, origin, sizes, keys, offsets
-    and spans: the start and length of each sample's id and content.
-    """
-
-    name: ClassVar[FormatName]
-    hashes_any: ClassVar[bool]  # it can make keys from any slot
+class Format(abc.ABC):
+    hashes_any: ClassVar[bool] = False  # it makes keys by hashing, and from any slot
+    tabular: ClassVar[bool] = False
+    name: FormatName
     slots: tuple[Slot, ...]
 
     @abc.abstractmethod
-    def kernel(self) -> Callable[..., Outcome]: ...
+    def parser(self, columns: Columns, most_bad: int = 0) -> "Parser":
+        """A block may end early once it has more than `most_bad` bad lines."""
+
+    def splits(self, file: DataFile) -> bool:
+        """Whether the file's byte ranges can be read apart."""
+        return not (file.streamed or file.container)
+
+
+class Parser(abc.ABC):
+    """Safe from any thread."""
+
+    def __init__(self, columns: Columns, most_bad: int) -> None:
+        self.columns, self.most_bad = columns, most_bad
+        self.unknown: set[str] = set()  # slots that the data has and the job does not read
+        self._filled = np.zeros(len(columns.keys), bool)
+        schema = columns.schema
+        self._bucketed = [column for name in schema.bucketized for column in columns.values[name]]
+        texts = [str(bucket).encode() for bucket in range(-_BUCKETS, _BUCKETS + 1)]
+        seeds = map(column_seed, schema.with_mode("bucket"))
+        self._bucket_keys = np.array(
+            [[xxhash.xxh64_intdigest(text, seed) for text in texts] for seed in seeds], np.uint64
+        )
 
     @abc.abstractmethod
-    def explain(self, fault: int, slot: int, number: int, rest: str, columns: Columns) -> str:
-        """The message for a fault; `rest` is the line from that place on."""
+    def read(self, file: DataFile, start: int, stop: int | None) -> Iterator[Parsed]:
+        """A byte range or a row group; or without `stop`, the whole file."""
 
-    def prefixes(self) -> Sequence[int]:
-        """The texts, ID or CONTENT, that come before the slots."""
-        return ()
+    @abc.abstractmethod
+    def empty(self) -> Samples: ...
 
+    @property
+    def always_empty(self) -> set[str]:
+        return {name for name, filled in zip(self.columns.keys, self._filled, strict=True) if not filled}
 
-class Parser:
-    """Turns blocks into samples. Safe from any thread."""
+    def new_values(self, count: int) -> NDArray[np.float32]:
+        values = np.empty((count, self.columns.value_count), np.float32)
+        values[:, LABEL], values[:, SHOW], values[:, WEIGHT] = 0, 1, 1
+        return values
 
-    def __init__(self, format: LineFormat, columns: Columns) -> None:
-        self._format, self._columns = format, columns
-        key_at = {name: i for i, name in enumerate(columns.keys)}
-        rows = [(0, -1, 1, -1, text, 0) for text in format.prefixes()]
-        for slot in format.slots:
-            values = columns.values.get(slot.name, range(-1, 0))
-            text, seed = (
-                ID if slot.name == columns.ins_id else -1,
-                np.uint64(column_seed(slot.name)).view(np.int64),
-            )
-            rows.append((slot.holds_keys, values.start, len(values), key_at.get(slot.name, -1), text, int(seed)))
-        self._table = np.array(rows, np.int64)
-
-    def empty(self) -> Samples:
-        return self.parse(np.empty(0, np.uint8))[0]
-
-    def parse(self, text: Text) -> tuple[Samples, int]:
-        """The samples, whose origin is their line in the block, and the number of lines."""
-        # A sample takes at least a byte per slot, so blank lines cannot inflate the buffers.
-        most = min(count_lines(text), len(text) // len(self._table) + 1)
-        values = np.empty((most, self._columns.value_count), np.float32)
-        values[:, SHOW] = values[:, WEIGHT] = 1
-        origin, offsets = np.empty(most, np.int64), np.zeros(most + 1, np.int64)
-        sizes = np.empty((most, len(self._columns.keys)), np.uint16)
-        keys = np.empty(len(text) // 2 + 1, np.uint64)
-        spans = np.empty((2, 2, most), np.int64)
-        outcome = self._format.kernel()(text, self._table, values, origin, sizes, keys, offsets, spans)
-        fault, count, lines, slot, position, number = outcome
-        self._check_labels(values[:count], origin)
-        if fault:
-            rest = text[position : position + 40].tobytes().split(b"\n")[0].decode(errors="replace")
-            raise BadLine(lines, self._format.explain(fault, slot, number, rest, self._columns))
-
-        whole = Ragged(text, offsets[:1])
-        ids, content = (
-            whole.spans(spans[kind, 0, :count], spans[kind, 1, :count]) if kind in self._table[:, TEXT_AT] else None
-            for kind in (ID, CONTENT)
-        )
-        kept = Ragged(keys[: offsets[count]].copy(), offsets[: count + 1])
-        return Samples(values[:count], origin[:count], sizes[:count], kept, ids, content), lines
-
-    def _check_labels(self, values: NDArray[np.float32], origin: Integers) -> None:
-        labels, shows = values[:, LABEL], values[:, SHOW]
+    def finish(self, samples: Samples, bad: list[BadLine], may_miss: bool = True) -> tuple[Samples, list[BadLine]]:
+        """Leave out the samples with a wrong label, show or weight. A missing dense value comes in as NaN."""
+        values, schema = samples.values, self.columns.schema
+        labels = values[:, LABEL]
         labels[labels == -1] = 0
-        for row in np.flatnonzero((labels < 0) | (labels > 1) | (shows < 0))[:1]:
-            wrong_show = shows[row] < 0
-            role, allowed = ("show", "at least 0") if wrong_show else ("label", "from 0 to 1, or -1")
-            name, value = list(self._columns.values)[int(wrong_show)], values[row, int(wrong_show)]
-            raise BadLine(origin[row], f'slot "{name}" is the {role} and holds {value:g}; it must be {allowed}')
+        if len(values) and not (values[:, :DENSE].min() >= 0 and labels.max() <= 1):
+            wrong = ~(values[:, :DENSE] >= 0)
+            wrong[:, LABEL] |= labels > 1
+            rows = np.flatnonzero(wrong.any(axis=1))[: self.most_bad + 1]
+            found = [BadLine(samples.origin[row], self._explain(values[row], int(wrong[row].argmax()))) for row in rows]
+            samples, bad = (
+                samples[np.flatnonzero(~wrong.any(axis=1))],
+                sorted(bad + found, key=lambda fault: fault.line),
+            )
+        if self._bucketed:
+            samples = self._with_buckets(samples)
+        if may_miss or schema.dense_transform == "log1p":
+            _finish_dense(samples.values, schema.dense_dim, schema.dense_transform == "log1p")
+        if not self._filled.all():
+            self._filled |= samples.sizes.any(axis=0)
+        return samples, bad
+
+    def _explain(self, values: NDArray[np.float32], place: int) -> str:
+        schema = self.columns.schema
+        role, name = [("label", schema.label), ("show", schema.show), ("weight", schema.weight)][place]
+        found = "is missing" if np.isnan(values[place]) else f"holds {values[place]:g}"
+        return f'slot "{name}" is the {role} and {found}; it must be {"at least 0" if place else "from 0 to 1, or -1"}'
+
+    def _with_buckets(self, samples: Samples) -> Samples:
+        """The bucket of x is sign(x) * floor(2 * log2(1 + |x|))."""
+        values = samples.values[:, self._bucketed].astype(np.float64)
+        present = ~np.isnan(values)
+        buckets = (np.frexp((1 + np.abs(values)) ** 2)[1] - 1) * np.where(values < 0, -1, 1)
+        keys = self._bucket_keys[np.nonzero(present)[1], _BUCKETS + buckets[present]]
+        joined = Ragged.join([samples.keys, Ragged(keys, offsets_of(present.sum(axis=1)))])
+        return replace(samples, sizes=np.ascontiguousarray(np.hstack([samples.sizes, present]), np.uint16), keys=joined)
+
+
+@kernel
+def _finish_dense(values: NDArray[np.float32], width: int, logarithm: bool) -> None:
+    for row in range(len(values)):
+        dense = at(values, row * values.shape[1] + DENSE)
+        for i in range(width):
+            if np.isnan(dense[i]):
+                dense[i] = 0
+            elif logarithm and dense[i]:
+                dense[i] = np.copysign(np.log1p(np.float64(abs(dense[i]))), dense[i])

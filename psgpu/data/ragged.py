@@ -30,6 +30,10 @@ class Ragged:
         return cls(np.frombuffer(b"".join(texts), np.uint8), offsets_of([len(text) for text in texts]))
 
     @classmethod
+    def repeated(cls, text: bytes, rows: int) -> "Ragged":
+        return cls(np.frombuffer(text * rows, np.uint8), np.arange(rows + 1) * len(text))
+
+    @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
         if len(parts) == 1:
             return parts[0]

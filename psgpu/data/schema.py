@@ -1,14 +1,11 @@
-"""What each slot of the data is for."""
+"""What each slot of the data is for, as a model and a checkpoint know it."""
 
-import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from psgpu.config.feed import Slot
-from psgpu.config.job import JobConfig
-from psgpu.config.table import TableConfig
-from psgpu.errors import InputError, nearest
 
 LABEL, SHOW, WEIGHT, DENSE = range(4)  # columns of a sample's values
 
@@ -19,6 +16,7 @@ class TableSchema:
     slots: tuple[str, ...]
     width: int  # of a slot's pooled embedding
     embed_w: int | None  # its column there, if the table has one
+    embedx: int = 1  # the column where embedx begins
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,21 @@ class Schema:
     dense_widths: tuple[int, ...]
     sparse: tuple[str, ...]
     tables: tuple[TableSchema, ...]
+    key_modes: tuple[str, ...] = ()  # of each sparse slot: "raw", "hashed" or "bucket"
+    weight: str | None = None
+    bucketized: tuple[str, ...] = ()  # the dense slots behind the "bucket" ones
+    dense_transform: str = "none"
+    list_separator: str | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Schema":
+        def frozen(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+        return cls(**frozen(stored | {"tables": [TableSchema(**frozen(table)) for table in stored["tables"]]}))
+
+    def with_mode(self, *modes: str) -> tuple[str, ...]:
+        return tuple(name for name, mode in zip(self.sparse, self.key_modes, strict=True) if mode in modes)
 
     @property
     def dense_dim(self) -> int:
@@ -50,49 +63,27 @@ class Schema:
 class Columns:
     """Where a parser puts the slots that a job reads."""
 
-    values: dict[str, range]  # columns of Samples.values; the label's is 0 and the show's 1
+    schema: Schema
+    values: dict[str, range]  # columns of Samples.values
     value_count: int
-    keys: tuple[str, ...]  # slots of Samples.keys, in the files' order
+    parsed: tuple[str, ...]  # slots whose keys are read from the files, in the files' order
+    raw: frozenset[str]  # those that are not hashed
     ins_id: str | None
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The slots of Samples.keys."""
+        return self.parsed + self.schema.with_mode("bucket")
 
-def infer_schema(config: JobConfig, slots: Sequence[Slot], tables: Sequence[TableConfig], hashes_any: bool) -> Schema:
-    """`hashes_any` says that the format can make keys from any slot, not only from those that hold keys."""
-    named = {slot.name: slot for slot in slots}
-    label = _role(named, "--label", config.label, ("label", "click"))
-    if label is None:
-        raise InputError(f'no slot is named "label" or "click"; name one with --label. Slots: {listing(named)}')
-    show = _role(named, "--show", config.show, ("show",))
-    if show == label:
-        raise InputError(f'slot "{label}" cannot be both the label and the show')
-    reserved = {label, show, _role(named, "--ins-id", config.ins_id, ()), "label", "click", "show"}
-    free = [slot for slot in slots if slot.used and slot.name not in reserved]
-
-    numbers = [slot.name for slot in free if not slot.holds_keys]
-    dense = _select("--dense", config.dense, named, numbers) if config.dense is not None else None
-    keyed = [slot for slot in free if slot.name not in (dense or ())]
-    sparse = tuple(slot.name for slot in keyed if slot.holds_keys)
-    if config.sparse is not None:
-        sparse = _select("--sparse", config.sparse, named, [slot.name for slot in keyed] if hashes_any else sparse)
-    if dense is None:
-        dense = tuple(name for name in numbers if name not in sparse)
-
-    for name in sparse:
-        if not (hashes_any or named[name].holds_keys):
-            raise InputError(f'--sparse: slot "{name}" holds floats, not keys')
-    for name in dense:
-        if name in (label, show):
-            raise InputError(f'--dense: slot "{name}" is the label or the show')
-        if hashes_any and named[name].holds_keys:
-            raise InputError(f'--dense: column "{name}" holds categories, not numbers')
-    if not sparse:
-        raise InputError(f"the data has no sparse slot to train. Slots: {listing(named)}")
-    widths = tuple(named[name].width or 1 for name in dense)
-    return Schema(label, show, dense, widths, sparse, _route(sparse, tables))
+    @property
+    def labelled(self) -> bool:
+        return self.schema.label in self.values
 
 
-def choose_columns(schema: Schema, slots: Sequence[Slot], ins_id: str | None, dumped: Sequence[str]) -> Columns:
-    values = {schema.label: range(1)} | ({schema.show: range(1, 2)} if schema.show else {})
+def choose_columns(schema: Schema, slots: Sequence[Slot], ins_id: str | None, dumped: Sequence[str] = ()) -> Columns:
+    present = {slot.name for slot in slots}
+    roles = (schema.label, LABEL), (schema.show, SHOW), (schema.weight, WEIGHT)
+    values = {name: range(place, place + 1) for name, place in roles if name and name in present}
     extra = [
         slot for slot in slots if slot.name in dumped and slot.name not in (*values, *schema.dense, *schema.sparse)
     ]
@@ -102,51 +93,16 @@ def choose_columns(schema: Schema, slots: Sequence[Slot], ins_id: str | None, du
     for name, width in widths:
         values[name] = range(count, count + width)
         count += width
-    keyed = {*schema.sparse, *(slot.name for slot in extra if slot.holds_keys)}
-    return Columns(values, count, tuple(slot.name for slot in slots if slot.name in keyed), ins_id)
+    keyed = {*schema.with_mode("raw", "hashed"), *(slot.name for slot in extra if slot.holds_keys)}
+    parsed = tuple(slot.name for slot in slots if slot.name in keyed)
+    return Columns(schema, values, count, parsed, frozenset(schema.with_mode("raw")), ins_id)
 
 
-def listing(names: Sequence[str] | dict[str, Slot], most: int = 60) -> str:
+def plain(name: str) -> str:
+    """What counts in a column's name."""
+    return name.strip().lower()
+
+
+def listing(names: Iterable[str], most: int = 60) -> str:
     names = list(names)
     return ", ".join(names if len(names) <= most else [*names[: most - 5], "...", *names[-4:]])
-
-
-def _role(named: dict[str, Slot], flag: str, given: str | None, usual: tuple[str, ...]) -> str | None:
-    if given is not None and given not in named:
-        raise _unknown(flag, given, named)
-    return given or next((name for name in usual if name in named and named[name].used), None)
-
-
-def _unknown(flag: str, name: str, named: dict[str, Slot]) -> InputError:
-    return InputError(f'{flag}: no slot for "{name}".{nearest(name, named)} Slots: {listing(named)}')
-
-
-def _select(flag: str, patterns: Sequence[str], named: dict[str, Slot], free: Sequence[str]) -> tuple[str, ...]:
-    """A name may choose any slot, a range any used one, and a glob the free ones."""
-    chosen: list[str] = []
-    for pattern in patterns:
-        if pattern in named:
-            matches = [pattern]
-        elif span := re.fullmatch(r"(\D*)([0-9]+)\.\.\1([0-9]+)", pattern):
-            numbered = (re.fullmatch(re.escape(span[1]) + "([0-9]+)", name) for name in named if named[name].used)
-            inside = [match for match in numbered if match and int(span[2]) <= int(match[1]) <= int(span[3])]
-            matches = [match[0] for match in sorted(inside, key=lambda match: int(match[1]))]
-        else:
-            matches = [name for name in free if fnmatch.fnmatchcase(name, pattern)]
-        if not matches:
-            raise _unknown(flag, pattern, named)
-        chosen += matches
-    return tuple(dict.fromkeys(chosen))
-
-
-def _route(sparse: tuple[str, ...], tables: Sequence[TableConfig]) -> tuple[TableSchema, ...]:
-    homes = {name: table.id for table in reversed(tables) for name in table.slots}
-    return tuple(
-        TableSchema(
-            table.id,
-            tuple(name for name in sparse if homes.get(name, tables[0].id) == table.id),
-            table.width,
-            0 if table.embed else None,
-        )
-        for table in tables
-    )

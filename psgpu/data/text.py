@@ -1,17 +1,22 @@
 """Text files as blocks of whole lines."""
 
 import codecs
+import contextlib
+import io
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.files import DataFile
+from psgpu.data.files import DataFile, encoding_of
 from psgpu.data.numbers import NEWLINE, PADDING
 from psgpu.errors import InputError
 from psgpu.jit import at, kernel, signed
+from psgpu.shell import filtered
+from psgpu.storage import locate
 
 MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 2 << 20
@@ -26,34 +31,67 @@ class BadLine(Exception):
         super().__init__(reason)
         self.line = line
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadLine, (self.line, str(self))
+
     def at(self, file: DataFile, lines_before: int) -> InputError:
         return InputError(f"{file.path}:{lines_before + self.line}: {self}")
 
 
-def read_blocks(file: DataFile, start: int, stop: int, block_bytes: int = BLOCK_BYTES) -> Iterator[Text]:
-    """The lines that begin in a byte range, or all lines of a compressed file.
+def read_blocks(
+    file: DataFile, start: int, stop: int | None, block_bytes: int = BLOCK_BYTES
+) -> Generator[Text, None, None]:
+    """The lines that begin in a byte range, as one block; or without `stop`, all lines, in UTF-8.
 
     A block ends in a newline, and PADDING bytes after it may be read.
     """
     try:
-        with _open(file) as stream:
-            if file.compression:
-                yield from _inflated_blocks(stream, block_bytes)
-            else:
-                if os.fstat(stream.fileno()).st_size != file.size:
-                    raise InputError(f"{file.path}: its size changed after the job started")
-                yield _range(stream, start, stop)
+        with locate(file.path).open() as stream:
+            if stream.seek(0, os.SEEK_END) != file.size:
+                raise InputError(f"{file.path}: its size changed after the job started")
+            stream.seek(0)
+            if stop is not None:
+                yield _range(stream, start, min(stop, file.size))
+                return
+            with _converted(stream, file) as text:
+                yield from _streamed_blocks(text, block_bytes)
     except OSError as error:
-        reason = error.strerror or f"the {file.compression} data is truncated or damaged ({error})"
+        reason = error.strerror or (
+            f"the {file.compression} data is truncated or damaged ({error})" if file.compression else error
+        )
         raise InputError(f"{file.path}: {reason}") from None
+    except UnicodeError as error:
+        raise InputError(f"{file.path}: not valid text in its encoding ({error}). Give the right --encoding.") from None
 
 
-def _open(file: DataFile) -> Any:
-    if not file.compression:
-        return open(file.path, "rb")
-    import pyarrow
+@contextlib.contextmanager
+def _converted(stream: Any, file: DataFile) -> Iterator[Any]:
+    if file.compression:
+        import pyarrow
 
-    return pyarrow.input_stream(file.path, compression=file.compression)
+        stream = io.BufferedReader(pyarrow.CompressedInputStream(stream, file.compression), 1 << 16)
+    if file.command:
+
+        def feed(process: Any) -> None:
+            with process.stdin:
+                shutil.copyfileobj(stream, process.stdin)
+
+        with filtered(file.command, file.path, feed) as process, process.stdout:
+            yield process.stdout
+    elif encoding := file.encoding or encoding_of(stream.peek(1 << 16)):
+        yield _Recoded(io.TextIOWrapper(stream, encoding))
+    else:
+        yield stream
+
+
+class _Recoded:
+    def __init__(self, text: io.TextIOWrapper) -> None:
+        self._text = text
+
+    def readinto(self, buffer: memoryview) -> int:
+        data = self._text.read(len(buffer) // 4).encode()
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _too_long(line: int) -> BadLine:
@@ -77,7 +115,7 @@ def _range(stream: Any, start: int, stop: int) -> Text:
     return _finish(buffer, size, first=not start)
 
 
-def _inflated_blocks(stream: Any, block_bytes: int) -> Iterator[Text]:
+def _streamed_blocks(stream: Any, block_bytes: int) -> Iterator[Text]:
     rest, first = np.empty(0, np.uint8), True
     while True:
         buffer = np.empty(len(rest) + block_bytes + 1 + PADDING, np.uint8)
@@ -100,9 +138,39 @@ def _finish(buffer: Text, size: int, first: bool) -> Text:
         buffer[size] = NEWLINE
         size += 1
     text = buffer[:size]
-    if first and text[:2].tobytes() in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        raise BadLine(1, "the file is UTF-16; save it as UTF-8")
+    if first and not text[:64].all():
+        raise BadLine(1, "this is not UTF-8 text. If it is UTF-16 without a mark, give --encoding utf-16-le.")
     return text[3:] if first and text[:3].tobytes() == codecs.BOM_UTF8 else text
+
+
+def first_text(file: DataFile, size: int) -> bytes:
+    """Whole lines from the file's start: about `size` bytes, after any blank ones."""
+    text = b""
+    try:
+        with contextlib.closing(read_blocks(file, 0, None, size)) as blocks:
+            for block in blocks:
+                text += block.tobytes()
+                if 5 * len(text) > size and text.strip():
+                    break
+    except BadLine as bad:
+        raise bad.at(file, text.count(b"\n")) from None
+    return text
+
+
+def padded(data: bytes | NDArray[np.uint8]) -> Text:
+    """A copy that the kernels may read."""
+    buffer = np.zeros(len(data) + PADDING, np.uint8)
+    buffer[: len(data)] = np.frombuffer(data, np.uint8)
+    return buffer[: len(data)]
+
+
+@kernel
+def after_lines(text: Text, lines: int) -> int:
+    i = 0
+    while lines and i < len(text):
+        lines -= text[i] == NEWLINE
+        i += 1
+    return i
 
 
 @kernel

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.data.numbers import write_unsigned
 from psgpu.data.ragged import Offsets, Ragged
 from psgpu.jit import Pointer, at, copy, inline, kernel, signed
 
@@ -15,19 +16,19 @@ _NAN, _INF = np.frombuffer(b"nan", np.uint8), np.frombuffer(b"inf", np.uint8)
 Bytes = NDArray[np.uint8]
 
 
-def format_floats(prefix: bytes, values: NDArray[np.float32]) -> Ragged:
-    """Each row of [n, width] as `prefix v,v,...`."""
+def format_floats(prefix: bytes, values: NDArray[np.float32], decimals: int = -1) -> Ragged:
+    """Each row of [n, width] as `prefix v,v,...`; with that many decimals, if they are given."""
     text, ends = (
-        np.empty(len(values) * (len(prefix) + 13 * values.shape[1]), np.uint8),
+        np.empty(len(values) * (len(prefix) + (13 if decimals < 0 else 23 + decimals) * values.shape[1]) + 8, np.uint8),
         np.zeros(len(values) + 1, np.int64),
     )
-    _format_floats(np.frombuffer(prefix, np.uint8), np.ascontiguousarray(values, np.float32), text, ends)
+    _format_floats(np.frombuffer(prefix, np.uint8), np.ascontiguousarray(values, np.float32), decimals, text, ends)
     return Ragged(text[: ends[-1]], ends)
 
 
 def format_keys(prefix: bytes, keys: Ragged, counted: bool) -> Ragged:
     """Each row as `prefix k,k,...`, with `count:` after the prefix if `counted`. An empty row is one 0."""
-    text = np.empty(len(keys) * (len(prefix) + 23) + 21 * len(keys.data), np.uint8)
+    text = np.empty(len(keys) * (len(prefix) + 23) + 21 * len(keys.data) + 8, np.uint8)
     ends = np.zeros(len(keys) + 1, np.int64)
     _format_keys(np.frombuffer(prefix, np.uint8), keys.data, keys.offsets, counted, text, ends)
     return Ragged(text[: ends[-1]], ends)
@@ -40,14 +41,6 @@ def _write_digits(text: Pointer, i: int, value: Any, digits: int) -> int:
         text[i + digits - 1 - place] = np.uint64(_ZERO) + rest % np.uint64(10)
         rest //= np.uint64(10)
     return i + digits
-
-
-@inline
-def write_unsigned(text: Pointer, i: int, value: np.uint64) -> int:
-    digits, rest = 1, value
-    while rest >= np.uint64(10):
-        digits, rest = digits + 1, rest // np.uint64(10)
-    return _write_digits(text, i, value, digits)
 
 
 @inline
@@ -90,8 +83,22 @@ def write_float(text: Pointer, i: int, value: np.float32) -> int:
     return i
 
 
+@inline
+def _write_fixed(text: Pointer, i: int, value: np.float32, decimals: int) -> int:
+    """C's %.Nf, which is exact up to 12 decimals. Paddle prints what is below 1e-8 as 0."""
+    size = abs(np.float64(value))
+    if size < 1e-8:
+        return _write_digits(text, i, 0, 1)
+    text[i] = _MINUS
+    whole = np.floor(size) if decimals else np.rint(size)
+    fraction = np.rint((size - whole) * _POWERS[decimals])
+    i = write_unsigned(text, i + signed(value < 0), np.uint64(whole + (fraction == _POWERS[decimals])))
+    text[i] = _POINT
+    return _write_digits(text, i + 1, fraction, decimals) if decimals else i
+
+
 @kernel
-def _format_floats(prefix: Bytes, values: NDArray[np.float32], out: Bytes, ends: Offsets) -> None:
+def _format_floats(prefix: Bytes, values: NDArray[np.float32], decimals: int, out: Bytes, ends: Offsets) -> None:
     text, i = at(out, 0), 0
     for row in range(len(values)):
         copy(at(text, i), at(prefix, 0), len(prefix))
@@ -100,7 +107,12 @@ def _format_floats(prefix: Bytes, values: NDArray[np.float32], out: Bytes, ends:
             if column:
                 text[i] = _COMMA
                 i += 1
-            i = write_float(text, i, values[row, column])
+            value = values[row, column]
+            i = (
+                _write_fixed(text, i, value, decimals)
+                if decimals >= 0 and abs(value) < 1e19
+                else write_float(text, i, value)
+            )
         ends[row + 1] = i
 
 

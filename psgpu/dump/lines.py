@@ -38,8 +38,9 @@ def select(samples: Samples, ids: Ragged, interval: int, random_seed: int | None
 
 def field_lines(ids: Ragged, content: Ragged | None, fields: dict[str, Field]) -> NDArray[np.uint8]:
     def constant(text: bytes) -> Ragged:
-        return Ragged(np.frombuffer(text * len(ids), np.uint8), np.arange(len(ids) + 1) * len(text))
+        return Ragged.repeated(text, len(ids))
 
+    ids = Ragged(np.maximum(ids.data, np.uint8(ord(" "))), ids.offsets)  # a table's cell may hold a tab or a line break
     columns = [ids, constant(b"\t")] if content is None else [ids, constant(b"\t"), content]
     for name, values in fields.items():
         if isinstance(values, Ragged):
@@ -49,12 +50,41 @@ def field_lines(ids: Ragged, content: Ragged | None, fields: dict[str, Field]) -
     return Ragged.join([*columns, constant(b"\n")]).data
 
 
+def value_lines(count: int, fields: dict[str, Field], decimals: int) -> bytes:
+    """Paddle's simple mode: spaces between values, tabs between fields, and nothing else."""
+    columns = []
+    for i, values in enumerate(fields.values()):
+        prefix = "\t" * bool(i)
+        columns.append(
+            format_keys(prefix.encode(), values, False)
+            if isinstance(values, Ragged)
+            else _format(prefix, values, decimals)
+        )
+    return Ragged.join([*columns, Ragged.repeated(b"\n", count)]).data.tobytes().replace(b",", b" ")
+
+
+def field_table(ids: Ragged, content: Ragged | None, fields: dict[str, Field]) -> Any:
+    """A record batch. A field of one float is a plain column, and any other a list."""
+    import pyarrow
+
+    from psgpu.data.arrays import to_array, to_lists, to_strings
+
+    columns = {"ins_id": to_strings(ids)} | ({} if content is None else {"content": to_strings(content)})
+    for name, values in fields.items():
+        if not isinstance(values, Ragged) and values.shape[1] != 1:
+            values = Ragged(values.reshape(-1), np.arange(len(values) + 1) * values.shape[1])
+        columns[f"{name}_field" if name in columns else name] = (
+            to_lists(values) if isinstance(values, Ragged) else to_array(values)
+        )
+    return pyarrow.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
 def parameter_line(batch: int, name: str, values: NDArray[Any]) -> bytes:
     return _format(f"(0,{batch},{name})", values.reshape(1, -1)).data.tobytes() + b"\n"
 
 
-def _format(prefix: str, values: NDArray[Any]) -> Ragged:
+def _format(prefix: str, values: NDArray[Any], decimals: int = -1) -> Ragged:
     if values.dtype.kind == "f" or not values.shape[1]:
-        return format_floats(prefix.encode(), values)
+        return format_floats(prefix.encode(), values, decimals)
     unsigned = Ragged(values.astype(np.uint64).reshape(-1), np.arange(len(values) + 1) * values.shape[1])
     return format_keys(prefix.encode(), unsigned, counted=False)

@@ -10,7 +10,7 @@ from psgpu.embedding.kernels import Cache
 from psgpu.service.connection import Shards
 from psgpu.service.rows import read_rows
 from psgpu.table.index import KeyIndex
-from psgpu.table.layout import Keys, empty_rows
+from psgpu.table.layout import Keys, Layout, empty_rows
 
 
 class PulledRows(NamedTuple):
@@ -33,8 +33,13 @@ class PulledRows(NamedTuple):
             read_rows(shards, table, keys, rows)
         return cls(*map(torch.from_numpy, (keys.view(np.int64), rows, shared, found[shared])))
 
+    def stored(self, layout: Layout) -> int:
+        """How many have ever been pushed. None may be shared."""
+        rows = self.rows.numpy()
+        return int(np.count_nonzero((layout.counts(rows)[:, 0] > 0) | (rows[:, layout.slot] >= 0)))
+
     def to_cache(self, carried_from: Cache | None) -> Cache:
         """On the device, where the shared rows carry over."""
-        if carried_from is not None:
+        if carried_from is not None and len(self.shared):
             self.rows.index_copy_(0, self.shared, carried_from.rows.index_select(0, self.sources))
         return Cache(self.keys, self.rows)

@@ -35,6 +35,12 @@ class Group:
             dist.all_gather_object(everyone, own, group=self.process_group)
         return everyone
 
+    def broadcast_object(self, own: Any) -> Any:
+        held = [own]
+        if self.size > 1:
+            dist.broadcast_object_list(held, group_src=0, group=self.process_group)
+        return held[0]
+
     def gather_integers(self, own: Sequence[int]) -> list[list[int]]:
         if self.size == 1:
             return [list(own)]

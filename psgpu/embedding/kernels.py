@@ -33,8 +33,7 @@ class Cache(NamedTuple):
 class Kernels(abc.ABC):
     """The kernels for one table on one device. Results are written into `out`."""
 
-    def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: int = 1) -> None:
-        self.threads = threads
+    def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
         self.layout, self.settings, self.seed, self.device = Layout.of(table), settings(table), seed, device
         self._buffers: dict[str, Tensor] = {}
 

@@ -1,6 +1,5 @@
 """One table's plans for every batch of a pass: all that a step needs, apart from the weights."""
 
-from psgpu.table.pages import Growing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +17,7 @@ from psgpu.embedding.kernels import Kernels, Routing
 from psgpu.errors import InputError
 from psgpu.stages import Stages
 from psgpu.table.index import MAX_KEYS, KeyIndex
+from psgpu.table.pages import Growing
 from psgpu.table.sharding import group_by, shard_of
 
 Result = TypeVar("Result")

@@ -23,8 +23,8 @@ _TILE = 1024  # elements: eight for each thread
 
 
 class TritonKernels(Kernels):
-    def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: int = 1) -> None:
-        super().__init__(table, seed, device, threads)
+    def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
+        super().__init__(table, seed, device)
         self._settings = torch.from_numpy(self.settings).to(device)
         self._seed = torch.tensor([seed], dtype=torch.int64, device=device)
 

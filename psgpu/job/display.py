@@ -4,8 +4,10 @@ import sys
 import time
 from typing import Any
 
+from psgpu.errors import warn
+from psgpu.job.describing import headline, roles
 from psgpu.metrics import Metrics
-from psgpu.worker.task import PhaseEnd, Progress, Task
+from psgpu.worker.task import Note, PhaseEnd, Progress, Task
 
 _LOG_SECONDS = 10
 
@@ -17,35 +19,35 @@ def _number(value: float | None) -> str:
 def metrics_line(name: str, metrics: Metrics) -> str:
     shown = ("auc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
     speed = f"{metrics['samples']:,} samples in {metrics['seconds']:.1f} s"
-    return f"{name}: {speed}, " + ", ".join(f"{key} {_number(metrics[key])}" for key in shown)
+    return f"{name}: {speed}, " + ", ".join(f"{key} {_number(metrics[key])}" for key in shown if key in metrics)
 
 
 class Display:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, inferred: bool) -> None:
         self._epochs, self._logged = task.config.epochs, time.monotonic()
         self._bar: Any = None
-        config, schema = task.config, task.schema
-        each, extra = divmod(task.batch_size, task.workers)
-        slices = " + ".join(
-            f"{count} x {size}" for count, size in ((extra, each + 1), (task.workers - extra, each)) if count
-        )
-        _say(
-            f"{task.format.name} data: sparse slots {len(schema.sparse)}, dense values {schema.dense_dim}; "
-            f"model {config.model}; {config.device} workers {task.workers}, "
-            f"shards {config.shards or len(config.servers)}; "
-            f"batch {task.batch_size} = {slices}; pass {task.pass_size:,} samples"
-        )
+        _say(headline(task))
+        if inferred:
+            _say("\n".join(roles(task)))
+        if task.checkpoint and "progress" in task.parts:
+            _say(f"resuming from {task.checkpoint.directory}")
 
-    def show(self, event: Progress | PhaseEnd) -> None:
+    def show(self, event: Progress | PhaseEnd | Note) -> None:
+        if isinstance(event, Note):
+            self.close()
+            _say(event.text)
+            return
         name = event.phase + (f" {event.epoch}/{self._epochs}" if self._epochs > 1 else "")
         if isinstance(event, PhaseEnd):
             self.close()
             if self._epochs > 1:
                 _say(metrics_line(name, event.metrics))
+            if event.metrics["bad_lines"] and event.epoch == 1:
+                warn(f"{event.metrics['bad_lines']:,} bad lines of the {event.phase} data were skipped")
             return
         text = (
             f"{event.samples:,} samples, {event.samples / event.seconds:,.0f} samples/s, "
-            f"loss {event.logloss:.4f}, AUC {_number(event.auc)}"
+            f"loss {_number(event.logloss)}, AUC {_number(event.auc)}"
         )
         if sys.stderr.isatty():
             self._draw(name, event.fraction, text)

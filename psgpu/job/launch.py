@@ -1,19 +1,21 @@
-"""Running a training job."""
+"""Starting a job."""
 
 import contextlib
-import os
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from psgpu.config.descriptor import Descriptor, read_descriptor
-from psgpu.config.job import JobConfig
-from psgpu.config.server import ServerConfig
+from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.files import DataFile, find_files
+from psgpu.errors import InputError
+from psgpu.job.cluster import Cluster
+from psgpu.job.crew import Crew, OwnProcess
+from psgpu.job.history import check_tensorboard
+from psgpu.job.origin import Origin, find_origin
 from psgpu.job.output import Output
-from psgpu.job.placement import gpu_of, place
-from psgpu.job.processes import Child, Children
-from psgpu.machine import cpu_allowance, gpu_count
+from psgpu.job.placement import gpus_of, place
+from psgpu.job.processes import Children
+from psgpu.machine import cpu_allowance, gpu_count, memory_bytes
+from psgpu.storage import locate
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,57 +28,66 @@ class JobResult:
 
 
 def train(config: JobConfig) -> JobResult:
-    """Run a job to its end. Raises InputError or JobError, and leaves no process behind."""
-    descriptor = read_descriptor(config.fleet_desc)
-    config = place(config, cpu_allowance(), 0 if config.device == "cpu" else gpu_count())
+    """Run a job to its end. Raises InputError or JobError, and leaves no process behind.
+
+    The result is empty after a dry run, and under torchrun on all ranks but the first.
+    """
+    return _launch(config, predicting=False)
+
+
+def predict(config: PredictConfig) -> JobResult:
+    return _launch(config.as_job(), predicting=True)
+
+
+def _launch(config: JobConfig, predicting: bool) -> JobResult:
+    cluster = Cluster.find()
+    origin = find_origin(cluster.adapt(config), predicting)
+    check_tensorboard(config)
+    cpus, gpus = max(1, cpu_allowance() // cluster.local_size), 0 if config.device == "cpu" else gpu_count()
+    if 0 < gpus < cluster.local_size:
+        raise InputError(f"torchrun has started {cluster.local_size} launchers on this machine, and it has {gpus} GPUs")
+    gpus //= cluster.local_size
+    config = place(origin.config, cpus, gpus, memory_bytes())
+    devices = gpus_of(config, cluster.local_rank * gpus)
     with contextlib.closing(Output(config)) as output:
-        files = _find_inputs(config, output)
+        files = _find_inputs(config, origin, output, predicting)
+        if config.dry_run:
+            from psgpu.job.describing import dry_run
+            from psgpu.job.resolve import make_task
+
+            task = make_task(config, origin, files, max(1, config.workers or 0) * cluster.size, config.readers or 1)
+            print(*dry_run(task, devices, cpus), sep="\n")
+            return JobResult({}, {})
         with Children(config.timeout) as children:
-            workers = _start_workers(children, config)
-            servers = _start_servers(children, config, descriptor)
-            from psgpu.job.run import run  # numba and gRPC load while the children import torch
+            crew = (Crew if config.workers else OwnProcess)(children, config, cluster)
+            count = 0 if cluster.local_rank else config.shards or 0
+            servers = [
+                children.start(f"server {i}", "psgpu.job.own_server", {"OPENBLAS_NUM_THREADS": "1"})
+                for i in range(count)
+            ]
+            from psgpu.job.run import Run  # numba and gRPC load while the children import torch
 
-            return JobResult(*run(config, descriptor, files, output, children, workers, servers))
+            return JobResult(*Run(config, origin, cluster, output, children, crew).run(files, servers, devices))
 
 
-def _find_inputs(config: JobConfig, output: Output) -> dict[str, list[DataFile]]:
+def _find_inputs(config: JobConfig, origin: Origin, output: Output, predicting: bool) -> dict[str, list[DataFile]]:
     model = (config.model or "").rpartition(":")[0]
-    settings = [path for path in (config.fleet_desc, config.data_feed, model.endswith(".py") and model) if path]
-    skip = output.entries | {os.path.realpath(path) for path in settings}
-    files = {
-        phase: find_files(paths, skip) for phase, paths in (("train", config.train), ("eval", config.eval)) if paths
-    }
-    output.check([*settings, *(file.path for phase in files.values() for file in phase)])
-    return files
-
-
-def _start_workers(children: Children, config: JobConfig) -> list[Child]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {
-        "OMP_NUM_THREADS": str(config.threads_per_worker),
-        "OPENBLAS_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
-    if config.kernels == "triton" and config.device == "cpu":
-        environment["TRITON_INTERPRET"] = "1"
-    workers = [
-        children.start(f"worker {rank}", "psgpu.worker.main", environment) for rank in range(config.workers or 1)
+    settings = [
+        path
+        for path in (config.fleet_desc, config.data_feed, config.trainer_desc, model.endswith(".py") and model)
+        if path
     ]
-    for rank, worker in enumerate(workers):
-        worker.send((rank, gpu_of(config, rank)))
-    return workers
-
-
-def _start_servers(children: Children, config: JobConfig, descriptor: Descriptor) -> list[Child]:
-    servers = []
-    for shard in range(config.shards or 0):
-        listen, position = f"unix:{children.directory}/shard-{shard}", f"{shard}/{config.shards}"
-        servers.append(children.start(f"server {shard}", "psgpu.job.own_server", {"OPENBLAS_NUM_THREADS": "1"}))
-        servers[-1].send(
-            (
-                ServerConfig(fleet_desc=config.fleet_desc, listen=listen, shard=position, seed=config.seed),
-                descriptor,
-            )
-        )
-    return servers
+    skip = output.entries | {locate(path).real() for path in settings}
+    phases = {"eval": config.train} if predicting else {"train": config.train, "eval": config.eval}
+    files = {phase: find_files(paths, skip) for phase, paths in phases.items() if paths}
+    others = [str(origin.checkpoint.directory)] if origin.checkpoint and "progress" not in origin.parts else []
+    output.check(
+        [
+            *settings,
+            *others,
+            *filter(None, [config.publish]),
+            *(file.path for phase in files.values() for file in phase),
+        ]
+    )
+    output.check_free()
+    return files

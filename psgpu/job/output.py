@@ -3,19 +3,22 @@
 import fcntl
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from psgpu.checkpoint.files import replace_file, writing
-from psgpu.checkpoint.manifest import complete_checkpoints
+from psgpu.checkpoint.files import replace_file
+from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
 from psgpu.config.toml import format_options
+from psgpu.dump.files import cut_back
 from psgpu.errors import InputError
+from psgpu.storage import Local, locate, reading, writing
+from psgpu.worker.task import Task
 
-_RESULTS = ("summary.json", "checkpoint", "dump", "profile")  # the mark of success goes first
+SUMMARY = "summary.json"
+_RESULTS = (SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
 _OWN = (*_RESULTS, "job.toml", "job.id")
 
 
@@ -23,53 +26,74 @@ class Output:
     """psgpu touches only its own entries there."""
 
     def __init__(self, config: JobConfig) -> None:
-        self.path, self._config = Path(config.output), config
+        self.path, self._config = locate(config.output), config
         self._lock: int | None = None
-        self.entries = {os.path.realpath(self.path / name) for name in _OWN}
+        self.entries = {(self.path / name).real() for name in (*_OWN, *[DESCRIPTOR] * (not config.fleet_desc))}
+
+    def job(self) -> str:
+        """The id of the job that is there, or a new one."""
+        with reading(self.path):
+            return (self.path / "job.id").read().decode().strip() if (self.path / "job.id").kind else uuid.uuid4().hex
+
+    def summary(self) -> dict[str, Any] | None:
+        path = self.path / SUMMARY
         try:
-            self.job = (self.path / "job.id").read_text().strip()
-        except OSError:
-            self.job = uuid.uuid4().hex
+            return json.loads(path.read()) if path.kind else None
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path}: damaged or unreadable: {error}") from None
 
     def check(self, inputs: Iterable[str]) -> None:
         """Refuse to replace a result without leave, and an input at all."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise InputError(f"--output {self.path}: {nearest} is not a directory that can be written")
-        for path in inputs:
-            for form in {
-                os.path.realpath(path),
-                os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
-            }:
+        if isinstance(self.path, Local):
+            nearest = self.path.absolute()
+            while not os.path.lexists(nearest.path):
+                nearest = nearest.parent
+            if nearest.kind != "directory" or not os.access(nearest.path, os.W_OK | os.X_OK):
+                raise InputError(f"--output {self.path}: {nearest} is not a directory that can be written")
+        for path in map(locate, inputs):
+            for form in {path.real(), os.path.join(path.parent.real(), path.name)}:
                 if any(form == entry or form.startswith(entry + os.sep) for entry in self.entries):
                     raise InputError(f"{path} is an input, and lies where this job writes. Choose another --output.")
-        self._check_free()
 
-    def _check_free(self) -> None:
-        present = [name for name in _OWN if os.path.lexists(self.path / name)]
-        result = "summary.json" in present or complete_checkpoints(self.path / "checkpoint")
-        foreign = "job.id" not in present and set(present) & set(_RESULTS)
-        if (result or foreign) and not self._config.overwrite:
-            raise InputError(f"{self.path} already holds a result. Choose another --output, or pass --overwrite.")
+    def check_free(self) -> None:
+        with reading(self.path):
+            present = set(self.path.names())
+        checkpoints = complete_numbers(self.path / "checkpoint")
+        foreign = "job.id" not in present and present & set(_RESULTS) and not (self._config.resume and checkpoints)
+        if not self._config.overwrite and (
+            foreign or ((SUMMARY in present or checkpoints) and not self._config.resume)
+        ):
+            resume = "--resume or " * bool(checkpoints and self._config.checkpoint)
+            raise InputError(
+                f"{self.path} already holds a result. Choose another --output, or pass {resume}--overwrite."
+            )
 
-    def prepare(self, resolved: JobConfig) -> None:
-        """Remove what an earlier job left, and record this one."""
-        text = format_options(resolved)
+    def prepare(self, task: Task, job: str) -> None:
+        """Remove what an earlier job, or this one since its checkpoint, has left; and record this one."""
+        text = format_options(replace(task.config, resume=False))
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.make_directory()
             if not self._config.servers:  # with servers, the lease keeps two runs of one job apart
                 self._take_lock()
-            self._check_free()
-            for path in (self.path / name for name in _RESULTS):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
-        replace_file(self.path / "job.id", f"{self.job}\n".encode())
-        replace_file(self.path / "job.toml", text.encode())
+            self.check_free()
+            if "progress" in task.parts:
+                assert task.checkpoint
+                if complete_numbers(self.path / "checkpoint", after=task.checkpoint.manifest.sequence):
+                    raise InputError(f"{self.path} has gained a checkpoint while this job started. Run it again.")
+                cut_back(self.path / "dump", task.state.dumps)
+            else:
+                for name in _RESULTS:  # the mark of success goes first
+                    (self.path / name).remove()
+        replace_file(self.path / "job.id", f"{job}\n".encode())
+        if not task.predicting:
+            replace_file(self.path / "job.toml", text.encode())
+        if not (task.config.fleet_desc or task.predicting):
+            replace_file(self.path / DESCRIPTOR, task.descriptor.text.encode())
 
     def _take_lock(self) -> None:
-        self._lock = os.open(self.path, os.O_RDONLY)
+        if not isinstance(self.path, Local):
+            return
+        self._lock = os.open(self.path.path, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -78,7 +102,7 @@ class Output:
             pass  # some network file systems have no locks
 
     def finish(self, summary: dict[str, Any]) -> None:
-        replace_file(self.path / "summary.json", (json.dumps(summary, indent=1) + "\n").encode())
+        replace_file(self.path / SUMMARY, (json.dumps(summary, indent=1) + "\n").encode())
 
     def close(self) -> None:
         if self._lock is not None:

@@ -1,4 +1,4 @@
-"""The process of a server that a job starts for itself."""
+"""The process of a server that a job, or `psgpu.serve`, starts for itself."""
 
 from psgpu.service.server import Server
 from psgpu.worker.channel import Channel
@@ -6,7 +6,6 @@ from psgpu.worker.channel import Channel
 
 def main(channel: Channel) -> None:
     channel.doing = "serving"
-    config, descriptor = channel.receive()
-    server = Server(config, descriptor, private=True)
+    server = Server(*channel.receive())
     channel.send(server.address)
     server.wait()

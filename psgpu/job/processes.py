@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from psgpu.errors import InputError, JobError
-from psgpu.worker.channel import Alive, Failed
+from psgpu.worker.channel import LAUNCHERS_SIGNALS, Alive, Failed
 
 _TICK = 0.25
 
@@ -39,6 +39,7 @@ class Children:
         self.directory = tempfile.mkdtemp(prefix="psgpu-", dir=None if short else "/tmp")
         self._timeout = timeout
         self._children: list[Child] = []
+        self._heard: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +59,7 @@ class Children:
         command = [sys.executable, "-uPc", "from psgpu.worker.channel import run_child; run_child()"]
         environment = defaults | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         # The child inherits the mask, so a Ctrl-C cannot hit it before it has chosen to ignore that.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, LAUNCHERS_SIGNALS)
         try:
             with theirs:
                 arguments = [module, str(theirs.fileno()), self.directory]
@@ -84,12 +85,12 @@ class Children:
             raise self._cause(error) from None
 
     def one_from_each(self, children: list[Child]) -> list[Any]:
-        heard = {}
-        for child, message in self.messages():
-            heard[child.name] = message
-            if len(heard) == len(children):
-                break
-        return [heard[child.name] for child in children]
+        """Another child's message is kept for its turn."""
+        messages = self.messages()
+        while not all(child.name in self._heard for child in children):
+            child, message = next(messages)
+            self._heard[child.name] = message
+        return [self._heard.pop(child.name) for child in children]
 
     def _poll(self) -> Iterator[tuple[Child, Any]]:
         began = time.monotonic()

@@ -1,72 +1,127 @@
 """From what the user gave, and the first rows of the data, to a task."""
 
+import codecs
 import os
 from dataclasses import fields, replace
 from typing import Any
 
-from psgpu.config.descriptor import Descriptor
-from psgpu.config.feed import read_feed
+from psgpu.checkpoint.manifest import FEED
+from psgpu.config.feed import Feed, parse_feed, read_feed
 from psgpu.config.job import JobConfig
 from psgpu.config.options import is_path
 from psgpu.data.files import DataFile
-from psgpu.data.inspection import choose_format, default_pass_size, first_samples
-from psgpu.data.parser import Parser
-from psgpu.data.schema import choose_columns, infer_schema
-from psgpu.errors import warn
-from psgpu.worker.task import Task
+from psgpu.data.inspection import choose_format, default_pass_size, first_samples, format_name
+from psgpu.data.parser import Format
+from psgpu.data.roles import Names, infer_schema
+from psgpu.data.schema import choose_columns
+from psgpu.errors import InputError, warn
+from psgpu.job.continuity import check_checkpoint, fingerprints
+from psgpu.job.origin import Origin, filled
+from psgpu.job.placement import check_batch
+from psgpu.storage import locate
+from psgpu.worker.task import JobState, Place, Task
+
+Files = dict[str, list[DataFile]]
 
 
-def make_task(config: JobConfig, descriptor: Descriptor, files: dict[str, list[DataFile]]) -> Task:
+def make_task(config: JobConfig, origin: Origin, files: Files, workers: int, readers: int) -> Task:
     """`config` has its layout filled in. Parses the first rows of each phase, so most bad data stops here."""
-    assert config.workers and config.readers
-    feed = read_feed(config.data_feed) if config.data_feed else None
-    format = choose_format(config, feed, files["train"])
-    schema = infer_schema(config, format.slots, descriptor.tables, format.hashes_any)
-    columns = choose_columns(schema, format.slots, config.ins_id, config.dump_fields)
-    first = {phase: first_samples(Parser(format, columns), files[phase]) for phase in files}["train"]
+    config, feed, format, files = _read_format(config, origin, files)
+    names, descriptor, first_phase = Names(format.slots), origin.descriptor, next(iter(files))
+    schema = infer_schema(config, format, descriptor.tables, needs_label=first_phase == "train")
+    inherited = origin.earlier.get("ins_id") if "dense" in origin.parts and not config.parse_ins_id else None
+    ins_id = names.find(config.ins_id or inherited)
+    columns = choose_columns(schema, format.slots, ins_id, config.dump_fields)
+    if "label" in config.dump_fields and not columns.labelled:
+        raise InputError(f'--dump-fields: the data has no label "{schema.label}"')
+    first = {phase: first_samples(format.parser(columns, config.max_bad_lines), files[phase]) for phase in files}[
+        first_phase
+    ]
     warn(feed.warning if feed else None)
 
-    batch_size = config.batch_size or (feed.batch_size * config.workers if feed else 512)
+    batch_size = config.batch_size or (feed.batch_size * workers if feed else 512)
+    check_batch(config, batch_size, workers)
     features = first.sizes[:, [columns.keys.index(name) for name in schema.sparse]]
     pass_size = config.pass_size or default_pass_size(int(features.sum()) / len(first), batch_size)
     pass_size = -(-pass_size // batch_size) * batch_size
-
     model = config.model or ("wide_deep" if any(table.embed for table in descriptor.tables) else "dnn")
     source, _, name = model.rpartition(":")
+    chosen: dict[str, Any] = {
+        name: getattr(schema, name) for name in ("label", "show", "weight", "dense", "dense_transform")
+    }
     resolved = replace(
         _with_absolute_paths(config),
+        **chosen,
         format=format.name,
-        label=schema.label,
-        show=schema.show,
-        dense=schema.dense,
-        sparse=schema.sparse,
+        ins_id=ins_id,
+        sparse=schema.with_mode("raw", "hashed"),
+        raw_keys=schema.with_mode("raw") if format.tabular else None,
+        bucketize=schema.bucketized,
         model=f"{os.path.abspath(source)}:{name}" if source.endswith(".py") else model,
-        hidden=(400, 400, 400)
-        if config.hidden is None and not source and "hidden" not in config.model_arg
-        else config.hidden,
         batch_size=batch_size,
         pass_size=pass_size,
         overwrite=False,
     )
-    return Task(
+    state = JobState(Place(first_phase, 1, 0), data=fingerprints(files))
+    if origin.checkpoint and "progress" in origin.parts:
+        state = JobState.from_dict(origin.checkpoint.manifest.state or {})
+    sizes, inherits = (batch_size, pass_size, workers, readers), (origin.checkpoint, origin.parts)
+    task = Task(
         resolved,
         descriptor,
         format,
-        schema,
         columns,
         files,
-        batch_size,
-        pass_size,
-        config.workers,
-        config.readers,
+        *sizes,
+        state,
+        *inherits,
+        feed.text if feed else None,
+        origin.optional_dumps,
     )
+    check_checkpoint(task)
+    return task
+
+
+def _read_format(config: JobConfig, origin: Origin, files: Files) -> tuple[JobConfig, Feed | None, Format, Files]:
+    if config.encoding:
+        try:
+            codecs.lookup(config.encoding)
+        except LookupError:
+            raise InputError(f'--encoding: no encoding "{config.encoding}"') from None
+        files = _with(files, encoding=config.encoding)
+    earlier, first = origin.earlier, next(iter(files))
+    prefixes = {name: earlier.get(name) for name in ("parse_ins_id", "parse_content", "parse_logkey")}
+    name = format_name(filled(config, {} if config.ins_id else prefixes), files[first], earlier.get("format"))
+    feed = read_feed(config.data_feed, config.allow_pipe_command) if config.data_feed else None
+    if (
+        origin.checkpoint
+        and name == earlier.get("format")
+        and not (feed or (config.ins_id and prefixes["parse_ins_id"]))
+    ):
+        config = filled(config, prefixes)
+    if origin.checkpoint and name == "multislot" and not feed and origin.checkpoint.has(FEED):
+        feed = parse_feed(
+            origin.checkpoint.read(FEED).decode(), str(origin.checkpoint.directory / FEED), config.allow_pipe_command
+        )
+    if feed and feed.command:
+        files = _with(files, command=feed.command)
+    return config, feed, choose_format(name, config, feed, files[first]), files
+
+
+def _with(files: Files, **changes: Any) -> Files:
+    return {
+        phase: [file if file.container else replace(file, **changes) for file in own] for phase, own in files.items()
+    }
 
 
 def _with_absolute_paths(config: JobConfig) -> JobConfig:
+    def absolute(path: str) -> str:
+        return str(locate(path).absolute())
+
     paths = {field.name: getattr(config, field.name) for field in fields(config) if is_path(field)}
-    absolute: dict[str, Any] = {
-        name: os.path.abspath(value) if isinstance(value, str) else tuple(map(os.path.abspath, value))
+    changes: dict[str, Any] = {
+        name: absolute(value) if isinstance(value, str) else tuple(map(absolute, value))
         for name, value in paths.items()
         if value
     }
-    return replace(config, **absolute)
+    return replace(config, **changes)

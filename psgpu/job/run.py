@@ -1,80 +1,227 @@
-"""The launcher's side of a job whose processes have been started."""
+"""A launcher's side of a job whose processes have been started. Under torchrun, the first launcher leads."""
 
 import contextlib
-from typing import Any
+import secrets
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
-from psgpu.config.descriptor import Descriptor, check_layouts, parse_descriptor
+import xxhash
+
+from psgpu.checkpoint.manifest import ROOT_SCOPE
+from psgpu.config.descriptor import check_layouts
 from psgpu.config.job import JobConfig
-from psgpu.data.files import DataFile
-from psgpu.errors import warn
+from psgpu.config.server import ServerConfig
+from psgpu.errors import InputError, JobError, warn
+from psgpu.job.cluster import Cluster
+from psgpu.job.continuity import keeps_tables
+from psgpu.job.crew import Crew
 from psgpu.job.display import Display
-from psgpu.job.lease import HeldLease
+from psgpu.job.history import History
+from psgpu.job.origin import Origin
 from psgpu.job.output import Output
 from psgpu.job.processes import Child, Children
-from psgpu.job.resolve import make_task
+from psgpu.job.resolve import Files, make_task
+from psgpu.service.access import Credentials
 from psgpu.service.connection import Shards
-from psgpu.worker.task import Done, PhaseEnd, Start, Task
+from psgpu.service.holding import HeldLease
+from psgpu.worker.task import Done, JobState, Note, Seat, Start, Task, best_epoch
 
 SUMMARY_VERSION = 1
+_FEW_KEYS = 0.1
+Result = tuple[dict[str, Any], dict[str, Any]]  # the root scope and the summary
 
 
-def run(
-    config: JobConfig,
-    descriptor: Descriptor,
-    files: dict[str, list[DataFile]],
-    output: Output,
-    children: Children,
-    workers: list[Child],
-    servers: list[Child],
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the root scope and the summary. The output is untouched until all that can be checked has been."""
-    task = make_task(config, descriptor, files)
-    for worker in workers:
-        worker.send(task)
-    ready = children.one_from_each([*workers, *servers])
-    addresses = config.servers or tuple(ready[len(workers) :])
-
-    with Shards(addresses, config.timeout) as shards:
-        served = parse_descriptor(shards.descriptions[0].fleet_desc, f"server {addresses[0]}")
-        check_layouts(descriptor, served, config.fleet_desc, f"server {addresses[0]}")
-        with HeldLease(shards, output.job, task.config.output, descriptor.text) as held:
-            output.prepare(task.config)
-            warn(descriptor.warning)
-            for worker in workers:
-                worker.send(Start(addresses, output.job, held.lease.generation))
-            ended, reports = _watch(task, children, workers, held)
-            summary = _summary(task, ended, reports, shards)
-            shards.call_all("RenewLease", held.lease)  # a replaced run must not mark its successor's output
-            output.finish(summary)
-    return reports[0].root_scope, summary
+class _Launcher(NamedTuple):
+    machine: int
+    workers: int
+    readers: int
+    shards: int
+    token: str
 
 
-def _watch(task: Task, children: Children, workers: list[Child], held: HeldLease) -> tuple[list[PhaseEnd], list[Done]]:
-    ended, reports = [], {}
-    with contextlib.closing(Display(task)) as display:
-        for child, message in children.messages(held.check):
-            if isinstance(message, Done):
-                reports[child.name] = message
-                if len(reports) == len(workers):
-                    break
-                continue
-            display.show(message)
-            if isinstance(message, PhaseEnd):
-                ended.append(message)
-    return ended, [reports[worker.name] for worker in workers]
+class Run:
+    """The output is untouched until all that can be checked has been."""
 
+    def __init__(
+        self, config: JobConfig, origin: Origin, cluster: Cluster, output: Output, children: Children, crew: Crew
+    ) -> None:
+        self._config, self._origin, self._cluster = config, origin, cluster
+        self._output, self._children, self._crew = output, children, crew
 
-def _summary(task: Task, ended: list[PhaseEnd], reports: list[Done], shards: Shards) -> dict[str, Any]:
-    epochs = [
-        {end.phase: end.metrics for end in ended if end.epoch == epoch + 1} for epoch in range(task.config.epochs)
-    ]
-    parts = [table for reply in shards.describe() for table in reply.tables]
-    tables = {
-        str(table.id): {
-            name: sum(getattr(part, name) for part in parts if part.id == table.id)
-            for name in ("keys", "keys_with_embedx", "bytes")
+    def run(self, files: Files, servers: list[Child], gpus: Sequence[int | None]) -> Result:
+        config, crew = self._config, self._crew
+        own = _Launcher(
+            self._cluster.machine, max(1, config.workers or 0), config.readers or 1, len(servers), secrets.token_hex(16)
+        )
+        launchers: list[_Launcher] = crew.gather(own)
+        self._start_servers(servers, launchers)
+        task = make_task(
+            config, self._origin, files, sum(one.workers for one in launchers), max(one.readers for one in launchers)
+        )
+        finished = self._output.summary() if config.resume else None
+        self._agree(task, finished is not None)
+        if finished is not None:
+            return _stored_scope(task), finished
+        crew.prepare(task, self._seats(launchers, gpus))
+        addresses = tuple(address for part in crew.gather(self._children.one_from_each(servers)) for address in part)
+        credentials = Credentials.of(config) if config.servers else Credentials(launchers[0].token)
+        if self._cluster.rank == 0:
+            return self._lead(task, config.servers or addresses, credentials)
+        start = crew.gather(None)[0]._replace(credentials=credentials)
+        if self._output.job() != start.job:
+            raise InputError(
+                f"--output {config.output} is not the directory that rank 0 writes to. All machines must share it."
+            )
+        self._train(task, start, None)
+        crew.gather(None)  # this machine's servers stay until the leader has finished
+        return {}, {}
+
+    def _lead(self, task: Task, addresses: tuple[str, ...], credentials: Credentials) -> Result:
+        config, job = task.config, task.state.job or self._output.job()
+        with Shards(addresses, config.timeout, credentials) as shards:
+            check_layouts(
+                task.descriptor, shards.descriptor(), config.fleet_desc or "this job", f"server {addresses[0]}"
+            )
+            with HeldLease(shards, job, f"output {config.output}", task.descriptor.text) as held:
+                start = Start(
+                    addresses, credentials, job, held.lease.generation, keeps_tables(task, shards, job, addresses)
+                )
+                self._output.prepare(task, job)
+                warn(task.descriptor.warning)
+                warn(self._origin.warning)
+                self._crew.gather(start._replace(credentials=Credentials()))
+                first, profiles = self._train(task, start, held)
+                assert first.state
+                summary = _summary(task, first.state, shards) | {"workers": profiles}
+                self._crew.gather(None)
+                if task.predicting:
+                    _finish_predictions(task, first.state)
+                if config.servers:
+                    shards.call_all("RenewLease", held.lease)  # a replaced run must not mark its successor's output
+                self._output.finish(summary)
+        return first.root_scope or {}, summary
+
+    def _train(self, task: Task, start: Start, held: HeldLease | None) -> tuple[Done, list[dict[str, Any]]]:
+        with contextlib.ExitStack() as stack:
+            inferred = task.format.tabular and None in (self._config.dense, self._config.sparse)
+            display = stack.enter_context(contextlib.closing(Display(task, inferred))) if held else None
+            history = stack.enter_context(contextlib.closing(History(task))) if held else None
+
+            def hear(event: Any) -> None:
+                if display and history:
+                    display.show(event)
+                    if not isinstance(event, Note):
+                        history.add(event)
+
+            stack.enter_context(self._stopping_on_sigterm())
+            reports = self._crew.run(start, hear, held.check if held else lambda: None)
+        if reports[0].state and reports[0].state.place:
+            raise JobError(f"stopped by SIGTERM. --resume goes on from the checkpoint in {task.output / 'checkpoint'}")
+        everyone = self._crew.gather([report.profile for report in reports])
+        return reports[0], [profile for part in everyone for profile in part]
+
+    @contextlib.contextmanager
+    def _stopping_on_sigterm(self) -> Iterator[None]:
+        """The first signal asks for a checkpoint. A second one gets the usual treatment."""
+        if not self._config.checkpoint or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def stop(*_: Any) -> None:
+            signal.signal(signal.SIGTERM, previous)
+            self._crew.stop()
+
+        previous = signal.signal(signal.SIGTERM, stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def _start_servers(self, servers: list[Child], launchers: list[_Launcher]) -> None:
+        first, total = (sum(one.shards for one in part) for part in (launchers[: self._cluster.rank], launchers))
+        for shard, server in enumerate(servers, first):
+            near = self._cluster.one_machine
+            listen = f"unix:{self._children.directory}/shard-{shard}" if near else f"{self._cluster.network()[1]}:0"
+            settings: dict[str, Any] = {
+                "seed": self._config.seed,
+                "threads": self._config.server_threads,
+                "insecure": True,
+            }
+            server.send(
+                (
+                    ServerConfig(listen=listen, shard=f"{shard}/{total}", **settings),
+                    self._origin.descriptor,
+                    True,
+                    launchers[0].token,
+                )
+            )
+
+    def _agree(self, task: Task, finished: bool) -> None:
+        shared = ("seed", "epochs", "shuffle", "hidden", "dense_lr", "pipeline_stages", "accumulate_steps", "device")
+        parts = {
+            "data": task.state.data,
+            "descriptor": task.descriptor.text,
+            "schema": asdict(task.schema),
+            "batch or pass size": (task.batch_size, task.pass_size),
+            "options": [getattr(task.config, name) for name in shared],
+            "checkpoint (all machines must share --output)": (
+                task.checkpoint and task.checkpoint.manifest.id,
+                finished,
+            ),
         }
-        for table in task.descriptor.tables
+        everyone = self._crew.gather(
+            {name: xxhash.xxh3_64_hexdigest(repr(part).encode()) for name, part in parts.items()}
+        )
+        for rank, digests in enumerate(everyone):
+            for name in (name for name in parts if digests[name] != everyone[0][name]):
+                raise InputError(f"torchrun's ranks 0 and {rank} differ in their {name}")
+
+    def _seats(self, launchers: list[_Launcher], gpus: Sequence[int | None]) -> list[Seat]:
+        stages, machine, before = (
+            self._config.pipeline_stages or 1,
+            self._cluster.machine,
+            launchers[: self._cluster.rank],
+        )
+        first, machines = stages * sum(one.workers for one in before), len({one.machine for one in launchers})
+        first_here, here = (sum(one.workers for one in part if one.machine == machine) for part in (before, launchers))
+        return [
+            Seat(first + i, gpu, (machine, machines), (first_here + i // stages, here), self._crew.meeting)
+            for i, gpu in enumerate(gpus)
+        ]
+
+
+def _stored_scope(task: Task) -> dict[str, Any]:
+    import safetensors.numpy
+
+    return (
+        safetensors.numpy.load(task.checkpoint.read(ROOT_SCOPE)) if task.checkpoint and "progress" in task.parts else {}
+    )
+
+
+def _summary(task: Task, state: JobState, shards: Shards) -> dict[str, Any]:
+    epochs = [
+        {end.phase: end.metrics for end in state.ended if end.epoch == epoch + 1}
+        for epoch in range(state.ended[-1].epoch)
+    ]
+    sizes, kept = shards.sizes(), best_epoch(state.ended) if task.config.early_stop else len(epochs)
+    summary = {
+        "version": SUMMARY_VERSION,
+        **epochs[kept - 1],
+        "tables": {str(table.id): sizes[table.id] for table in task.descriptor.tables},
     }
-    workers = [report.profile for report in reports]
-    return {"version": SUMMARY_VERSION, **epochs[-1], "tables": tables, "epochs": epochs, "workers": workers}
+    summary |= {"best_epoch": kept} if task.config.early_stop else {}
+    return summary | ({} if state.keys_found is None else {"keys_found": state.keys_found}) | {"epochs": epochs}
+
+
+def _finish_predictions(task: Task, state: JobState) -> None:
+    from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
+
+    merge_parts(task.output, task.workers)
+    if state.keys_found is not None and state.keys_found < _FEW_KEYS:
+        warn(
+            f"only {state.keys_found:.1%} of the data's keys are in the checkpoint. Are its "
+            "values written as in training?"
+        )

@@ -4,19 +4,27 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from psgpu.data.schema import Schema
 from psgpu.errors import InputError, nearest
-from psgpu.models import Dnn, WideDeep
+from psgpu.models import DcnV2, DeepFm, Dlrm, Dnn, Lr, WideDeep
 
-BUILT_IN = {"dnn": Dnn, "wide_deep": WideDeep}
+BUILT_IN = {"dnn": Dnn, "wide_deep": WideDeep, "deepfm": DeepFm, "dcn_v2": DcnV2, "dlrm": Dlrm, "lr": Lr}
 
 
-def build_model(name: str, schema: Schema, arguments: dict[str, Any]) -> nn.Module:
+def build_model(options: Mapping[str, Any], schema: Schema) -> nn.Module:
+    """From a job's options, by name."""
+    name, shared = options["model"], {key: options.get(key) for key in ("hidden", "dropout", "batch_norm")}
+    given = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in shared.items() if value is not None
+    }
+    arguments = options["model_arg"] | given
     kind = BUILT_IN.get(name) or _user_class(name)
     try:
         inspect.signature(kind).bind(schema, **arguments)
@@ -66,3 +74,18 @@ def _import_file(flag: str, path: Path) -> Any:
 def _import_name(name: str) -> Any:
     sys.path.append(str(Path.cwd()))
     return importlib.import_module(name)
+
+
+@torch.no_grad()
+def load_variables(model: nn.Module, stored: Mapping[str, Tensor], source: object) -> None:
+    """In place, so a compiled model follows. Names with a slash are not the model's."""
+    own = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    for name in sorted(own.keys() - stored.keys()):
+        raise InputError(f'{source} has no "{name}", which the model has. --init-parts tables loads no dense weights.')
+    for name, value in stored.items():
+        target = own.get(name, dict(model.named_buffers()).get(name))
+        if "/" not in name and (target is None or target.shape != value.shape):
+            has = "lacks it" if target is None else f"has {list(target.shape)}"
+            raise InputError(f'{source} has "{name}" of shape {list(value.shape)}, and the model {has}')
+        if target is not None:
+            target.copy_(value)

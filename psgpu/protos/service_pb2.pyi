@@ -1,32 +1,52 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Selection(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ALL: _ClassVar[Selection]
+    ELIGIBLE: _ClassVar[Selection]
+    BASE: _ClassVar[Selection]
+    DELTA: _ClassVar[Selection]
+ALL: Selection
+ELIGIBLE: Selection
+BASE: Selection
+DELTA: Selection
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds")
+    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     FLEET_DESC_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    PUBLICATION_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     shard: int
     shards: int
     fleet_desc: str
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     generation: int
     lease_seconds: float
-    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    checkpoint: str
+    writer: str
+    publication: str
+    read_only: bool
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes")
+    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted")
     ID_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ROW_WORDS_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +54,7 @@ class TableInfo(_message.Message):
     KEYS_FIELD_NUMBER: _ClassVar[int]
     KEYS_WITH_EMBEDX_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
     id: int
     width: int
     row_words: int
@@ -41,39 +62,48 @@ class TableInfo(_message.Message):
     keys: int
     keys_with_embedx: int
     bytes: int
-    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    deleted: int
+    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("table", "keys", "counts")
+    __slots__ = ("table", "keys", "counts", "found")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
     counts: bool
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., counts: bool = ...) -> None: ...
+    found: bool
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., counts: bool = ..., found: bool = ...) -> None: ...
 
 class PullReply(_message.Message):
-    __slots__ = ("values",)
+    __slots__ = ("values", "found")
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
     values: bytes
-    def __init__(self, values: _Optional[bytes] = ...) -> None: ...
+    found: bytes
+    def __init__(self, values: _Optional[bytes] = ..., found: _Optional[bytes] = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("table", "keys", "grads", "show", "click", "slot")
+    __slots__ = ("table", "keys", "grads", "show", "click", "slot", "sender", "sequence")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     GRADS_FIELD_NUMBER: _ClassVar[int]
     SHOW_FIELD_NUMBER: _ClassVar[int]
     CLICK_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
     grads: bytes
     show: bytes
     click: bytes
     slot: bytes
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., grads: _Optional[bytes] = ..., show: _Optional[bytes] = ..., click: _Optional[bytes] = ..., slot: _Optional[bytes] = ...) -> None: ...
+    sender: str
+    sequence: int
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., grads: _Optional[bytes] = ..., show: _Optional[bytes] = ..., click: _Optional[bytes] = ..., slot: _Optional[bytes] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class PushReply(_message.Message):
     __slots__ = ()
@@ -116,35 +146,79 @@ class ReadRowsReply(_message.Message):
     def __init__(self, rows: _Optional[bytes] = ...) -> None: ...
 
 class WriteRowsRequest(_message.Message):
-    __slots__ = ("table", "keys", "rows", "lease")
+    __slots__ = ("table", "keys", "rows", "lease", "history")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
     rows: bytes
     lease: Lease
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+    history: bytes
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., history: _Optional[bytes] = ...) -> None: ...
 
 class WriteRowsReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ScanRowsRequest(_message.Message):
-    __slots__ = ("table", "start")
+    __slots__ = ("table", "start", "selection")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
     table: int
     start: int
-    def __init__(self, table: _Optional[int] = ..., start: _Optional[int] = ...) -> None: ...
+    selection: Selection
+    def __init__(self, table: _Optional[int] = ..., start: _Optional[int] = ..., selection: _Optional[_Union[Selection, str]] = ...) -> None: ...
 
 class ScanRowsReply(_message.Message):
-    __slots__ = ("keys", "rows", "history")
+    __slots__ = ("keys", "rows", "history", "next")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     rows: bytes
     history: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., history: _Optional[bytes] = ...) -> None: ...
+    next: int
+    def __init__(self, keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., history: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
+
+class MaintainRequest(_message.Message):
+    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint")
+    class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[MaintainRequest.Operation]
+        CLEAR: _ClassVar[MaintainRequest.Operation]
+        SHRINK: _ClassVar[MaintainRequest.Operation]
+        COUNT_STALE: _ClassVar[MaintainRequest.Operation]
+        AGE: _ClassVar[MaintainRequest.Operation]
+        PUBLISHED: _ClassVar[MaintainRequest.Operation]
+        SAVED: _ClassVar[MaintainRequest.Operation]
+    NONE: MaintainRequest.Operation
+    CLEAR: MaintainRequest.Operation
+    SHRINK: MaintainRequest.Operation
+    COUNT_STALE: MaintainRequest.Operation
+    AGE: MaintainRequest.Operation
+    PUBLISHED: MaintainRequest.Operation
+    SAVED: MaintainRequest.Operation
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    PUBLICATION_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    operation: MaintainRequest.Operation
+    seeds: _containers.RepeatedScalarFieldContainer[int]
+    selection: Selection
+    publication: str
+    checkpoint: str
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+
+class MaintainReply(_message.Message):
+    __slots__ = ("deleted",)
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    deleted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, deleted: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,8 +1,9 @@
 """Pulling weights and pushing gradients."""
 
 import sys
+import uuid
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,14 +11,30 @@ from numpy.typing import ArrayLike, NDArray
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.service import wire
+from psgpu.service.access import Credentials, FilePath, find_token
 from psgpu.service.connection import Keys, Part, Shards
+
+Floats = NDArray[np.float32]
 
 
 class Client:
     """A connection to every shard of a service, given in shard order. Safe to share between threads."""
 
-    def __init__(self, servers: str | Sequence[str], *, timeout: float = 60.0) -> None:
-        self._shards = Shards(servers, timeout)
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        *,
+        timeout: float = 60.0,
+        token: str | None = None,
+        token_file: FilePath | None = None,
+        tls_ca: FilePath | None = None,
+        tls_cert: FilePath | None = None,
+        tls_key: FilePath | None = None,
+    ) -> None:
+        """A message is retried for `timeout` seconds while its server is away. The token defaults to $PSGPU_TOKEN."""
+        credentials = Credentials(token or find_token(token_file, "PSGPU_TOKEN"), tls_ca, tls_cert, tls_key)
+        self._shards = Shards(servers, timeout, credentials, retry=True)
+        self._idle: list[tuple[str, int]] = []  # senders without a push in flight, with their last sequence
 
     def __enter__(self) -> Self:
         return self
@@ -28,23 +45,40 @@ class Client:
     def close(self) -> None:
         self._shards.close()
 
-    def pull(self, keys: ArrayLike, table: int = 0, counts: bool = False) -> NDArray[np.float32]:
+    def width(self, table: int = 0) -> int:
+        """Weights per key."""
+        return self._shards.table(table).width
+
+    @overload
+    def pull(
+        self, keys: ArrayLike, table: int = 0, counts: bool = False, *, found: Literal[False] = False
+    ) -> Floats: ...
+
+    @overload
+    def pull(
+        self, keys: ArrayLike, table: int = 0, counts: bool = False, *, found: Literal[True]
+    ) -> tuple[Floats, NDArray[np.bool_]]: ...
+
+    def pull(self, keys: ArrayLike, table: int = 0, counts: bool = False, *, found: bool = False) -> Any:
         """Weights [*keys.shape, width]: embed_w, then embedx. `counts` puts show and click in front.
 
-        A key that was never pushed gives its initial values, and no row is created.
+        A key that was never pushed gives its initial values, and no row is created. With `found`, the
+        result is a pair, whose second part says which keys are stored.
         """
         shaped = as_keys(keys)
-        flat, width = shaped.reshape(-1), self._shards.table(table).width + 2 * bool(counts)
-        values = np.empty((len(flat), width), np.float32)
+        flat, width = shaped.reshape(-1), self.width(table) + 2 * bool(counts)
+        values, stored = np.empty((len(flat), width), np.float32), np.empty(len(flat), bool)
 
         def send(part: Part) -> None:
-            reply = part.connection.call(
-                "Pull", pb.PullRequest(table=table, keys=part.of(flat).tobytes(), counts=counts)
-            )
+            request = pb.PullRequest(table=table, keys=part.of(flat).tobytes(), counts=counts, found=found)
+            reply = part.connection.call("Pull", request)
             values[part.places] = np.frombuffer(reply.values, np.float32).reshape(-1, width)
+            if found:
+                stored[part.places] = np.frombuffer(reply.found, bool)
 
         self._shards.for_each_part(flat, width, send)
-        return values.reshape(*shaped.shape, width)
+        weights = values.reshape(*shaped.shape, width)
+        return (weights, stored.reshape(shaped.shape)) if found else weights
 
     def push(
         self,
@@ -59,7 +93,7 @@ class Client:
 
         `show` is 1 and `click` 0 unless given. Without `slot`, a row keeps its slot.
         """
-        shaped, width = as_keys(keys), self._shards.table(table).width
+        shaped, width = as_keys(keys), self.width(table)
         gradients = _floats("grads", grads)
         if gradients.shape != (*shaped.shape, width) and (shaped.size or gradients.size):
             raise InputError(f"grads has shape {gradients.shape}; these keys need {(*shaped.shape, width)}")
@@ -80,8 +114,17 @@ class Client:
 
         def send(part: Part) -> None:
             shows, clicks, slots = (column.tobytes() for column in part.of(counts).T)
-            arrays = {"keys": part.of(flat).tobytes(), "grads": part.of(gradients).tobytes()}
-            part.connection.call("Push", pb.PushRequest(table=table, show=shows, click=clicks, slot=slots, **arrays))
+            request = pb.PushRequest(table=table, show=shows, click=clicks, slot=slots)
+            request.keys, request.grads = part.of(flat).tobytes(), part.of(gradients).tobytes()
+            try:
+                sender, sequence = self._idle.pop()
+            except IndexError:
+                sender, sequence = uuid.uuid4().hex, 0
+            request.sender, request.sequence = sender, sequence + 1
+            try:
+                part.connection.call("Push", request)
+            finally:
+                self._idle.append((sender, sequence + 1))
 
         self._shards.for_each_part(flat, width + 3, send)
 

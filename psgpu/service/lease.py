@@ -47,6 +47,12 @@ class WriterLease:
             if self._grant and (self._grant.job, self._grant.generation) == (job, generation):
                 self._grant = None
 
+    @property
+    def tables(self) -> dict[int, TableConfig]:
+        """The holder's settings, if there is one."""
+        grant = self._grant
+        return grant.tables if grant else {}
+
     @contextlib.contextmanager
     def held_by(self, job: str, generation: int) -> Iterator[dict[int, TableConfig]]:
         """Renew the lease and keep it for a write. Gives the holder's table settings."""

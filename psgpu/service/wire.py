@@ -6,7 +6,7 @@ import grpc
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from psgpu.errors import InputError, LeaseError
+from psgpu.errors import InputError, JobError, LeaseError, ServiceError
 from psgpu.protos import service_pb2
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["ParameterServer"]
@@ -14,6 +14,8 @@ METHODS = {
     method.name: (getattr(service_pb2, method.input_type.name), getattr(service_pb2, method.output_type.name))
     for method in SERVICE.methods
 }
+
+READS = frozenset({"Describe", "Pull", "ReadRows", "ScanRows", "ScanDeleted"})
 
 MAX_MESSAGE_BYTES = 64 << 20
 MESSAGE_BYTES = 2 << 20  # what psgpu itself sends: fastest, and within other gRPC clients' default limit
@@ -31,13 +33,24 @@ class TooLarge(InputError):
     pass
 
 
+class Unauthenticated(ServiceError):
+    pass
+
+
+class Forbidden(ServiceError):
+    pass
+
+
 # The first match counts.
 STATUS = {
     UnknownTable: grpc.StatusCode.NOT_FOUND,
-    TooLarge: grpc.StatusCode.OUT_OF_RANGE,
+    TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     LeaseError: grpc.StatusCode.FAILED_PRECONDITION,
     MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Forbidden: grpc.StatusCode.PERMISSION_DENIED,
+    JobError: grpc.StatusCode.INTERNAL,
 }
 
 

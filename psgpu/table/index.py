@@ -34,10 +34,6 @@ class KeyIndex:
         return self._keys.array[: self._count]
 
     @property
-    def nbytes(self) -> int:
-        return self._entries.array.nbytes + 8 * self._count
-
-    @property
     def _limit(self) -> int:
         return min(MAX_KEYS, int(_MAX_LOAD * (1 << self._bits)))
 
@@ -52,7 +48,7 @@ class KeyIndex:
         if count > MAX_KEYS:
             raise MemoryError(f"an index holds at most {MAX_KEYS:,} keys")
         if count > self._limit:
-            bits = int(count / _MAX_LOAD + 1).bit_length()
+            bits = _bits_for(count)
             entries = Pages(np.uint64, 1 << bits)
             self._keys.reserve(int(_MAX_LOAD * (1 << bits)))
             _move(self._entries.array, entries.array, bits)
@@ -67,6 +63,19 @@ class KeyIndex:
                 self._entries.array, self._bits, self._keys.array, self._count, self._limit, keys, rows, done
             )
         return rows
+
+    def remove(self, keys: Keys) -> NDArray[np.int32]:
+        """The row that each key had when its turn came, or -1. Each time, the last row takes that number."""
+        rows = np.empty(len(keys), np.int32)
+        self._count = _remove(self._entries.array, self._bits, self._keys.array, self._count, keys, rows)
+        return rows
+
+    def bytes_for(self, count: int) -> int:
+        return 8 * count + (8 << (self._bits if count <= self._limit else _bits_for(count)))
+
+
+def _bits_for(count: int) -> int:
+    return int(count / _MAX_LOAD + 1).bit_length()
 
 
 @inline
@@ -132,6 +141,28 @@ def _insert(
             at(entries, place)[0] = (_hash(key) & ~_LOW) | np.uint64(count)
         at(rows, i)[0] = row
     return len(keys), count
+
+
+@kernel
+def _remove(table: Keys, bits: int, stored: Keys, count: int, keys: Keys, rows: NDArray[np.int32]) -> int:
+    entries, mask = at(table, 0), (1 << bits) - 1
+    for i in range(len(keys)):
+        _look_ahead(entries, bits, at(stored, 0), at(keys, i), len(keys) - i)
+        row, hole = _probe(entries, bits, at(stored, 0), keys[i])
+        rows[i] = row
+        if row < 0:
+            continue
+        place = (hole + 1) & mask
+        while entries[place]:  # close the hole with each later entry whose search passes it
+            if (place - _home(entries[place], bits)) & mask >= (place - hole) & mask:
+                entries[hole], hole = entries[place], place
+            place = (place + 1) & mask
+        entries[hole] = 0
+        count -= 1
+        if row < count:
+            place = _probe(entries, bits, at(stored, 0), stored[count])[1]
+            entries[place], stored[row] = (entries[place] & ~_LOW) | np.uint64(row + 1), stored[count]
+    return count
 
 
 @kernel

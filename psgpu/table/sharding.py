@@ -15,6 +15,10 @@ def mix(word: np.uint64) -> np.uint64:
     return word ^ (word >> np.uint64(31))
 
 
+def table_seed(seed: int, table: int) -> int:
+    return (seed + table * 0x9E3779B97F4A7C15) % 2**63
+
+
 def shard_of(keys: Keys, shards: int) -> NDArray[np.int32]:
     owners = np.empty(len(keys), np.int32)
     _shard_of(keys, np.uint64(shards), owners)

@@ -1,25 +1,30 @@
 """A sparse table in host memory."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.config.table import TableConfig
 from psgpu.errors import InputError
-from psgpu.table import packing
+from psgpu.table import lifecycle, packing
 from psgpu.table.index import KeyIndex
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows, settings
 from psgpu.table.lock import SharedLock
+from psgpu.table.packing import Floats, Found
 from psgpu.table.pages import Pages
 from psgpu.table.pushes import merge_pushes
 from psgpu.table.rules import apply_pushes
 
-Floats = NDArray[np.float32]
+Admit = Callable[[StoredRows, int], None]  # sees a write and its number of new keys first, and may raise
 _HISTORY = slice(packing.DELTA_SCORE, packing.UNSEEN_DAYS + 1)
 _NOT_PUSHED = np.empty((0, 3), np.float32)
+_CHUNK = 1 << 14  # rows that a sweep changes while readers wait
 
 
 class Table:
-    """Safe from any thread. A reader sees each call's rows all before or all after any write."""
+    """For any number of readers beside one writer. A reader sees a write's rows all before or all after it."""
 
     def __init__(self, config: TableConfig, seed: int) -> None:
         self.config, self.seed = config, seed
@@ -29,86 +34,141 @@ class Table:
         self._index = KeyIndex()
         self._heads = Pages(np.float32, 1, packing.head_words(self.layout))
         self._tails = Pages(np.float32, 1, packing.tail_words(self.layout))
-        self.keys_with_embedx = 0
+        self._account = np.zeros(3, np.int64)
+        self._pull = [packing.pull((self.layout, counts)) for counts in (False, True)]
 
     def __len__(self) -> int:
         return len(self._index)
 
     @property
-    def nbytes(self) -> int:
-        words = len(self) * packing.head_words(self.layout) + self.keys_with_embedx * packing.tail_words(self.layout)
-        return self._index.nbytes + 4 * words
+    def keys_with_embedx(self) -> int:
+        return int(self._account[packing.TAILS_USED])
+
+    def nbytes(self, more: int = 0) -> int:
+        """Memory in use, or with that many more keys that have no embedx yet."""
+        keys, tail_words = len(self) + more, self.keys_with_embedx * packing.tail_words(self.layout)
+        return self._index.bytes_for(keys) + 4 * (keys * packing.head_words(self.layout) + tail_words)
 
     def read(self, keys: Keys) -> Rows:
         """Whole rows. An absent key gives its initial row and is not stored."""
         with self._lock.shared():
             return self._unpack(keys, self._index.find(keys))
 
-    def pull(self, keys: Keys, counts: bool = False) -> Floats:
-        """Weights [n, width], after show and click if `counts`."""
-        rows = self.read(keys)
-        weights = rows[:, self.layout.weights : self.layout.embed_state]
-        return np.concatenate([self.layout.counts(rows), weights], axis=1, dtype=np.float32) if counts else weights
+    def pull(self, keys: Keys, counts: bool = False) -> tuple[Floats, NDArray[np.bool_]]:
+        """Weights [n, width], after show and click if `counts`; and which keys are stored."""
+        out, spare = np.empty((len(keys), 2 * counts + self.layout.width), "f4"), np.empty(self.layout.words, "f4")
+        with self._lock.shared():
+            found = self._index.find(keys)
+            arrays = self._heads.array, self._tails.array, keys, found, spare, out
+            self._pull[counts](self._settings, np.uint64(self.seed), *arrays)
+            del arrays  # a view that outlived the lock would make the next growth copy the table
+        return out, found >= 0
 
-    def push(self, keys: Keys, counts: Floats, grads: Floats) -> None:
+    def scan(
+        self, start: int, limit: int, selection: lifecycle.Selection = "all", config: TableConfig | None = None
+    ) -> StoredRows:
+        """Copies of the selected ones among `limit` rows in storage order. Only `remove` changes that order."""
+        with self._lock.shared():
+            span = slice(min(start, len(self)), min(start + limit, len(self)))
+            found = np.arange(span.start, span.stop, dtype=np.int32)
+            keys, history = self._index.keys[span].copy(), self._heads.array[span, _HISTORY].copy()
+            if selection != "all":
+                chosen = lifecycle.selected(config or self.config, selection, self._counts(span), history)
+                keys, found, history = keys[chosen], found[chosen], history[chosen]
+            return StoredRows(keys, self._unpack(keys, found), history)
+
+    def push(self, keys: Keys, counts: Floats, grads: Floats, admit: Admit | None = None) -> None:
         """One merged update per key, from counts [n, 3] and gradients [n, width]. All of it or none."""
         keys, counts, grads = merge_pushes(keys, counts, grads)
-        order = np.arange(len(keys), dtype=np.int32)
-        with self._lock.exclusive():
-            rows = self._unpack(keys, self._index.find(keys))
-            apply_pushes(self.layout)(self._settings, np.uint64(self.seed), keys, rows, order, counts, grads, 1.0)
-            if not (packing.finite(grads.reshape(-1)) and packing.all_finite(self.layout, rows)):
-                raise InputError("the push would overflow a row to NaN or Inf; nothing was changed")
-            self._pack(keys, rows, self._settings, counts)
+        order, found = np.arange(len(keys), dtype=np.int32), self._index.find(keys)
+        rows = self._unpack(keys, found)
+        apply_pushes(self.layout)(self._settings, np.uint64(self.seed), keys, rows, order, counts, grads, 1.0)
+        if not (packing.finite(grads.reshape(-1)) and packing.all_finite(self.layout, rows)):
+            raise InputError("the push would overflow a row to NaN or Inf; nothing was changed")
+        self._put(StoredRows(keys, rows, self._next_history(self.config, found, rows, counts)), found, admit)
 
-    def write(self, keys: Keys, rows: Rows, scoring: TableConfig) -> None:
+    def write(self, keys: Keys, rows: Rows, scoring: TableConfig, admit: Admit | None = None) -> None:
         """Replace or create trained rows. `scoring` turns the change in counts into delta_score."""
         self._check(rows)
-        with self._lock.exclusive():
-            self._pack(keys, rows, settings(scoring), _NOT_PUSHED)
+        found = self._index.find(keys)
+        self._put(StoredRows(keys, rows, self._next_history(scoring, found, rows, _NOT_PUSHED)), found, admit)
 
-    def scan(self, start: int, limit: int) -> StoredRows:
-        """Copies of stored rows in storage order."""
-        with self._lock.shared():
-            stop = min(len(self), start + limit)
-            start = min(start, stop)
-            keys = self._index.keys[start:stop].copy()
-            rows = self._unpack(keys, np.arange(start, stop, dtype=np.int32))
-            return StoredRows(keys, rows, self._heads.array[start:stop, _HISTORY].copy())
-
-    def restore(self, stored: StoredRows) -> None:
+    def restore(self, stored: StoredRows, admit: Admit | None = None) -> None:
         """The inverse of `scan`."""
-        keys, rows, history = stored
-        self._check(rows)
-        with self._lock.exclusive():
-            found = self._pack(keys, rows, self._settings, _NOT_PUSHED)
-            self._heads.array[found, _HISTORY] = history
+        self._check(stored.rows)
+        self._put(stored, self._index.find(stored.keys), admit)
 
-    def warm_up(self, pushes: bool) -> None:
+    def remove(self, keys: Keys) -> None:
+        """Later keys take over the memory."""
+        for start in range(0, len(keys), _CHUNK):
+            with self._lock.exclusive():
+                count, removed = len(self), self._index.remove(keys[start : start + _CHUNK])
+                packing.release(self._heads.array, self._tails.array, self._account, count, removed)
+
+    def shrink(self, config: TableConfig, dry_run: bool = False) -> Keys:
+        """Decay show and click, and delete the stale rows. Returns their keys."""
+        stale = [np.empty(0, np.uint64)]
+        for span in self._sweep():
+            counts = lifecycle.decayed(config, self._counts(span))
+            stale.append(self._index.keys[span][lifecycle.stale(config, counts, self._heads.array[span, _HISTORY])])
+            if not dry_run:
+                self._counts(span)[:] = counts
+        keys = np.concatenate(stale)
+        if not dry_run:
+            self.remove(keys)
+        return keys
+
+    def age(self) -> None:
+        for span in self._sweep():
+            self._heads.array[span, packing.UNSEEN_DAYS] += 1
+
+    def mark_published(self, selection: lifecycle.Selection, config: TableConfig) -> None:
+        for span in self._sweep():
+            history = self._heads.array[span, _HISTORY]
+            history[lifecycle.selected(config, selection, self._counts(span), history), 0] = 0
+
+    def warm_up(self, clients: bool) -> None:
         """Compile or load the kernels by using them on this table, so that no first call is slow."""
         keys = np.frombuffer(np.zeros(64, np.uint64).tobytes(), np.uint64)  # read-only, as those of a message are
         rows = np.frombuffer(self.read(keys).tobytes(), np.float32).reshape(len(keys), -1)
         self.write(keys, rows, self.config)
-        if pushes:
+        if clients:
             self.push(keys, np.ones((len(keys), 3), np.float32), rows[:, : self.layout.width].copy())
+            self.pull(keys), self.pull(keys, counts=True)
+            self.restore(self.scan(0, 1))
+            self.remove(keys)
+
+    def _sweep(self) -> Iterator[slice]:
+        for start in range(0, len(self), _CHUNK):
+            with self._lock.exclusive():
+                yield slice(start, min(start + _CHUNK, len(self)))
+
+    def _counts(self, span: slice) -> NDArray[Any]:
+        return self.layout.counts(self._heads.array[span, packing.COUNTS : packing.COUNTS + self.layout.slot])
 
     def _check(self, rows: Rows) -> None:
         if not packing.all_finite(self.layout, rows):
             raise InputError("a row holds NaN or Inf; nothing was changed")
 
-    def _unpack(self, keys: Keys, found: NDArray[np.int32]) -> Rows:
+    def _unpack(self, keys: Keys, found: Found) -> Rows:
         rows = np.empty((len(keys), self.layout.words), np.float32)
         heads, tails = self._heads.array, self._tails.array
         packing.unpack(self.layout)(self._settings, np.uint64(self.seed), heads, tails, keys, found, rows)
         return rows
 
-    def _pack(self, keys: Keys, rows: Rows, scoring: Floats, pushed: Floats) -> NDArray[np.int32]:
-        # All memory is mapped first, so that running out of it changes nothing.
-        self._heads.reserve(len(self) + len(keys))
-        self._tails.reserve(self.keys_with_embedx + len(keys))
-        self._index.reserve(len(self) + len(keys))
-        found = self._index.insert(keys)
-        self.keys_with_embedx = packing.pack(self.layout)(
-            scoring, self._heads.array, self._tails.array, self.keys_with_embedx, found, rows, pushed
-        )
-        return found
+    def _next_history(self, scoring: TableConfig, found: Found, rows: Rows, pushed: Floats) -> Floats:
+        history = np.empty((len(rows), 2), np.float32)
+        packing.next_history(self.layout)(settings(scoring), self._heads.array, found, rows, pushed, history)
+        return history
+
+    def _put(self, stored: StoredRows, found: Found, admit: Admit | None) -> None:
+        new = np.flatnonzero(found < 0)
+        if admit:
+            admit(stored, len(new))
+        with self._lock.exclusive():
+            # All memory is mapped first, so that running out of it changes nothing.
+            self._heads.reserve(len(self) + len(new))
+            self._tails.reserve(self.keys_with_embedx + len(found))
+            self._index.reserve(len(self) + len(new))
+            found[new] = self._index.insert(stored.keys[new])
+            packing.pack(self.layout)(self._heads.array, self._tails.array, self._account, found, *stored[1:])

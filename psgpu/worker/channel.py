@@ -12,12 +12,20 @@ import sys
 import threading
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from psgpu.errors import InputError, JobError
 from psgpu.machine import keep_freed_memory
 
 HEARTBEAT_SECONDS = 0.5
+_COLLECTIVES = (
+    "distributed_c10d.py",
+    "pipelining/schedules.py",
+    "embedding/group.py",
+    "worker/reducer.py",
+    "worker/groups.py",
+)
+LAUNCHERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # they often hit a whole job, and the launcher answers for it
 
 
 class Alive(NamedTuple):
@@ -27,6 +35,17 @@ class Alive(NamedTuple):
 class Failed(NamedTuple):
     error: InputError | JobError
     from_peer: bool  # a collective failed, so the cause is probably in another worker
+
+
+class Line(Protocol):
+    """What a worker needs of its launcher."""
+
+    directory: str
+    doing: str
+
+    def send(self, message: Any) -> None: ...
+
+    def stop_asked(self) -> bool: ...
 
 
 class Channel:
@@ -45,6 +64,10 @@ class Channel:
     def receive(self) -> Any:
         return pickle.loads(self._inbox.get())
 
+    def stop_asked(self) -> bool:
+        """A launcher sends nothing else while its workers run."""
+        return not self._inbox.empty()
+
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
@@ -58,8 +81,9 @@ class Channel:
 
 def run_child() -> None:
     """The entry point: MODULE DESCRIPTOR DIRECTORY. Calls the module's `main(channel)`."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher answers Ctrl-C for the whole job
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    for number in LAUNCHERS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, LAUNCHERS_SIGNALS)
     keep_freed_memory()
     channel = Channel(int(sys.argv[2]), sys.argv[3])
     try:
@@ -82,6 +106,6 @@ def _failure(error: BaseException) -> Failed:
             JobError(f"out of memory: {str(error).split('. ')[0]}. Lower --pass-size or --batch-size."), False
         )
     frames = traceback.extract_tb(error.__traceback__)
-    if frames and frames[-1].filename.endswith(("distributed_c10d.py", "embedding/group.py", "worker/reducer.py")):
+    if frames and frames[-1].filename.endswith(_COLLECTIVES):
         return Failed(JobError(f"lost touch with another worker: {str(error).splitlines()[0]}"), True)
     return Failed(JobError("".join(traceback.format_exception(error)).rstrip()), False)

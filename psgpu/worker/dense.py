@@ -49,6 +49,10 @@ def micro_batches(batch: Batch, count: int) -> Iterator[Batch]:
         yield Batch(tuple(table[rows] for table in batch.embeddings), *(column[rows] for column in batch[1:]))
 
 
+def gradients_of(tables: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
+    return [torch.zeros_like(table) if grad is None else grad for table, grad in zip(tables, grads, strict=True)]
+
+
 def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
@@ -73,7 +77,7 @@ class DenseStep:
             if parameter.dtype != torch.float32:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
         self._model, self._capture, self._loss = model, capture, _loss_of(model)
-        self._parameters, self._count = list(trained.values()), config.accumulate_steps
+        self._parameters, self._count = list(trained.values()), config.accumulate_steps or 1
         self._bf16, self._device = config.precision == "bf16", device.torch
         self.optimizer = Optimizer(
             config.dense_optimizer, config.dense_lr, config.dense_lr_decay, trained, device.torch
@@ -91,7 +95,7 @@ class DenseStep:
 
     def kept(self) -> list[Tensor]:
         """Every tensor that outlives a step."""
-        state = *self.optimizer.state().values(), self.optimizer.rate, self.bad
+        state = *self.optimizer.state().values(), self.optimizer.rate, self.optimizer.step_rate, self.bad
         return [*self._parameters, *self._model.buffers(), *state]
 
     @torch.no_grad()
@@ -114,6 +118,7 @@ class DenseStep:
             self._capture.collect()
         if not self._in_one:
             self._update(self._reducer.finish(self.bad))
+        self.optimizer.decay()
         logits, *grads = (joined(parts) for parts in zip(*results, strict=True))
         return logits, grads
 
@@ -131,10 +136,7 @@ class DenseStep:
             logits = self._forward(batch)
             self._own_loss(logits, batch, share).backward()
             grads = [table.grad for table in batch.embeddings]
-        results = [
-            logits.detach(),
-            *(torch.zeros_like(e) if g is None else g for e, g in zip(batch.embeddings, grads, strict=True)),
-        ]
+        results = [logits.detach(), *gradients_of(batch.embeddings, grads)]
         if self._compiled and self._count > 1:  # a CUDA graph's outputs do not survive its next run
             for parameter in self._parameters:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()

@@ -1,33 +1,51 @@
 """Turning the tensors of finished steps into a dump."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from psgpu.data.samples import Samples
 from psgpu.data.schema import LABEL
-from psgpu.dump import lines
-from psgpu.dump.files import DumpFiles
+from psgpu.dump import files, lines
+from psgpu.storage import Local
 from psgpu.worker.capture import Capture
-from psgpu.worker.task import Task
+from psgpu.worker.task import Place, Seat, Task
 
 
 class Dump:
     """One worker's part of the dump of one phase and epoch. Used off the step's path."""
 
-    def __init__(self, task: Task, capture: Capture, phase: str, epoch: int, rank: int) -> None:
-        config = task.config
-        directory = Path(config.output, "dump", phase, f"epoch-{epoch}" if config.epochs > 1 else "")
-        self._files = DumpFiles(directory, config.dump_name or "000", config.dump_file_num, rank, task.workers)
-        self._task, self._capture, self._names = task, capture, lines.file_names(task.files[phase])
-        self._batches = 0
+    def __init__(self, task: Task, seat: Seat, capture: Capture, place: Place, finished: Mapping[str, int]) -> None:
+        config, self._folder = task.config, place.phase + (f"/epoch-{place.epoch}" if task.config.epochs > 1 else "")
+        directory, machine = task.output / "dump" / self._folder, f"{seat.machine[0]:03d}"
+        name = "-".join(
+            filter(None, [config.dump_name, machine if seat.machine[1] > 1 or not config.dump_name else ""])
+        )
+        share = name, files.file_count(config.dump_file_num, *seat.machine), *seat.on_machine
+        self._files: files.AppendedFiles | files.WholeFiles
+        if config.dump_format == "parquet":
+            self._files = files.WholeFiles(directory, *share, files.parquet_sink, ".parquet")
+        elif isinstance(directory, Local) and not config.dump_converter:
+            self._files = files.AppendedFiles(directory, *share)
+        else:
+            self._files = files.WholeFiles(directory, *share, partial(files.text_sink, config.dump_converter), "")
+        self.go_on(finished)
+        self._task, self._capture, self._names = task, capture, lines.file_names(task.files[place.phase])
+        self._batches = place.number * (task.pass_size // task.batch_size)
+
+    def finish(self) -> dict[str, int]:
+        """The sizes of this worker's files, by their path under dump/."""
+        return {f"{self._folder}/{name}": size for name, size in self._files.finish().items()}
+
+    def go_on(self, finished: Mapping[str, int]) -> None:
+        self._files.go_on({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
 
     def write(self, samples: Samples, order: np.ndarray, predictions: Tensor, captured: Sequence[Tensor]) -> None:
         """`order` is [batches, local size]; each captured tensor has a leading dimension of batches too."""
         outputs, parameters = captured[: len(self._capture.modules)], captured[len(self._capture.modules) :]
-        if self._task.config.dump_fields:
+        if self._capture.fields:
             computed = dict(zip(["prediction", *self._capture.modules], [predictions, *outputs], strict=True))
             self._write_fields(samples, order.reshape(-1), computed)
         if parameters:
@@ -62,4 +80,12 @@ class Dump:
             place = range(LABEL, LABEL + 1) if name == "label" else columns.values[name]
             return samples.values[:, place.start : place.stop]
 
-        self._files.write(lines.field_lines(ids, samples.content, {name: field(name) for name in config.dump_fields}))
+        fields = {name: field(name) for name in self._capture.fields}
+        if config.dump_format == "values":
+            self._files.write(lines.value_lines(len(ids), fields, config.dump_decimals))
+        else:
+            self._files.write(
+                (lines.field_table if config.dump_format == "parquet" else lines.field_lines)(
+                    ids, samples.content, fields
+                )
+            )

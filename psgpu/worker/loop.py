@@ -1,133 +1,188 @@
 """One worker's training loop."""
 
+import contextlib
+import copy
 import time
 
-import torch
+import numpy as np
+import safetensors.torch
 from torch import Tensor
 
 from psgpu import metrics
-from psgpu.embedding.group import Group
+from psgpu.checkpoint.manifest import STATISTICS
+from psgpu.data.schema import listing
 from psgpu.embedding.kernels import Cache, Kernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numba_kernels import NumbaKernels
+from psgpu.errors import warn
 from psgpu.models import Batch
-from psgpu.models.loading import build_model
 from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
+from psgpu.service.tables import HeldTables
 from psgpu.stages import Stages
-from psgpu.worker.capture import Capture
-from psgpu.worker.channel import Channel
-from psgpu.worker.compiling import warm_up
+from psgpu.worker.channel import Line
 from psgpu.worker.dealing import Step
-from psgpu.worker.dense import DenseStep, try_model
+from psgpu.worker.dense import DenseStep
 from psgpu.worker.device import Device
-from psgpu.worker.passes import Pass, Passes, Place
+from psgpu.worker.groups import Groups
+from psgpu.worker.normalising import DataNorm
+from psgpu.worker.passes import Pass, Passes
 from psgpu.worker.recording import Recorder, not_finite
-from psgpu.worker.saving import save_checkpoint
-from psgpu.worker.scope import RootScope
-from psgpu.worker.task import PhaseEnd, Task
+from psgpu.worker.saving import Saver
+from psgpu.worker.task import Note, PhaseEnd, Seat, Start, Task, best_epoch
+from psgpu.worker.tower import Tensors, Tower
 
 
 class Worker:
-    def __init__(self, task: Task, device: Device, group: Group, channel: Channel, stages: Stages) -> None:
-        """Builds the model and refuses what is wrong with it. Touches neither servers nor output."""
-        self._task, self._device, self._group, self._channel, self._stages = (
+    def __init__(
+        self, task: Task, seat: Seat, tower: Tower, device: Device, groups: Groups, line: Line, stages: Stages
+    ) -> None:
+        self._task, self._seat, self._tower, self._device = task, seat, tower, device
+        self._group, self._background, self._line, self._stages = groups.steps, groups.background, line, stages
+        self.state = copy.deepcopy(task.state)
+        self._keys = np.zeros(2, np.int64)  # those found on the servers, and those asked for
+
+    def run(self, shards: Shards, start: Start) -> Tensors:
+        """Returns the root scope. If the state still has a place afterwards, the job was asked to stop."""
+        task, device, lease = self._task, self._device, Lease(job=start.job, generation=start.generation)
+        self.state.job, self._line.doing = start.job, "loading the tables"
+        saver = Saver(
             task,
-            device,
-            group,
-            channel,
-            stages,
+            self.state,
+            HeldTables(shards, lease, task.descriptor, self._group),
+            self._tower,
+            self._group,
+            self._line.send,
         )
-        torch.manual_seed(task.config.seed)
-        self._model = build_model(str(task.config.model), task.schema, task.model_arguments).to(device.torch)
-        self._capture = Capture(self._model, task.config, task.format.slots, group.rank)
-        self._try_model()
-        trained: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
-        self._dense = DenseStep(self._model, trained, task.config, self._capture, group, device)
-        if task.config.compile != "off" or device.torch.type == "cuda":
-            channel.doing = "compiling the model"
-            padding = self._padding(task.local_size)
-            self._model.train()
-            warm_up(self._dense, lambda: self._dense.train(padding, padding.weight.clone()), task.config)
-            self._capture.take()
-        device.measure_room(min(1, task.config.gpus_per_worker or 1))
-        self.root_scope = RootScope(self._model, task.config.stat_vars, group)
-        torch.manual_seed((task.config.seed + 1_000_003 * (group.rank + 1)) % 2**63)  # dropout differs by worker
-
-    def _padding(self, size: int) -> Batch:
-        schema = self._task.schema
-        with self._device.torch:
-            embeddings = tuple(torch.zeros(size, len(table.slots), table.width) for table in schema.tables)
-            return Batch(embeddings, torch.zeros(size, schema.dense_dim), torch.zeros(size), torch.zeros(size))
-
-    def _try_model(self) -> None:
-        size = self._task.local_size // self._task.config.accumulate_steps
-        try_model(self._model, self._padding(size))
-        self._capture.check(size)
-
-    def run(self, shards: Shards, lease: Lease, background: Group) -> None:
-        task, device, kind = self._task, self._device, kernels_class(self._task.config.kernels)
-        kernels = [
-            kind(table, shards.table(table.id).seed, device.torch, torch.get_num_threads())
-            for table in task.descriptor.tables
-        ]
+        saver.start(start)
+        kind, cvm = kernels_class(task.config.kernels), bool(task.config.use_cvm)
+        kernels = [kind(table, shards.table(table.id).seed, device.torch) for table in task.descriptor.tables]
         lookups = [
-            Lookup(own, len(table.slots), self._group) for own, table in zip(kernels, task.schema.tables, strict=True)
+            Lookup(own, len(table.slots), self._group, cvm)
+            for own, table in zip(kernels, task.schema.tables, strict=True)
         ]
-        passes = Passes(task, kernels, shards, lease, background, device, self._stages)
         caches: list[Cache] = []
-        started = time.perf_counter()
+        recorder = None
 
-        for current in passes:
-            place, training = current.place, current.place.phase == "train"
-            if place.number == 0:
-                recorder = Recorder(
-                    task, place, self._group.rank, self._capture, device, self._stages, self._channel.send
-                )
-                self._model.train(training)
-            caches = [
-                rows.to_cache(caches[i] if caches else None) for i, rows in enumerate(device.upload(current.rows))
-            ]
-            self._steps(current, lookups, caches, recorder)
-            if training:
-                self._check_finite(place)
-                passes.write_back(current.keys, device.fetch([cache.rows for cache in caches]))
-                self.root_scope.merge()
-            else:
-                self.root_scope.discard()
-            if current.last:
-                passes.flush()
-                self._end_phase(place, recorder, started)
-                if training and place.epoch == task.config.epochs:
-                    self._channel.doing = "saving the checkpoint"
-                    save_checkpoint(task, shards, lease, self._group, self.root_scope.variables())
-                started = time.perf_counter()
-            self._channel.doing = "waiting for the next pass"
-            current.release()
+        with contextlib.closing(Passes(task, kernels, shards, lease, self._background, device, self._stages)) as passes:
+            self._began = time.perf_counter() - self.state.seconds
+            for current in passes:
+                recorder = recorder or self._recorder()
+                caches = [
+                    rows.to_cache(caches[i] if caches else None) for i, rows in enumerate(device.upload(current.rows))
+                ]
+                self._steps(current, lookups, caches, recorder)
+                if current.place.phase == "train":
+                    passes.write_back(current.keys, device.fetch([cache.rows for cache in caches]))
+                self._advance(current, passes, recorder)
+                recorder = None if current.last else recorder
+                if not self._between(current, passes, recorder, saver):
+                    break
+                self._line.doing = "waiting for the next pass"
+                current.release()
+        return saver.return_to_best() if task.config.early_stop and not self.state.place else self._tower.variables()
+
+    def _recorder(self) -> Recorder:
+        task, place = self._task, self.state.place
+        recorder = Recorder(
+            task, self._seat, self.state, self._tower.capture, self._device, self._stages, self._line.send
+        )
+        if place and place.number and task.checkpoint:
+            recorder.statistics.restore(safetensors.torch.load(task.checkpoint.read(STATISTICS)), self._group)
+        return recorder
 
     def _steps(self, current: Pass, lookups: list[Lookup], caches: list[Cache], recorder: Recorder) -> None:
-        phase, epoch, number = current.place
+        (phase, epoch, number), tower = current.place, self._tower
+        tower.begin_pass(current.place, len(current.steps))
         for index, step in enumerate(self._device.upload(current.steps)):
-            self._channel.doing = f"in {phase} epoch {epoch}, pass {number + 1}, step {index + 1}"
-            logits = run_step(step, phase == "train", lookups, caches, self._dense, self._stages)
-            recorder.add(current, index, step, logits, self._dense.bad)
+            self._line.doing = f"in {phase} epoch {epoch}, pass {number + 1}, step {index + 1}"
+            logits = run_step(step, phase == "train", lookups, caches, tower.dense, self._stages, tower.norm)
+            recorder.add(current, index, step, logits, tower.dense.bad)
+        if not tower.end_pass(phase == "train"):
+            raise not_finite(current.place)
 
-    def _check_finite(self, place: Place) -> None:
-        bad = self._dense.bad.clone()
-        for parameter in self._model.parameters():
-            bad += (parameter.detach() - parameter.detach()).sum()
-        if self._group.sum(bad).isnan():
-            raise not_finite(place)
-
-    def _end_phase(self, place: Place, recorder: Recorder, started: float) -> None:
+    def _advance(self, current: Pass, passes: Passes, recorder: Recorder) -> None:
+        task, state, training = self._task, self.state, current.place.phase == "train"
+        if task.predicting or (task.parts and training and not state.passes):
+            self._keys += np.sum(
+                self._group.gather_integers([current.stored_keys, sum(map(len, current.keys))]), axis=0
+            )
+            state.keys_found = float(self._keys[0] / max(1, self._keys[1]))
+            if training and self._group.rank == 0:
+                self._line.send(Note(f"{state.keys_found:.1%} of the first pass's keys were found in the tables"))
+        state.place, state.position, state.passes = current.following, current.position, state.passes + training
+        if not current.last:
+            state.seconds = time.perf_counter() - self._began
+            return
+        passes.flush()
         recorder.close()
         summed = recorder.statistics.summed(self._group)
-        seconds = time.perf_counter() - started
-        if place.phase == "train":
-            self.root_scope.metrics = summed
+        result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
+        result = result if task.columns.labelled else {name: result[name] for name in ("samples", "predicted_ctr")}
+        result |= {"bad_lines": current.bad_lines, "seconds": time.perf_counter() - self._began}
+        state.ended.append(PhaseEnd(*current.place[:2], result))
+        state.seconds, self._tower.metrics = 0, summed if training else self._tower.metrics
+        self._list_dumps(recorder)
         if self._group.rank == 0:
-            result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
-            self._channel.send(PhaseEnd(place.phase, place.epoch, result | {"seconds": seconds}))
+            self._line.send(state.ended[-1])
+        if len(state.ended) == 1 and "progress" not in task.parts:
+            self._report_slots(passes)
+
+    def _between(self, current: Pass, passes: Passes, recorder: Recorder | None, saver: Saver) -> bool:
+        """What is due between two passes. Returns whether the job goes on."""
+        config, state, training = self._task.config, self.state, current.place.phase == "train"
+        final = training and current.last and current.place.epoch == config.epochs
+        asked = self._group.gather_integers([self._line.stop_asked(), training and saver.overdue])
+        stop, overdue = np.any(asked, axis=0)
+
+        def every(passes: int | None) -> bool:
+            return bool(training and passes and state.passes % passes == 0)
+
+        best = False
+        if config.early_stop and current.last and not training:
+            idle = current.place.epoch - best_epoch(state.ended)
+            best, state.place = not idle, state.place if idle < config.early_stop else None
+        ends_day, publishes = (
+            final and config.end_of_day,
+            every(config.publish_every) or (final and config.publish_every),
+        )
+        saves = (
+            best
+            or (final and not config.early_stop)
+            or overdue
+            or every(config.checkpoint_every)
+            or (stop and state.place)
+        )
+        if ends_day or publishes or saves:
+            self._line.doing = "saving or publishing"
+            passes.flush()
+        if ends_day:
+            saver.end_day()
+        elif publishes:
+            saver.publish("delta")
+        if saves:
+            if recorder:
+                recorder.wait()
+                self._list_dumps(recorder)
+            saver.save(recorder.statistics.saved(self._group) if recorder else {}, best)
+        if current.last:
+            self._began = time.perf_counter()
+        return bool(state.place and not stop)
+
+    def _list_dumps(self, recorder: Recorder) -> None:
+        if recorder.dump:
+            for sizes in self._group.gather_objects(recorder.dump.finish()):  # workers may share a file
+                self.state.dumps |= {name: max(size, self.state.dumps.get(name, 0)) for name, size in sizes.items()}
+            recorder.dump.go_on(self.state.dumps)
+
+    def _report_slots(self, passes: Passes) -> None:
+        unknowns, empties = zip(
+            *self._group.gather_objects((passes.parser.unknown.copy(), passes.parser.always_empty)), strict=True
+        )
+        groups = {"in the data and not read": set.union(*unknowns), "always empty": set.intersection(*empties)}
+        notes = [f"{len(names):,} {kind} ({listing(sorted(names), 12)})" for kind, names in groups.items() if names]
+        if notes and self._group.rank == 0:
+            warn(f"slots: {'; '.join(notes)}")
 
 
 def kernels_class(name: str | None) -> type[Kernels]:
@@ -139,7 +194,13 @@ def kernels_class(name: str | None) -> type[Kernels]:
 
 
 def run_step(
-    step: Step, training: bool, lookups: list[Lookup], caches: list[Cache], dense: DenseStep, stages: Stages
+    step: Step,
+    training: bool,
+    lookups: list[Lookup],
+    caches: list[Cache],
+    dense: DenseStep,
+    stages: Stages,
+    norm: DataNorm | None = None,
 ) -> Tensor:
     """Returns the logits."""
     tables = list(zip(lookups, caches, step.plans, strict=True))
@@ -147,11 +208,13 @@ def run_step(
         embeddings = tuple(lookup.forward(cache, plan, len(step.label)) for lookup, cache, plan in tables)
     batch = Batch(embeddings, step.dense, step.label, step.weight)
     with stages.time("dense"):
+        if norm:
+            batch = norm.forward(batch, step.real if training else None, step.samples)
         if not training:
             return dense.predict(batch).clone()
         logits, grads = dense.train(batch, step.share)
         logits = logits.clone()  # a model may return a view of the embeddings, whose buffer is reused
     with stages.time("update"):
-        for (lookup, cache, plan), grad in zip(tables, grads, strict=True):
+        for (lookup, cache, plan), grad in zip(tables, norm.backward(grads) if norm else grads, strict=True):
             lookup.backward(cache, plan, grad, step.samples, dense.bad)
     return logits

@@ -1,69 +1,82 @@
 """A worker process, from its start to its report."""
 
 import contextlib
-import datetime
-import os
 import resource
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
-from psgpu.checkpoint.files import writing
-from psgpu.embedding.group import Group
-from psgpu.protos.service_pb2 import Lease
+from psgpu.errors import warn
 from psgpu.service.connection import Shards
 from psgpu.stages import Stages
-from psgpu.worker.channel import Channel
+from psgpu.storage import writing
+from psgpu.worker.channel import Channel, Line
 from psgpu.worker.device import CopyingDevice, Device
+from psgpu.worker.groups import Meeting, join
 from psgpu.worker.loop import Worker
-from psgpu.worker.task import Done, Ready, Start, Task
+from psgpu.worker.task import Done, Gather, Ready, Seat, Start, Task
+from psgpu.worker.tower import Tower
+
+
+class Process:
+    def __init__(self, task: Task, seat: Seat, line: Line) -> None:
+        """Builds the model and refuses what is wrong with it. Touches neither servers nor output."""
+        self._task, self._seat, self._line = task, seat, line
+        torch.set_num_threads(task.config.threads_per_worker or 1)
+        kind = CopyingDevice if task.config.kernels == "triton" else Device
+        self._device = kind(torch.device("cpu" if seat.gpu is None else f"cuda:{seat.gpu}"))
+        line.doing = "looking for the other workers"
+        self._groups = join(task, seat, line.directory)
+        line.doing = "building the model"
+        self._tower = Tower(task, self._device, self._groups)
+        if seat.process == 0 and self._tower.capture.skipped:
+            warn(
+                f"{task.config.trainer_desc}: not dumped, as the model and the data lack them: "
+                f"{', '.join(self._tower.capture.skipped)}"
+            )
+
+    def run(self, start: Start) -> Done:
+        task, stages, state, scope = self._task, Stages(), None, None
+        with _profiler(task, self._seat.process, stages):
+            cpu_seconds, step_seconds = time.process_time(), time.thread_time()
+            if self._groups.pipe.rank:
+                self._line.doing = "following its first stage"
+                self._tower.follow()
+            else:
+                worker = Worker(task, self._seat, self._tower, self._device, self._groups, self._line, stages)
+                with Shards(start.servers, task.config.timeout, start.credentials) as shards:
+                    variables = worker.run(shards, start)
+                self._tower.dismiss()
+                state = worker.state
+                if self._seat.process == 0:
+                    scope = {
+                        name: (v.float() if v.dtype == torch.bfloat16 else v).numpy() for name, v in variables.items()
+                    }
+            spent = {
+                "cpu_seconds": time.process_time() - cpu_seconds,
+                "step_cpu_seconds": time.thread_time() - step_seconds,
+            }
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Done({"seconds": stages.seconds, **spent, "peak_bytes": peak, **stages.counts}, state, scope)
 
 
 def main(channel: Channel) -> None:
-    rank, gpu = channel.receive()
-    task: Task = channel.receive()
-    torch.set_num_threads(task.config.threads_per_worker or 1)
-    kind = CopyingDevice if task.config.kernels == "triton" else Device
-    device, stages = kind(torch.device("cpu" if gpu is None else f"cuda:{gpu}")), Stages()
-    steps, background = _join(task, rank, channel.directory)
-    worker = Worker(task, device, steps, channel, stages)
-    channel.send(Ready())
-
-    start: Start = channel.receive()
-    with Shards(start.servers, task.config.timeout) as shards, _profiler(task, rank, stages):
-        cpu_seconds = time.process_time()
-        worker.run(shards, Lease(job=start.job, generation=start.generation), background)
-        cpu_seconds = time.process_time() - cpu_seconds
-    variables = worker.root_scope.variables() if rank == 0 else {}
-    arrays = {
-        name: (value.float() if value.dtype == torch.bfloat16 else value).numpy() for name, value in variables.items()
-    }
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    channel.send(
-        Done(
-            arrays,
-            {"seconds": stages.seconds, "cpu_seconds": cpu_seconds, "peak_bytes": peak, **stages.counts},
-        )
-    )
-
-
-def _join(task: Task, rank: int, directory: str) -> tuple[Group, Group]:
-    """One group for the steps, and one for the thread that prepares passes.
-
-    The second is always gloo: two NCCL groups in flight at once can deadlock.
-    """
-    if task.workers == 1:
-        return Group(), Group()
-    timeout = datetime.timedelta(seconds=task.config.timeout)
-    store = dist.FileStore(os.path.join(directory, "workers"), task.workers)
-    own_gpu = task.config.device == "cuda" and (task.config.gpus_per_worker or 1) > 0.5  # as NCCL demands
-    backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=task.workers, timeout=timeout)
-    return Group(dist.group.WORLD), Group(dist.new_group(backend="gloo", timeout=timeout))
+    timeout, meeting = channel.receive(), None
+    while True:
+        message = channel.receive()
+        if isinstance(message, Gather):
+            channel.doing = "waiting for the other machines"
+            meeting = meeting or Meeting(timeout)
+            channel.send(Gather((meeting.prefix, meeting.gather(message.value))))
+        elif isinstance(message, Task):
+            process = Process(message, channel.receive(), channel)
+            channel.send(Ready())
+        elif isinstance(message, Start):
+            channel.send(process.run(message))
 
 
 @contextlib.contextmanager
@@ -75,7 +88,9 @@ def _profiler(task: Task, rank: int, stages: Stages) -> Iterator[None]:
     with torch.profiler.profile(experimental_config=every_thread) as profile:
         stages.label = torch.profiler.record_function
         yield
-    path = Path(task.config.output, "profile", f"worker-{rank}.json")
-    with writing(path):
-        path.parent.mkdir(exist_ok=True)
-        profile.export_chrome_trace(str(path))
+    path = task.output / "profile" / f"worker-{rank}.json"
+    with writing(path), tempfile.TemporaryDirectory() as directory:
+        profile.export_chrome_trace(f"{directory}/trace.json")
+        path.parent.make_directory()
+        with open(f"{directory}/trace.json", "rb") as trace, path.create() as file:
+            shutil.copyfileobj(trace, file)

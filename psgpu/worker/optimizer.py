@@ -1,9 +1,11 @@
 """The dense optimizers, on torch's fused functions. Its optimizer classes take a second to import."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+
+from psgpu.errors import InputError
 
 _STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq", "step")}
 
@@ -11,7 +13,8 @@ _STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq", "ste
 class Optimizer:
     """With torch's default settings, and its names for the state.
 
-    The rate is a tensor on the device, so that a compiled step follows its decay.
+    The rate is a tensor on the device, so that a compiled step follows its decay. The decay itself stays
+    outside `step`: the compiler takes a float64 scalar for a Python float, and drops a change to it.
     """
 
     def __init__(
@@ -19,6 +22,7 @@ class Optimizer:
     ) -> None:
         self._name, self._names, self._parameters = name, list(parameters), list(parameters.values())
         self._decay, self.rate = decay, torch.tensor(rate, dtype=torch.float64, device=device)
+        self.step_rate = self.rate.float()
         self._state = {
             kind: [p.new_zeros(()) if kind == "step" else torch.zeros_like(p) for p in self._parameters]
             for kind in _STATE[name]
@@ -39,9 +43,23 @@ class Optimizer:
         if used:
             state = {kind: [tensors[i] for i in used] for kind, tensors in self._state.items()}
             grads = [grad for grad in gradients if grad is not None]
-            self._apply([self._parameters[i] for i in used], grads, state, self.rate.float())
+            self._apply([self._parameters[i] for i in used], grads, state, self.step_rate)
+
+    def decay(self) -> None:
         if self._decay != 1:
-            self.rate.mul_(self._decay)
+            self.step_rate.copy_(self.rate.mul_(self._decay))
+
+    @torch.no_grad()
+    def load(self, stored: Mapping[str, Tensor], source: object, with_rate: bool) -> None:
+        for name, tensor in self.state().items():
+            if name not in stored:
+                raise InputError(
+                    f'{source} has no "{name}", which --dense-optimizer {self._name} needs. '
+                    "--init-parts tables,dense starts the optimizer afresh."
+                )
+            tensor.copy_(stored[name])
+        if with_rate:
+            self.step_rate.copy_(self.rate.copy_(stored["rate"]))
 
     def _apply(
         self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]], rate: Tensor

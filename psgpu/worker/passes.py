@@ -9,12 +9,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from psgpu.data.parser import Parser
 from psgpu.data.samples import Samples
 from psgpu.embedding.cache import PulledRows
 from psgpu.embedding.group import Group
@@ -31,25 +30,27 @@ from psgpu.table.packing import all_finite
 from psgpu.worker import dealing
 from psgpu.worker.cutting import Cutter
 from psgpu.worker.device import Device, check_room
-from psgpu.worker.task import Task
-
-
-class Place(NamedTuple):
-    phase: str
-    epoch: int  # counted from 1
-    number: int  # within the phase and epoch, from 0
+from psgpu.worker.task import Place, Position, Task
 
 
 @dataclass
 class Pass:
     place: Place
-    last: bool
+    following: Place | None
+    position: Position  # where that one begins
+    bad_lines: int  # in the phase so far
+    stored_keys: int  # of its keys, those that the servers had; counted where that is reported
     fraction: float  # of the phase's bytes, at its end
     steps: list[Any]  # each Step, staged for the device
     rows: list[Any]  # each table's PulledRows, likewise
     keys: list[Keys]
     samples: Samples  # with only the keys that are dumped
     order: dealing.Positions  # [steps, local size] into `samples`
+
+    @property
+    def last(self) -> bool:
+        """Of its phase and epoch."""
+        return not (self.following and self.following.number)
 
     def release(self) -> None:
         """Free the plans now: the loop still refers to this pass while it waits for the next."""
@@ -71,25 +72,33 @@ class Passes:
         """`group` is for this object's thread alone."""
         self._task, self._kernels, self._shards, self._lease = task, kernels, shards, lease
         self._group, self._device, self._stages = group, device, stages
-        self._parser = Parser(task.format, task.columns)
+        self.parser = task.format.parser(task.columns, task.config.max_bad_lines)
         self._preparer, self._writer = ThreadPoolExecutor(1, "prepare"), ThreadPoolExecutor(1, "write-back")
         self._written = self._writer.submit(lambda: None)
         self._previous = [KeyIndex() for _ in kernels]
         self._cutter: Cutter | None = None
         self._planners = [self._planner(number) for number in range(len(kernels))]
-        self._no_samples = self._parser.empty()
+        self._no_samples = self.parser.empty()
 
     def __iter__(self) -> Iterator[Pass]:
         """A training pass must be given to `write_back` before the next pass is asked for."""
-        place: Place | None = Place("train", 1, 0)
-        coming = None
+        place, coming, config = self._task.state.place, None, self._task.config
         while place:
             with self._stages.time("wait"):
                 current = (coming or self._preparer.submit(self._prepare, place, self._written)).result()
-            place = self._after(current)
-            if place and self._task.config.prefetch:
+            place, coming = current.following, None
+            shrinks = config.end_of_day and current.last and current.place[:2] == ("train", config.epochs)
+            if shrinks:  # its rows are about to change on the servers
+                self._previous = [KeyIndex() for _ in self._kernels]
+            elif place and config.prefetch:
                 coming = self._preparer.submit(self._prepare, place, self._written)
             yield current
+
+    def close(self) -> None:
+        if self._cutter:
+            self._cutter.close()
+        for pool in (self._preparer, self._writer):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def write_back(self, keys: Sequence[Keys], fetch: Callable[[], Sequence[Tensor]]) -> None:
         """Send each table's rows, which `fetch` gives on the host, to the servers in the background."""
@@ -120,9 +129,9 @@ class Passes:
             for table, _, own_keys, rows in tables:
                 write_rows(self._shards, self._lease, table.id, own_keys, rows)
 
-    def _after(self, current: Pass) -> Place | None:
-        phase, epoch, number = current.place
-        if not current.last:
+    def _after(self, place: Place, last: bool) -> Place | None:
+        phase, epoch, number = place
+        if not last:
             return Place(phase, epoch, number + 1)
         if phase == "train" and "eval" in self._task.files:
             return Place("eval", epoch, 0)
@@ -130,8 +139,10 @@ class Passes:
 
     def _prepare(self, place: Place, written: Future[None]) -> Pass:
         task = self._task
+        first = self._cutter is None
         if place.number == 0 or self._cutter is None:
-            self._cutter = Cutter(task, place.phase, self._parser, self._group, self._stages)
+            start = task.state.position if first else Position()
+            self._cutter = Cutter(task, place, start, self.parser, self._group, self._stages)
         planners = self._planners
         for planner in planners:
             planner.start()
@@ -147,14 +158,20 @@ class Passes:
         check_room(self._device.room, cache_bytes, self._cutter.size, task.batch_size)
         written.result()
         with self._stages.time("build"):
-            rows = [
-                self._device.stage(PulledRows.pull(self._shards, table.id, index.keys, previous))
+            pulled = [
+                PulledRows.pull(self._shards, table.id, index.keys, previous)
                 for table, index, previous in zip(task.schema.tables, indexes, self._previous, strict=True)
             ]
-        self._previous = list(indexes)
+            counted = zip(pulled, self._kernels, strict=True) if task.predicting or (first and task.parts) else ()
+            stored = sum(rows.stored(kernels.layout) for rows, kernels in counted)
+            rows = list(map(self._device.stage, pulled))
+        if not task.predicting:
+            self._previous = list(indexes)
         self._stages.count("rows", sum(map(len, indexes)))
-        keys = [index.keys for index in indexes]
-        return Pass(place, self._cutter.finished(), self._cutter.fraction, steps, rows, keys, samples, order)
+        cutter, keys = self._cutter, [index.keys for index in indexes]
+        last = cutter.finished()
+        ahead = self._after(place, last), Position() if last else cutter.position
+        return Pass(place, *ahead, cutter.bad_lines, stored, cutter.fraction, steps, rows, keys, samples, order)
 
     def _planner(self, number: int) -> Planner:
         task, names = self._task, self._task.schema.tables[number].slots
@@ -162,7 +179,7 @@ class Passes:
             [task.columns.keys.index(name) for name in names],
             [task.schema.slot_number(name) for name in names],
         )
-        return Planner(self._kernels[number], slots, numbers, task.readers, self._stages)
+        return Planner(self._kernels[number], slots, numbers, task.config.readers or 1, self._stages)
 
     def _deal(self, cutter: Cutter, place: Place, planners: list[Planner]) -> tuple[Samples, dealing.Positions]:
         task, group = self._task, self._group
@@ -179,7 +196,7 @@ class Passes:
             (start, piece if group.size > 1 else keep(piece)) for start, piece in itertools.chain(pieces, cutter.cut())
         ]
         if not cutter.size:
-            raise InputError(f"no samples in the --{place.phase} files")
+            raise InputError(f"no samples in the --{'data' if task.predicting else place.phase} files")
         with self._stages.time("deal"):
             shuffle = task.config.shuffle and place.phase == "train"
             everyone = dealing.shuffled(cutter.size, (task.config.seed, place.epoch, place.number) if shuffle else None)

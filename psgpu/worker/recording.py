@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from psgpu import metrics
+from psgpu.data.samples import Samples
+from psgpu.dump import lines
 from psgpu.errors import JobError
 from psgpu.stages import Stages
 from psgpu.worker.capture import Capture
-from psgpu.worker.dealing import Step
+from psgpu.worker.dealing import Positions, Step
 from psgpu.worker.device import Device
 from psgpu.worker.dumping import Dump
-from psgpu.worker.passes import Pass, Place
+from psgpu.worker.passes import Pass
 from psgpu.worker.statistics import Statistics
-from psgpu.worker.task import Progress, Task
+from psgpu.worker.task import JobState, Place, Progress, Seat, Task
 
 _CHUNK_SAMPLES, _CHUNK_STEPS, _CHUNK_VALUES = 1 << 15, 64, 1 << 24
 _PROGRESS_SECONDS = 0.5
@@ -41,23 +43,32 @@ class Recorder:
     def __init__(
         self,
         task: Task,
-        place: Place,
-        rank: int,
+        seat: Seat,
+        state: JobState,
         capture: Capture,
         device: Device,
         stages: Stages,
         report: Callable[[Progress], None],
     ) -> None:
-        self.statistics = Statistics(device.torch)
-        self.started = time.perf_counter()
+        """It begins at the state's place."""
+        assert state.place
+        self.statistics, self._labelled = Statistics(device.torch), task.columns.labelled
+        self._reported = time.perf_counter()
+        self._started = self._reported - state.seconds
         dumps = task.config.dump_fields or task.config.dump_param
-        self._dump = Dump(task, capture, place.phase, place.epoch, rank) if dumps else None
+        self.dump = Dump(task, seat, capture, state.place, state.dumps) if dumps else None
+        self._part = None
+        if task.predicting:
+            from psgpu.dump.predictions import PredictionPart  # pyarrow is slow to import
+
+            self._part = PredictionPart(task.output, seat.process // (task.config.pipeline_stages or 1))
+            self._names = lines.file_names(task.files["eval"])
         self._capture, self._device, self._stages = capture, device, stages
-        self._report = report if rank == 0 else None
+        self._report = report if seat.process == 0 else None
         self._thread = ThreadPoolExecutor(1, "dump")
         self._pending = self._thread.submit(lambda: None)
         self._held: list[list[Tensor]] = []
-        self._samples, self._reported, self._fraction = 0, self.started, 0.0
+        self._samples, self._fraction = state.place.number * task.pass_size, 0.0
 
     def add(self, current: Pass, number: int, step: Step, logits: Tensor, bad: Tensor) -> None:
         """After step `number` of a pass."""
@@ -77,6 +88,8 @@ class Recorder:
     def close(self) -> None:
         self.wait()
         self._thread.shutdown()
+        if self._part:
+            self._part.close()
 
     def _flush(self, current: Pass, stop: int, bad: Tensor) -> None:
         order = current.order[stop - len(self._held) : stop]
@@ -87,21 +100,27 @@ class Recorder:
         self.statistics.add(logits, predictions, labels.view(-1), real.view(-1))
 
         state = self._device.fetch([bad.clone(), self.statistics.sums.clone()])
-        dumped = self._device.fetch([predictions, *captured]) if self._dump else None
+        dumped = self._device.fetch([predictions, *captured]) if self.dump or self._part else None
         progress = self._progress(current, stop)
 
         def finish() -> None:
             if any(tensor.isnan().any() for tensor in state()):
                 raise not_finite(current.place)
-            if self._dump and dumped:
+            if dumped:
                 with self._stages.time("dump"):
-                    on_host = dumped()
-                    self._dump.write(current.samples, order, on_host[0], on_host[1:])
+                    self._write(current.samples, order, *dumped())
             if progress:
                 progress(state())
 
         self.wait()
         self._pending = self._thread.submit(finish)
+
+    def _write(self, samples: Samples, order: Positions, predictions: Tensor, *captured: Tensor) -> None:
+        if self.dump:
+            self.dump.write(samples, order, predictions, captured)
+        if self._part:
+            own, real = samples[order[order >= 0]], order.reshape(-1) >= 0
+            self._part.write(lines.instance_ids(own, self._names), predictions.numpy()[real], own.origin)
 
     def _progress(self, current: Pass, steps: int) -> Callable[[Sequence[Tensor]], None] | None:
         now, report = time.perf_counter(), self._report
@@ -118,9 +137,9 @@ class Recorder:
                     current.place.phase,
                     current.place.epoch,
                     samples,
-                    now - self.started,
+                    now - self._started,
                     fraction,
-                    logloss,
+                    logloss if self._labelled else None,
                     auc,
                 )
             )

@@ -1,6 +1,7 @@
 """The root scope: the job's one copy of the dense variables and the statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from psgpu.errors import InputError, nearest
 class RootScope:
     """Every worker keeps it, alike. Its statistic variables are zero on the workers when a pass starts."""
 
-    def __init__(self, model: nn.Module, stat_vars: Sequence[str], group: Group) -> None:
-        self._model, self._group = model, group
+    def __init__(self, model: nn.Module, stat_vars: Sequence[str], group: Group, own: Collection[str] | None) -> None:
+        """`own` names the variables of this process, if it is one stage of several."""
+        self._model, self._group, self._own = model, group, own
         buffers = dict(model.named_buffers())
         for name in stat_vars:
             if name not in buffers:
@@ -22,16 +24,22 @@ class RootScope:
                 raise InputError(
                     f'--stat-vars: the model has no buffer "{name}".{nearest(name, buffers)} Buffers: {known}'
                 )
-        for tensor in (*model.parameters(), *buffers.values()):
+        for tensor in self._only_own(dict(model.named_parameters()) | buffers).values():
             self._copy_from_first(tensor)
-        self.totals = {name: buffers[name].clone() for name in stat_vars}
-        self.metrics: dict[str, Tensor] = {}  # the statistics of the newest training epoch
+        self.totals = self._only_own({name: buffers[name].clone() for name in stat_vars})
         self.discard()
+
+    def _only_own(self, named: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {
+            name: value
+            for name, value in named.items()
+            if isinstance(value, Tensor) and (self._own is None or name in self._own)
+        }
 
     @torch.no_grad()
     def merge(self) -> None:
         """Add the workers' statistic variables in, and take other buffers from worker 0."""
-        for name, buffer in self._model.named_buffers():
+        for name, buffer in self._only_own(dict(self._model.named_buffers())).items():
             if name in self.totals:
                 self.totals[name] += self._group.sum(buffer.contiguous())
             else:
@@ -44,15 +52,7 @@ class RootScope:
             self._model.get_buffer(name).zero_()
 
     def variables(self) -> dict[str, Tensor]:
-        """Copies on the host: the model's `state_dict`, and `metrics/...`."""
-        named = (
-            self._model.state_dict() | self.totals | {f"metrics/{name}": value for name, value in self.metrics.items()}
-        )
-        return {
-            name: value.detach().to("cpu", copy=True).contiguous()
-            for name, value in named.items()
-            if isinstance(value, Tensor)
-        }
+        return self._only_own(dict(self._model.named_buffers()) | self._model.state_dict() | self.totals)
 
     @torch.no_grad()
     def _copy_from_first(self, tensor: Tensor) -> None:

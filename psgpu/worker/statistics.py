@@ -32,3 +32,13 @@ class Statistics:
     def summed(self, group: Group) -> dict[str, Tensor]:
         """Over all workers, on the host."""
         return {name: group.sum(tensor.clone()).cpu() for name, tensor in vars(self).items()}
+
+    def saved(self, group: Group) -> dict[str, Tensor]:
+        """Each worker's sums are kept apart, so that the same workers go on adding in the same order."""
+        return self.summed(group) | {"sums": torch.stack(group.gather_objects(self.sums.cpu()))}
+
+    def restore(self, saved: dict[str, Tensor], group: Group) -> None:
+        for name, tensor in vars(self).items() if group.rank == 0 else ():
+            tensor.copy_(saved[name].sum(0) if name == "sums" else saved[name])
+        if len(saved["sums"]) == group.size:
+            self.sums.copy_(saved["sums"][group.rank])

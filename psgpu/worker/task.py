@@ -1,16 +1,73 @@
 """What the launcher and a worker tell each other. Importing this does not import torch."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numpy.typing import NDArray
-
+from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.job import JobConfig
-from psgpu.data.files import DataFile
-from psgpu.data.parser import LineFormat
-from psgpu.data.schema import Columns, Schema
-from psgpu.metrics import Metrics
+from psgpu.storage import Location, locate
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from psgpu.data.files import DataFile
+    from psgpu.data.parser import Format
+    from psgpu.data.schema import Columns, Schema
+    from psgpu.service.access import Credentials
+
+
+class Place(NamedTuple):
+    phase: str
+    epoch: int  # counted from 1
+    number: int  # of the pass within the phase and epoch, from 0
+
+
+class Position(NamedTuple):
+    """A place between two samples of a phase's files, for any number of workers and readers."""
+
+    file: int = 0
+    start: int = 0  # the byte or row group where reading can begin
+    lines: int = 0  # of the file, before that
+    bad_lines: int = 0  # of the phase, before that
+    samples: int = 0  # to pass over from there
+
+
+class PhaseEnd(NamedTuple):
+    phase: str
+    epoch: int
+    metrics: dict[str, Any]
+
+
+@dataclass
+class JobState:
+    """How far a job has come. A checkpoint's manifest holds it."""
+
+    place: Place | None  # of the next pass
+    job: str = ""
+    position: Position = field(default_factory=Position)
+    seconds: float = 0  # spent in the phase so far
+    passes: int = 0  # of training, in all epochs
+    ended: list[PhaseEnd] = field(default_factory=list)
+    best: int = 0  # under --early-stop, the number of the best checkpoint
+    keys_found: float | None = None
+    dumps: dict[str, int] = field(default_factory=dict)  # finished bytes, by path under dump/
+    data: dict[str, list[list[Any]]] = field(default_factory=dict)  # name, size and fingerprint of each file
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "JobState":
+        state = cls(**stored)
+        state.place, state.position = state.place and Place(*state.place), Position(*state.position)
+        state.ended = [PhaseEnd(*end) for end in state.ended]
+        return state
+
+
+def best_epoch(ended: list[PhaseEnd]) -> int:
+    """The first with the highest eval AUC, or where that is undefined, the lowest logloss."""
+    evaluations = (end for end in ended if end.phase == "eval")
+    return max(
+        evaluations, key=lambda end: -end.metrics["logloss"] if end.metrics["auc"] is None else end.metrics["auc"]
+    ).epoch
 
 
 @dataclass(frozen=True)
@@ -19,29 +76,62 @@ class Task:
 
     config: JobConfig
     descriptor: Descriptor
-    format: LineFormat
-    schema: Schema
-    columns: Columns
-    files: dict[str, list[DataFile]]  # by phase: "train", and "eval" if there is one
+    format: "Format"
+    columns: "Columns"
+    files: "dict[str, list[DataFile]]"  # by phase: "train" and "eval", or one of them
     batch_size: int
     pass_size: int
-    workers: int
-    readers: int
+    workers: int  # on all machines
+    readers: int  # the most that any worker has
+    state: JobState
+    checkpoint: Checkpoint | None = None  # what it resumes or starts from
+    parts: tuple[str, ...] = ()  # to take from that
+    feed: str | None = None  # the text of the feed description
+    optional_dumps: tuple[str, ...] = ()  # names to skip if the model lacks them
 
     @property
-    def model_arguments(self) -> dict[str, Any]:
-        return self.config.model_arg | ({} if self.config.hidden is None else {"hidden": list(self.config.hidden)})
+    def schema(self) -> "Schema":
+        return self.columns.schema
+
+    @property
+    def predicting(self) -> bool:
+        return "train" not in self.files
+
+    @property
+    def output(self) -> Location:
+        return locate(self.config.output)
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """As a manifest has it."""
+        return {"options": asdict(self.config), "schema": asdict(self.schema)}
 
     @property
     def local_size(self) -> int:
         """Rows in every worker's slice of a batch, with the padding that makes its micro-batches equal."""
-        parts = self.workers * self.config.accumulate_steps
-        return -(-self.batch_size // parts) * self.config.accumulate_steps
+        parts = self.config.accumulate_steps or 1
+        return -(-self.batch_size // (self.workers * parts)) * parts
 
     @property
     def dumped_slots(self) -> list[str]:
         """The slots of keys among the dump's fields."""
         return [name for name in self.columns.keys if name in self.config.dump_fields]
+
+
+class Seat(NamedTuple):
+    """A worker process's place in the job."""
+
+    process: int  # over all machines: worker `process // stages`, stage `process % stages`
+    gpu: int | None
+    machine: tuple[int, int] = (0, 1)  # its number, and how many there are
+    on_machine: tuple[int, int] = (0, 1)  # the worker's number there, and how many there are
+    meeting: str | None = None  # under torchrun, the prefix of this attempt's keys in its store
+
+
+class Gather(NamedTuple):
+    """A launcher's value, which its first worker exchanges for the list of all launchers' values."""
+
+    value: Any
 
 
 class Ready(NamedTuple):
@@ -50,8 +140,14 @@ class Ready(NamedTuple):
 
 class Start(NamedTuple):
     servers: tuple[str, ...]
+    credentials: "Credentials"
     job: str
     generation: int
+    keep_tables: bool  # as they are, in place of the checkpoint's or of none
+
+
+class Stop(NamedTuple):
+    """Save a checkpoint at the end of this pass, and end."""
 
 
 class Progress(NamedTuple):
@@ -60,16 +156,15 @@ class Progress(NamedTuple):
     samples: int  # over all workers
     seconds: float
     fraction: float
-    logloss: float  # this and the AUC are of worker 0's samples
+    logloss: float | None  # this and the AUC are of worker 0's samples
     auc: float | None
 
 
-class PhaseEnd(NamedTuple):
-    phase: str
-    epoch: int
-    metrics: Metrics
+class Note(NamedTuple):
+    text: str
 
 
 class Done(NamedTuple):
-    root_scope: dict[str, NDArray[Any]]  # from worker 0 only
     profile: dict[str, Any]
+    state: JobState | None = None  # from each worker's first stage
+    root_scope: "dict[str, NDArray[Any]] | None" = None  # from the first process

@@ -37,7 +37,7 @@ def test_flags_file_and_python_agree(tmp_path, monkeypatch):
         ("epochs = 0", "at least 1"),
         ("dense-lr = nan", "finite"),
         ('device = "gpu"', "one of auto, cpu, cuda"),
-        ('shards = 2\nservers = "a:1"', "give one of them"),
+        ('shards = 2\nservers = "a:1"', "does not go with"),
     ],
 )
 def test_wrong_keys_and_values_are_refused(tmp_path, monkeypatch, text, message):

@@ -12,9 +12,9 @@ from psgpu.data.files import find_files
 from psgpu.data.hashing import hash_texts
 from psgpu.data.inspection import first_samples
 from psgpu.data.multislot import MultiSlot
-from psgpu.data.parser import Parser
 from psgpu.data.ragged import Ragged
-from psgpu.data.schema import choose_columns, infer_schema
+from psgpu.data.roles import infer_schema
+from psgpu.data.schema import choose_columns
 from psgpu.data.text import MAX_LINE_BYTES, read_blocks
 from tests.making import EDGE_KEYS, table_config
 
@@ -25,12 +25,12 @@ SLOTS = (
     Slot("x", False, width=2),
     Slot("b", True),
 )
-PLAIN = MultiSlot(SLOTS, False, False)
+PLAIN = MultiSlot("multislot", SLOTS)
 
 
 def schema_of(format, **options):
     config = JobConfig(fleet_desc="f", train="t", output="o", **options)
-    return infer_schema(config, format.slots, [table_config()], format.hashes_any)
+    return infer_schema(config, format, [table_config()])
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def parse(tmp_path):
     def parse(data, format=PLAIN, **options):
         (tmp_path / "f").write_bytes(data if isinstance(data, bytes) else data.encode())
         columns = choose_columns(schema_of(format, **options), format.slots, options.get("ins_id"), ())
-        return first_samples(Parser(format, columns), find_files([str(tmp_path / "f")]))
+        return first_samples(format.parser(columns), find_files([str(tmp_path / "f")]))
 
     return parse
 
@@ -80,7 +80,7 @@ def test_multislot_returns_what_was_written(parse, seed):
             *bag[1],
         ]
         lines.append("".join(f"{token}{rng.choice([' '] * 9 + ['  ', chr(9)])}" for token in tokens))
-    samples = parse("\n".join(lines), MultiSlot(SLOTS, True, True))
+    samples = parse("\n".join(lines), MultiSlot("multislot", SLOTS, True, True))
     assert rows(samples.keys) == [a + b for a, b in bags]
     assert rows(samples.with_slots([1, 0]).keys) == [b + a for a, b in bags]
     assert samples.sizes.tolist() == [[len(a), len(b)] for a, b in bags]
@@ -161,7 +161,7 @@ def test_blocks_hold_every_line_once(tmp_path, size):
     (tmp_path / "b").write_bytes(gzip.compress(data))
     plain, packed = find_files([str(tmp_path)])
     ranges = [block for start in range(0, plain.size, size) for block in read_blocks(plain, start, start + size)]
-    for blocks in (ranges, list(read_blocks(packed, 0, 0, size))):
+    for blocks in (ranges, list(read_blocks(packed, 0, None, size))):
         assert b"".join(block.tobytes() for block in blocks) == data + b"\n"
         assert all(block[-1] == 10 for block in blocks if len(block))
 

@@ -117,7 +117,7 @@ def test_one_writer_at_a_time_and_a_replaced_trainer_changes_no_row(log, options
             assert client.pull(keys_of(log)).any()
 
             job.send_signal(signal.SIGSTOP)
-            train(**options, servers=servers)
+            train(**options, servers=servers, tables="keep")
             rows, summary = client.pull(keys_of(log), counts=True), (tmp_path / "out/summary.json").read_text()
             gate.unlink()
             time.sleep(1)  # its worker runs on, and tries to write back

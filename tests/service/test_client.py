@@ -95,7 +95,7 @@ def test_a_bad_push_changes_nothing(servers, arguments, message):
         ("Pull", pb.PullRequest(keys=b"123"), "INVALID_ARGUMENT"),
         ("Pull", pb.PullRequest(table=9), "NOT_FOUND"),
         ("Pull", pb.PullRequest(keys=np.arange(9).tobytes()), "INVALID_ARGUMENT"),
-        ("Pull", pb.PullRequest(keys=bytes(16_000_000)), "OUT_OF_RANGE"),
+        ("Pull", pb.PullRequest(keys=bytes(16_000_000)), "RESOURCE_EXHAUSTED"),
         ("Push", pb.PushRequest(keys=bytes(8), grads=bytes(8)), "INVALID_ARGUMENT"),
         ("Push", pb.PushRequest(keys=bytes(8), grads=np.float32([np.inf] * 9).tobytes()), "INVALID_ARGUMENT"),
         ("WriteRows", pb.WriteRowsRequest(keys=bytes(8), rows=bytes(64)), "FAILED_PRECONDITION"),

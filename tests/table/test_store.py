@@ -33,7 +33,7 @@ def test_pushes_follow_the_reference(case):
         table.push(keys, counts, grads)
         reference.push(keys, grads, *counts.T)
         np.testing.assert_allclose(
-            table.pull(np.append(pool, pool + 99)), reference.pull([*pool, *pool + 99]), atol=1e-6
+            table.pull(np.append(pool, pool + 99))[0], reference.pull([*pool, *pool + 99]), atol=1e-6
         )
     keys, rows, history = table.scan(0, 1000)
     assert_same_lines(lines_of(table.layout, keys, rows), reference.lines())
@@ -53,7 +53,7 @@ def test_a_key_without_embedx_does_not_pay_for_one():
     for threshold in (0, 10):
         table = Table(table_config(threshold=threshold), 0)
         table.push(keys, ones(len(keys)), np.zeros((len(keys), 9), np.float32))
-        sizes.append(table.nbytes / len(keys))
+        sizes.append(table.nbytes() / len(keys))
     assert sizes[0] - sizes[1] == pytest.approx(36) and sizes[1] < 64
 
 
@@ -80,7 +80,7 @@ def test_readers_see_whole_rows_while_the_table_grows():
 
     def read():
         while not done.is_set():
-            torn.append(len(np.unique(table.pull(watched)[:, 1:])) > 1)
+            torn.append(len(np.unique(table.pull(watched)[0][:, 1:])) > 1)
 
     reader = threading.Thread(target=read)
     reader.start()

@@ -48,7 +48,7 @@ def steps(
     slots, table = drawn.sizes.shape[1], read_descriptor(str(descriptor(dim))).tables[0]
     gpu = device == "cuda"
     place = CopyingDevice(torch.device("cuda:0")) if gpu else Device(torch.device("cpu"))
-    kernels = kernels_class("triton" if gpu else "numba")(table, 0, place.torch, torch.get_num_threads())
+    kernels = kernels_class("triton" if gpu else "numba")(table, 0, place.torch)
     keys = Ragged(drawn.keys.astype(np.uint64), offsets_of(drawn.sizes.sum(1)))
     parsed = Samples(value_columns(drawn.label, drawn.dense), np.arange(len(keys)), drawn.sizes, keys)
     distinct = np.arange(drawn.keys.max() + 1, dtype=np.uint64)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from typing import Self
 
 from psgpu.errors import JobError
@@ -12,13 +13,14 @@ from psgpu.service.connection import Shards
 
 
 class HeldLease:
-    def __init__(self, shards: Shards, job: str, output: str, fleet_desc: str) -> None:
+    def __init__(self, shards: Shards, job: str, purpose: str, fleet_desc: str) -> None:
         self._shards, described = shards, shards.describe()
-        self.lease = pb.Lease(job=job, generation=1 + max(reply.generation for reply in described))
+        now = time.time_ns() // 10**6  # so that a restarted server does not see an old trainer's generation again
+        self.lease = pb.Lease(job=job, generation=max(now, *(1 + reply.generation for reply in described)))
         self._interval = min(2.0, min(reply.lease_seconds for reply in described) / 5)
         self._ended = threading.Event()
         self._error: Exception | None = None
-        holder = f"job {job[:8]} (output {output}, process {os.getpid()} on {socket.gethostname()})"
+        holder = f"job {job[:8]} ({purpose}, process {os.getpid()} on {socket.gethostname()})"
         request = pb.AcquireLeaseRequest(lease=self.lease, holder=holder, fleet_desc=fleet_desc)
         try:
             for connection in shards.connections:  # in order, so that of two rivals one wins them all

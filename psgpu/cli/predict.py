@@ -1,0 +1,29 @@
+"""psgpu-predict"""
+
+from psgpu.cli.command import end_on_sigterm, parse_options, run_command
+from psgpu.config.job import PredictConfig
+from psgpu.storage import locate
+
+
+def main() -> None:
+    run_command(_predict)
+
+
+def _predict() -> None:
+    usage = "--checkpoint DIR --data PATH... --output DIR"
+    config = parse_options(PredictConfig, "Predict from a checkpoint, into predictions.parquet.", usage)
+    end_on_sigterm()
+    from psgpu.job.launch import predict
+
+    summary = predict(config).metrics
+    from psgpu.job.display import metrics_line
+
+    if summary:
+        print(metrics_line("eval", summary["eval"]))
+        print(
+            f"{summary['keys_found']:.1%} of the keys were found; wrote {locate(config.output) / 'predictions.parquet'}"
+        )
+
+
+if __name__ == "__main__":
+    main()

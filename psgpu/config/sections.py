@@ -1,0 +1,228 @@
+"""The options of jobs, in the sections of `--help` and of a TOML file."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from psgpu.config.options import Options, option
+from psgpu.config.table import MAX_EMBEDX_DIM
+
+MAX_SEED = 2**63 - 1
+FormatName = Literal["multislot", "criteo", "slot-value", "feasign-slot", "libsvm", "csv", "tsv", "parquet", "arrow"]
+RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Options):
+    section = "job"
+    fleet_desc: str | None = option(
+        None, metavar="FILE", help="Paddle fleet descriptor (default: the checkpoint's, or one made from [table])"
+    )
+    train: tuple[str, ...] = option(metavar="PATH", help="training data: files, directories, globs or URIs")
+    eval: tuple[str, ...] = option((), metavar="PATH", help="data to evaluate on after each epoch")
+    trainer_desc: str | None = option(None, metavar="FILE", help="Paddle TrainerDesc to take options from")
+    dry_run: bool = option(False, help="print the tables, the schema and the processes, and start nothing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Options):
+    section = "result"
+    output: str = option(metavar="DIR", help="directory for the results, the dumps and summary.json")
+    overwrite: bool = option(False, help="replace a result that the output directory already holds")
+    timeout: float = option(
+        300.0, metavar="SECONDS", minimum=1, maximum=10**6, help="longest wait for a worker or a server"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Files(Options):
+    section = "files"
+    format: FormatName | None = option(
+        None, metavar="NAME", help=f"{', '.join(get_args(FormatName))} (default: detected)"
+    )
+    data_feed: str | None = option(None, metavar="FILE", help="Paddle DataFeedDesc that lists the slots")
+    parse_ins_id: bool = option(False, help="text lines begin with an instance id")
+    parse_content: bool = option(False, help="MultiSlot lines carry a content text before the slots")
+    parse_logkey: bool = option(False, help="MultiSlot lines carry a log key, which becomes the instance id")
+    ins_id: str | None = option(None, metavar="NAME", help="slot whose value is the instance id")
+    encoding: str | None = option(None, metavar="NAME", help="of text files (default: UTF-8, or UTF-16 with a mark)")
+    max_bad_lines: int = option(0, minimum=0, maximum=2**62, help="bad lines to skip in one reading of the data")
+    allow_pipe_command: bool = option(False, help="run the shell code of pipe_command and dump_converter")
+    pass_size: int | None = option(
+        None, metavar="SAMPLES", minimum=1, maximum=2**31 - 1, help="samples in a pass (default: about 16 million keys)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Options):
+    section = "data"
+    label: str | None = option(None, metavar="NAME", help='label slot (default: "label" or "click")')
+    show: str | None = option(None, metavar="NAME", help='show slot (default: "show"; without one, 1)')
+    weight: str | None = option(None, metavar="NAME", help="slot that multiplies each sample's loss")
+    dense: tuple[str, ...] | None = option(
+        None, metavar="A,B", help="dense features: names, globs or ranges such as 2..301 (default: inferred)"
+    )
+    sparse: tuple[str, ...] | None = option(None, metavar="C,D", help="sparse features, named likewise")
+    raw_keys: tuple[str, ...] | None = option(
+        None, metavar="C,D", bare="*", help="columns that hold keys already, and are not hashed"
+    )
+    bucketize: tuple[str, ...] | None = option(
+        None, metavar="A,B", bare="*", help="dense features that also give a key, from their logarithm"
+    )
+    dense_transform: Literal["log1p", "none"] | None = option(
+        None, help="applied to dense features, with their sign (default: log1p for tables and Criteo)"
+    )
+    list_separator: str | None = option(None, metavar="TEXT", help="splits a sparse column's text into several values")
+    shuffle: bool = option(True, help="shuffle the samples of each pass")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(Options):
+    section = "table"
+    embedding_dim: int | None = option(
+        None, minimum=0, maximum=MAX_EMBEDX_DIM, help="embedx_dim without a descriptor (default: 8)"
+    )
+    sparse_optimizer: RuleName | None = option(None, help="its rule (default: adagrad)")
+    sparse_lr: float | None = option(None, minimum=0, help="its rate (default: 0.05, or 0.001 for the Adams)")
+    table_slots: dict[str, Any] = option({}, metavar="ID=A,B", help="send slots to a table; repeatable")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network(Options):
+    section = "network"
+    model: str | None = option(
+        None, metavar="NAME", help="wide_deep (default), dnn, deepfm, dcn_v2, dlrm, lr, FILE.py:Class or module:Class"
+    )
+    hidden: tuple[int, ...] | None = option(
+        None, metavar="N,N", minimum=1, help="hidden layer sizes (default: 400,400,400)"
+    )
+    dropout: float | None = option(None, minimum=0, maximum=0.99, help="dropout rate after each hidden layer")
+    batch_norm: bool | None = option(None, help="batch norm in each hidden layer")
+    use_cvm: bool | None = option(None, help="put the logarithms of show and click rate in front of each embedding")
+    data_norm: bool | None = option(None, help="normalise the model's inputs by running statistics")
+    model_arg: dict[str, Any] = option({}, metavar="K=V", help="an argument of the model's class; repeatable")
+    stat_vars: tuple[str, ...] = option((), metavar="A,B", help="model buffers to sum over the workers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Options):
+    section = "run"
+    batch_size: int | None = option(
+        None,
+        minimum=1,
+        maximum=2**24,
+        help="samples in a step, over all workers (default: the feed's per worker, or 512)",
+    )
+    epochs: int = option(1, minimum=1, help="times to train on the data")
+    seed: int = option(0, minimum=0, maximum=MAX_SEED, help="seed of initial values and shuffling")
+    dense_optimizer: Literal["adam", "adagrad", "sgd"] = option("adam", help="optimizer of the dense model")
+    dense_lr: float = option(0.001, minimum=0, help="its learning rate")
+    dense_lr_decay: float = option(1.0, minimum=0, maximum=1, help="factor on that rate after every step")
+    prefetch: bool = option(True, help="prepare the next pass while this one trains")
+    early_stop: int | None = option(
+        None, minimum=1, help="stop after this many epochs without a better eval AUC, and keep the best checkpoint"
+    )
+    tensorboard: str | None = option(None, metavar="DIR", help="local directory for TensorBoard's event files")
+    profile: bool = option(False, help="report each worker's time by stage, and write a profiler trace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Options):
+    section = "step"
+    kernels: Literal["numba", "triton"] | None = option(
+        None, help="embedding kernels (default: triton on CUDA; on the CPU triton is interpreted, and slow)"
+    )
+    precision: Literal["fp32", "bf16"] = option("fp32", help="of the dense model's arithmetic")
+    compile: Literal["off", "forward-train", "complete-update"] = option(
+        "off", help="compile the model's forward, or all from forward to the optimizer's step"
+    )
+    compile_backend: Literal["inductor", "cudagraphs", "aot_eager"] | None = option(None, help="(default: inductor)")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = option(
+        "default", metavar="MODE", help="inductor's mode: reduce-overhead, max-autotune, max-autotune-no-cudagraphs"
+    )
+    accumulate_steps: int | None = option(
+        None, metavar="K", minimum=1, maximum=4096, help="micro-batches in a batch (default: 1, or 2 for each stage)"
+    )
+    pipeline_stages: int | None = option(
+        None, metavar="P", minimum=1, maximum=64, help="processes that share a worker's model (default: its GPUs)"
+    )
+    pipeline_schedule: Literal["1f1b", "fthenb"] | None = option(None, help="order of their work (default: 1f1b)")
+    comm_hook: str = option("allreduce", metavar="NAME", help="allreduce, fp16, bf16 or module:function")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers(Options):
+    section = "workers"
+    device: Literal["auto", "cpu", "cuda"] = option("auto", help="where workers compute")
+    workers: int | None = option(
+        None,
+        minimum=0,
+        maximum=256,
+        help="on this machine; 0 works in this process (default: what the GPUs hold, or 1)",
+    )
+    gpus_per_worker: float | None = option(
+        None, minimum=0.01, maximum=64, help="below 1, workers share a GPU; above, it has pipeline stages (default: 1)"
+    )
+    threads_per_worker: int | None = option(
+        None, minimum=1, maximum=1024, help="compute threads of a worker (default: from its share of the CPUs)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Readers(Options):
+    section = "readers"
+    readers: int | None = option(
+        None, minimum=1, maximum=256, help="reader threads of a worker (default: its share of the CPUs, up to 16)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Servers(Options):
+    section = "servers"
+    shards: int | None = option(None, minimum=1, maximum=256, help="servers to start (default: one per worker)")
+    server_threads: int | None = option(None, minimum=2, maximum=1024, help="threads of each (default: 8 to 32)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service(Options):
+    section = "service"
+    servers: tuple[str, ...] = option((), metavar="HOST:PORT,...", help="running servers to use, in shard order")
+    token_file: str | None = option(None, metavar="FILE", help="holds their token (default: $PSGPU_TOKEN)")
+    tls_ca: str | None = option(None, metavar="FILE", help="use TLS, and trust this authority")
+    tls_cert: str | None = option(None, metavar="FILE", help="own certificate, for mutual TLS")
+    tls_key: str | None = option(None, metavar="FILE", help="its private key")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints(Options):
+    section = "checkpoints"
+    checkpoint: bool = option(True, help="write checkpoints")
+    checkpoint_every: int | None = option(None, minimum=1, help="passes between them (default: every 30 minutes)")
+    keep_checkpoints: int = option(2, minimum=1, help="newest ones to keep")
+    resume: bool = option(False, help="continue the job in the output directory, or start it")
+    init_from: str | None = option(None, metavar="DIR", help="start a new job from this checkpoint")
+    init_parts: tuple[Literal["tables", "dense", "optimizer"], ...] | None = option(
+        None, metavar="A,B", help="what to take from it: tables, dense, optimizer (default: all that it has)"
+    )
+    tables: Literal["keep", "replace"] | None = option(None, help="what to do with rows that --servers already hold")
+    end_of_day: bool = option(False, help="after training: shrink, publish a base if --publish is given, and age")
+    publish: str | None = option(None, metavar="DIR", help="directory for bases and deltas")
+    publish_every: int | None = option(None, minimum=1, help="passes between deltas")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dump(Options):
+    section = "dump"
+    dump_fields: tuple[str, ...] = option(
+        (), metavar="A,B", help="per instance: label, prediction, input slots, submodules' outputs"
+    )
+    dump_param: tuple[str, ...] = option((), metavar="A,B", help="parameters and buffers, after every batch")
+    dump_file_num: int = option(16, minimum=1, maximum=100_000, help="files in a dump")
+    dump_interval: int = option(1, minimum=1, maximum=2**63 - 1, help="keep about one instance in this many")
+    dump_sampling: Literal["id", "random"] = option("id", help="choose them by XXH64 of the id, or at random")
+    dump_name: str | None = option(None, metavar="NAME", help="replaces the machine's rank in file names")
+
+    dump_format: Literal["text", "values", "parquet"] = option("text", help="values is Paddle's simple mode")
+    dump_decimals: int = option(9, minimum=0, maximum=12, help="decimals in the values format")
+    dump_converter: str | None = option(
+        None, metavar="COMMAND", help="shell command that each dump file passes through"
+    )

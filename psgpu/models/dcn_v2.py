@@ -1,0 +1,30 @@
+"""DCN V2, stacked: full-rank cross layers, then the perceptron."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from psgpu.data.schema import Schema
+from psgpu.models.batch import Batch
+from psgpu.models.dnn import HIDDEN, Dnn
+from psgpu.models.linear import Linear
+
+
+class DcnV2(Dnn):
+    def __init__(
+        self,
+        schema: Schema,
+        hidden: Sequence[int] = HIDDEN,
+        dropout: float = 0,
+        batch_norm: bool = False,
+        crosses: int = 2,
+    ) -> None:
+        super().__init__(schema, hidden, dropout, batch_norm)
+        self.crosses = nn.ModuleList(Linear(schema.input_dim, schema.input_dim) for _ in range(crosses))
+
+    def features(self, batch: Batch) -> list[Tensor]:
+        first = crossed = torch.cat(super().features(batch), 1)
+        for cross in self.crosses:
+            crossed = first * cross(crossed) + crossed
+        return [crossed]

@@ -1,0 +1,15 @@
+"""DeepFM: wide and deep, plus the dot product of every pair of slots within a table."""
+
+from torch import Tensor
+
+from psgpu.models.batch import Batch
+from psgpu.models.wide_deep import WideDeep
+
+
+class DeepFm(WideDeep):
+    def shortcuts(self, batch: Batch) -> list[Tensor]:
+        terms = super().shortcuts(batch)
+        for table, pooled in zip(self.schema.tables, batch.embeddings, strict=True):
+            vectors = pooled[:, :, table.embedx :]
+            terms.append((vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2)
+        return terms

@@ -1,0 +1,42 @@
+"""The hidden layer of the built-in models."""
+
+import torch
+from torch import Tensor, nn
+
+from psgpu.models.linear import Linear
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Leaves padding out of its statistics."""
+
+    def forward(self, input: Tensor, weight: Tensor | None = None) -> Tensor:
+        if weight is None or not self.training:
+            return super().forward(input)
+        assert self.running_mean is not None and self.running_var is not None
+        real, values = (weight > 0).float()[:, None], input.float()
+        count = real.sum()
+        mean = (values * real).sum(0) / count.clamp(min=1)
+        variance = ((values - mean) ** 2 * real).sum(0) / count.clamp(min=1)
+        with torch.no_grad():
+            momentum = 0.1 * (count > 1)
+            self.running_mean.lerp_(mean, momentum)
+            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)
+        return ((values - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias).to(input.dtype)
+
+
+class Layer(nn.Module):
+    """Linear, batch norm, ReLU, dropout. The `last` one is linear alone."""
+
+    def __init__(
+        self, inputs: int, outputs: int, dropout: float = 0, batch_norm: bool = False, last: bool = False
+    ) -> None:
+        super().__init__()
+        self.linear, self.dropout, self.last = Linear(inputs, outputs), dropout, last
+        self.norm = BatchNorm(outputs) if batch_norm and not last else None
+
+    def forward(self, weight: Tensor, *inputs: Tensor) -> Tensor:
+        out: Tensor = self.linear(*inputs)
+        if self.last:
+            return out
+        out = (out if self.norm is None else self.norm(out, weight)).relu_()
+        return nn.functional.dropout(out, self.dropout, self.training) if self.dropout else out

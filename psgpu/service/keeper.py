@@ -1,0 +1,84 @@
+"""The life cycle of served tables, for programs that train through a client."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any, Self
+
+from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
+from psgpu.config.descriptor import check_layouts
+from psgpu.service.access import Credentials, FilePath, find_token
+from psgpu.service.connection import Shards
+from psgpu.service.holding import HeldLease
+from psgpu.service.tables import HeldTables, newest_publication
+from psgpu.storage import locate
+from psgpu.table.lifecycle import Selection
+
+
+class Tables:
+    """Holds the writer lease until it is closed, so pushes are refused meanwhile. Pulls go on."""
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        *,
+        timeout: float = 300.0,
+        token: str | None = None,
+        token_file: FilePath | None = None,
+        tls_ca: FilePath | None = None,
+        tls_cert: FilePath | None = None,
+        tls_key: FilePath | None = None,
+    ) -> None:
+        self._shards = Shards(
+            servers, timeout, Credentials(token or find_token(token_file, "PSGPU_TOKEN"), tls_ca, tls_cert, tls_key)
+        )
+        try:
+            self._descriptor = self._shards.descriptor()
+            self._held = HeldLease(self._shards, uuid.uuid4().hex, "maintenance", self._descriptor.text)
+        except BaseException:
+            self._shards.close()
+            raise
+        self._tables = HeldTables(self._shards, self._held.lease, self._descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._held.__exit__()
+        self._shards.close()
+
+    def shrink(self, dry_run: bool = False) -> dict[int, int]:
+        """Decay show and click, and delete stale keys. Returns their number by table."""
+        return self._tables.shrink(dry_run)
+
+    def age(self) -> None:
+        """End a day: every key has gone unseen for one more."""
+        self._tables.age()
+
+    def publish_base(self, directory: FilePath) -> str:
+        """Returns its path."""
+        return self._publish(directory, "base")
+
+    def publish_delta(self, directory: FilePath) -> str:
+        """Returns its path. If the directory's newest publication is not these tables' last, a base goes first."""
+        return self._publish(directory, "delta")
+
+    def save(self, directory: FilePath) -> str:
+        """Add a numbered checkpoint of the tables to the directory. Returns its path."""
+        return str(self._tables.save(locate(directory), {}).directory)
+
+    def load(self, checkpoint: FilePath) -> None:
+        """Replace all rows."""
+        stored = open_checkpoint(checkpoint).require("checkpoint")
+        check_layouts(stored.descriptor(), self._descriptor, str(stored.directory), "the servers")
+        self._tables.load(stored)
+
+    def _publish(self, directory: FilePath, selection: Selection) -> str:
+        """The dense weights are those of the previous publication."""
+        root, others = locate(directory), {}
+        fields: dict[str, Any] = {}
+        if (newest := newest_publication(root)) and newest.has(ROOT_SCOPE):
+            others, fields = {ROOT_SCOPE: newest.read(ROOT_SCOPE)}, {"model": newest.manifest.model}
+        return str(self._tables.publish(root, selection, others, **fields).directory)
