@@ -4,17 +4,23 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pytest
 import safetensors.numpy
 
+import psgpu
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.checkpoint.rows import read_shard
+from psgpu.checkpoint.stored import rows_of
 from psgpu.table.layout import Layout
 from tests.reference import assert_same_lines, lines_of
 
@@ -46,6 +52,11 @@ def train(**options):
     """Returns the summary."""
     run("train", **{"device": DEVICE} | options)
     return json.loads((Path(options["output"]) / "summary.json").read_text())
+
+
+def train_here(**options):
+    """Without a worker process, which is several times as quick."""
+    return psgpu.train(psgpu.JobConfig(**{"workers": 0, "device": "cpu"} | options)).metrics
 
 
 def refusal(name, *words, status=2, **options):
@@ -111,6 +122,12 @@ def saved_lines(output, table=0):
     return {key: line for batch in batches for key, line in lines_of(layout, batch.keys, batch.rows).items()}
 
 
+def saved_history(output):
+    checkpoint = open_checkpoint(output)
+    batches = rows_of(checkpoint, checkpoint.descriptor().tables[0])
+    return {key: row for batch in batches for key, row in zip(batch.keys.tolist(), batch.history.tolist(), strict=True)}
+
+
 def saved_scope(output):
     return safetensors.numpy.load(open_checkpoint(output).read(ROOT_SCOPE))
 
@@ -118,11 +135,50 @@ def saved_scope(output):
 def assert_same_model(first, second, tolerance=1e-5):
     """Tolerance 0 asks for the same bits."""
     assert_same_lines(saved_lines(first), saved_lines(second), tolerance, tolerance)
+    if not tolerance:
+        assert saved_history(first) == saved_history(second)
     ours, theirs = saved_scope(first), saved_scope(second)
     assert ours.keys() == theirs.keys()
     for name in ours:
         if not (tolerance and name.startswith("metrics/")):
             np.testing.assert_allclose(ours[name], theirs[name], rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+def published(directory):
+    """What a reader of the newest base and the deltas after it ends with: each key's show, click and weights."""
+    rows = {}
+    for path in sorted(Path(directory).glob("0*")):
+        if open_checkpoint(path).manifest.kind == "base":
+            rows = {}
+        for file in sorted(path.glob("table-0-*.arrow"), key=lambda file: "deleted" not in file.name):
+            for row in pyarrow.ipc.open_stream(file).read_all().to_pylist():
+                rows.pop(row["key"], None)
+                if "show" in row:
+                    rows[row["key"]] = [row["show"], row["click"], row["embed_w"], *row["embedx"]]
+    return rows
+
+
+def in_network(*words):
+    """A command with a loopback of its own, for torch's stores, which listen on every interface."""
+    return [*isolated("net"), "sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "sh", *map(str, words)]
+
+
+def program(name):
+    found = shutil.which(name, path=f"{ROOT}/build/programs/bin:{os.environ['PATH']}:/usr/sbin:/sbin")
+    return found or pytest.skip(f"{name} is not installed; `make programs` gets it")
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def isolated(*kinds):
+    """The start of a command that runs in namespaces of its own."""
+    prefix = ["unshare", *["--map-root-user"] * bool(os.geteuid()), *(f"--{kind}" for kind in kinds)]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("this machine does not allow namespaces")
+    return prefix
 
 
 def dump_lines(directory):

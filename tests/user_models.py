@@ -46,3 +46,49 @@ class Counting(Smooth):
 class WrongShape(Smooth):
     def forward(self, batch):
         return super().forward(batch)[:, None]
+
+
+class Staged(nn.Module):
+    """Two stages. With `log`, each notes its forwards and backwards there."""
+
+    def __init__(self, schema, log="", crooked=False):
+        super().__init__()
+        self.first, self.second = nn.Sequential(nn.Linear(schema.input_dim, 6), nn.Tanh()), Second(log)
+        self.log, self.crooked = log, crooked
+
+    def start(self, batch):
+        hidden = self.first(torch.cat([batch.embeddings[0].flatten(1), batch.dense], 1))
+        return noted(hidden, self.log and f"{self.log}0", self.training), batch.embeddings[0][:, :, 0].sum(1)
+
+    def forward(self, batch):
+        return self.second(batch, *self.start(batch)) + self.crooked
+
+    def stages(self, count):
+        return [self.start, self.second]
+
+
+class Second(nn.Module):
+    def __init__(self, log):
+        super().__init__()
+        self.hidden, self.out, self.log = nn.Sequential(nn.Linear(6, 5), nn.Tanh()), nn.Linear(5, 1), log
+        self.register_buffer("clicks", torch.tensor(100.0))
+
+    def forward(self, batch, hidden, wide):
+        self.clicks += (batch.label * batch.weight).sum()
+        return noted(self.out(self.hidden(hidden)).squeeze(1) + wide, self.log and f"{self.log}1", self.training)
+
+
+def noted(tensor, path, training):
+    def note(letter):
+        with open(path, "a") as file:
+            file.write(letter)
+
+    if path and training:
+        note("F")
+        tensor.register_hook(lambda _: note("B"))
+    return tensor
+
+
+def doubled(bucket, group):
+    yield torch.distributed.all_reduce(bucket, group=group, async_op=True)
+    bucket.mul_(2)

@@ -87,13 +87,19 @@ def open_checked(directory: Location, stored: StoredFile) -> Iterator[Source]:
         if size != stored.size:
             raise InputError(f"{path}: damaged: it has {size:,} bytes, and was written with {stored.size:,}")
         source = Source(file, size)
-        try:
-            yield source
-        finally:
+
+        def check() -> None:
             while source.read(1 << 22):
                 pass
             if source.hash.hexdigest() != stored.xxh3:
                 raise InputError(f"{path}: damaged: its checksum is not the one it was written with") from None
+
+        try:
+            yield source
+        except Exception:
+            check()
+            raise
+        check()
 
 
 def read_file(directory: Location, stored: StoredFile) -> bytes:

@@ -79,9 +79,7 @@ def _lines(table: TableConfig, batch: StoredRows) -> pa.Array:
     views, (head, tail) = _views(layout, batch), _order(table)
 
     def texts(names: list[str]) -> list[pa.Array]:
-        whole = ("slot", "mf_dim")  # Paddle would read 1e+7 too, but other readers of these files may not
-        columns = (column.astype(np.int64) if name in whole else column for name in names for column in views[name].T)
-        return [to_array(column).cast(pa.string()) for column in columns]
+        return [to_array(column).cast(pa.string()) for name in names for column in views[name].T]
 
     line = pc.binary_join_element_wise(to_array(batch.keys).cast(pa.string()), *texts(head), " ")
     if tail and layout.embedx_dim:

@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
             raise InputError(f"unknown argument {word}.{nearest(word, flags)}")
         return vars(known)
 
-    def subcommand(self, run: Callable[..., None]) -> "Parser":
+    def subcommand(self, run: Any) -> "Parser":
         """Named and described by its function, which gets the given arguments."""
         self._commands = self._commands or self.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
         parser: Parser = self._commands.add_parser(run.__name__.strip("_"), help=run.__doc__, description=run.__doc__)

@@ -106,7 +106,10 @@ def read_rows(file: DataFile, header: Header, places: Collection[int], start: in
     skip, carried = 0 if start else header.lines, np.empty(0, np.uint8)
     for block in read_blocks(file, start, stop):
         text = np.concatenate([carried, block]) if len(carried) else block[after_lines(block, skip) :]
-        rows, carried = _parse(text, header, places, more=stop is None and len(text) < MAX_LINE_BYTES)
+        try:
+            rows, carried = _parse(text, header, places, more=stop is None and len(text) < MAX_LINE_BYTES)
+        except BadLine as fault:
+            raise BadLine(fault.line + skip, str(fault)) from None
         bad = [BadLine(fault.line + skip, str(fault)) for fault in rows.bad]
         yield rows._replace(origin=rows.origin + skip, lines=rows.lines + skip, bad=bad, size=len(block))
         skip = 0

@@ -28,11 +28,8 @@ def discover(files: Sequence[DataFile], config: JobConfig) -> Tabular:
     wanted = [config.label] if config.label else ["label", "click"]
     wanted += config.sparse or () if config.init_from else ()
     for file in files:
-        try:
-            if found := _first_rows(file, wanted):
-                break
-        except BadLine as bad:
-            raise bad.at(file, 0) from None
+        if found := _first_rows(file, wanted):
+            break
     else:
         raise no_samples(files)
     name, names, columns = found
@@ -51,14 +48,18 @@ def _first_rows(file: DataFile, wanted: Sequence[str]) -> tuple[str, Sequence[st
     else:
         header = delimited.read_header(file, wanted)
         blocks = delimited.read_rows(file, header, range(len(header.names)), 0, None)
-    parts = []
-    for rows in blocks:
-        parts.append(pa.table(rows.table))
-        if sum(map(len, parts)) >= ROWS or sum(part.nbytes for part in parts) > 1 << 28:
-            break
+    parts, lines, faults = [], 0, list[InputError]()
+    try:
+        for rows in blocks:
+            parts.append(pa.table(rows.table))
+            faults, lines = faults or [fault.at(file, lines) for fault in rows.bad[:1]], lines + rows.lines
+            if sum(map(len, parts)) >= ROWS or sum(part.nbytes for part in parts) > 1 << 28:
+                break
+    except BadLine as bad:
+        raise bad.at(file, lines) from None
     if not any(map(len, parts)):
-        for fault in rows.bad[:1] if parts else ():
-            raise fault
+        if faults:
+            raise faults[0]
         return None
     table = pa.concat_tables(parts).slice(0, ROWS)
     if not header:

@@ -113,7 +113,7 @@ def compare(
 
 def _segments(a: Scores, second: Floats) -> list[dict[str, Any]]:
     """Those that moved, by their part in the change of the total loss."""
-    found = []
+    found: list[dict[str, Any]] = []
     for name, rows in zip(a.by.names, split(a.by), strict=True) if a.by is not None else ():
         if len(rows := rows[~np.isnan(second[rows])]):
             found.append({"segment": name} | changes(a.labels[rows], a.predictions[rows], second[rows]))
@@ -131,7 +131,7 @@ def _chosen(dump: Dump, index: KeyIndex) -> Iterator[tuple[Block, Rows, NDArray[
 
 def _names(dumps: tuple[Dump, Dump], hashes: NDArray[np.uint64]) -> tuple[dict[int, str], int]:
     """The ids behind hashes, and the most values that a run has."""
-    index, names, values = KeyIndex(), {}, [0, 0]
+    index, names, values = KeyIndex(), dict[int, str](), [0, 0]
     index.insert(hashes)
     for side, dump in enumerate(dumps):
         for block, rows, numbers in _chosen(dump, index):
@@ -156,12 +156,7 @@ def _compare_fields(dumps: tuple[Dump, Dump], ids: NDArray[np.uint64], tolerance
             places[numbers], count = count + np.arange(len(rows)), count + len(rows)
             for name, own in parts.items():
                 own.append(_take(block.fields.get(name), rows))
-        held = {
-            name: Column(
-                *(np.concatenate(part) for part in list(zip(*own, strict=True))[:3]), all(c.whole for c in own)
-            )
-            for name, own in parts.items()
-        }  # type: ignore[call-arg]
+        held = {name: _joined(own) for name, own in parts.items()}
         offsets = {name: column.offsets for name, column in held.items()}
         parts.clear()
         for block, rows, numbers in _chosen(dumps[1], index):
@@ -173,6 +168,11 @@ def _compare_fields(dumps: tuple[Dump, Dump], ids: NDArray[np.uint64], tolerance
                 if len(different) and field["example"] is None and block.ids is not None:
                     field["example"] = text_of(block.ids, rows[different[0]])
     return result
+
+
+def _joined(parts: list[Column]) -> Column:
+    values, exact, counts, whole = zip(*parts, strict=True)
+    return Column(np.concatenate(values), np.concatenate(exact), np.concatenate(counts), all(whole))
 
 
 def _take(column: Column | None, rows: Rows, offsets: Rows | None = None) -> Column:

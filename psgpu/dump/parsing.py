@@ -169,7 +169,7 @@ def _field_of(text: Pointer, start: int, stop: int, names: Pointer, ends: Offset
 
 @inline
 def _count_values(text: Pointer, start: int, stop: int) -> tuple[int, int]:
-    """The count after a field's name, and where its values begin. The count is -1 for a type that Paddle did not print."""
+    """The count after a field's name, or -1 for a type that Paddle did not print; and where its values begin."""
     announced, end = read_unsigned(text, start)
     if stop - start >= 16 and text[stop - 16] == _U:
         return -1, stop

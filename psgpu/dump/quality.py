@@ -108,7 +108,7 @@ def _count_levels(words: NDArray[np.uint64], distinct: NDArray[np.uint64], count
 
 @kernel
 def _sum_aucs(words: NDArray[np.uint64], sizes: NDArray[np.int64]) -> tuple[float, int, int]:
-    """Each group's words are sorted. Returns the sum of size x AUC, the sum of sizes, and the groups that have an AUC."""
+    """Each group's words are sorted. Over the groups that have an AUC, sums size x AUC, size, and 1."""
     total, weight, groups, start = 0.0, 0, 0, 0
     for size in sizes:
         area, negatives, tied = 0.0, 0, 0

@@ -21,12 +21,15 @@ _SEGMENT_COLUMNS = "segment", "samples", "auc", "logloss", "normalized_entropy",
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>psgpu report</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1160px; margin: 24px auto; padding: 0 16px }
-h1 { font-size: 24px; margin: 0 } h2 { font-size: 18px; margin: 24px 0 6px } p { margin: 4px 0; overflow-wrap: anywhere }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
+  max-width: 1160px; margin: 24px auto; padding: 0 16px }
+h1 { font-size: 24px; margin: 0 } h2 { font-size: 18px; margin: 24px 0 6px }
+p { margin: 4px 0; overflow-wrap: anywhere }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #d8dee4 } th { font-weight: 600 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 8px } svg { width: 100%; height: auto }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 8px }
+svg { width: 100%; height: auto }
 </style><h1>psgpu report</h1>"""
 
 

@@ -17,11 +17,14 @@ from psgpu.errors import InputError
 from psgpu.storage import Location
 
 # What a spreadsheet would run, or turn into a number, a date or a truth value; and its own mark for text.
-_NOT_TEXT = r"(?i)^(\s*[-+=@]|[\t\r']|\s*[\d.($][-+\d.,:/e%)\s]*$|\s*(true|false)\s*$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ ]?\d+$)"
+_NOT_TEXT = (
+    r"(?i)^(\s*[-+=@]|[\t\r']|\s*[\d.($][-+\d.,:/e%)\s]*$|\s*(true|false)\s*$"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ ]?\d+$)"
+)
 
 
 def schema_of(blocks: Iterable[Block]) -> pa.Schema:
-    texts, kinds = {}, dict[str, tuple[bool, bool]]()
+    texts, kinds = dict[str, pa.DataType](), dict[str, tuple[bool, bool]]()
     for block in blocks:
         texts |= {"ins_id": pa.string()} if block.ids is not None else {}
         texts |= {"content": pa.string()} if block.content is not None and len(block.content.data) else {}

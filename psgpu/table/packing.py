@@ -87,6 +87,7 @@ def unpack(layout: Layout) -> Callable[..., None]:
 @specialised
 def pull(shape: tuple[Layout, bool]) -> Callable[..., None]:
     layout, with_counts = shape
+    width = layout.width
     head_size, tail_size, dim, first = head_words(layout), tail_words(layout), layout.embedx_dim, 2 * with_counts
 
     def run(
@@ -102,12 +103,12 @@ def pull(shape: tuple[Layout, bool]) -> Callable[..., None]:
         """Like `unpack`, for the weights alone. `spare` has room for a whole row."""
         for i in range(len(found)):
             _look_ahead(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
-            values = at(out, i * (first + layout.width))
-            for column in range(first + layout.width):
+            values = at(out, i * (first + width))
+            for column in range(first + width):
                 values[column] = 0
             if found[i] < 0:
                 start_row(layout, at(settings, 0), seed, keys[i], at(spare, 0))
-                copy(at(values, first), at(spare, layout.weights), layout.width)
+                copy(at(values, first), at(spare, layout.weights), width)
                 continue
             head = at(heads, found[i] * head_size)
             if with_counts:

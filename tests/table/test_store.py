@@ -90,3 +90,18 @@ def test_readers_see_whole_rows_while_the_table_grows():
     done.set()
     reader.join()
     assert torn and not any(torn)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_removing_keys_leaves_the_others_whole(seed):
+    rng, table, expected = np.random.default_rng(seed), Table(table_config(threshold=1), 0), {}
+    for _ in range(40):
+        keys = rng.integers(0, 700, 200, np.uint64)
+        table.push(keys, 5 * ones(200), rng.random((200, 9), np.float32))
+        expected |= dict(zip(keys.tolist(), table.read(keys).tolist(), strict=True))
+        table.remove(gone := rng.integers(0, 700, 150, np.uint64))
+        expected = {key: row for key, row in expected.items() if key not in gone}
+        stored, rows, _ = table.scan(0, 1000)
+        assert dict(zip(stored.tolist(), rows.tolist(), strict=True)) == expected
+        assert np.flatnonzero(table.pull(np.arange(700, dtype=np.uint64))[1]).tolist() == sorted(expected)
+        assert table.keys_with_embedx == rows[:, table.layout.has_embedx].sum()

@@ -1,0 +1,232 @@
+"""Tables of data and the built-in models, from training to prediction."""
+
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import psgpu
+from psgpu.checkpoint.manifest import open_checkpoint
+from tests.making import table_text, write_log
+from tests.running import MODELS, assert_same_model, dumped, run, saved_lines, saved_scope, train, train_here
+
+pytestmark = pytest.mark.xdist_group("own data")
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    rng, directory = np.random.default_rng(0), tmp_path_factory.mktemp("clicks")
+    frame = pd.DataFrame(
+        {
+            "id": [f"r{i}" for i in range(5000)],
+            "user_id": rng.integers(0, 60, 5000),
+            "price": rng.normal(size=5000).round(3),
+        }
+    )
+    frame["item"] = [f"i{i}" for i in rng.integers(0, 40, 5000)]
+    logits = 2.0 * (frame.user_id % 2) - 2.0 * frame.item.str.endswith(("1", "2", "3", "4")) + frame.price
+    frame["clicked"] = (rng.random(5000) < 1 / (1 + np.exp(-logits))).astype(int)
+    frame[:4000].to_csv(directory / "train.csv", index=False)
+    frame[:4000].to_parquet(directory / "train.parquet", row_group_size=700)
+    frame[4000:].to_csv(directory / "eval.csv", index=False)
+    return directory, frame[4000:]
+
+
+def options_for(clicks, **more):
+    files = {"train": clicks[0] / "train.csv", "eval": clicks[0] / "eval.csv", "label": "clicked", "ins_id": "id"}
+    return files | {"batch_size": 100, "pass_size": 1000, "dense_lr": 0.01, "sparse_lr": 0.2} | more
+
+
+@pytest.mark.parametrize(
+    ("model", "more"),
+    [
+        ("lr", {"bucketize": True}),
+        ("dnn", {"use_cvm": True, "data_norm": True}),
+        ("wide_deep", {"batch_norm": True, "dropout": 0.1}),
+        ("deepfm", {"use_cvm": True}),
+        ("dcn_v2", {"sparse_optimizer": "adam", "sparse_lr": 0.02}),
+        ("dlrm", {"embedding_dim": 4}),
+    ],
+)
+def test_every_model_learns_and_predicts_in_python(clicks, tmp_path, model, more):
+    hidden = {} if model == "lr" else {"hidden": [16]}
+    assert (
+        train_here(**options_for(clicks, **more), **hidden, model=model, dump_fields="prediction", output=tmp_path)[
+            "eval"
+        ]["auc"]
+        > 0.78
+    )
+    evaluated = dumped(tmp_path / "dump/eval")
+    expected = [float(evaluated[name]["prediction"]) for name in clicks[1].id]
+    np.testing.assert_allclose(psgpu.load(tmp_path).predict(clicks[1].drop(columns="clicked")), expected, atol=2e-6)
+
+
+def test_csv_and_parquet_give_one_model_and_predict_repeats_the_evaluation(clicks, tmp_path):
+    options = options_for(clicks, hidden="8", dump_fields="prediction")
+    started = run("train", **options, output=tmp_path / "csv").stderr
+    assert "dense (log1p): price" in started and "sparse (hashed): user_id, item" in started
+    summary = train_here(**options | {"train": clicks[0] / "train.parquet"}, output=tmp_path / "parquet")
+    assert_same_model(tmp_path / "csv", tmp_path / "parquet", tolerance=0)
+    assert (
+        psgpu.hash_keys("item", ["i7"])[0] in saved_lines(tmp_path / "csv")
+        and (tmp_path / "csv/fleet_desc.prototxt").exists()
+    )
+
+    done = run(
+        "predict",
+        checkpoint=tmp_path / "csv",
+        data=options["eval"],
+        workers=3,
+        shards=1,
+        pass_size=300,
+        output=tmp_path / "p",
+    )
+    predictions, evaluated = pd.read_parquet(tmp_path / "p/predictions.parquet"), dumped(tmp_path / "csv/dump/eval")
+    assert predictions.ins_id.tolist() == clicks[1].id.tolist() and "100.0% of the keys" in done.stdout
+    np.testing.assert_allclose(
+        predictions.prediction, [float(evaluated[name]["prediction"]) for name in clicks[1].id], atol=2e-6
+    )
+    assert json.loads((tmp_path / "p/summary.json").read_text())["eval"]["auc"] == pytest.approx(
+        summary["eval"]["auc"], abs=1e-5
+    )
+
+    (tmp_path / "new.csv").write_text("ITEM,price,user_id\nx,1,-1\n")
+    done = run("predict", checkpoint=tmp_path / "csv", data=tmp_path / "new.csv", workers=0, output=tmp_path / "q")
+    assert "only 0.0% of the data's keys" in done.stderr and "auc" not in done.stdout
+    assert pd.read_parquet(tmp_path / "q/predictions.parquet").ins_id.tolist() == ["new.csv:2"]
+
+
+def test_early_stopping_keeps_the_best_epoch_and_metrics_are_logged(clicks, tmp_path):
+    options = options_for(clicks, hidden=[8], sparse="id,user_id", ins_id=None, checkpoint_every=3, keep_checkpoints=1)
+    summary = train_here(**options, epochs=30, early_stop=2, tensorboard=tmp_path / "board", output=tmp_path / "a")
+    aucs = [epoch["eval"]["auc"] for epoch in summary["epochs"]]
+    assert summary["best_epoch"] == np.argmax(aucs) + 1 == len(aucs) - 2 and summary["eval"]["auc"] == max(aucs)
+    train_here(**options, epochs=summary["best_epoch"], output=tmp_path / "b")
+    assert_same_model(tmp_path / "a", tmp_path / "b", tolerance=0)
+    records = [json.loads(line) for line in (tmp_path / "a/metrics.jsonl").open()]
+    assert [record["auc"] for record in records if record["phase"] == "eval"] == aucs
+    events = EventAccumulator(str(tmp_path / "board")).Reload().Tensors("eval/auc")
+    assert [event.step for event in events] == [4000 * (epoch + 1) for epoch in range(len(aucs))]
+
+
+def test_a_weight_of_zero_takes_a_sample_out_of_the_loss(tmp_path):
+    for name, label in (("a", 0), ("b", 1)):
+        (tmp_path / f"{name}.csv").write_text("label,w,x,c\n" + f"1,2,0.5,p\n0,1,0.1,q\n{label},0,0.9,p\n" * 9)
+        train_here(train=tmp_path / f"{name}.csv", weight="w", model="lr", batch_size=4, output=tmp_path / name)
+    assert (saved_scope(tmp_path / "a")["weight"] == saved_scope(tmp_path / "b")["weight"]).all()
+    assert saved_scope(tmp_path / "a")["weight"].any()
+
+
+def test_data_norm_follows_paddles_increments_on_any_layout(fleet_desc, tmp_path):
+    log = write_log(tmp_path, [70])
+    (tmp_path / "fleet").write_text(table_text() + table_text("adam", 3, number=2))
+    options = log.options | {
+        "fleet_desc": tmp_path / "fleet",
+        "model": f"{MODELS}:Smooth",
+        "dense_optimizer": "sgd",
+        "device": "cpu",
+    }
+    options |= {
+        "batch_size": 32,
+        "shuffle": False,
+        "data_norm": True,
+        "use_cvm": True,
+        "stat_vars": "clicks",
+        "table_slots": "2=tags",
+    }
+    train(**options, workers=2, shards=1, output=tmp_path / "two")
+    train_here(**options | {"table_slots": {"2": "tags"}}, output=tmp_path / "one")
+    assert_same_model(tmp_path / "one", tmp_path / "two")
+    assert saved_lines(tmp_path / "two", 1).keys() == {key for sample in log.bags for key in sample[1]}
+    size, total, squares = 1e4, np.zeros(2), np.full(2, 1e4)
+    for x in np.split(log.dense, [32, 64]):
+        squares = 0.9999999 * squares + ((x - total / size) ** 2).mean(0) + 1e-5
+        size, total = 0.9999999 * size + 1, 0.9999999 * total + x.mean(0)
+    scope = saved_scope(tmp_path / "two")
+    np.testing.assert_allclose(
+        [scope["data_norm/batch_sum"][-2:], scope["data_norm/batch_square_sum"][-2:] - 1e4],
+        [total, squares - 1e4],
+        1e-5,
+    )
+
+
+def test_bad_lines_are_counted_over_workers_and_odd_slots_get_one_warning(tmp_path):
+    lines = [f"click:{i % 2} a:{i + 1} b:0 {'late:4' * (i > 5000)}" if i % 1000 != 999 else "oops" for i in range(6000)]
+    (tmp_path / "data").write_text("\n".join(lines))
+    options = {
+        "train": tmp_path / "data",
+        "model": "lr",
+        "workers": 2,
+        "shards": 1,
+        "device": "cpu",
+        "output": tmp_path / "out",
+    }
+    assert (
+        "data:6000: 'oops' is not slot:value"
+        in run("train", **options, max_bad_lines=5, status=2).stderr.splitlines()[-1]
+    )
+    done = run("train", **options, max_bad_lines=6)
+    assert (
+        "5,994 samples" in done.stdout
+        and "6 bad lines" in done.stderr
+        and "skipped " + str(tmp_path / "data:3000") in done.stderr
+    )
+    assert "slots: 1 in the data and not read (late); 1 always empty (b)" in done.stderr
+
+
+def test_a_trainer_description_gives_options_and_flags_win(fleet_desc, tmp_path, caplog):
+    options = write_log(tmp_path, [40]).options | {"trainer_desc": tmp_path / "trainer", "hidden": [2]}
+    dump = 'dump_fields_path: "d" dump_fields: ["label", "fc_0.tmp"] dump_file_num: 1 user_define_dump_filename: "mine"'
+    (tmp_path / "trainer").write_text(
+        f'{dump} dump_converter: "gzip" thread_num: 2 fleet_desc: {json.dumps(table_text(dim=3))}'
+    )
+    train_here(**options, dump_name="flag", output=tmp_path / "a")
+    assert len(dumped(tmp_path / "a/dump/train")) == 40 and (tmp_path / "a/dump/train/part-flag-00000").exists()
+    assert all(word in caplog.text for word in ("lack them: fc_0.tmp", "thread_num", "dump_converter (run only"))
+    assert open_checkpoint(tmp_path / "a").descriptor().tables[0].embedx_dim == 3
+    train_here(**options, allow_pipe_command=True, output=tmp_path / "b")
+    assert gzip.decompress((tmp_path / "b/dump/train/part-mine-00000").read_bytes()).count(b"\n") == 40
+    with pytest.raises(psgpu.JobError, match="exited with status 4: no"):
+        train_here(**options, allow_pipe_command=True, dump_converter="echo no >&2; exit 4", output=tmp_path / "c")
+    (tmp_path / "trainer").write_text('\ndump_feilds: "x"')
+    with pytest.raises(psgpu.InputError, match='trainer:2: .* Did you mean "dump_fields"'):
+        train_here(**options, output=tmp_path / "d")
+
+
+def test_batch_norm_leaves_padding_out():
+    ours, theirs, values = psgpu.models.layers.BatchNorm(3), torch.nn.BatchNorm1d(3), torch.randn(9, 3)
+    torch.testing.assert_close(ours(values, (torch.arange(9) < 6).float())[:6], theirs(values[:6]))
+    torch.testing.assert_close(ours.running_var, theirs.running_var)
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "counts"),
+    [
+        ("data/paddle/criteo_slot_feasign.txt", {"dense": "dense_feature"}, (80, 23)),
+        ("data/paddle/bst_amazon_slot_feasign.txt", {}, (99, 49)),
+        ("data/paddle/slot_dnn_demo_10.txt", {"format": "feasign-slot", "label": "1", "sparse": "2..301"}, (10, 4)),
+        ("data/criteo/kaggle_with_header.csv", {"label": "Label", "dense": "I?,I??", "ins_id": "Id"}, (1999, 418)),
+        ("data/avazu/train.csv.gz", {"label": "click", "ins_id": "id", "sparse": "*"}, (9999, 1706)),
+    ],
+)
+def test_published_files_train_as_they_are(shared, tmp_path, path, options, counts):
+    metrics = train_here(train=shared / path, **options, hidden=[4], output=tmp_path / "a")["train"]
+    assert (metrics["samples"], metrics["clicks"]) == counts
+    assert train_here(train=shared / path, init_from=tmp_path / "a", output=tmp_path / "b")["keys_found"] == 1
+
+
+def test_paddles_job_trains_from_its_own_three_descriptions(shared, tmp_path):
+    job = shared / "paddle-golden/ctr_job"
+    files = {
+        "fleet_desc": job / "server.prototxt",
+        "data_feed": job / "data_feed_desc.prototxt",
+        "trainer_desc": job / "trainer_desc.prototxt",
+    }
+    assert (
+        train_here(**files, train=job / "input.txt", parse_ins_id=True, output=tmp_path)["tables"]["0"]["keys"] == 303
+    )
+    assert list(dumped(tmp_path / "dump/train")["ins_0007"]) == ["label", "dense", "102", "103"]
