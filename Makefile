@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu-check protos
+.PHONY: demo test bench gpu-check programs protos
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,8 +20,21 @@ test: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# An S3 server and grpcurl for two tests, which skip without them, and Redis for the benchmark.
+programs: build/programs
+
+build/programs:
+	micromamba create --quiet --yes --prefix ./$@ --channel conda-forge seaweedfs grpcurl redis-server
+
+bench: .venv/ready
+	$(BIN)/pip install --quiet --constraint constraints.txt redis hiredis
+	$(BIN)/python -m tools.bench $(ONLY)
+
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/gpu_check.py
+
 # Code from this old generator runs on protobuf 5, 6 and 7; newer generators tie it to their own version.
 protos:
 	$(PYTHON) -m venv build/protoc
-	build/protoc/bin/pip install --quiet grpcio-tools==1.62.3
+	build/protoc/bin/pip install --quiet grpcio-tools==1.62.3 setuptools
 	build/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=. --pyi_out=. protos/psgpu/protos/*.proto

@@ -75,7 +75,7 @@ def find_origin(config: JobConfig, predicting: bool) -> Origin:
         names += ["batch_size", "precision"] if predicting else ["show", "weight"]
         names += ["batch_size", "pass_size"] * ("progress" in parts)
         raw = tuple(name for name, mode in zip(schema["sparse"], schema["key_modes"], strict=True) if mode == "raw")
-        config = filled(config, {name: earlier[name] for name in names} | {"raw_keys": raw})
+        config = filled(config, {name: earlier[name] for name in names} | {"raw_keys": None if config.sparse else raw})
     return Origin(config, descriptor, checkpoint, parts, optional, warning)
 
 

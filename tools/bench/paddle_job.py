@@ -45,18 +45,23 @@ def _program(hidden: list[int]) -> tuple[Any, Any, list[Any], Any]:
     return paddle, fleet, [label, dense, *slots], loss
 
 
-def server(hidden: list[int]) -> Figures:
+def server(hidden: list[int], resave: str = "") -> Figures:
     fleet = _program(hidden)[1]
     fleet.init_server()
     fleet.run_server()
     return {}
 
 
-def trainer(hidden: list[int]) -> Figures:
+def trainer(hidden: list[int], resave: str = "") -> Figures:
     paddle, fleet, inputs, _ = _program(hidden)
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
     fleet.init_worker()
+    if resave:
+        client = fleet.fleet._runtime_handle._worker
+        client.load_one_table(0, f"{resave}/ours", 0)
+        client.save_one_model(0, f"{resave}/theirs", 0)
+        return {"rate": 0}
     dataset = paddle.distributed.InMemoryDataset()
     dataset.init(batch_size=4096, thread_num=_THREADS, use_var=inputs, pipe_command="cat")
     dataset.set_filelist([str(path) for path in sorted((WORK / "w/data").iterdir())])
@@ -73,7 +78,7 @@ def trainer(hidden: list[int]) -> Figures:
     }
 
 
-def inside(hidden: list[int]) -> Figures:
+def inside(hidden: list[int], resave: str = "") -> Figures:
     with socket.socket() as control:
         fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
     socket.sethostname("localhost")
@@ -90,7 +95,13 @@ def inside(hidden: list[int]) -> Figures:
     }
 
     def start(probe: str, role: str, **streams: Any) -> "subprocess.Popen[str]":
-        command = [sys.executable, "-m", "tools.bench.paddle_job", probe, json.dumps({"hidden": hidden})]
+        command = [
+            sys.executable,
+            "-m",
+            "tools.bench.paddle_job",
+            probe,
+            json.dumps({"hidden": hidden, "resave": resave}),
+        ]
         return subprocess.Popen(command, env=environment | {"TRAINING_ROLE": role}, cwd=WORK, text=True, **streams)
 
     processes = [start("server", "PSERVER", stdout=sys.stderr), start("trainer", "TRAINER", stdout=subprocess.PIPE)]
@@ -101,7 +112,7 @@ def inside(hidden: list[int]) -> Figures:
             process.kill()
 
 
-def paddle_job(hidden: list[int]) -> Figures:
+def paddle_job(hidden: list[int], resave: str = "") -> Figures:
     isolated = [
         "unshare",
         "--net",
@@ -111,7 +122,13 @@ def paddle_job(hidden: list[int]) -> Figures:
         "--kill-child",
         *["--map-root-user"] * bool(os.geteuid()),
     ]
-    command = [sys.executable, "-m", "tools.bench.paddle_job", "inside", json.dumps({"hidden": hidden})]
+    command = [
+        sys.executable,
+        "-m",
+        "tools.bench.paddle_job",
+        "inside",
+        json.dumps({"hidden": hidden, "resave": resave}),
+    ]
     done = subprocess.run(isolated + command, stdout=subprocess.PIPE, timeout=300, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

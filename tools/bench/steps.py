@@ -89,7 +89,7 @@ def steps(
         staged = [place.stage(step) for step in made]
         planned = time.perf_counter()
         run(place.upload(staged))
-    figures = {"rate": size / (time.perf_counter() - began), "plan_seconds": planned - began} | stages.seconds
+    figures = {"rate": size / (time.perf_counter() - began), "plan_seconds": planned - began}
     if gpu:
         resident = list(place.upload(staged))
         torch.cuda.synchronize()

@@ -1,0 +1,54 @@
+"""Check that Paddle 2.6.2 loads an export, by having it save the table again. Run: python -m tools.paddle_check"""
+
+import gzip
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import psgpu
+from psgpu.checkpoint.manifest import open_checkpoint
+from psgpu.checkpoint.paddle import export_tables
+from psgpu.storage import locate
+from tools.bench.__main__ import python_of
+from tools.bench.probe import ROOT
+from tools.bench.workloads import descriptor
+
+
+def rows_in(directory: Path) -> dict[int, list[float]]:
+    texts = [
+        gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        for path in directory.iterdir()
+    ]
+    return {int(key): [*map(float, values)] for text in texts for key, *values in map(bytes.split, text.splitlines())}
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    keys = np.append(rng.integers(1, 2**64, 5000, np.uint64), np.uint64(2**64 - 1))
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        with psgpu.serve(descriptor()) as address, psgpu.Client(address) as client:
+            for _ in range(3):
+                client.push(keys, rng.normal(size=(len(keys), 9)), click=rng.integers(0, 2, len(keys)), slot=7)
+            with psgpu.Tables(address) as tables:
+                export_tables(open_checkpoint(tables.save(root / "checkpoint")), locate(root / "ours"))
+        command = [
+            python_of("paddle"),
+            "-m",
+            "tools.bench.paddle_job",
+            "paddle_job",
+            json.dumps({"hidden": [4], "resave": name}),
+        ]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, stdout=subprocess.DEVNULL)
+        ours, theirs = rows_in(root / "ours/000"), rows_in(root / "theirs/000")
+    assert ours.keys() == theirs.keys() == set(keys.tolist())
+    np.testing.assert_allclose([theirs[key] for key in ours], list(ours.values()), rtol=1e-5)
+    print(f"Paddle loaded {len(theirs):,} keys, and saved the same values")
+
+
+if __name__ == "__main__":
+    main()
