@@ -96,6 +96,9 @@ def begin(directory: Location) -> Location:
     with writing(directory):
         if (directory / MANIFEST).kind:
             raise InputError(f"{directory} exists already, and is never rewritten")
+        if any(not name.endswith((".arrow", ".safetensors", ".prototxt", ".partial")) for name in directory.names()):
+            raise InputError(f"{directory} is in the way, and is not psgpu's")
+        directory.remove()  # what is left of one that was being discarded
         directory.staging().remove()
         directory.staging().make_directory()
     return directory.staging()

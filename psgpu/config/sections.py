@@ -163,7 +163,7 @@ class Workers(Options):
         None, minimum=0.01, maximum=64, help="below 1, workers share a GPU; above, it has pipeline stages (default: 1)"
     )
     threads_per_worker: int | None = option(
-        None, minimum=1, maximum=1024, help="compute threads of a worker (default: from its share of the CPUs)"
+        None, minimum=1, maximum=1024, help="compute threads of a worker (default: from its CPUs and the model's size)"
     )
 
 

@@ -16,7 +16,7 @@ from psgpu.worker.task import Task
 
 # A resumed job must keep these, which decide what it computes and writes. The schema is compared too.
 _FIXED = """format parse_ins_id parse_content parse_logkey ins_id pass_size label show weight shuffle batch_size epochs
-seed dense_optimizer dense_lr dense_lr_decay early_stop end_of_day"""
+seed dense_optimizer dense_lr dense_lr_decay early_stop end_of_day list_separator"""
 
 
 def fingerprints(files: dict[str, list[DataFile]]) -> dict[str, list[list[Any]]]:
@@ -80,7 +80,9 @@ def keeps_tables(task: Task, shards: Shards, job: str, addresses: Sequence[str])
     ids, resumes = {table.id for table in task.descriptor.tables}, "progress" in task.parts
     for address, reply in zip(addresses, shards.describe(), strict=True):
         keys = sum(table.keys for table in reply.tables if table.id in ids)
-        if not keys or reply.checkpoint == wanted or (config.resume and reply.writer == job):
+        own = config.resume and reply.writer == job and (resumes or config.tables != "keep")
+        loaded = resumes and reply.checkpoint and not reply.writer  # restarted with --load, and unchanged
+        if not keys or reply.checkpoint == wanted or own or loaded:
             continue
         writer = {"": "somebody else", "client": "a client"}.get(reply.writer, f"job {reply.writer[:8]}")
         if resumes:

@@ -16,7 +16,6 @@ class Crew:
         self.meeting: str | None = None
         interface = ("lo0" if sys.platform == "darwin" else "lo") if cluster.one_machine else cluster.network()[0]
         environment = {
-            "OMP_NUM_THREADS": str(config.threads_per_worker),
             "OPENBLAS_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": interface,
             "NCCL_SOCKET_IFNAME": interface,

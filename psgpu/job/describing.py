@@ -62,6 +62,7 @@ def dry_run(task: Task, gpus: Sequence[int | None], cpus: int) -> Iterator[str]:
             f"{', '.join(rules)}; slots {listing(routed.slots, 12) or 'none'}"
         )
     yield f"processes, on {cpus} CPUs:"
+    threads = config.threads_per_worker or f"up to {max(1, cpus // len(gpus))}"
     for process, gpu in enumerate(gpus):
         name = (
             f"worker {process // stages}"
@@ -69,9 +70,7 @@ def dry_run(task: Task, gpus: Sequence[int | None], cpus: int) -> Iterator[str]:
             + " (this process)" * (not config.workers)
         )
         readers = f", {config.readers} reader threads" * (process % stages == 0)
-        yield (
-            f"  {name}: {'cpu' if gpu is None else f'cuda:{gpu}'}, {config.threads_per_worker} compute threads{readers}"
-        )
+        yield (f"  {name}: {'cpu' if gpu is None else f'cuda:{gpu}'}, {threads} compute threads{readers}")
     for shard in range(config.shards or 0):
         yield f"  server {shard}: cpu, {config.server_threads or server_threads(cpus)} threads"
     for shard, address in enumerate(config.servers):

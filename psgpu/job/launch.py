@@ -67,7 +67,7 @@ def _launch(config: JobConfig, predicting: bool) -> JobResult:
             ]
             from psgpu.job.run import Run  # numba and gRPC load while the children import torch
 
-            return JobResult(*Run(config, origin, cluster, output, children, crew).run(files, servers, devices))
+            return JobResult(*Run(config, origin, cluster, output, children, crew).run(files, servers, devices, cpus))
 
 
 def _find_inputs(config: JobConfig, origin: Origin, output: Output, predicting: bool) -> dict[str, list[DataFile]]:

@@ -61,6 +61,7 @@ def find_origin(config: JobConfig, predicting: bool) -> Origin:
             else parse_descriptor(inline, f"{config.trainer_desc}: fleet_desc")
         )
     elif checkpoint and all(getattr(config, name) is None for name in _TABLE):
+        config = filled(config, {name: earlier.get(name) for name in _TABLE})
         descriptor = replace(checkpoint.descriptor(), warning=None)
     else:
         config = filled(config, {name: earlier.get(name) for name in _TABLE})

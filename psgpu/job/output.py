@@ -15,7 +15,7 @@ from psgpu.config.toml import format_options
 from psgpu.dump.files import cut_back
 from psgpu.errors import InputError
 from psgpu.storage import Local, locate, reading, writing
-from psgpu.worker.task import Task
+from psgpu.worker.task import Start, Task
 
 SUMMARY = "summary.json"
 _RESULTS = (SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
@@ -33,7 +33,11 @@ class Output:
     def job(self) -> str:
         """The id of the job that is there, or a new one."""
         with reading(self.path):
-            return (self.path / "job.id").read().decode().strip() if (self.path / "job.id").kind else uuid.uuid4().hex
+            return (
+                (self.path / "job.id").read().decode().partition("\n")[0]
+                if (self.path / "job.id").kind
+                else uuid.uuid4().hex
+            )
 
     def summary(self) -> dict[str, Any] | None:
         path = self.path / SUMMARY
@@ -59,7 +63,11 @@ class Output:
         with reading(self.path):
             present = set(self.path.names())
         checkpoints = complete_numbers(self.path / "checkpoint")
-        foreign = "job.id" not in present and present & set(_RESULTS) and not (self._config.resume and checkpoints)
+        foreign = (
+            "job.id" not in present
+            and present & {*_RESULTS, "job.toml", *[DESCRIPTOR] * (not self._config.fleet_desc)}
+            and not (self._config.resume and checkpoints)
+        )
         if not self._config.overwrite and (
             foreign or ((SUMMARY in present or checkpoints) and not self._config.resume)
         ):
@@ -68,7 +76,7 @@ class Output:
                 f"{self.path} already holds a result. Choose another --output, or pass {resume}--overwrite."
             )
 
-    def prepare(self, task: Task, job: str) -> None:
+    def prepare(self, task: Task, start: Start) -> None:
         """Remove what an earlier job, or this one since its checkpoint, has left; and record this one."""
         text = format_options(replace(task.config, resume=False))
         with writing(self.path):
@@ -76,6 +84,7 @@ class Output:
             if not self._config.servers:  # with servers, the lease keeps two runs of one job apart
                 self._take_lock()
             self.check_free()
+            replace_file(self.path / "job.id", start.stamp)  # from now on an older run adds nothing to the dumps
             if "progress" in task.parts:
                 assert task.checkpoint
                 if complete_numbers(self.path / "checkpoint", after=task.checkpoint.manifest.sequence):
@@ -84,10 +93,9 @@ class Output:
             else:
                 for name in _RESULTS:  # the mark of success goes first
                     (self.path / name).remove()
-        replace_file(self.path / "job.id", f"{job}\n".encode())
         if not task.predicting:
             replace_file(self.path / "job.toml", text.encode())
-        if not (task.config.fleet_desc or task.predicting):
+        if not (task.config.fleet_desc or task.predicting or "progress" in task.parts):
             replace_file(self.path / DESCRIPTOR, task.descriptor.text.encode())
 
     def _take_lock(self) -> None:

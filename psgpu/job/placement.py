@@ -12,7 +12,7 @@ _PROCESS_BYTES = 300 << 20  # the least that a process with torch takes
 
 
 def place(config: JobConfig, cpus: int, gpus: int, memory: float = float("inf")) -> JobConfig:
-    """The config with its layout filled in."""
+    """The config with its layout filled in, but for threads that depend on the model."""
     if config.device == "cuda" and not gpus:
         reason = "no GPU is visible" if torch_has_cuda() else "this build of torch has no CUDA"
         raise InputError(f"--device cuda: {reason}. Use --device cpu.")
@@ -42,7 +42,7 @@ def place(config: JobConfig, cpus: int, gpus: int, memory: float = float("inf"))
         workers=workers,
         pipeline_stages=stages,
         accumulate_steps=config.accumulate_steps or (2 * stages if stages > 1 else 1),
-        threads_per_worker=config.threads_per_worker or (1 if cuda else share),
+        threads_per_worker=config.threads_per_worker or (1 if cuda or share == 1 else None),
         readers=config.readers or min(max(1, cpus // max(1, workers)), 16),
         shards=None if config.servers else config.shards or max(1, workers),
     )

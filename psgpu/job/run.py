@@ -51,7 +51,7 @@ class Run:
         self._config, self._origin, self._cluster = config, origin, cluster
         self._output, self._children, self._crew = output, children, crew
 
-    def run(self, files: Files, servers: list[Child], gpus: Sequence[int | None]) -> Result:
+    def run(self, files: Files, servers: list[Child], gpus: Sequence[int | None], cpus: int) -> Result:
         config, crew = self._config, self._crew
         own = _Launcher(
             self._cluster.machine, max(1, config.workers or 0), config.readers or 1, len(servers), secrets.token_hex(16)
@@ -65,7 +65,7 @@ class Run:
         self._agree(task, finished is not None)
         if finished is not None:
             return _stored_scope(task), finished
-        crew.prepare(task, self._seats(launchers, gpus))
+        crew.prepare(task, self._seats(launchers, gpus, max(1, cpus // len(gpus))))
         addresses = tuple(address for part in crew.gather(self._children.one_from_each(servers)) for address in part)
         credentials = Credentials.of(config) if config.servers else Credentials(launchers[0].token)
         if self._cluster.rank == 0:
@@ -89,7 +89,7 @@ class Run:
                 start = Start(
                     addresses, credentials, job, held.lease.generation, keeps_tables(task, shards, job, addresses)
                 )
-                self._output.prepare(task, job)
+                self._output.prepare(task, start)
                 warn(task.descriptor.warning)
                 warn(self._origin.warning)
                 self._crew.gather(start._replace(credentials=Credentials()))
@@ -179,7 +179,7 @@ class Run:
             for name in (name for name in parts if digests[name] != everyone[0][name]):
                 raise InputError(f"torchrun's ranks 0 and {rank} differ in their {name}")
 
-    def _seats(self, launchers: list[_Launcher], gpus: Sequence[int | None]) -> list[Seat]:
+    def _seats(self, launchers: list[_Launcher], gpus: Sequence[int | None], cpus: int) -> list[Seat]:
         stages, machine, before = (
             self._config.pipeline_stages or 1,
             self._cluster.machine,
@@ -188,7 +188,7 @@ class Run:
         first, machines = stages * sum(one.workers for one in before), len({one.machine for one in launchers})
         first_here, here = (sum(one.workers for one in part if one.machine == machine) for part in (before, launchers))
         return [
-            Seat(first + i, gpu, (machine, machines), (first_here + i // stages, here), self._crew.meeting)
+            Seat(first + i, gpu, cpus, (machine, machines), (first_here + i // stages, here), self._crew.meeting)
             for i, gpu in enumerate(gpus)
         ]
 

@@ -1,19 +1,18 @@
 """The linear layer of the built-in models."""
 
-import platform
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_PRODUCTS = 1 << 22  # below this, oneDNN's cost for each call outweighs its speed
 
 
 class Linear(nn.Linear):
     """It takes several inputs side by side, without the copies that concatenating them costs.
 
-    On the CPU, large products go to oneDNN: torch's default, MKL, is half as fast on AMD processors.
+    On a CPU with AVX-512, large products go to oneDNN: torch's default, MKL, does not use it on AMD's.
     """
 
     def forward(self, first: Tensor, *others: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ are not like that, so they first call off a snapshot that is under way.
 import contextlib
 import fcntl
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ class DataDirectory:
             return manifest.open_checkpoint(self.root).require("snapshot")
         if self._logs():
             raise InputError(f"{self.root}: damaged: it has logs and no snapshot")
+        for name in set(self.root.names()) - {"lost+found", ".000001.partial"}:
+            raise InputError(f'{self.root} is not a server\'s data directory, and not empty: it has "{name}"')
         return None
 
     def recover(self, state: ShardState) -> None:
@@ -90,6 +93,10 @@ class DataDirectory:
         if self._fsync == "second":
             threading.Thread(target=self._sync_often, name="fsync", daemon=True).start()
 
+    def behind(self, state: ShardState) -> bool:
+        """Whether writes are about to outrun a snapshot, and would have to wait for it."""
+        return bool(self._log and self._saver and self._saver.is_alive() and self._log.size > 0.7 * _log_limit(state))
+
     def log_rows(self, state: ShardState, table: int, rows: StoredRows, **origin: Any) -> None:
         self._append(
             state, {"table": table, "keys": len(rows.keys), "origin": origin}, *(part.tobytes() for part in rows)
@@ -111,8 +118,7 @@ class DataDirectory:
 
     def _append(self, state: ShardState, fields: dict[str, Any], *parts: bytes) -> None:
         assert self._log
-        limit = max(LEAST_LOG_BYTES, sum(table.nbytes() for table in state.tables.values()))
-        if self._log.size + self._older_bytes > limit and time.monotonic() > self._not_before:
+        if self._log.size + self._older_bytes > _log_limit(state) and time.monotonic() > self._not_before:
             if self._saver:
                 self._saver.join()  # writers that outrun a snapshot wait for it, which bounds the disk's use
             self._older_bytes = 0
@@ -157,8 +163,8 @@ class DataDirectory:
         scans = {table: rows(held) for table, held in tables.items()}
         write_checkpoint(manifest.numbered(self.root, number), descriptor, seeds, scans, {}, sequence=number, **fields)
         for name in self.root.names():
-            older = name.removeprefix("log-").removeprefix(".").removesuffix(".partial")
-            if older.isdecimal() and int(older) < number:
+            older = re.fullmatch(r"\.?(?:log-)?(\d{6,})(?:\.partial)?", name)
+            if older and int(older[1]) < number:
                 manifest.discard(self.root / name)
 
     def _call_off(self) -> None:
@@ -181,6 +187,10 @@ class DataDirectory:
 
     def _log_path(self, number: int) -> Local:
         return self.root / f"log-{number:06d}"
+
+
+def _log_limit(state: ShardState) -> int:
+    return max(LEAST_LOG_BYTES, sum(table.nbytes() for table in state.tables.values()))
 
 
 def _replay(state: ShardState, fields: dict[str, Any], data: bytes) -> None:

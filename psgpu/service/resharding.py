@@ -39,7 +39,7 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
         descriptor = whole.descriptor()
         for shard, root in enumerate(new):
             rows = {table.id: stored.rows_of(whole, table, (shard, len(new))) for table in descriptor.tables}
-            state = {"shard": (shard, len(new)), "job": "client", "senders": senders}
+            state = {"shard": (shard, len(new)), "writer": "client", "senders": senders}
             fields: dict[str, Any] = {"kind": "snapshot", "sequence": 1, "state": state}
             stored.write_checkpoint(manifest.numbered(root, 1), descriptor, stored.seeds_of(whole), rows, {}, **fields)
         return sum(table.keys for table in whole.manifest.tables)

@@ -85,6 +85,8 @@ class Shard:
             raise InputError("a sender's name has at most 64 characters")
         if self._applied(request):  # even if a job has taken the lease since
             return pb.PushReply()
+        if self._directory and self._directory.behind(self.state):  # waiting here would take a thread from the pulls
+            raise wire.Busy("pushes are ahead of the snapshot; nothing was changed, try again")
         with self._lease.free(), self._writing:
             if not self._applied(request):
                 origin = {"writer": "client", "sender": request.sender, "sequence": request.sequence}

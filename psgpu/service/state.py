@@ -44,14 +44,14 @@ class ShardState:
         self.tables = load_tables(stored, self.descriptor, self.position)
         self.checkpoint = manifest.id if manifest.kind == "checkpoint" else state.get("checkpoint", "")
         self.publication = manifest.id if manifest.kind == "base" else manifest.parent
-        self.writer, self.senders = state.get("job", ""), OrderedDict(state.get("senders", ()))
+        self.writer, self.senders = state.get("writer", ""), OrderedDict(state.get("senders", ()))
 
     def described(self) -> dict[str, Any]:
         """The manifest fields of a snapshot. It lacks the deleted keys, so no delta may follow while there are any."""
         state = {
             "shard": self.position,
             "checkpoint": self.checkpoint,
-            "job": self.writer,
+            "writer": self.writer,
             "senders": [*self.senders.items()],
         }
         return {

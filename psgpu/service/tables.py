@@ -117,8 +117,9 @@ class HeldTables:
         shards = range(len(self._shards.connections))
 
         def begin() -> Location:
+            staging = manifest.begin(directory)  # first, as it frees what a killed save has left
             check_space(directory, self._estimate(selection) + sum(map(len, others.values())))
-            return manifest.begin(directory)
+            return staging
 
         def write(table: TableConfig, shard: int) -> list[rows.Written]:
             batches, serving = scan_rows(self._shards, shard, table.id, selection), selection != "all"

@@ -37,6 +37,10 @@ class Unauthenticated(ServiceError):
     pass
 
 
+class Busy(ServiceError):
+    pass
+
+
 class Forbidden(ServiceError):
     pass
 
@@ -50,6 +54,7 @@ STATUS = {
     MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Forbidden: grpc.StatusCode.PERMISSION_DENIED,
+    Busy: grpc.StatusCode.UNAVAILABLE,
     JobError: grpc.StatusCode.INTERNAL,
 }
 

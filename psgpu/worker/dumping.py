@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,21 +10,26 @@ from torch import Tensor
 from psgpu.data.samples import Samples
 from psgpu.data.schema import LABEL
 from psgpu.dump import files, lines
-from psgpu.storage import Local
+from psgpu.errors import LeaseError
+from psgpu.storage import Local, writing
 from psgpu.worker.capture import Capture
-from psgpu.worker.task import Place, Seat, Task
+from psgpu.worker.task import Place, Seat, Start, Task
 
 
 class Dump:
     """One worker's part of the dump of one phase and epoch. Used off the step's path."""
 
-    def __init__(self, task: Task, seat: Seat, capture: Capture, place: Place, finished: Mapping[str, int]) -> None:
+    def __init__(
+        self, task: Task, seat: Seat, start: Start, capture: Capture, place: Place, finished: Mapping[str, int]
+    ) -> None:
         config, self._folder = task.config, place.phase + (f"/epoch-{place.epoch}" if task.config.epochs > 1 else "")
         directory, machine = task.output / "dump" / self._folder, f"{seat.machine[0]:03d}"
         name = "-".join(
             filter(None, [config.dump_name, machine if seat.machine[1] > 1 or not config.dump_name else ""])
         )
         share = name, files.file_count(config.dump_file_num, *seat.machine), *seat.on_machine
+        self._task, self._stamp = task, start.stamp
+        self._check_newest()
         self._files: files.AppendedFiles | files.WholeFiles
         if config.dump_format == "parquet":
             self._files = files.WholeFiles(directory, *share, files.parquet_sink, ".parquet")
@@ -32,12 +38,22 @@ class Dump:
         else:
             self._files = files.WholeFiles(directory, *share, partial(files.text_sink, config.dump_converter), "")
         self.go_on(finished)
-        self._task, self._capture, self._names = task, capture, lines.file_names(task.files[place.phase])
+        self._capture, self._names = capture, lines.file_names(task.files[place.phase])
         self._batches = place.number * (task.pass_size // task.batch_size)
 
     def finish(self) -> dict[str, int]:
         """The sizes of this worker's files, by their path under dump/."""
         return {f"{self._folder}/{name}": size for name, size in self._files.finish().items()}
+
+    def _check_newest(self) -> None:
+        """With --servers, a new run of the job may take over while this one is still alive."""
+        with writing(path := self._task.output / "job.id"):
+            if self._task.config.servers and path.read() != self._stamp:
+                raise LeaseError("this job no longer holds the lease: a newer run has taken over its output")
+
+    def _put(self, data: Any) -> None:
+        self._check_newest()
+        self._files.write(data)
 
     def go_on(self, finished: Mapping[str, int]) -> None:
         self._files.go_on({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
@@ -51,7 +67,7 @@ class Dump:
         if parameters:
             named = [*zip(self._capture.parameters, parameters, strict=True)]
             batches = range(len(order))
-            self._files.write(
+            self._put(
                 b"".join(
                     lines.parameter_line(self._batches + i, name, values.numpy()[i])
                     for i in batches
@@ -82,9 +98,9 @@ class Dump:
 
         fields = {name: field(name) for name in self._capture.fields}
         if config.dump_format == "values":
-            self._files.write(lines.value_lines(len(ids), fields, config.dump_decimals))
+            self._put(lines.value_lines(len(ids), fields, config.dump_decimals))
         else:
-            self._files.write(
+            self._put(
                 (lines.field_table if config.dump_format == "parquet" else lines.field_lines)(
                     ids, samples.content, fields
                 )

@@ -67,7 +67,7 @@ class Worker:
         with contextlib.closing(Passes(task, kernels, shards, lease, self._background, device, self._stages)) as passes:
             self._began = time.perf_counter() - self.state.seconds
             for current in passes:
-                recorder = recorder or self._recorder()
+                recorder = recorder or self._recorder(start)
                 caches = [
                     rows.to_cache(caches[i] if caches else None) for i, rows in enumerate(device.upload(current.rows))
                 ]
@@ -82,10 +82,10 @@ class Worker:
                 current.release()
         return saver.return_to_best() if task.config.early_stop and not self.state.place else self._tower.variables()
 
-    def _recorder(self) -> Recorder:
+    def _recorder(self, start: Start) -> Recorder:
         task, place = self._task, self.state.place
         recorder = Recorder(
-            task, self._seat, self.state, self._tower.capture, self._device, self._stages, self._line.send
+            task, self._seat, start, self.state, self._tower.capture, self._device, self._stages, self._line.send
         )
         if place and place.number and task.checkpoint:
             recorder.statistics.restore(safetensors.torch.load(task.checkpoint.read(STATISTICS)), self._group)

@@ -26,13 +26,14 @@ class Process:
     def __init__(self, task: Task, seat: Seat, line: Line) -> None:
         """Builds the model and refuses what is wrong with it. Touches neither servers nor output."""
         self._task, self._seat, self._line = task, seat, line
-        torch.set_num_threads(task.config.threads_per_worker or 1)
+        torch.set_num_threads(task.config.threads_per_worker or seat.cpus)
         kind = CopyingDevice if task.config.kernels == "triton" else Device
         self._device = kind(torch.device("cpu" if seat.gpu is None else f"cuda:{seat.gpu}"))
         line.doing = "looking for the other workers"
         self._groups = join(task, seat, line.directory)
         line.doing = "building the model"
         self._tower = Tower(task, self._device, self._groups)
+        torch.set_num_threads(task.config.threads_per_worker or _compute_threads(task, self._tower.size, seat.cpus))
         if seat.process == 0 and self._tower.capture.skipped:
             warn(
                 f"{task.config.trainer_desc}: not dumped, as the model and the data lack them: "
@@ -62,6 +63,15 @@ class Process:
             }
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Done({"seconds": stages.seconds, **spent, "peak_bytes": peak, **stages.counts}, state, scope)
+
+
+def _compute_threads(task: Task, weights: int, cpus: int) -> int:
+    """The model's share of the work; the feed needs the other CPUs, and torch's threads spin while they wait.
+
+    A slot costs the feed about as much as 1,500 weights cost the model. This is no measurement at run time,
+    because the number of threads decides the rounding.
+    """
+    return max(1, round(cpus * weights / (weights + 1500 * len(task.schema.sparse))))
 
 
 def main(channel: Channel) -> None:

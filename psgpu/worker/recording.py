@@ -22,7 +22,7 @@ from psgpu.worker.device import Device
 from psgpu.worker.dumping import Dump
 from psgpu.worker.passes import Pass
 from psgpu.worker.statistics import Statistics
-from psgpu.worker.task import JobState, Place, Progress, Seat, Task
+from psgpu.worker.task import JobState, Place, Progress, Seat, Start, Task
 
 _CHUNK_SAMPLES, _CHUNK_STEPS, _CHUNK_VALUES = 1 << 15, 64, 1 << 24
 _PROGRESS_SECONDS = 0.5
@@ -44,6 +44,7 @@ class Recorder:
         self,
         task: Task,
         seat: Seat,
+        start: Start,
         state: JobState,
         capture: Capture,
         device: Device,
@@ -56,7 +57,7 @@ class Recorder:
         self._reported = time.perf_counter()
         self._started = self._reported - state.seconds
         dumps = task.config.dump_fields or task.config.dump_param
-        self.dump = Dump(task, seat, capture, state.place, state.dumps) if dumps else None
+        self.dump = Dump(task, seat, start, capture, state.place, state.dumps) if dumps else None
         self._part = None
         if task.predicting:
             from psgpu.dump.predictions import PredictionPart  # pyarrow is slow to import

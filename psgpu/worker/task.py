@@ -123,6 +123,7 @@ class Seat(NamedTuple):
 
     process: int  # over all machines: worker `process // stages`, stage `process % stages`
     gpu: int | None
+    cpus: int  # its share
     machine: tuple[int, int] = (0, 1)  # its number, and how many there are
     on_machine: tuple[int, int] = (0, 1)  # the worker's number there, and how many there are
     meeting: str | None = None  # under torchrun, the prefix of this attempt's keys in its store
@@ -144,6 +145,11 @@ class Start(NamedTuple):
     job: str
     generation: int
     keep_tables: bool  # as they are, in place of the checkpoint's or of none
+
+    @property
+    def stamp(self) -> bytes:
+        """The content of job.id while this run is the job's newest."""
+        return f"{self.job}\n{self.generation}\n".encode()
 
 
 class Stop(NamedTuple):

@@ -43,6 +43,11 @@ class Tower:
         self._scope = RootScope(self._model, config.stat_vars, groups.steps, own)
         device.measure_room(min(1, config.gpus_per_worker or 1))
 
+    @property
+    def size(self) -> int:
+        """The weights that this process trains."""
+        return sum(parameter.numel() for parameter in self._trained.values())
+
     def begin_pass(self, place: Place, steps: int) -> None:
         self._everywhere("_begin_pass", place, steps)
 

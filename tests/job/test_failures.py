@@ -9,7 +9,7 @@ import pytest
 
 from psgpu import Client, LeaseError
 from tests.making import table_text, write_log
-from tests.running import MODELS, children_of, is_running, refusal, serving, started, train, wait_until
+from tests.running import MODELS, children_of, dumped, is_running, refusal, serving, started, train, wait_until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
@@ -108,6 +108,7 @@ def test_any_death_ends_the_whole_job_with_its_cause(options, tmp_path, victim, 
 
 @linux
 def test_one_writer_at_a_time_and_a_replaced_trainer_changes_no_row(log, options, fleet_desc, tmp_path):
+    options["dump_fields"] = "label"
     with serving(2, fleet_desc=fleet_desc) as servers, Client(servers) as client:
         with paused(options, tmp_path, servers=servers) as (job, gate):
             holder = f"output {tmp_path / 'out'}, process {job.pid}"
@@ -126,3 +127,4 @@ def test_one_writer_at_a_time_and_a_replaced_trainer_changes_no_row(log, options
         assert (client.pull(keys_of(log), counts=True) == rows).all()
         assert (tmp_path / "out/summary.json").read_text() == summary
         client.push([1], np.ones((1, 9)))
+        assert len(dumped(tmp_path / "out/dump/train")) == 1800

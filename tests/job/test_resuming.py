@@ -145,6 +145,9 @@ def test_servers_know_what_they_hold_and_who_wrote(options, whole, fleet_desc, t
             train_here(**options, tables=tables, checkpoint=False, output=tmp_path / tables)
             assert (client.pull(EDGE_KEYS, counts=True)[:, 0] == times * shows).all()
         assert not (tmp_path / "keep/checkpoint").exists()
+        (tmp_path / "replace/summary.json").unlink()  # with no checkpoint to go back to, the rows are all there is
+        train_here(**options, tables="keep", resume=True, output=tmp_path / "replace")
+        assert (client.pull(EDGE_KEYS, counts=True)[:, 0] == 2 * shows).all()
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_loads(options, whole, tmp_path):

@@ -83,6 +83,7 @@ def test_whole_table_operations_survive_and_the_directory_is_guarded(tmp_path):
                 tables.age()
                 before = tables.save(tmp_path / "saved")
         assert "in use by a running server" in refusal("serve", **options)
+    assert "not empty" in refusal("serve", **options | {"data_dir": tmp_path})
     assert "holds shard 0/1, not 1/2" in refusal("serve", **options, shard="1/2")
     assert "embedx_dim is 4, not 8" in refusal("serve", **options | {"fleet_desc": tmp_path / "other"})
     new = [tmp_path / f"new-{i}" for i in range(3)]
