@@ -10,6 +10,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "PSGPU_TEST_DEVICE": "cuda"}
+ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 _TESTS = (
     ["tests/embedding/test_triton_kernels.py", "-k", "follow_the_reference and (adagrad or naive)"],
     [

@@ -1,17 +1,19 @@
 """Table rows as Arrow IPC streams, a bounded batch at a time. The columns are in docs/checkpoints.md."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from psgpu.checkpoint.files import StoredFile, create, open_checked
 from psgpu.checkpoint.manifest import Checkpoint, StoredTable
 from psgpu.data.arrays import to_array, to_numbers
 from psgpu.errors import InputError
 from psgpu.storage import Location
-from psgpu.table.layout import Keys, Layout, StoredRows
+from psgpu.table.layout import Keys, Layout, Rows, StoredRows
 from psgpu.table.packing import all_finite
 from psgpu.table.sharding import shard_of
 
@@ -34,11 +36,12 @@ def write_keys(path: Location, batches: Iterable[Keys]) -> Written:
 
 def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
     count = 0
-    with create(path) as sink, pa.ipc.new_stream(sink, schema) as writer:
-        for batch in batches:
-            if len(batch):
-                writer.write_batch(batch)
-                count += len(batch)
+    with create(path) as sink, pa.ipc.new_stream(sink, schema) as writer, ThreadPoolExecutor(1, "save") as pool:
+        writing = pool.submit(lambda: None)
+        for batch in filter(len, batches):
+            writing.result()
+            writing, count = pool.submit(writer.write_batch, batch), count + len(batch)
+        writing.result()
     return Written(sink.stored(), count)
 
 
@@ -89,7 +92,10 @@ def to_arrow(layout: Layout, batch: StoredRows, serving: bool = False) -> pa.Rec
         held, source = (everyone, rows) if name == "embed_state" else (present, with_embedx)
         offsets = np.zeros(len(rows) + 1, np.int32)
         np.cumsum(held * np.int32(words.stop - words.start), out=offsets[1:])
-        arrays[name] = pa.ListArray.from_arrays(to_array(offsets), to_array(source[:, words]))
+        arrays[name] = pa.ListArray.from_arrays(
+            to_array(offsets),
+            to_array(_records(source, words).copy().view(np.float32) if words.stop > words.start else source[:0, 0]),
+        )
     return pa.RecordBatch.from_arrays(list(arrays.values()), names=list(arrays))
 
 
@@ -106,7 +112,8 @@ def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
     for name, words in _lists(layout, serving).items():
         if words.stop > words.start:
             held = slice(None) if name == "embed_state" or present.all() else present
-            rows[held, words] = to_numbers(batch[name].values).reshape(-1, words.stop - words.start)
+            records = _records(rows, words)
+            records[held] = to_numbers(batch[name].values).view(records.dtype)
     history = np.zeros((len(batch), 2), np.float32)
     if not serving:
         history[:, 0], history[:, 1] = to_numbers(batch["delta_score"]), to_numbers(batch["unseen_days"])
@@ -119,3 +126,8 @@ def _lists(layout: Layout, serving: bool) -> dict[str, slice]:
         "embedx_state": slice(layout.embedx_state, layout.end),
     }
     return {"embedx": slice(layout.embedx, layout.embed_state)} | ({} if serving else state)
+
+
+def _records(rows: Rows, words: slice) -> NDArray[np.void]:
+    """A view of some columns as one item for each row, which NumPy copies several times as fast."""
+    return rows[:, words].view(f"V{4 * (words.stop - words.start)}")[:, 0]

@@ -83,7 +83,8 @@ def numbers_of(column: pa.Array) -> Cells:
     column, rows = flattened(column)
     states = validity(column)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type):
-        values = np.where(states, to_numbers(column.cast(pa.float32(), safe=False)), np.float32(np.nan))
+        values = to_numbers(column if column.type == pa.float32() else column.cast(pa.float32(), safe=False))
+        values = np.where(states, values, np.float32(np.nan)) if column.null_count else values
         states[np.isinf(values)] = BAD
     else:
         values = np.empty(len(column), np.float32)

@@ -17,7 +17,7 @@ from psgpu.data.ragged import Ragged, offsets_of
 from psgpu.data.samples import Samples
 from psgpu.data.schema import DENSE, LABEL, SHOW, WEIGHT, Columns
 from psgpu.data.text import BadLine
-from psgpu.jit import at, kernel
+from psgpu.jit import at, inline, kernel
 
 _BUCKETS = 256  # on each side of 0
 
@@ -114,12 +114,22 @@ class Parser(abc.ABC):
         return replace(samples, sizes=np.ascontiguousarray(np.hstack([samples.sizes, present]), np.uint16), keys=joined)
 
 
+@inline
+def _log1p(size: float) -> float:
+    """Good to float32's precision, the same on every platform, and without a branch, so that it vectorises."""
+    bits = np.float64(1 + size).view(np.int64)
+    power = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a factor between the roots of 1/2 and 2
+    factor = np.int64(bits - (power << 52)).view(np.float64)
+    ratio = (factor - 1 if power else size) / (factor + 1)
+    square = ratio * ratio
+    series = 1 + square * (1 / 3 + square * (1 / 5 + square * (1 / 7 + square * (1 / 9 + square * (1 / 11)))))
+    return float(np.int32(power) * 0.6931471805599453 + 2 * ratio * series)
+
+
 @kernel
 def _finish_dense(values: NDArray[np.float32], width: int, logarithm: bool) -> None:
     for row in range(len(values)):
         dense = at(values, row * values.shape[1] + DENSE)
         for i in range(width):
-            if np.isnan(dense[i]):
-                dense[i] = 0
-            elif logarithm and dense[i]:
-                dense[i] = np.copysign(np.log1p(np.float64(abs(dense[i]))), dense[i])
+            value = np.float64(0 if np.isnan(dense[i]) else dense[i])
+            dense[i] = np.copysign(_log1p(abs(value)), value) if logarithm else value

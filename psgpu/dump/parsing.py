@@ -55,7 +55,7 @@ def has_content(text: Text) -> bool | None:
     """Whether instances have the content column; None if there is no instance. A content may look like a field."""
     cells = [
         line.split(b"\t", 2)[1]
-        for line in text[: 1 << 18].tobytes().split(b"\n")[:-1] or [text.tobytes()]
+        for line in text[: 1 << 14].tobytes().split(b"\n")[:-1] or [text.tobytes()]
         if b"\t" in line
     ]
     if not cells and TAB in text:

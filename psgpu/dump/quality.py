@@ -38,13 +38,17 @@ def losses(labels: Floats, predictions: Floats) -> Floats:
 
 def measure(labels: Floats, predictions: Floats) -> dict[str, Any]:
     """A metric that is undefined is None."""
-    count, sums = len(labels), np.zeros(3)
-    for start in range(0, count, _CHUNK):
-        own, predicted = labels[start : start + _CHUNK], predictions[start : start + _CHUNK]
-        errors = np.abs(predicted - own)
-        sums += losses(own, predicted).sum(), errors.sum(), (errors * errors).sum()
+    count, sums, (scores, counts) = len(labels), np.zeros(3), levels(labels, predictions)
+    actual, expected = float(labels.mean()), float(predictions.mean())
+    parts: list[tuple[Any, Any, Any]] = [(labels, predictions, np.broadcast_to(1.0, count))]
+    if labels.sum() == counts[:, 1].sum():  # every label is 0 or 1, so equal predictions can be taken together
+        parts = [(np.broadcast_to(float(click), len(scores)), scores, counts[:, click]) for click in range(2)]
+    for part in parts:
+        for start in range(0, len(part[0]), _CHUNK):
+            own, predicted, times = (array[start : start + _CHUNK] for array in part)
+            errors = np.abs(predicted - own)
+            sums += [(terms * times).sum() for terms in (losses(own, predicted), errors, errors * errors)]
     logloss, mae, squared = (sums / count).tolist()
-    actual, expected, (scores, counts) = float(labels.mean()), float(predictions.mean()), levels(labels, predictions)
     auc, positives = metrics.auc(counts), counts[::-1, 1]
     precision = np.cumsum(positives) / np.cumsum(positives + counts[::-1, 0])
     buckets = (scores.astype(np.float32) * np.float32(metrics.CALIBRATION_BUCKETS - 1)).astype(np.int64)

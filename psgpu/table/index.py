@@ -111,9 +111,23 @@ def _look_ahead(entries: Pointer, bits: int, stored: Pointer, keys: Pointer, lef
 
 @kernel
 def _find(entries: Keys, bits: int, stored: Keys, keys: Keys, rows: NDArray[np.int32]) -> None:
+    """In two sweeps, each of which misses the cache once for a key, and knows where well ahead."""
+    entry, key, row, mask = at(entries, 0), at(keys, 0), at(rows, 0), (1 << bits) - 1
     for i in range(len(keys)):
-        _look_ahead(at(entries, 0), bits, at(stored, 0), at(keys, i), len(keys) - i)
-        at(rows, i)[0] = _probe(at(entries, 0), bits, at(stored, 0), at(keys, i)[0])[0]
+        if i + _AHEAD < len(keys):
+            ahead = at(entry, _home(_hash(key[i + _AHEAD]), bits))
+            prefetch(ahead)
+            prefetch(at(ahead, 2))
+        hashed = _hash(key[i])
+        place = _home(hashed, bits)
+        while (entry[place] != 0) & ((entry[place] ^ hashed) > _LOW):
+            place = (place + 1) & mask
+        row[i] = np.int64(entry[place] & _LOW) - 1
+    for i in range(len(keys)):
+        if i + _AHEAD < len(keys):
+            prefetch(at(stored, row[i + _AHEAD]))
+        if row[i] >= 0 and at(stored, row[i])[0] != key[i]:
+            row[i] = _probe(entry, bits, at(stored, 0), key[i])[0]
 
 
 @kernel

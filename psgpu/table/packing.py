@@ -18,7 +18,7 @@ from psgpu.table.rules import read_counts, score, start_row
 
 DELTA_SCORE, UNSEEN_DAYS, COUNTS = 1, 2, 3
 TAILS_USED, TAILS_MADE, FIRST_FREE = range(3)  # positions in the array that accounts for the tails
-_AHEAD = 16
+_AHEAD = 32
 
 Floats = NDArray[np.float32]
 Found = NDArray[np.int32]
@@ -129,6 +129,7 @@ def next_history(layout: Layout) -> Callable[..., None]:
         for i in range(len(found)):
             if i + _AHEAD < len(found):
                 prefetch(at(heads, found[i + _AHEAD] * head_size))
+                prefetch(at(heads, (found[i + _AHEAD] + 1) * head_size - 1))
             gained, old_show, old_click = np.float32(0), 0.0, 0.0
             if found[i] >= 0:
                 head = at(heads, found[i] * head_size)

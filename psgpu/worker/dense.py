@@ -131,7 +131,9 @@ class DenseStep:
             logits, grads, dense = self._differentiate(batch, share)
             for parameter, grad in zip(self._parameters, dense, strict=False):
                 if grad is not None:
-                    parameter.grad = grad.clone() if parameter.grad is None else parameter.grad.add_(grad)
+                    parameter.grad = (
+                        torch.empty_like(parameter).copy_(grad) if parameter.grad is None else parameter.grad.add_(grad)
+                    )
         else:
             logits = self._forward(batch)
             self._own_loss(logits, batch, share).backward()

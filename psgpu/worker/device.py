@@ -67,6 +67,7 @@ class CopyingDevice(Device):
         self._cuda = device.type == "cuda"
         if self._cuda:
             torch.cuda.set_device(device)
+            torch.cuda.reset_peak_memory_stats(device)  # with --workers 0 the process has a past
         super().__init__(device)
         if self._cuda:
             torch.cuda.set_stream(self.streams["compute"])

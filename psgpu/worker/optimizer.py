@@ -1,5 +1,6 @@
 """The dense optimizers, on torch's fused functions. Its optimizer classes take a second to import."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -64,6 +65,14 @@ class Optimizer:
     def _apply(
         self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]], rate: Tensor
     ) -> None:
+        if self._name == "adam" and torch.compiler.is_compiling():  # the fused function cannot be traced with this rate
+            for parameter, grad, mean, square, step in zip(parameters, grads, *state.values(), strict=True):
+                step += 1
+                mean.lerp_(grad, 0.1)
+                square.lerp_(grad * grad, 0.001)
+                root = (square / -(step * math.log(0.999)).expm1()).sqrt() + 1e-8
+                parameter -= rate / (1 - 0.9**step) * mean / root
+            return
         if self._name == "adam":
             torch._foreach_add_(state["step"], 1)
             torch._fused_adam_(

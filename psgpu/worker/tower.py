@@ -124,7 +124,8 @@ class Tower:
         stages = split_model(model, groups.pipe.size, trial, self.capture)
         stage = stages[groups.pipe.rank]
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            tensor.data = before.get(name, tensor.data).to(device.torch if name in stage.variables else "cpu")
+            needed = name in stage.variables or name in before  # the loss, on the last stage, may use any buffer
+            tensor.data = before.get(name, tensor.data).to(device.torch if needed else "cpu")
         self._trained = {name: p for name, p in self._trained.items() if name in stage.variables}
         self.capture.restrict(stage.modules, stage.variables)
         return PipelinedStep(model, self._trained, config, self.capture, groups, device, stages), stage.variables

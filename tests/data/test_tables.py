@@ -189,3 +189,9 @@ def test_roles_are_inferred_alike_from_csv_and_parquet(tmp_path):
         theirs.keys,
         theirs.samples.values.tolist(),
     )
+
+
+def test_the_logarithm_is_float32s_at_every_size(tmp_path):
+    values = np.float32(np.random.default_rng(0).choice([-1, 1], 9000) * np.geomspace(1e-30, 3e38, 9000))
+    found = read(tmp_path, parquet(label=[0], x=[values], c=["a"]), dense="x", sparse="c").samples.values[0, 3:]
+    np.testing.assert_allclose(found, np.sign(values) * np.log1p(np.abs(np.float64(values))), 7e-8)

@@ -4,12 +4,19 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 from psgpu import InputError, JobConfig
+from psgpu.data.schema import Schema, TableSchema
+from psgpu.embedding.group import Group
 from psgpu.job.placement import place
-from psgpu.worker.device import check_room
+from psgpu.models import Batch, WideDeep
+from psgpu.models.loading import load_variables
+from psgpu.worker.capture import Capture
+from psgpu.worker.dense import DenseStep
+from psgpu.worker.device import Device, check_room
 from tests.making import write_log
-from tests.running import DEVICE, MODELS, assert_same_model, dumped, refusal, run, saved_scope, train
+from tests.running import DEVICE, MODELS, assert_same_model, dumped, refusal, run, saved_scope, train, train_here
 
 pytestmark = pytest.mark.xdist_group("step")
 TWO = {"workers": 2, "shards": 1, "gpus_per_worker": 0.5 if DEVICE == "cuda" else None}
@@ -26,7 +33,7 @@ def options(fleet_desc, tmp_path_factory):
 @pytest.fixture(scope="module")
 def baseline(options, tmp_path_factory):
     output = tmp_path_factory.mktemp("baseline")
-    train(**options, device="cpu", output=output)
+    train_here(**options, output=output)
     return output
 
 
@@ -50,7 +57,7 @@ def test_triton_gives_numbas_model(options, baseline, tmp_path, layout):
 
 
 CASES = [
-    ({"compile": "forward-train"}, 1),
+    ({"compile": "forward-train", "compile_backend": "aot_eager"}, 1),
     ({"compile": "complete-update"}, 1),
     ({"compile": "complete-update", "compile_backend": "aot_eager", "accumulate_steps": 3, **TWO}, 4),
 ]
@@ -70,8 +77,36 @@ def test_compiled_steps_give_eagers_model_and_compile_once(options, baseline, tm
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("choice", "optimizer"), [("forward-train", "sgd"), ("complete-update", "adam"), ("complete-update", "adagrad")]
+)
+def test_a_compiled_step_follows_a_weight_load_without_a_retrace(choice, optimizer):
+    schema, device = Schema("label", None, ("x",), (2,), (), (TableSchema(0, ("a", "b"), 3, 0),)), torch.device(DEVICE)
+    torch.compiler.reset()
+    results = []
+    for settings in ({}, {"compile": choice, "compile_backend": "inductor" if DEVICE == "cuda" else "aot_eager"}):
+        torch.manual_seed(0)
+        config = JobConfig(
+            train="t", output="o", dense_optimizer=optimizer, dense_lr=0.01, dense_lr_decay=0.9, **settings
+        )
+        model, other = (WideDeep(schema, [4], batch_norm=False).to(device) for _ in range(2))
+        dense = DenseStep(
+            model, dict(model.named_parameters()), config, Capture(model, config, [], 0), Group(), Device(device)
+        )
+        for step in range(6):
+            if step == 3:
+                load_variables(model, other.state_dict(), "other")
+            with device:
+                inputs = Batch((torch.randn(8, 2, 3),), torch.randn(8, 2), torch.rand(8).round(), torch.ones(8))
+                share = inputs.weight / 8
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                results.append(dense.train(inputs, share)[0].clone())
+    torch.testing.assert_close(results[6:], results[:6])
+
+
+@pytest.mark.gpu
 def test_bf16_is_close_and_keeps_float32_weights(options, baseline, tmp_path):
-    train(**options, precision="bf16", output=tmp_path)
+    train_here(**options, precision="bf16", device=DEVICE, output=tmp_path)
     assert_same_model(tmp_path, baseline, tolerance=0.02)
     ours, theirs = saved_scope(tmp_path)["out.weight"], saved_scope(baseline)["out.weight"]
     assert ours.dtype == np.float32 and np.abs(ours - theirs).max() > 1e-6

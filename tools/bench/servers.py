@@ -81,8 +81,8 @@ def fill(address: str, count: int, embedx: bool = True) -> Iterator[int]:
             yield start + len(keys)
 
 
-def transfer(fleet: str, count: int = 4_000_000) -> Figures:
-    """Every row up and down again, which is what an echo does with its bytes."""
+def transfer(fleet: str, count: int = 1_200_000) -> Figures:
+    """As many rows as W has, in random order, down and up again; which is what an echo does with its bytes."""
     with started("psgpu.cli.serve", "--fleet-desc", fleet) as (address, _):
         list(fill(address, count))
         with (
@@ -93,11 +93,13 @@ def transfer(fleet: str, count: int = 4_000_000) -> Figures:
                 np.random.default_rng(0).permutation(some_keys(0, count)),
                 np.ones((count, shards.table(0).row_words), np.float32),
             )
-            began = time.perf_counter()
-            read_rows(shards, 0, keys, rows)
-            write_rows(shards, held.lease, 0, keys, rows)
+            for times in (1, 5):
+                began = time.perf_counter()
+                for _ in range(times):
+                    read_rows(shards, 0, keys, rows)
+                    write_rows(shards, held.lease, 0, keys, rows)
             seconds = time.perf_counter() - began
-    size = rows.nbytes + keys.nbytes
+    size = times * (rows.nbytes + keys.nbytes)
     return {"bytes_per_second": 2 * size / seconds, "echo_bytes_per_second": 2 * size / bare_seconds("Echo", size)}
 
 
