@@ -7,6 +7,7 @@ from tests.making import table_text
 
 pytest.register_assert_rewrite("tests.reference", "tests.running")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of processes
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side on few cores
 if os.environ.get("PSGPU_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"

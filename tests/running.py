@@ -50,13 +50,13 @@ def run(name, *words, status=0, env=None, **options):
 
 def train(**options):
     """Returns the summary."""
-    run("train", **{"device": DEVICE} | options)
+    run("train", **{"device": DEVICE, "threads_per_worker": 1} | options)
     return json.loads((Path(options["output"]) / "summary.json").read_text())
 
 
 def train_here(**options):
     """Without a worker process, which is several times as quick."""
-    return psgpu.train(psgpu.JobConfig(**{"workers": 0, "device": "cpu"} | options)).metrics
+    return psgpu.train(psgpu.JobConfig(**{"workers": 0, "device": "cpu", "threads_per_worker": 1} | options)).metrics
 
 
 def refusal(name, *words, status=2, **options):

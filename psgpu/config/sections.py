@@ -117,7 +117,7 @@ class Run(Options):
     dense_optimizer: Literal["adam", "adagrad", "sgd"] = option("adam", help="optimizer of the dense model")
     dense_lr: float = option(0.001, minimum=0, help="its learning rate")
     dense_lr_decay: float = option(1.0, minimum=0, maximum=1, help="factor on that rate after every step")
-    prefetch: bool = option(True, help="prepare the next pass while this one trains")
+    prefetch: bool | None = option(None, help="prepare the next pass while this one trains (default: if a CPU is free)")
     early_stop: int | None = option(
         None, minimum=1, help="stop after this many epochs without a better eval AUC, and keep the best checkpoint"
     )

@@ -66,7 +66,7 @@ def read_header(file: DataFile, wanted: Sequence[str]) -> Header:
     _, number, _, names, delimiter, rows = min(named)
     if not _is_utf8(lines[number]):
         raise _not_utf8(number + 1).at(file, 0)
-    commas = {match[2] for row in rows for cell in row if (match := re.match(_COMMA_NUMBER, cell))}
+    commas = {match[2] for row in rows for cell in row if "," in cell and (match := re.match(_COMMA_NUMBER, cell))}
     decimal_comma = (
         bool(commas) if delimiter == ";" else delimiter != "," and any(len(digits) != 3 for digits in commas)
     )

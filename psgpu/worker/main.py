@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -34,6 +35,8 @@ class Process:
         line.doing = "building the model"
         self._tower = Tower(task, self._device, self._groups)
         torch.set_num_threads(task.config.threads_per_worker or _compute_threads(task, self._tower.size, seat.cpus))
+        if task.config.prefetch is None:
+            self._task = replace(task, config=replace(task.config, prefetch=_prefetches(task, seat.cpus)))
         if seat.process == 0 and self._tower.capture.skipped:
             warn(
                 f"{task.config.trainer_desc}: not dumped, as the model and the data lack them: "
@@ -71,7 +74,15 @@ def _compute_threads(task: Task, weights: int, cpus: int) -> int:
     A slot costs the feed about as much as 1,500 weights cost the model. This is no measurement at run time,
     because the number of threads decides the rounding.
     """
+    if cpus <= 2:  # the two then do better to take turns
+        return cpus
     return max(1, round(cpus * weights / (weights + 1500 * len(task.schema.sparse))))
+
+
+def _prefetches(task: Task, cpus: int) -> bool:
+    """Not if torch has every CPU and nothing waits for a network: one of its threads, pushed aside, stalls them all."""
+    remote = task.config.servers or any("://" in path for path in task.config.train)
+    return bool(remote or task.workers > 1 or torch.get_num_threads() < max(2, cpus))
 
 
 def main(channel: Channel) -> None:

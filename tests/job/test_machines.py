@@ -24,7 +24,6 @@ from tests.running import (
     isolated,
     program,
     published,
-    run,
     saved_lines,
     train_here,
     wait_until,
@@ -110,7 +109,7 @@ def test_a_cut_link_ends_both_and_one_machine_resumes_by_itself(options, machine
     gate, output = tmp_path / "gate", tmp_path / "out"
     (tmp_path / "pause.toml").write_text(f'model_arg = {{ pause_at = 8, gate = "{gate}" }}')
     settings = options | {"config": tmp_path / "pause.toml", "checkpoint_every": 1, "output": output}
-    with torchrun(machines, **settings, timeout=15) as nodes:
+    with torchrun(machines, **settings, timeout=12) as nodes:
         wait_until(lambda: gate.exists() or nodes[0].poll() is not None)
         time.sleep(0.5)  # the other machine reaches the gate too
         subprocess.run([*machines[1], program("ip"), "link", "set", "net0", "down"], check=True)
@@ -189,7 +188,7 @@ def test_data_checkpoints_dumps_and_publications_on_s3(options, bucket, tmp_path
         "output": "s3://bucket/out",
         "publish": "s3://bucket/published",
     }
-    run("train", **remote, workers=2)
+    train_here(**remote, shards=2)
     assert sorted((bucket / "out/checkpoint").names()) == ["000002", "000003", "000004"]
     for name in ("summary.json", "checkpoint/000004/manifest.json", "checkpoint/000003"):
         (bucket / "out" / name).remove()

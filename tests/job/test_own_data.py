@@ -49,7 +49,7 @@ def options_for(clicks, **more):
         ("wide_deep", {"batch_norm": True, "dropout": 0.1}),
         ("deepfm", {"use_cvm": True}),
         ("dcn_v2", {"sparse_optimizer": "adam", "sparse_lr": 0.02}),
-        ("dlrm", {"embedding_dim": 4}),
+        ("dlrm", {}),
     ],
 )
 def test_every_model_learns_and_predicts_in_python(clicks, tmp_path, model, more):
@@ -80,7 +80,7 @@ def test_csv_and_parquet_give_one_model_and_predict_repeats_the_evaluation(click
         "predict",
         checkpoint=tmp_path / "csv",
         data=options["eval"],
-        workers=3,
+        workers=2,
         shards=1,
         pass_size=300,
         output=tmp_path / "p",
@@ -138,8 +138,8 @@ def test_data_norm_follows_paddles_increments_on_any_layout(fleet_desc, tmp_path
         "stat_vars": "clicks",
         "table_slots": "2=tags",
     }
-    train(**options, workers=2, shards=1, output=tmp_path / "two")
     train_here(**options | {"table_slots": {"2": "tags"}}, output=tmp_path / "one")
+    train(**options, workers=2, shards=1, output=tmp_path / "two")
     assert_same_model(tmp_path / "one", tmp_path / "two")
     assert saved_lines(tmp_path / "two", 1).keys() == {key for sample in log.bags for key in sample[1]}
     size, total, squares = 1e4, np.zeros(2), np.full(2, 1e4)
@@ -182,12 +182,12 @@ def test_a_trainer_description_gives_options_and_flags_win(fleet_desc, tmp_path,
     options = write_log(tmp_path, [40]).options | {"trainer_desc": tmp_path / "trainer", "hidden": [2]}
     dump = 'dump_fields_path: "d" dump_fields: ["label", "fc_0.tmp"] dump_file_num: 1 user_define_dump_filename: "mine"'
     (tmp_path / "trainer").write_text(
-        f'{dump} dump_converter: "gzip" thread_num: 2 fleet_desc: {json.dumps(table_text(dim=3))}'
+        f'{dump} dump_converter: "gzip" thread_num: 2 fleet_desc: {json.dumps(table_text(threshold=3))}'
     )
     train_here(**options, dump_name="flag", output=tmp_path / "a")
     assert len(dumped(tmp_path / "a/dump/train")) == 40 and (tmp_path / "a/dump/train/part-flag-00000").exists()
     assert all(word in caplog.text for word in ("lack them: fc_0.tmp", "thread_num", "dump_converter (run only"))
-    assert open_checkpoint(tmp_path / "a").descriptor().tables[0].embedx_dim == 3
+    assert open_checkpoint(tmp_path / "a").descriptor().tables[0].embedx_threshold == 3
     train_here(**options, allow_pipe_command=True, output=tmp_path / "b")
     assert gzip.decompress((tmp_path / "b/dump/train/part-mine-00000").read_bytes()).count(b"\n") == 40
     with pytest.raises(psgpu.JobError, match="exited with status 4: no"):

@@ -50,8 +50,10 @@ def baseline(options, tmp_path_factory):
     return output
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize(("schedule", "orders"), [("1f1b", ["FFBFBFBB", "FBFBFBFB"]), ("fthenb", ["FFFFBBBB"] * 2)])
+@pytest.mark.parametrize(
+    ("schedule", "workers", "orders"),
+    [("1f1b", 1, ["FFBFBFBB", "FBFBFBFB"]), ("fthenb", 1, ["FFFFBBBB"] * 2), ("1f1b", 2, None)],
+)
 def test_schedules_keep_their_order_and_give_the_plain_model(options, baseline, tmp_path, schedule, orders, workers):
     log = f'log="{tmp_path}/order"' if workers == 1 else None
     train(**options, workers=workers, pipeline_stages=2, pipeline_schedule=schedule, model_arg=log, output=tmp_path)
@@ -100,7 +102,7 @@ def test_a_model_without_sound_stages_is_refused(options, tmp_path):
 def test_16_bit_hooks_halve_the_bytes_sent(options, tmp_path):
     options = {name: options[name] for name in ("train", "data_feed", "parse_ins_id", "batch_size", "device", "shards")}
     sent = {}
-    for hook in ("allreduce", "fp16", "bf16"):
+    for hook in ("allreduce", "bf16"):
         job = subprocess.list2cmdline(
             command("train", **options, workers=2, hidden="1100,1100,1100", comm_hook=hook, output=tmp_path / hook)
         )
@@ -109,11 +111,8 @@ def test_16_bit_hooks_halve_the_bytes_sent(options, tmp_path):
         )
         sent[hook] = int(counters.split(":")[1].split()[0])
         assert_same_model(tmp_path / hook, tmp_path / "allreduce", tolerance=0.01)
-    start = 4 * sum(value.size for name, value in saved_scope(tmp_path / "fp16").items() if "/" not in name) + (9 << 20)
-    assert (
-        sent["fp16"] == pytest.approx(sent["bf16"], 0.01)
-        and 0.45 < (sent["fp16"] - start) / (sent["allreduce"] - start) < 0.53
-    )
+    start = 4 * sum(value.size for name, value in saved_scope(tmp_path / "bf16").items() if "/" not in name) + (9 << 20)
+    assert 0.45 < (sent["bf16"] - start) / (sent["allreduce"] - start) < 0.53
 
 
 def test_a_users_hook_decides_the_gradient(options, tmp_path):

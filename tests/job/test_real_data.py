@@ -1,10 +1,12 @@
 import gzip
+import subprocess
+import sys
 
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from tests.making import paddle_lines
-from tests.running import dumped, run, saved_lines, train
+from tests.running import ROOT, dumped, run, saved_lines, train, train_here
 
 
 def test_criteo_reaches_the_reference_quality_on_any_layout(shared, tmp_path):
@@ -28,7 +30,7 @@ def test_criteo_reaches_the_reference_quality_on_any_layout(shared, tmp_path):
 def test_paddles_job_gives_paddles_keys_and_counts(shared, tmp_path):
     job = shared / "paddle-golden/ctr_job"
     data = {"train": job / "input.txt", "data_feed": job / "data_feed_desc.prototxt", "parse_ins_id": True}
-    train(**data, fleet_desc=job / "server.prototxt", hidden=8, output=tmp_path)
+    train_here(**data, fleet_desc=job / "server.prototxt", hidden=8, output=tmp_path)
     saved = [line for path in job.glob("model_mode0/000/*") for line in gzip.decompress(path.read_bytes()).splitlines()]
     expected = {key: line[1:3] for key, line in paddle_lines(saved).items()}
     assert len(expected) == 303 and {key: line[1:3] for key, line in saved_lines(tmp_path).items()} == expected
@@ -41,3 +43,9 @@ def test_a_feed_with_no_used_slot_uses_all_and_says_so(shared, fleet_desc, tmp_p
     )
     assert "all 102 are used" in done.stderr and "sparse slots 100" in done.stderr
     assert "100 samples" in done.stdout and "actual_ctr 0.4600" in done.stdout
+
+
+def test_the_criteo_example_reaches_its_quality(shared):
+    words = [sys.executable, ROOT / "examples/criteo.py", shared / "data/criteo/train", shared / "data/criteo/eval"]
+    _, _, auc, _, logloss = subprocess.check_output(words, timeout=300).split()
+    assert float(auc) >= 0.760 and float(logloss) <= 0.4835

@@ -191,6 +191,7 @@ def test_format_1_still_opens(tmp_path):
     data = {"train": tmp_path / "clicks.csv", "eval": tmp_path / "clicks.csv"}
     run(
         "train",
+        workers=0,
         **data,
         config=tmp_path / "stopped/job.toml",
         resume=True,

@@ -61,7 +61,7 @@ def plain_loop(log, optimizer):
 @pytest.mark.parametrize(
     ("name", "optimizer", "passes"),
     [
-        ("sgd", "SGD", {"pass_size": 1}),
+        ("sgd", "SGD", {"pass_size": 1, "prefetch": True}),
         ("adam", "Adam", {"pass_size": 64, "prefetch": False}),
         ("adagrad", "Adagrad", {}),
     ],
@@ -69,7 +69,7 @@ def plain_loop(log, optimizer):
 def test_a_job_is_the_plain_loop_whatever_its_passes(log, options, tmp_path, name, optimizer, passes):
     keys = [{key for sample in log.bags[i : i + 32] for bag in sample for key in bag} for i in (0, 32, 64)]
     assert (keys[0] - keys[1]) & keys[2], "some key must skip a pass"
-    settings = options | passes | {"dense_optimizer": name, "dense_lr": 0.01, "device": "cpu"}
+    settings = options | passes | {"dense_optimizer": name, "dense_lr": 0.01, "device": "cpu", "workers": 0}
     result = psgpu.train(psgpu.JobConfig(**settings, shuffle=False, output=tmp_path))
     table, model = plain_loop(log, lambda parameters: getattr(torch.optim, optimizer)(parameters, lr=0.01))
     assert_same_lines(saved_lines(tmp_path), table.lines(), 1e-5, 1e-5)

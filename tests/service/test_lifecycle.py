@@ -132,7 +132,7 @@ def test_a_gap_or_a_damaged_delta_leaves_the_last_good_state(fleet, tmp_path):
 
 def test_a_pull_never_sees_half_a_row_while_deltas_arrive(tmp_path):
     keys, root, torn, done = np.arange(20_000), tmp_path / "published", [], threading.Event()
-    with psgpu.serve(width=16, rule="naive", rate=1, initial_range=0) as address, Client(address) as client:
+    with psgpu.serve(width=4, rule="naive", rate=1, initial_range=0) as address, Client(address) as client:
         with Tables(address) as tables:
             tables.publish_base(root)
         with psgpu.serve(follow=root) as replica, Client(replica) as reader:
@@ -144,7 +144,7 @@ def test_a_pull_never_sees_half_a_row_while_deltas_arrive(tmp_path):
             thread = threading.Thread(target=read)
             thread.start()
             for _ in range(6):
-                client.push(keys, -np.ones((len(keys), 16)))
+                client.push(keys, -np.ones((len(keys), 4)))
                 with Tables(address) as tables:
                     tables.publish_delta(root)
             wait_until(lambda: (reader.pull(keys) == 6).all(), 30)

@@ -99,8 +99,8 @@ def test_past_max_memory_new_keys_are_refused_and_the_rest_goes_on():
 
 def test_ten_million_keys_in_one_call():
     keys = np.arange(10_000_000) * 7
-    with psgpu.serve(width=1, rule="naive", rate=1, initial_range=0) as address, Client(address) as client:
-        client.push(keys, -(keys % 1000)[:, None])
+    with psgpu.serve(width=4, rule="naive", rate=1, initial_range=0) as address, Client(address) as client:
+        client.push(keys, np.float32(keys % 1000)[:, None] * np.float32([-1] * 4))
         assert (client.pull(keys)[:, 0] == keys % 1000).all()
 
 

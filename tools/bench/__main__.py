@@ -81,7 +81,7 @@ def main() -> None:
     }
     if any(probe.group in ("job", "pipeline") for probe in chosen.values()):
         WORKLOADS["w"].written()
-        measure(probes()["tiny"])  # compiles the kernels
+        measure(Probe("job", "jobs:job", {"workload": "tiny", "dump_fields": "label"}))  # compiles the kernels
     runs: dict[str, list[float]] = {}
     for number in range(options.rounds):
         for name, probe in chosen.items():
