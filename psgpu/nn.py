@@ -28,6 +28,8 @@ class _Rows(NamedTuple):
 class _Remote(nn.Module):
     def __init__(self, client: Client, table: int, padding_idx: int | None, process_group: Any) -> None:
         super().__init__()
+        if not isinstance(client, Client):
+            raise InputError(f"the first argument is a psgpu.Client, whose table gives the width; not {client!r}")
         self.client, self.table, self.padding_idx = client, table, padding_idx
         self.embedding_dim = client.width(table)
         self._process_group, self._group = process_group, Group()

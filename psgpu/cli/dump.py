@@ -5,7 +5,7 @@ from typing import Any
 from psgpu.cli.command import Parser, run_command
 from psgpu.errors import InputError, warn
 from psgpu.machine import keep_freed_memory
-from psgpu.storage import locate, writing
+from psgpu.storage import locate, reading, writing
 
 
 def main() -> None:
@@ -160,11 +160,12 @@ def _convert(paths: list[str], names: list[str], output: str, to: str | None = N
 def _report(a: str, b: str | None, names: list[str], output: str, **fields: Any) -> None:
     """One HTML page of metrics, curves, worst segments and parameter drift, for one run or two."""
     from psgpu.dump.reading import Dump
-    from psgpu.dump.report import make_report
+    from psgpu.dump.report import is_report, make_report
 
     dumps, path = [Dump(path, names) for path in (a, b) if path], locate(output)
-    if path.real() in {locate(file.path).real() for dump in dumps for file in dump.files}:
-        raise InputError(f"--output {output} is a file of the dump")
+    with reading(path):
+        if path.kind and not is_report(path):
+            raise InputError(f"{output} exists already, and is not a report; choose another --output")
     page = make_report(dumps, **fields)
     with writing(path):
         path.parent.make_directory()

@@ -18,6 +18,7 @@ class Slot:
     numeric: bool = True  # it may be read as numbers
     unique: bool = False  # it differs in every row, so it is no feature unless asked for
     unsigned: bool = False  # a table's uint64 column
+    empty: bool = False  # a table's column without a value in the first rows
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,8 @@ def _convert(value: Any, wanted: Any, field: dataclasses.Field[Any]) -> Any:
         items = value
         if isinstance(value, str) and not is_path(field):
             items = [item.strip() for item in value.split(",") if item.strip()]
+        elif hasattr(value, "columns"):
+            raise InputError(f"{flag(field.name)} takes names, not a table. Save the table as Parquet first.")
         elif isinstance(value, str) or not isinstance(value, Iterable):
             items = [value]
         return tuple(_convert(item, arguments[0], field) for item in items)

@@ -125,7 +125,7 @@ def hash_keys(column: str, values: Any) -> NDArray[np.uint64]:
 def _spelled(value: Any) -> str | None:
     if isinstance(value, float | np.floating):
         return None if not abs(float(value)) <= 2**53 else str(as_text(to_array(np.array([value])))[0].as_py())
-    return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
+    return str(value)
 
 
 @inline

@@ -13,7 +13,7 @@ from psgpu.data.files import DataFile, no_samples
 from psgpu.data.schema import plain
 from psgpu.data.tabular import Tabular, read_binary
 from psgpu.data.text import BadLine
-from psgpu.errors import InputError
+from psgpu.errors import InputError, warn
 
 ROWS = 20_000
 _LEAST_UNIQUE = 50  # in fewer rows, a category may differ in each by chance
@@ -33,6 +33,8 @@ def discover(files: Sequence[DataFile], config: JobConfig) -> Tabular:
     else:
         raise no_samples(files)
     name, names, columns = found
+    for partition in set(re.findall(r"([^/=]+)=[^/]*/", file.name)).difference(names):
+        warn(f'"{partition}" is only in the names of directories, as in {file.name}, and is not read as a column')
     if config.format and (config.format in ("parquet", "arrow")) != bool(file.container):
         raise InputError(f"--format {config.format}: {file.path} is {name} data")
     slots = [_slot(name, column, config.dense is not None) for name, column in zip(names, columns, strict=True) if name]
@@ -73,7 +75,7 @@ def _slot(name: str, column: pa.Array, integers_are_keys: bool) -> Slot:
         values, rows = cells.flattened(column)
         texts = pc.utf8_trim_whitespace(cells.as_text(values).cast(pa.string())).drop_null()
     except pa.ArrowException:  # raw bytes, or a structure
-        return Slot(name, True, numeric=False, unique=not cells.is_text(column.type))
+        return Slot(name, True, used=cells.is_text(column.type), numeric=False)
     texts = texts.filter(pc.not_equal(texts, ""))
     given = texts.filter(pc.invert(pc.is_in(pc.utf8_lower(texts), pa.array(cells.MISSING_NUMBERS))))
 
@@ -87,4 +89,13 @@ def _slot(name: str, column: pa.Array, integers_are_keys: bool) -> Slot:
     holds_keys = not fractional and bool(whole < len(given) or integers_are_keys or few or like_ids)
     unique = not fractional and not len(rows) and distinct == len(column) >= _LEAST_UNIQUE
     width = int((rows[1:] - rows[:-1]).max(initial=1)) if len(rows) else 1
-    return Slot(name, holds_keys, True, width, 2 * numbers >= len(given), unique, pa.types.is_uint64(values.type))
+    return Slot(
+        name,
+        holds_keys,
+        True,
+        width,
+        2 * numbers >= len(given),
+        unique,
+        pa.types.is_uint64(values.type),
+        not len(given),
+    )

@@ -10,7 +10,9 @@ from psgpu.jit import Pointer, at, inline, kernel, load
 
 _P1, _P2, _P3 = np.uint64(0x9E3779B185EBCA87), np.uint64(0xC2B2AE3D27D4EB4F), np.uint64(0x165667B19E3779F9)
 _P4, _P5 = np.uint64(0x85EBCA77C2B2AE63), np.uint64(0x27D4EB2F165667C5)
-_ZERO, _NINE, _POINT, _MINUS = b"09.-"
+_ZERO, _NINE, _POINT, _MINUS, _PLUS, _COLON, _E = b"09.-+:e"
+_TRUTHS = np.frombuffer(b"truefalse", np.uint8)
+_TRUE, _FALS, _MIDNIGHT = (int.from_bytes(word, "little") for word in (b"true", b"fals", b"00:00:00"))
 
 
 def column_seed(name: str) -> int:
@@ -33,11 +35,20 @@ def _hash_texts(data: NDArray[np.uint8], offsets: NDArray[np.int64], hashes: NDA
 
 @inline
 def value_key(text: Pointer, length: int, seed: np.uint64) -> np.uint64:
-    """XXH64 of a value under its column's seed. A whole number is hashed without a trailing `.0`."""
+    """XXH64 of a value under its column's seed, in the one spelling that docs/data.md gives for it."""
     end = length
     while end > 0 and text[end - 1] == _ZERO:
         end -= 1
-    if 1 < end < length and text[end - 1] == _POINT:
+    if 4 <= length <= 5:
+        word = load(text, np.uint32) | 0x20202020
+        if word == (_TRUE if length == 4 else _FALS) and text[length - 1] | 0x20 == _E:
+            return xxh64(at(_TRUTHS, 4 * (length - 4)), length, seed)
+    if length >= 19 and text[4] == _MINUS and text[7] == _MINUS and text[13] == _COLON and text[16] == _COLON:
+        if length > 19 and text[19] == _POINT and _MINUS != text[length - 6] != _PLUS:  # no zone follows
+            length = 19 if end == 20 else end
+        if length == 19 and load(at(text, 11), np.int64) == _MIDNIGHT:
+            length = 10
+    elif 1 < end < length and text[end - 1] == _POINT:
         first = 1 if text[0] == _MINUS else 0
         whole = end - 1 > first
         for i in range(first, end - 1):

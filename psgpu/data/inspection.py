@@ -28,6 +28,8 @@ def format_name(config: JobConfig, files: Sequence[DataFile], earlier: FormatNam
     if any(file.container for file in files[:1]):
         return "parquet"
     line = _first_lines(files, 1)[0]
+    if line.lstrip().startswith((b'{"', b'[{"')):
+        raise InputError(f"{files[0].path}: this is JSON, which is not read. Save it as Parquet or CSV.")
     tokens, cells = line.split(b"#")[0].split()[config.parse_ins_id :], line.split(b"\t")
     if not re.search(rb"[^\d\s.+-]", b"".join(cells[:13])) and len(cells) + (earlier == "criteo") >= len(SLOTS) >= len(
         cells
@@ -51,7 +53,11 @@ def _kind_of_pairs(tokens: list[bytes], file: DataFile) -> FormatName:
     ]
     if b":" not in tokens[0] and not any(named) and re.fullmatch(rb"[-+]?[01](\.\d*)?", tokens[0]):
         return "libsvm"
-    if named[0] != named[1]:
+    if all(named):
+        raise InputError(
+            f"{file.path}: both sides of its colons hold text. Keys must be integers here; text values need CSV."
+        )
+    if any(named):
         return "slot-value" if named[0] else "feasign-slot"
     raise InputError(
         f"{file.path}: {tokens[-1].decode(errors='replace')[:60]!r} could be slot:value or feasign:slot. "

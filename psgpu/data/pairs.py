@@ -109,7 +109,9 @@ class Pairs(LineFormat):
             _NO_COLON: (
                 f"{token} is not {shape}.{'' if self.has_id else ' Do the lines begin with an id (--parse-ins-id)?'}"
             ),
-            _BAD_KEY: f'{token} gives slot "{name}" no 64-bit key. If the slot holds floats, name it in --dense.',
+            _BAD_KEY: (
+                f'{token} gives slot "{name}" no 64-bit key. Name a slot of floats in --dense; text values need CSV.'
+            ),
             _BAD_FLOAT: f'{token} gives slot "{name}" no finite float32',
             _WRONG_WIDTH: f'slot "{name}" has {number} values, and must have {len(columns.values.get(name, [0]))}',
             _TOO_MANY: f'slot "{name}" has more than {MAX_KEYS_IN_SLOT} keys, the limit',

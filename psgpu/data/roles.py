@@ -84,6 +84,9 @@ def infer_schema(config: JobConfig, format: Format, tables: Sequence[TableConfig
     for name in set(dense) & set(roles):
         raise InputError(f'--dense: slot "{name}" is the label, the show or the weight')
 
+    if label in sparse:
+        warn(f'--sparse names the label, "{label}", so the model is given the answer')
+
     widths = {name: names.slots[name].width or 1 for name in dense}
     bucketized = names.select("--bucketize", config.bucketize or (), dense)
     for name in set(bucketized) - set(dense):

@@ -14,6 +14,7 @@ from psgpu.dump.reading import Dump
 from psgpu.dump.scores import Scores, read_scores
 from psgpu.errors import InputError
 from psgpu.metrics import shown
+from psgpu.storage import Location
 
 _COLOURS = "#1f6feb", "#d9730d"
 _WORST, _POINTS, _MOST_PARAMETERS = 15, 500, 10
@@ -31,6 +32,11 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 8px }
 svg { width: 100%; height: auto }
 </style><h1>psgpu report</h1>"""
+
+
+def is_report(path: Location) -> bool:
+    with path.open() as file:
+        return b"<title>psgpu report</title>" in file.read(200)
 
 
 def make_report(dumps: Sequence[Dump], label: str, prediction: str, by: str | None, group: str | None) -> str:

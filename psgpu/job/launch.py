@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from psgpu.checkpoint.manifest import complete_numbers
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.files import DataFile, find_files
 from psgpu.errors import InputError
@@ -89,5 +90,7 @@ def _find_inputs(config: JobConfig, origin: Origin, output: Output, predicting: 
             *(file.path for phase in files.values() for file in phase),
         ]
     )
+    if predicting and complete_numbers(output.path / "checkpoint"):
+        raise InputError(f"{output.path} holds a trained model. Choose another --output for the predictions.")
     output.check_free()
     return files

@@ -27,6 +27,9 @@ Files = dict[str, list[DataFile]]
 def make_task(config: JobConfig, origin: Origin, files: Files, workers: int, readers: int) -> Task:
     """`config` has its layout filled in. Parses the first rows of each phase, so most bad data stops here."""
     config, feed, format, files = _read_format(config, origin, files)
+    if "train" not in files:  # data to predict on often has a label column with nothing in it
+        label = Names(format.slots).find(config.label)
+        format = replace(format, slots=tuple(slot for slot in format.slots if not (slot.empty and slot.name == label)))
     names, descriptor, first_phase = Names(format.slots), origin.descriptor, next(iter(files))
     schema = infer_schema(config, format, descriptor.tables, needs_label=first_phase == "train")
     inherited = origin.earlier.get("ins_id") if "dense" in origin.parts and not config.parse_ins_id else None

@@ -106,7 +106,10 @@ class Run:
 
     def _train(self, task: Task, start: Start, held: HeldLease | None) -> tuple[Done, list[dict[str, Any]]]:
         with contextlib.ExitStack() as stack:
-            inferred = task.format.tabular and None in (self._config.dense, self._config.sparse)
+            inferred = (task.format.tabular or task.format.name == "libsvm") and None in (
+                self._config.dense,
+                self._config.sparse,
+            )
             display = stack.enter_context(contextlib.closing(Display(task, inferred))) if held else None
             history = stack.enter_context(contextlib.closing(History(task))) if held else None
 

@@ -1,6 +1,7 @@
 """Predicting from a checkpoint in this process."""
 
 import os
+from collections.abc import Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -50,11 +51,20 @@ class Predictor:
 
     def predict(self, table: Any) -> NDArray[np.float32]:
         """The probability for each row of an Arrow table, a data frame or a dict of columns."""
+        if not (isinstance(table, Mapping) or hasattr(table, "columns")):
+            raise InputError(
+                f"predict takes an Arrow table, a data frame or a dict of columns, not a {type(table).__name__}"
+            )
         wanted, names = (
             self._parser.wanted,
             list(getattr(table, "column_names", None) or getattr(table, "columns", table)),
         )
         columns = [table[names[place]] for place in places_of(wanted, [str(name) for name in names], "the table")]
+        for name, column in zip(wanted, columns, strict=True):
+            if isinstance(column, str | bytes | Mapping | Set) or not isinstance(column, Sized):
+                raise InputError(
+                    f'column "{name}" is a {type(column).__name__}; it must be a list or an array of values'
+                )
         try:
             chosen = pa.table(
                 [c if isinstance(c, pa.Array | pa.ChunkedArray) else pa.array(c) for c in columns], wanted

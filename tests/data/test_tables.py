@@ -195,3 +195,14 @@ def test_the_logarithm_is_float32s_at_every_size(tmp_path):
     values = np.float32(np.random.default_rng(0).choice([-1, 1], 9000) * np.geomspace(1e-30, 3e38, 9000))
     found = read(tmp_path, parquet(label=[0], x=[values], c=["a"]), dense="x", sparse="c").samples.values[0, 3:]
     np.testing.assert_allclose(found, np.sign(values) * np.log1p(np.abs(np.float64(values))), 7e-8)
+
+
+def test_booleans_and_times_have_one_key_in_csv_and_parquet(tmp_path):
+    times = pd.to_datetime(["2026-01-31 00:00:00.0", "2026-01-31 09:30:00.0", "2026-01-31 09:30:10.5"])
+    frame = pd.DataFrame({"label": [0, 1, 0], "b": [True, False, True], "d": times.normalize(), "t": times})
+    spelled = zip(
+        ("true", "false", "true"), ("2026-01-31", "2026-01-31 09:30:00", "2026-01-31 09:30:10.5"), strict=True
+    )
+    expected = [[key("b", truth), key("d", "2026-01-31"), key("t", time)] for truth, time in spelled]
+    for data in (frame.to_csv(index=False), frame.to_parquet(), frame.astype({"t": "datetime64[ms]"}).to_parquet()):
+        assert read(tmp_path, data, sparse="b,d,t").keys == expected

@@ -256,3 +256,4 @@ def test_texts_stay_texts_in_csv_and_html(tmp_path):
     run("dump", "report", tmp_path / "d", tmp_path / "d", by="content", output=tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "&lt;b&gt;$^$" in page and page.count("<svg") == 8
+    assert "exists already" in refusal("dump", "report", tmp_path / "d", output=tmp_path / "t.csv")

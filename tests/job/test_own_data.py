@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
 from tests.making import table_text, write_log
-from tests.running import MODELS, assert_same_model, dumped, run, saved_lines, saved_scope, train, train_here
+from tests.running import MODELS, assert_same_model, dumped, refusal, run, saved_lines, saved_scope, train, train_here
 
 pytestmark = pytest.mark.xdist_group("own data")
 
@@ -94,10 +94,15 @@ def test_csv_and_parquet_give_one_model_and_predict_repeats_the_evaluation(click
         summary["eval"]["auc"], abs=1e-5
     )
 
-    (tmp_path / "new.csv").write_text("ITEM,price,user_id\nx,1,-1\n")
+    (tmp_path / "new.csv").write_text("ITEM,price,user_id,clicked\nx,1,-1,\n")
     done = run("predict", checkpoint=tmp_path / "csv", data=tmp_path / "new.csv", workers=0, output=tmp_path / "q")
     assert "only 0.0% of the data's keys" in done.stderr and "auc" not in done.stdout
     assert pd.read_parquet(tmp_path / "q/predictions.parquet").ins_id.tolist() == ["new.csv:2"]
+    assert "trained model" in refusal(
+        "predict", checkpoint=tmp_path / "csv", data=options["eval"], output=tmp_path / "parquet", overwrite=True
+    )
+    with pytest.raises(psgpu.InputError, match="must be a list or an array"):
+        psgpu.load(tmp_path / "csv").predict(clicks[1].to_dict())
 
 
 def test_early_stopping_keeps_the_best_epoch_and_metrics_are_logged(clicks, tmp_path):
