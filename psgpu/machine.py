@@ -68,6 +68,12 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, 256 << 20)
 
 
+def return_freed_memory() -> None:
+    """Give the holes in glibc's heaps back to the system. Passes differ in size, so those would only add up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def server_threads(cpus: int) -> int:
     return max(8, min(32, 2 * cpus))
 

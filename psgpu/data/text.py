@@ -157,13 +157,6 @@ def first_text(file: DataFile, size: int) -> bytes:
     return text
 
 
-def padded(data: bytes | NDArray[np.uint8]) -> Text:
-    """A copy that the kernels may read."""
-    buffer = np.zeros(len(data) + PADDING, np.uint8)
-    buffer[: len(data)] = np.frombuffer(data, np.uint8)
-    return buffer[: len(data)]
-
-
 @kernel
 def after_lines(text: Text, lines: int) -> int:
     i = 0

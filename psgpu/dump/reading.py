@@ -57,7 +57,7 @@ class Dump:
         place = f"{block.path}:{block.lines[row]}" if block else self.name
         return InputError(
             f'{place}: no field "{name}".{nearest(name, set(self.fields) - {name})} Fields: '
-            f"{listing(self.fields) or 'none'}"
+            f"{listing(self.fields) or 'none; a dump of values only needs --names'}"
         )
 
     def _parse(

@@ -15,6 +15,7 @@ from psgpu.embedding.kernels import Cache, Kernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numba_kernels import NumbaKernels
 from psgpu.errors import warn
+from psgpu.machine import return_freed_memory
 from psgpu.models import Batch
 from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
@@ -80,6 +81,8 @@ class Worker:
                     break
                 self._line.doing = "waiting for the next pass"
                 current.release()
+                if current.place.number and not current.last:
+                    return_freed_memory()
         return saver.return_to_best() if task.config.early_stop and not self.state.place else self._tower.variables()
 
     def _recorder(self, start: Start) -> Recorder:
