@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu-check programs protos
+.PHONY: demo test test-slow bench gpu-check programs protos
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -18,7 +18,10 @@ test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-slow: .venv/ready
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 # An S3 server and grpcurl for two tests, which skip without them, and Redis for the benchmark.
 programs: build/programs

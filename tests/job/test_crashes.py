@@ -14,6 +14,6 @@ def reference(tmp_path_factory):
     return options, directory
 
 
-@pytest.mark.parametrize("seed", [1, 3, 5])
+@pytest.mark.parametrize("seed", [1, 3, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_killed_job_resumes_to_the_same_bits(reference, tmp_path, seed):
     assert crash_and_resume(reference[0], tmp_path, reference[1], seed)[1]

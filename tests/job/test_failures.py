@@ -89,7 +89,7 @@ def test_a_nan_stops_the_job_before_it_reaches_a_table(log, options, fleet_desc,
     [
         (1, signal.SIGKILL, "worker 1 (process {pid}) was killed by SIGKILL"),
         (2, signal.SIGKILL, "server 0 (process {pid}) was killed by SIGKILL"),
-        (1, signal.SIGSTOP, "worker 1 "),
+        pytest.param(1, signal.SIGSTOP, "worker 1 ", marks=pytest.mark.slow),
         ("all", signal.SIGINT, "interrupted by Ctrl-C"),
         ("launcher", signal.SIGKILL, ""),
     ],

@@ -105,6 +105,7 @@ def test_two_machines_give_one_machines_model(options, machines, tmp_path):
     assert sorted(os.listdir(tmp_path / "two/dump/train")) == names and len(dumped(tmp_path / "two/dump/train")) == 577
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_both_and_one_machine_resumes_by_itself(options, machines, tmp_path):
     gate, output = tmp_path / "gate", tmp_path / "out"
     (tmp_path / "pause.toml").write_text(f'model_arg = {{ pause_at = 8, gate = "{gate}" }}')

@@ -159,6 +159,7 @@ def test_data_norm_follows_paddles_increments_on_any_layout(fleet_desc, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_bad_lines_are_counted_over_workers_and_odd_slots_get_one_warning(tmp_path):
     lines = [f"click:{i % 2} a:{i + 1} b:0 {'late:4' * (i > 5000)}" if i % 1000 != 999 else "oops" for i in range(6000)]
     (tmp_path / "data").write_text("\n".join(lines))

@@ -70,6 +70,7 @@ def test_schedules_keep_their_order_and_give_the_plain_model(options, baseline, 
     ]
 
 
+@pytest.mark.slow
 def test_a_built_in_models_checkpoint_loads_under_any_number_of_stages(options, tmp_path):
     options = options | {
         "model": "deepfm",
@@ -99,6 +100,7 @@ def test_a_model_without_sound_stages_is_refused(options, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_16_bit_hooks_halve_the_bytes_sent(options, tmp_path):
     options = {name: options[name] for name in ("train", "data_feed", "parse_ins_id", "batch_size", "device", "shards")}
     sent = {}

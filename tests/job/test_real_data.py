@@ -9,6 +9,7 @@ from tests.making import paddle_lines
 from tests.running import ROOT, dumped, run, saved_lines, train, train_here
 
 
+@pytest.mark.slow
 def test_criteo_reaches_the_reference_quality_on_any_layout(shared, tmp_path):
     options = {"fleet_desc": shared / "descriptors/custom_trainer_ps_table_config.prototxt", "shuffle": False}
     options |= {"train": shared / "data/criteo/train", "eval": shared / "data/criteo/eval"}
@@ -45,6 +46,7 @@ def test_a_feed_with_no_used_slot_uses_all_and_says_so(shared, fleet_desc, tmp_p
     assert "100 samples" in done.stdout and "actual_ctr 0.4600" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_criteo_example_reaches_its_quality(shared):
     words = [sys.executable, ROOT / "examples/criteo.py", shared / "data/criteo/train", shared / "data/criteo/eval"]
     _, _, auc, _, logloss = subprocess.check_output(words, timeout=300).split()

@@ -108,6 +108,7 @@ def test_large_keys_survive_from_file_to_table_to_dump(log, baseline):
         assert client.pull(list(lines))[:, 0].tolist() == [line[3] for line in lines.values()]
 
 
+@pytest.mark.slow
 def test_one_small_file_on_three_workers_over_epochs_and_two_tables(tmp_path):
     log, evaluation = write_log(tmp_path / "a", [10]), write_log(tmp_path / "b", [40], seed=1)
     routing = 'trainer_param { sparse_table { table_id: 4 slot_key: "tags" } }'

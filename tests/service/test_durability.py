@@ -71,6 +71,7 @@ def test_a_repeated_push_is_applied_once_across_a_restart_and_a_reshard(fleet_de
             assert client.pull([3], counts=True)[0, 0] == 1
 
 
+@pytest.mark.slow
 def test_whole_table_operations_survive_and_the_directory_is_guarded(tmp_path):
     (tmp_path / "fleet").write_text(table_text(threshold=1))
     (tmp_path / "other").write_text(table_text(dim=4))
