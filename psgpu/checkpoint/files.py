@@ -3,20 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
+from psgpu.checkpoint.records import FileRecord
 from psgpu.errors import InputError, JobError
 from psgpu.storage import Location, reading, writing
-
-
-@dataclass(frozen=True)
-class StoredFile:
-    name: str
-    size: int
-    xxh3: str
 
 
 class Sink:
@@ -33,8 +26,8 @@ class Sink:
         self._size += written
         return written
 
-    def stored(self) -> StoredFile:
-        return StoredFile(self._name, self._size, self._hash.hexdigest())
+    def stored(self) -> FileRecord:
+        return FileRecord(name=self._name, size=self._size, xxh3=self._hash.hexdigest())
 
 
 @contextlib.contextmanager
@@ -43,7 +36,7 @@ def create(path: Location) -> Iterator[Sink]:
         yield Sink(file, path.name)
 
 
-def write_file(path: Location, data: bytes) -> StoredFile:
+def write_file(path: Location, data: bytes) -> FileRecord:
     with create(path) as sink:
         sink.write(data)
     return sink.stored()
@@ -78,7 +71,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_checked(directory: Location, stored: StoredFile) -> Iterator[Source]:
+def open_checked(directory: Location, stored: FileRecord) -> Iterator[Source]:
     """Read a file once. On leaving, a wrong checksum is raised in place of any error that the damage caused."""
     path = directory / stored.name
     with reading(path), path.open() as file:
@@ -102,11 +95,11 @@ def open_checked(directory: Location, stored: StoredFile) -> Iterator[Source]:
         check()
 
 
-def read_file(directory: Location, stored: StoredFile) -> bytes:
+def read_file(directory: Location, stored: FileRecord) -> bytes:
     with open_checked(directory, stored) as source:
         return source.read()
 
 
-def verify_file(directory: Location, stored: StoredFile) -> None:
+def verify_file(directory: Location, stored: FileRecord) -> None:
     with open_checked(directory, stored):
         pass

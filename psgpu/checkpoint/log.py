@@ -3,17 +3,20 @@
 import contextlib
 import json
 import os
+import re
 import struct
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict
 
 import xxhash
 
 from psgpu.checkpoint.files import replace_file
+from psgpu.checkpoint.records import LogEntry, log_entry_from_json
+from psgpu.checkpoint.versions import LOG_FORMAT
 from psgpu.errors import InputError, JobError
 from psgpu.storage import Location, reading, writing
 
-_MAGIC = b"psgpu-log 1\n"
+_MAGIC = b"psgpu-log %d\n" % LOG_FORMAT.version
 _HEAD = struct.Struct("<QQ")  # the length and checksum of the body; the checksum of these two follows
 _HEAD_BYTES = _HEAD.size + 8
 
@@ -26,9 +29,9 @@ class Log:
         with writing(path):
             self._handle = os.open(path.path, os.O_WRONLY | os.O_APPEND)
 
-    def append(self, fields: dict[str, Any], *parts: bytes, sync: bool) -> None:
+    def append(self, entry: LogEntry, *parts: bytes, sync: bool) -> None:
         """If this raises, the record is not in the log."""
-        body = b"".join([json.dumps(fields).encode(), b"\n", *parts])
+        body = b"".join([json.dumps(asdict(entry)).encode(), b"\n", *parts])
         head = _HEAD.pack(len(body), xxhash.xxh3_64_intdigest(body))
         left = memoryview(head + xxhash.xxh3_64_digest(head) + body)
         try:
@@ -58,11 +61,14 @@ class Log:
             self._torn = False
 
 
-def read_log(path: Location, last: bool) -> Iterator[tuple[dict[str, Any], bytes]]:
+def read_log(path: Location, last: bool) -> Iterator[tuple[LogEntry, bytes]]:
     """The `last` log may end in a record that a crash cut short, which was never acknowledged. That is cut off."""
     with reading(path), path.open() as file:
-        if (magic := file.read(len(_MAGIC))) != _MAGIC:
-            raise InputError(f"{path}: begins with {magic!r}, and this psgpu reads {_MAGIC!r}")
+        first_line = file.readline(32)
+        magic = re.fullmatch(rb"psgpu-log (\d+)\n", first_line)
+        if not magic:
+            raise InputError(f"{path}: damaged: it begins with {first_line!r}, and a log with {_MAGIC!r}")
+        version = LOG_FORMAT.check(int(magic[1]), path)
         while head := file.read(_HEAD_BYTES):
             start, cut_short = file.tell() - len(head), len(head) < _HEAD_BYTES
             if xxhash.xxh3_64_digest(head[: _HEAD.size]) == head[_HEAD.size :]:
@@ -70,7 +76,7 @@ def read_log(path: Location, last: bool) -> Iterator[tuple[dict[str, Any], bytes
                 body = file.read(size)
                 if xxhash.xxh3_64_intdigest(body) == checksum:
                     fields, _, data = body.partition(b"\n")
-                    yield json.loads(fields), data
+                    yield log_entry_from_json(LOG_FORMAT.upgrade(json.loads(fields), version), path), data
                     continue
                 cut_short = len(body) < size
             if not last or not (cut_short or not (head + file.read()).strip(b"\0")):

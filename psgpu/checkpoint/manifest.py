@@ -2,19 +2,18 @@
 
 import json
 import os
-import time
-import uuid
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
-from psgpu.checkpoint.files import StoredFile, read_file, replace_file, verify_file
+from psgpu.checkpoint.files import read_file, replace_file, verify_file
+from psgpu.checkpoint.records import FileRecord, Kind, Manifest, manifest_from_json, manifest_to_json
+from psgpu.checkpoint.versions import MANIFEST_FORMAT
 from psgpu.config.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
 from psgpu.storage import Location, locate, reading, writing
 
-VERSION = 1
 MANIFEST = "manifest.json"
 DESCRIPTOR = "fleet_desc.prototxt"
 FEED = "data_feed.prototxt"
@@ -22,30 +21,6 @@ ROOT_SCOPE = "root_scope.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
-
-Kind = Literal["checkpoint", "base", "delta", "snapshot"]
-
-
-@dataclass(frozen=True)
-class StoredTable:
-    id: int
-    seed: int
-    keys: int
-    shards: tuple[str, ...]  # file names; file i holds the keys of shard i
-    deleted: tuple[str, ...] = ()  # likewise, in a publication
-
-
-@dataclass(frozen=True)
-class Manifest:
-    tables: tuple[StoredTable, ...]
-    files: tuple[StoredFile, ...]
-    kind: Kind = "checkpoint"
-    sequence: int = 0  # the number in its directory's name
-    parent: str = ""  # the id of the publication that it follows
-    model: dict[str, Any] | None = None  # the options that trained it, and the schema
-    state: dict[str, Any] | None = None  # how far the job had come, or what the server knew
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    created: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
@@ -56,7 +31,7 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return any(file.name == name for file in self.manifest.files)
 
-    def file(self, name: str) -> StoredFile:
+    def file(self, name: str) -> FileRecord:
         for file in self.manifest.files:
             if file.name == name:
                 return file
@@ -105,7 +80,7 @@ def begin(directory: Location) -> Location:
 
 
 def commit(directory: Location, manifest: Manifest) -> Checkpoint:
-    content = {"format": _FORMAT, "version": VERSION, **asdict(manifest)}
+    content = {"format": _FORMAT, "version": MANIFEST_FORMAT.version, **manifest_to_json(manifest)}
     replace_file(directory.staging() / MANIFEST, json.dumps(content | {"xxh3": _checksum(content)}, indent=1).encode())
     with writing(directory):
         directory.reveal()
@@ -138,19 +113,10 @@ def _open(directory: Location) -> Checkpoint:
         raise InputError(f"{file}: damaged or unreadable: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise InputError(f"{file}: not the manifest of a psgpu checkpoint")
-    if content.get("version") != VERSION:
-        raise InputError(
-            f"{file}: format version {content.get('version')}; this psgpu reads version {VERSION}. Upgrade it."
-        )
+    version = MANIFEST_FORMAT.check(content.get("version"), file)
     if content.pop("xxh3", None) != _checksum(content):
         raise InputError(f"{file}: damaged: its checksum is not the one it was written with")
-    del content["format"], content["version"]
-    content["tables"] = tuple(
-        StoredTable(**table | {name: tuple(table[name]) for name in ("shards", "deleted")})
-        for table in content["tables"]
-    )
-    content["files"] = tuple(StoredFile(**file) for file in content["files"])
-    return Checkpoint(directory, Manifest(**content))
+    return Checkpoint(directory, manifest_from_json(MANIFEST_FORMAT.upgrade(content, version), file))
 
 
 def _checksum(content: dict[str, Any]) -> str:

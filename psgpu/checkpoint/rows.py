@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.checkpoint.files import StoredFile, create, open_checked
-from psgpu.checkpoint.manifest import Checkpoint, StoredTable
+from psgpu.checkpoint.files import create, open_checked
+from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import FileRecord, TableRecord
 from psgpu.data.arrays import to_array, to_numbers
 from psgpu.errors import InputError
 from psgpu.storage import Location
@@ -19,7 +20,7 @@ from psgpu.table.sharding import shard_of
 
 
 class Written(NamedTuple):
-    file: StoredFile
+    file: FileRecord
     keys: int
 
 
@@ -45,18 +46,18 @@ def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch])
     return Written(sink.stored(), count)
 
 
-def _read(directory: Location, file: StoredFile) -> Iterator[pa.RecordBatch]:
+def _read(directory: Location, file: FileRecord) -> Iterator[pa.RecordBatch]:
     with open_checked(directory, file) as source:
         for batch in pa.ipc.open_stream(source):
             batch.validate(full=True)
             yield batch
 
 
-def read_keys(directory: Location, file: StoredFile) -> Iterator[Keys]:
+def read_keys(directory: Location, file: FileRecord) -> Iterator[Keys]:
     return (to_numbers(batch["key"], np.uint64) for batch in _read(directory, file))
 
 
-def read_rows(directory: Location, file: StoredFile, layout: Layout) -> Iterator[StoredRows]:
+def read_rows(directory: Location, file: FileRecord, layout: Layout) -> Iterator[StoredRows]:
     """Damage is raised at the latest after the last batch: discard what came before."""
     for batch in _read(directory, file):
         try:
@@ -69,7 +70,7 @@ def read_rows(directory: Location, file: StoredFile, layout: Layout) -> Iterator
 
 
 def read_shard(
-    checkpoint: Checkpoint, table: StoredTable, layout: Layout, shard: int, shards: int
+    checkpoint: Checkpoint, table: TableRecord, layout: Layout, shard: int, shards: int
 ) -> Iterator[StoredRows]:
     """The rows that one shard holds, whatever number of shards wrote them."""
     common = np.gcd(shards, len(table.shards))  # a key's two shard numbers agree modulo this

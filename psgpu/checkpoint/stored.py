@@ -1,12 +1,12 @@
 """Whole checkpoints, read into this process or written from it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.files import StoredFile, write_file
-from psgpu.checkpoint.manifest import Checkpoint, Manifest, StoredTable
+from psgpu.checkpoint.files import write_file
+from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
 from psgpu.checkpoint.rows import Written, read_shard, write_rows
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.table import TableConfig
@@ -46,15 +46,22 @@ def finish(
     **fields: Any,
 ) -> Checkpoint:
     """Add the small files, and commit. Each table is its id, its seed, its row files and its files of deleted keys."""
-    files: list[StoredFile] = []
+    files: list[FileRecord] = []
     stored = []
     for number, seed, rows, deleted in tables:
         files += [part.file for part in (*rows, *deleted)]
-        table = StoredTable(number, seed, sum(part.keys for part in rows), tuple(part.file.name for part in rows))
-        stored.append(replace(table, deleted=tuple(part.file.name for part in deleted)))
+        stored.append(
+            TableRecord(
+                id=number,
+                seed=seed,
+                keys=sum(part.keys for part in rows),
+                shards=tuple(part.file.name for part in rows),
+                deleted=tuple(part.file.name for part in deleted),
+            )
+        )
     for name, data in {**others, manifest.DESCRIPTOR: descriptor.text.encode()}.items():
         files.append(write_file(directory.staging() / name, data))
-    return manifest.commit(directory, Manifest(tuple(stored), tuple(files), **fields))
+    return manifest.commit(directory, Manifest(tables=tuple(stored), files=tuple(files), **fields))
 
 
 def write_checkpoint(

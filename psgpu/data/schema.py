@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from psgpu.config.feed import Slot
 
@@ -34,13 +33,6 @@ class Schema:
     bucketized: tuple[str, ...] = ()  # the dense slots behind the "bucket" ones
     dense_transform: str = "none"
     list_separator: str | None = None
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Schema":
-        def frozen(values: dict[str, Any]) -> dict[str, Any]:
-            return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-
-        return cls(**frozen(stored | {"tables": [TableSchema(**frozen(table)) for table in stored["tables"]]}))
 
     def with_mode(self, *modes: str) -> tuple[str, ...]:
         return tuple(name for name, mode in zip(self.sparse, self.key_modes, strict=True) if mode in modes)

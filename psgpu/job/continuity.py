@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+from psgpu.checkpoint.model_record import stored_options, stored_schema
+from psgpu.checkpoint.records import DataFileRecord
 from psgpu.config import sections
 from psgpu.config.options import flag
 from psgpu.data.files import DataFile
-from psgpu.data.schema import Schema, plain
+from psgpu.data.schema import plain
 from psgpu.errors import InputError
 from psgpu.service.connection import Shards
 from psgpu.worker.task import Task
@@ -19,18 +21,21 @@ _FIXED = """format parse_ins_id parse_content parse_logkey ins_id pass_size labe
 seed dense_optimizer dense_lr dense_lr_decay early_stop end_of_day list_separator"""
 
 
-def fingerprints(files: dict[str, list[DataFile]]) -> dict[str, list[list[Any]]]:
-    return {phase: [[file.name, file.size, file.fingerprint] for file in own] for phase, own in files.items()}
+def fingerprints(files: dict[str, list[DataFile]]) -> dict[str, tuple[DataFileRecord, ...]]:
+    return {
+        phase: tuple(DataFileRecord(file.name, file.size, file.fingerprint) for file in own)
+        for phase, own in files.items()
+    }
 
 
 def check_checkpoint(task: Task) -> None:
     if not (task.checkpoint and task.checkpoint.manifest.model):
         return
     source, stored = task.checkpoint.directory, task.checkpoint.manifest.model
-    ours, theirs = task.schema, Schema.from_dict(stored["schema"])
+    ours, theirs = task.schema, stored_schema(stored)
     if "progress" in task.parts:
         _check_data(task)
-        _check_options(json.loads(json.dumps(asdict(task.config))), stored["options"], source)
+        _check_options(json.loads(json.dumps(asdict(task.config))), stored_options(stored), source)
     modes = dict(zip(map(plain, theirs.sparse), theirs.key_modes, strict=True))
     for name, mode in zip(ours.sparse, ours.key_modes, strict=True):
         if "tables" in task.parts and modes.get(plain(name), mode) != mode:
@@ -41,7 +46,7 @@ def check_checkpoint(task: Task) -> None:
         name: (getattr(ours, name), getattr(theirs, name))
         for name in ("dense", "dense_widths", "sparse", "dense_transform", "tables")
     }
-    compared["data_norm"] = bool(task.config.data_norm), bool(stored["options"]["data_norm"])
+    compared["data_norm"] = bool(task.config.data_norm), bool(stored_options(stored)["data_norm"])
     for name, (our, their) in compared.items() if "dense" in task.parts else ():
         if repr(our).lower() != repr(their).lower():
             raise InputError(f"the model in {source} has {name} {str(their)[:300]}, and this job has {str(our)[:300]}")
@@ -50,7 +55,7 @@ def check_checkpoint(task: Task) -> None:
 def _check_data(task: Task) -> None:
     now = fingerprints(task.files)
     for phase in ("train", "eval"):
-        ours, theirs = ({name: rest for name, *rest in data.get(phase, [])} for data in (now, task.state.data))
+        ours, theirs = ({name: rest for name, *rest in data.get(phase, ())} for data in (now, task.state.data))
         changes = [
             f"{name} is {'missing' if name not in ours else 'changed'}"
             for name in theirs
@@ -66,7 +71,7 @@ def _check_data(task: Task) -> None:
 
 
 def _check_options(ours: dict[str, Any], theirs: dict[str, Any], source: object) -> None:
-    for options in (ours, theirs := dict(theirs)):
+    for options in (ours, theirs := json.loads(json.dumps(theirs))):
         options["model"] = os.path.basename(options["model"])  # its file may move
     whole = (field.name for section in (sections.Network, sections.Dump) for field in fields(section))
     for name in (*_FIXED.split(), *whole):

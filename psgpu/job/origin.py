@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from psgpu.checkpoint.manifest import OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
+from psgpu.checkpoint.model_record import stored_options
 from psgpu.config.descriptor import Descriptor, check_layouts, parse_descriptor, plain_descriptor, read_descriptor
 from psgpu.config.job import JobConfig
 from psgpu.config.trainer import read_trainer_desc
@@ -71,11 +72,11 @@ def find_origin(config: JobConfig, predicting: bool) -> Origin:
         check_layouts(checkpoint.descriptor(), descriptor, str(checkpoint.directory), config.fleet_desc or "this job")
 
     if checkpoint and checkpoint.manifest.model and "dense" in parts:
-        schema = checkpoint.manifest.model["schema"]
+        schema = checkpoint.manifest.model.schema
         names = [*_SCHEMA, "model", *(_MODEL if predicting or config.model in (None, earlier["model"]) else ())]
         names += ["batch_size", "precision"] if predicting else ["show", "weight"]
         names += ["batch_size", "pass_size"] * ("progress" in parts)
-        raw = tuple(name for name, mode in zip(schema["sparse"], schema["key_modes"], strict=True) if mode == "raw")
+        raw = tuple(name for name, mode in zip(schema.sparse, schema.key_modes, strict=True) if mode == "raw")
         config = filled(config, {name: earlier[name] for name in names} | {"raw_keys": None if config.sparse else raw})
     return Origin(config, descriptor, checkpoint, parts, optional, warning)
 
@@ -87,15 +88,14 @@ def filled(config: JobConfig, values: dict[str, Any]) -> JobConfig:
 
 
 def _options(checkpoint: Checkpoint | None) -> dict[str, Any]:
-    options: dict[str, Any] = checkpoint.manifest.model["options"] if checkpoint and checkpoint.manifest.model else {}
-    return options
+    return stored_options(checkpoint.manifest.model) if checkpoint and checkpoint.manifest.model else {}
 
 
 def _checkpoint(config: JobConfig, predicting: bool) -> tuple[Checkpoint | None, tuple[str, ...]]:
     own = locate(config.output) / "checkpoint"
     if config.resume and complete_numbers(own):
         checkpoint = open_checkpoint(own).require("checkpoint")
-        if not checkpoint.manifest.state:
+        if not checkpoint.manifest.progress:
             raise InputError(f"{checkpoint.directory} is not a job's own, and cannot be resumed. Use --init-from.")
         return checkpoint, ("tables", "dense", "optimizer", "progress")
     if not config.init_from:

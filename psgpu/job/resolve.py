@@ -66,8 +66,8 @@ def make_task(config: JobConfig, origin: Origin, files: Files, workers: int, rea
         overwrite=False,
     )
     state = JobState(Place(first_phase, 1, 0), data=fingerprints(files))
-    if origin.checkpoint and "progress" in origin.parts:
-        state = JobState.from_dict(origin.checkpoint.manifest.state or {})
+    if origin.checkpoint and origin.checkpoint.manifest.progress and "progress" in origin.parts:
+        state = JobState.from_record(origin.checkpoint.manifest.progress)
     sizes, inherits = (batch_size, pass_size, workers, readers), (origin.checkpoint, origin.parts)
     task = Task(
         resolved,

@@ -19,6 +19,7 @@ import numpy as np
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.log import Log, read_log
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import LogEntry, OperationEntry, RowsEntry, WriteOrigin
 from psgpu.checkpoint.stored import write_checkpoint
 from psgpu.config.descriptor import Descriptor, check_layouts, parse_descriptor
 from psgpu.errors import InputError, JobError, warn
@@ -68,8 +69,8 @@ class DataDirectory:
 
     def recover(self, state: ShardState) -> None:
         snapshot = self.snapshot()
-        assert snapshot and snapshot.manifest.state
-        held, ours = ("{}/{}".format(*position) for position in (snapshot.manifest.state["shard"], state.position))
+        assert snapshot and snapshot.manifest.shard
+        held, ours = ("{}/{}".format(*position) for position in (snapshot.manifest.shard.shard, state.position))
         if held != ours:
             raise InputError(
                 f"{self.root} holds shard {held}, not {ours}. psgpu-table reshard changes the number of shards."
@@ -81,8 +82,8 @@ class DataDirectory:
         for expected, number in enumerate(numbers, snapshot.manifest.sequence):
             if number != expected:
                 raise InputError(f"{self._log_path(expected)} is missing")
-            for fields, data in read_log(self._log_path(number), last=number == numbers[-1]):
-                _replay(state, fields, data)
+            for entry, data in read_log(self._log_path(number), last=number == numbers[-1]):
+                _replay(state, entry, data)
                 self._older_bytes += len(data)
 
     def start(self, state: ShardState) -> None:
@@ -97,16 +98,18 @@ class DataDirectory:
         """Whether writes are about to outrun a snapshot, and would have to wait for it."""
         return bool(self._log and self._saver and self._saver.is_alive() and self._log.size > 0.7 * _log_limit(state))
 
-    def log_rows(self, state: ShardState, table: int, rows: StoredRows, **origin: Any) -> None:
+    def log_rows(self, state: ShardState, table: int, rows: StoredRows, origin: WriteOrigin) -> None:
         self._append(
-            state, {"table": table, "keys": len(rows.keys), "origin": origin}, *(part.tobytes() for part in rows)
+            state, RowsEntry(table=table, keys=len(rows.keys), origin=origin), *(part.tobytes() for part in rows)
         )
 
     def log_operation(self, request: pb.MaintainRequest, fleet_desc: str) -> None:
         assert self._log
         if request.operation != pb.MaintainRequest.SAVED:
             self._call_off()
-        self._log.append({"fleet_desc": fleet_desc}, request.SerializeToString(), sync=self._fsync != "never")
+        self._log.append(
+            OperationEntry(fleet_desc=fleet_desc), request.SerializeToString(), sync=self._fsync != "never"
+        )
 
     def close(self) -> None:
         self._closed.set()
@@ -116,7 +119,7 @@ class DataDirectory:
             self._log.close()
         os.close(self._lock)
 
-    def _append(self, state: ShardState, fields: dict[str, Any], *parts: bytes) -> None:
+    def _append(self, state: ShardState, entry: LogEntry, *parts: bytes) -> None:
         assert self._log
         if self._log.size + self._older_bytes > _log_limit(state) and time.monotonic() > self._not_before:
             if self._saver:
@@ -125,7 +128,7 @@ class DataDirectory:
             arguments = self._next_log(), state.descriptor, state.tables, state.described()
             self._saver = threading.Thread(target=self._save_meanwhile, args=arguments, name="snapshot", daemon=True)
             self._saver.start()
-        self._log.append(fields, *parts, sync=self._fsync == "always")
+        self._log.append(entry, *parts, sync=self._fsync == "always")
 
     def _next_log(self) -> int:
         number, old = max([*manifest.complete_numbers(self.root), *(n + 1 for n in self._logs())]), self._log
@@ -193,16 +196,16 @@ def _log_limit(state: ShardState) -> int:
     return max(LEAST_LOG_BYTES, sum(table.nbytes() for table in state.tables.values()))
 
 
-def _replay(state: ShardState, fields: dict[str, Any], data: bytes) -> None:
-    if "fleet_desc" in fields:
-        settings = {table.id: table for table in parse_descriptor(fields["fleet_desc"], "the log").tables}
+def _replay(state: ShardState, entry: LogEntry, data: bytes) -> None:
+    if isinstance(entry, OperationEntry):
+        settings = {table.id: table for table in parse_descriptor(entry.fleet_desc, "the log").tables}
         state.maintain(pb.MaintainRequest.FromString(data), settings)
         return
-    table, count = state.tables[fields["table"]], fields["keys"]
+    table, count = state.tables[entry.table], entry.keys
     rows, history = np.split(np.frombuffer(data, np.float32, offset=8 * count), [count * table.layout.words])
     table.restore(
         StoredRows(
             np.frombuffer(data, np.uint64, count), rows.reshape(count, table.layout.words), history.reshape(count, 2)
         )
     )
-    state.note_write(**fields["origin"])
+    state.note_write(entry.origin.writer, entry.origin.sender, entry.origin.sequence)

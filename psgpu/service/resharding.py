@@ -7,6 +7,7 @@ from typing import Any
 from psgpu.checkpoint import manifest, stored
 from psgpu.checkpoint.copies import check_new
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import ShardRecord
 from psgpu.checkpoint.rows import Written, write_rows
 from psgpu.errors import InputError
 from psgpu.service.durable import DataDirectory
@@ -27,9 +28,9 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
         for path in sources:
             directory = stack.enter_context(contextlib.closing(DataDirectory(path))) if locate(path).kind else None
             snapshot = directory and directory.snapshot()
-            if not (directory and snapshot and snapshot.manifest.state):
+            if not (directory and snapshot and snapshot.manifest.shard):
                 raise InputError(f"{path} is not a server's data directory")
-            old[tuple(snapshot.manifest.state["shard"])] = directory, snapshot
+            old[snapshot.manifest.shard.shard] = directory, snapshot
         if sorted(old) != [(i, len(sources)) for i in range(len(sources))]:
             raise InputError(f"these are shards {', '.join(f'{i}/{n}' for i, n in old)}; give every shard once")
         new = [stack.enter_context(contextlib.closing(DataDirectory(path))).root for path in targets]
@@ -39,8 +40,8 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
         descriptor = whole.descriptor()
         for shard, root in enumerate(new):
             rows = {table.id: stored.rows_of(whole, table, (shard, len(new))) for table in descriptor.tables}
-            state = {"shard": (shard, len(new)), "writer": "client", "senders": senders}
-            fields: dict[str, Any] = {"kind": "snapshot", "sequence": 1, "state": state}
+            record = ShardRecord(shard=(shard, len(new)), writer="client", senders=tuple(senders))
+            fields: dict[str, Any] = {"kind": "snapshot", "sequence": 1, "shard": record}
             stored.write_checkpoint(manifest.numbered(root, 1), descriptor, stored.seeds_of(whole), rows, {}, **fields)
         return sum(table.keys for table in whole.manifest.tables)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from psgpu.checkpoint.records import WriteOrigin
 from psgpu.config.descriptor import check_layouts, parse_descriptor
 from psgpu.config.server import ServerConfig
 from psgpu.errors import InputError
@@ -89,7 +90,7 @@ class Shard:
             raise wire.Busy("pushes are ahead of the snapshot; nothing was changed, try again")
         with self._lease.free(), self._writing:
             if not self._applied(request):
-                origin = {"writer": "client", "sender": request.sender, "sequence": request.sequence}
+                origin = WriteOrigin(writer="client", sender=request.sender, sequence=request.sequence)
                 self._table(request).push(keys, counts, grads, partial(self._admit, request.table, origin))
                 self.state.note_write("client", request.sender, request.sequence)
         return pb.PushReply()
@@ -119,7 +120,7 @@ class Shard:
         keys, job, history = self._keys(request), request.lease.job, request.history
         rows = wire.to_array("rows", request.rows, len(keys), self._table(request).layout.words)
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
-            table, admit = self._table(request), partial(self._admit, request.table, {"writer": job})
+            table, admit = self._table(request), partial(self._admit, request.table, WriteOrigin(writer=job))
             if history:
                 table.restore(StoredRows(keys, rows, wire.to_array("history", history, len(keys), 2)), admit)
             else:
@@ -154,7 +155,7 @@ class Shard:
     def _applied(self, request: pb.PushRequest) -> bool:
         return request.sequence <= self.state.senders.get(request.sender, -1)
 
-    def _admit(self, table: int, origin: dict[str, Any], rows: StoredRows, new_keys: int) -> None:
+    def _admit(self, table: int, origin: WriteOrigin, rows: StoredRows, new_keys: int) -> None:
         if new_keys and self._memory_limit:
             needed = sum(held.nbytes(new_keys * (number == table)) for number, held in self.state.tables.items())
             layout = self.state.tables[table].layout
@@ -165,7 +166,7 @@ class Shard:
                     f"{self._memory_limit:,}. Nothing was changed; stored keys can still be read and updated."
                 )
         if self._directory:
-            self._directory.log_rows(self.state, table, rows, **origin)
+            self._directory.log_rows(self.state, table, rows, origin)
 
     def _table(self, request: Any) -> Table:
         tables = self.state.tables

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import ShardRecord
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.table import TableConfig
 from psgpu.errors import InputError
@@ -40,24 +41,22 @@ class ShardState:
         """Readers get the old tables until the new ones are whole."""
         from psgpu.checkpoint.stored import load_tables  # pyarrow is slow to import
 
-        manifest, state = stored.manifest, stored.manifest.state or {}
+        manifest = stored.manifest
+        shard = manifest.shard or ShardRecord(shard=self.position)
         self.tables = load_tables(stored, self.descriptor, self.position)
-        self.checkpoint = manifest.id if manifest.kind == "checkpoint" else state.get("checkpoint", "")
+        self.checkpoint = manifest.id if manifest.kind == "checkpoint" else shard.checkpoint
         self.publication = manifest.id if manifest.kind == "base" else manifest.parent
-        self.writer, self.senders = state.get("writer", ""), OrderedDict(state.get("senders", ()))
+        self.writer, self.senders = shard.writer, OrderedDict(shard.senders)
 
     def described(self) -> dict[str, Any]:
         """The manifest fields of a snapshot. It lacks the deleted keys, so no delta may follow while there are any."""
-        state = {
-            "shard": self.position,
-            "checkpoint": self.checkpoint,
-            "writer": self.writer,
-            "senders": [*self.senders.items()],
-        }
+        shard = ShardRecord(
+            shard=self.position, checkpoint=self.checkpoint, writer=self.writer, senders=tuple(self.senders.items())
+        )
         return {
             "kind": "snapshot",
             "parent": "" if any(map(len, self.deleted.values())) else self.publication,
-            "state": state,
+            "shard": shard,
         }
 
     def note_write(self, writer: str, sender: str = "", sequence: int = 0) -> None:

@@ -11,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
+from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.stored import load_tables
 from psgpu.config.feed import Slot
 from psgpu.data.delimited import Rows
 from psgpu.data.ragged import offsets_of
 from psgpu.data.samples import Samples
-from psgpu.data.schema import DENSE, LABEL, WEIGHT, Schema, TableSchema, choose_columns
+from psgpu.data.schema import DENSE, LABEL, WEIGHT, TableSchema, choose_columns
 from psgpu.data.tabular import BATCH_ROWS, TableParser, places_of
 from psgpu.embedding.group import Group
 from psgpu.embedding.lookup import apply_cvm
@@ -33,8 +34,8 @@ class Predictor:
         stored = open_checkpoint(checkpoint).require("checkpoint", "base")
         if not stored.manifest.model:
             raise InputError(f"{stored.directory} has tables only, and no model to predict with")
-        options = stored.manifest.model["options"] | ({"model": model} if model else {})
-        self.schema = schema = Schema.from_dict(stored.manifest.model["schema"])
+        options = stored_options(stored.manifest.model) | ({"model": model} if model else {})
+        self.schema = schema = stored_schema(stored.manifest.model)
         self._cvm, self._bf16 = bool(options["use_cvm"]), options["precision"] == "bf16"
         variables = safetensors.torch.load(stored.read(ROOT_SCOPE))
         with torch.random.fork_rng([]), torch.no_grad():

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 
 import safetensors.torch
 
@@ -58,7 +57,7 @@ class Saver:
             others |= {manifest.STATISTICS: safetensors.torch.save(statistics)} if statistics else {}
         if best:
             self._state.best = self._group.broadcast_object(max(manifest.complete_numbers(self._root), default=0) + 1)
-        self._tables.save(self._root, others, model=self._task.model, state=asdict(self._state))
+        self._tables.save(self._root, others, model=self._task.model, progress=self._state.to_record())
         self._saved = time.monotonic()
         if first:
             self._discard(manifest.complete_numbers(self._root)[: -self._task.config.keep_checkpoints])

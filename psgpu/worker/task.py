@@ -4,6 +4,15 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.model_record import model_record
+from psgpu.checkpoint.records import (
+    DataFileRecord,
+    ModelRecord,
+    PhaseEndRecord,
+    PlaceRecord,
+    PositionRecord,
+    ProgressRecord,
+)
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.job import JobConfig
 from psgpu.storage import Location, locate
@@ -18,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Place(NamedTuple):
-    phase: str
+    phase: Any
     epoch: int  # counted from 1
     number: int  # of the pass within the phase and epoch, from 0
 
@@ -34,7 +43,7 @@ class Position(NamedTuple):
 
 
 class PhaseEnd(NamedTuple):
-    phase: str
+    phase: Any
     epoch: int
     metrics: dict[str, Any]
 
@@ -52,14 +61,36 @@ class JobState:
     best: int = 0  # under --early-stop, the number of the best checkpoint
     keys_found: float | None = None
     dumps: dict[str, int] = field(default_factory=dict)  # finished bytes, by path under dump/
-    data: dict[str, list[list[Any]]] = field(default_factory=dict)  # name, size and fingerprint of each file
+    data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)  # name, size and fingerprint of each file
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "JobState":
-        state = cls(**stored)
-        state.place, state.position = state.place and Place(*state.place), Position(*state.position)
-        state.ended = [PhaseEnd(*end) for end in state.ended]
-        return state
+    def from_record(cls, record: ProgressRecord) -> "JobState":
+        return cls(
+            place=Place(*record.place) if record.place else None,
+            job=record.job,
+            position=Position(*record.position),
+            seconds=record.seconds,
+            passes=record.passes,
+            ended=[PhaseEnd(*end) for end in record.ended],
+            best=record.best,
+            keys_found=record.keys_found,
+            dumps=dict(record.dumps),
+            data=dict(record.data),
+        )
+
+    def to_record(self) -> ProgressRecord:
+        return ProgressRecord(
+            place=PlaceRecord(*self.place) if self.place else None,
+            job=self.job,
+            position=PositionRecord(*self.position),
+            seconds=self.seconds,
+            passes=self.passes,
+            ended=tuple(PhaseEndRecord(*end) for end in self.ended),
+            best=self.best,
+            keys_found=self.keys_found,
+            dumps=dict(self.dumps),
+            data=dict(self.data),
+        )
 
 
 def best_epoch(ended: list[PhaseEnd]) -> int:
@@ -102,9 +133,9 @@ class Task:
         return locate(self.config.output)
 
     @property
-    def model(self) -> dict[str, Any]:
+    def model(self) -> ModelRecord:
         """As a manifest has it."""
-        return {"options": asdict(self.config), "schema": asdict(self.schema)}
+        return model_record(asdict(self.config), self.schema)
 
     @property
     def local_size(self) -> int:

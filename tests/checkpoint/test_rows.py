@@ -5,7 +5,8 @@ import pyarrow as pa
 import pytest
 
 from psgpu import InputError
-from psgpu.checkpoint.manifest import Manifest, begin, commit, open_checkpoint
+from psgpu.checkpoint.manifest import begin, commit, open_checkpoint
+from psgpu.checkpoint.records import Manifest
 from psgpu.checkpoint.rows import read_rows, write_rows
 from psgpu.storage import locate
 from psgpu.table.store import Table
@@ -50,7 +51,7 @@ def test_the_newest_complete_checkpoint_counts_and_newer_formats_are_refused(tmp
         (tmp_path / name).mkdir()
     for name in ("000009", "000010"):
         begin(locate(tmp_path / name))
-        commit(locate(tmp_path / name), Manifest((), ()))
+        commit(locate(tmp_path / name), Manifest(tables=(), files=()))
     assert open_checkpoint(tmp_path).directory.name == "000010"
     path = tmp_path / "000010/manifest.json"
     content = json.loads(path.read_text())

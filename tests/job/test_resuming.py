@@ -101,7 +101,7 @@ def test_sigterm_saves_a_checkpoint_to_resume_from(options, whole, tmp_path):
         time.sleep(0.5)
         gate.unlink()
         assert "stopped by SIGTERM. --resume" in job.communicate(timeout=60)[1] and job.returncode == 1
-    assert open_checkpoint(tmp_path / "out").manifest.state["passes"] == 4
+    assert open_checkpoint(tmp_path / "out").manifest.progress.passes == 4
     train_here(**options, resume=True, output=tmp_path / "out")
     assert_same_model(tmp_path / "out", whole)
 

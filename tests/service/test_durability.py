@@ -12,6 +12,7 @@ import pytest
 import psgpu
 from psgpu import Client, InputError, ServiceError, Tables
 from psgpu.checkpoint.log import Log, read_log
+from psgpu.checkpoint.records import OperationEntry
 from psgpu.protos import service_pb2 as pb
 from psgpu.storage import locate
 from tests.making import table_text
@@ -110,7 +111,7 @@ def test_a_push_that_cannot_be_logged_changes_nothing(fleet_desc, tmp_path):
 def test_a_torn_end_is_cut_off_and_other_damage_is_refused(tmp_path):
     path = locate(tmp_path / "log")
     with contextlib.closing(Log(path)) as log:
-        ends = [log.append({"n": n}, os.urandom(9), sync=False) or log.size for n in range(3)]
+        ends = [log.append(OperationEntry(fleet_desc=str(n)), os.urandom(9), sync=False) or log.size for n in range(3)]
     whole = path.read()
     for size in range(ends[0], len(whole)):
         (tmp_path / "log").write_bytes(whole[:size])

@@ -1,0 +1,190 @@
+"""What manifests and logs hold, field by field. These classes are the stored format.
+
+The rest of the code converts to and from them, so it can change without changing a file. To store something new, add a
+field with a default that means what older files meant. A reader ignores fields that it does not know, so any change
+that an older psgpu must not overlook is a new version, with a step in `versions.py`.
+"""
+
+import time
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from psgpu.errors import InputError
+
+Json = dict[str, Any]
+Kind = Literal["checkpoint", "base", "delta", "snapshot"]
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileRecord:
+    name: str
+    size: int
+    xxh3: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableRecord:
+    id: int
+    seed: int
+    keys: int
+    shards: tuple[str, ...]  # file names; file i holds the keys of shard i
+    deleted: tuple[str, ...] = ()  # likewise, the keys that a publication deletes
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSchemaRecord:
+    id: int
+    slots: tuple[str, ...]
+    width: int
+    embed_w: int | None
+    embedx: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemaRecord:
+    label: str
+    show: str | None = None
+    weight: str | None = None
+    dense: tuple[str, ...]
+    dense_widths: tuple[int, ...]  # one for each of `dense`
+    sparse: tuple[str, ...]
+    key_modes: tuple[Literal["raw", "hashed", "bucket"], ...]  # one for each of `sparse`
+    tables: tuple[TableSchemaRecord, ...]
+    bucketized: tuple[str, ...] = ()
+    dense_transform: Literal["log1p", "none"] = "none"
+    list_separator: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecord:
+    """What it takes to build the dense model again and to read data for it."""
+
+    options: Json  # the job's, as resolved. One that is absent did not exist yet, and stands at its default
+    schema: SchemaRecord
+
+
+class PlaceRecord(NamedTuple):
+    phase: Literal["train", "eval"]
+    epoch: int
+    number: int
+
+
+class PositionRecord(NamedTuple):
+    file: int = 0
+    start: int = 0
+    lines: int = 0
+    bad_lines: int = 0
+    samples: int = 0
+
+
+class PhaseEndRecord(NamedTuple):
+    phase: Literal["train", "eval"]
+    epoch: int
+    metrics: Json
+
+
+class DataFileRecord(NamedTuple):
+    name: str
+    size: int
+    fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressRecord:
+    """How far the job that wrote a checkpoint had come. `JobState` explains the fields."""
+
+    place: PlaceRecord | None
+    job: str
+    position: PositionRecord = field(default_factory=PositionRecord)
+    seconds: float = 0.0
+    passes: int = 0
+    ended: tuple[PhaseEndRecord, ...] = ()
+    best: int = 0
+    keys_found: float | None = None
+    dumps: dict[str, int] = field(default_factory=dict)
+    data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardRecord:
+    """What a server knew, beside its rows, when it began a snapshot."""
+
+    shard: tuple[int, int]  # its number, and the number of shards
+    checkpoint: str = ""  # the id of the checkpoint that its tables equal
+    writer: str = ""  # the job that wrote last, or "client"
+    senders: tuple[tuple[str, int], ...] = ()  # the last push that was applied from each, most recent last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The record of a checkpoint, a publication or a server's snapshot."""
+
+    tables: tuple[TableRecord, ...]
+    files: tuple[FileRecord, ...]
+    kind: Kind = "checkpoint"
+    sequence: int = 0  # the number in its directory's name
+    parent: str = ""  # the id of the publication that it follows
+    model: ModelRecord | None = None  # absent if there are tables only
+    progress: ProgressRecord | None = None  # of a job's own checkpoint
+    shard: ShardRecord | None = None  # of a snapshot
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteOrigin:
+    """Who wrote some rows. A client's push also has a name and a number, so that it is applied once only."""
+
+    writer: str  # a job's id, or "client"
+    sender: str = ""
+    sequence: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsEntry:
+    """In a server's log. Its data are the keys, the resulting rows and their history."""
+
+    table: int
+    keys: int
+    origin: WriteOrigin
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperationEntry:
+    """In a server's log. Its data is a MaintainRequest."""
+
+    fleet_desc: str  # the lease holder's, whose thresholds the operation used
+
+
+LogEntry = RowsEntry | OperationEntry
+
+
+def manifest_to_json(manifest: Manifest) -> Json:
+    """The file has one key, "state", for a job's progress and for a server's shard."""
+    content = asdict(manifest)
+    progress = content.pop("progress")
+    shard = content.pop("shard")
+    content["state"] = shard if manifest.kind == "snapshot" else progress
+    return content
+
+
+def manifest_from_json(content: Json, source: object) -> Manifest:
+    state_field = "shard" if content.get("kind") == "snapshot" else "progress"
+    return _from_json(Manifest, content | {state_field: content.get("state")}, source)
+
+
+def log_entry_from_json(content: Json, source: object) -> LogEntry:
+    if "fleet_desc" in content:
+        return _from_json(OperationEntry, content, source)
+    return _from_json(RowsEntry, content, source)
+
+
+def _from_json(kind: type[Record], content: Json, source: object) -> Record:
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{source}: damaged: {error}") from None

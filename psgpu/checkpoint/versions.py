@@ -1,0 +1,42 @@
+"""The versions of the stored formats, and the steps that bring an old record up to date.
+
+An upgrade happens in memory, each time a record is read. Old files are never rewritten.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from psgpu.checkpoint.records import Json
+from psgpu.errors import InputError
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    """Versions count from 1. The first upgrade turns a record of version 1 into one of version 2, and so on."""
+
+    upgrades: tuple[Callable[[Json], Json], ...] = ()
+
+    @property
+    def version(self) -> int:
+        """The newest, which this psgpu writes."""
+        return len(self.upgrades) + 1
+
+    def check(self, version: object, source: object) -> int:
+        """Return a file's version, or raise if this psgpu cannot read it."""
+        if type(version) is not int or version < 1:
+            raise InputError(f"{source}: damaged: its format version is {version!r}")
+        if version > self.version:
+            raise InputError(
+                f"{source}: format version {version}; this psgpu reads up to version {self.version}. Upgrade it."
+            )
+        return version
+
+    def upgrade(self, content: Json, version: int) -> Json:
+        """Return a record of that version as the newest version would have written it."""
+        for step in self.upgrades[version - 1 :]:
+            content = step(content)
+        return content
+
+
+MANIFEST_FORMAT = StoredFormat()  # of checkpoints, publications and snapshots
+LOG_FORMAT = StoredFormat()  # of the entries in a server's log
