@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from psgpu.embedding.group import Group
 from psgpu.errors import InputError
+from psgpu.native.key_index import KeyIndex
 from psgpu.service.client import Client, as_keys
-from psgpu.table.index import KeyIndex
 from psgpu.table.layout import Keys
 from psgpu.table.sharding import group_by, shard_of
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from google.protobuf import descriptor_pb2
 
-from psgpu.machine import cpu_allowance
+from psgpu.system.machine import cpu_allowance
 from tests.running import ROOT
 
 LAYERS = ["cli", "job", "worker", "models nn", "embedding", "dump metrics", "service", "checkpoint", "data", "table"]

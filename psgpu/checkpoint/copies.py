@@ -12,7 +12,7 @@ from psgpu.checkpoint.stored import rows_of, seeds_of, write_checkpoint
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.table import TableConfig
 from psgpu.errors import InputError
-from psgpu.storage import Location, reading, writing
+from psgpu.system.storage import Location, reading, writing
 from psgpu.table import lifecycle
 from psgpu.table.layout import Layout, StoredRows
 

@@ -9,7 +9,7 @@ import xxhash
 
 from psgpu.checkpoint.records import FileRecord
 from psgpu.errors import InputError, JobError
-from psgpu.storage import Location, reading, writing
+from psgpu.system.storage import Location, reading, writing
 
 
 class Sink:

@@ -14,7 +14,7 @@ from psgpu.checkpoint.files import replace_file
 from psgpu.checkpoint.records import LogEntry, log_entry_from_json
 from psgpu.checkpoint.versions import LOG_FORMAT
 from psgpu.errors import InputError, JobError
-from psgpu.storage import Location, reading, writing
+from psgpu.system.storage import Location, reading, writing
 
 _MAGIC = b"psgpu-log %d\n" % LOG_FORMAT.version
 _HEAD = struct.Struct("<QQ")  # the length and checksum of the body; the checksum of these two follows

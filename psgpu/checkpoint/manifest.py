@@ -12,7 +12,7 @@ from psgpu.checkpoint.records import FileRecord, Kind, Manifest, manifest_from_j
 from psgpu.checkpoint.versions import MANIFEST_FORMAT
 from psgpu.config.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
-from psgpu.storage import Location, locate, reading, writing
+from psgpu.system.storage import Location, locate, reading, writing
 
 MANIFEST = "manifest.json"
 DESCRIPTOR = "fleet_desc.prototxt"

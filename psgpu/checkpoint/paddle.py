@@ -18,8 +18,8 @@ from psgpu.data.arrays import from_strings, to_array, to_numbers
 from psgpu.data.files import DataFile, find_files
 from psgpu.data.text import BadLine, Text, read_blocks
 from psgpu.errors import InputError, warn
-from psgpu.storage import Location, reading, writing
-from psgpu.table.index import KeyIndex
+from psgpu.native.key_index import KeyIndex
+from psgpu.system.storage import Location, reading, writing
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.sharding import table_seed
 from psgpu.table.store import Table

@@ -13,7 +13,7 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import FileRecord, TableRecord
 from psgpu.data.arrays import to_array, to_numbers
 from psgpu.errors import InputError
-from psgpu.storage import Location
+from psgpu.system.storage import Location
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows
 from psgpu.table.packing import all_finite
 from psgpu.table.sharding import shard_of

@@ -10,7 +10,7 @@ from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
 from psgpu.checkpoint.rows import Written, read_shard, write_rows
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.table import TableConfig
-from psgpu.storage import Location
+from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.store import Table
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from psgpu.cli.command import Parser, run_command
 from psgpu.errors import InputError, warn
-from psgpu.machine import keep_freed_memory
-from psgpu.storage import locate, reading, writing
+from psgpu.system.machine import keep_freed_memory
+from psgpu.system.storage import locate, reading, writing
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from psgpu.cli.command import end_on_sigterm, parse_options, run_command
 from psgpu.config.job import PredictConfig
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 
 
 def main() -> None:

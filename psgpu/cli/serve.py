@@ -6,7 +6,7 @@ import threading
 
 from psgpu.cli.command import parse_options, run_command
 from psgpu.config.server import ServerConfig
-from psgpu.machine import keep_freed_memory
+from psgpu.system.machine import keep_freed_memory
 
 
 def main() -> None:

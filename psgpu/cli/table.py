@@ -8,7 +8,7 @@ from psgpu.cli.command import Parser, run_command
 from psgpu.config.descriptor import check_layouts, read_descriptor
 from psgpu.config.sections import Service
 from psgpu.errors import InputError
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 
 
 def main() -> None:

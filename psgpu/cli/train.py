@@ -2,7 +2,7 @@
 
 from psgpu.cli.command import end_on_sigterm, parse_options, run_command
 from psgpu.config.job import JobConfig
-from psgpu.stages import STAGES
+from psgpu.system.timers import STAGES
 
 
 def main() -> None:

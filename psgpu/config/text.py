@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from psgpu.errors import InputError, nearest
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 
 MAX_BYTES = 16 << 20
 

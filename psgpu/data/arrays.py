@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.data.ragged import Ragged
+from psgpu.native.ragged import Ragged
 
 
 def to_array(values: NDArray[Any]) -> pa.Array:

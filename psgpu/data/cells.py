@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from psgpu.data.arrays import from_strings, to_array, to_numbers
 from psgpu.data.hashing import column_seed, value_key, xxh64
-from psgpu.data.numbers import NEWLINE, SPACE, read_float, read_key, write_unsigned
-from psgpu.data.ragged import Offsets
 from psgpu.errors import InputError
-from psgpu.jit import Pointer, at, inline, kernel, signed
+from psgpu.native.jit import Pointer, at, inline, kernel, signed
+from psgpu.native.number_text import NEWLINE, SPACE, read_float, read_key, write_unsigned
+from psgpu.native.ragged import Offsets
 
 MISSING, GOOD, BAD = range(3)
 MISSING_NUMBERS = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")

@@ -10,10 +10,10 @@ from psgpu.config.feed import Slot
 from psgpu.config.sections import FormatName
 from psgpu.data.hashing import value_key
 from psgpu.data.lines import KEY_AT, SEED, TEXT_AT, VALUE_AT, Integers, LineFormat, LineParser, Outcome
-from psgpu.data.numbers import NEWLINE, SPACE, TAB, read_float
 from psgpu.data.schema import LABEL, Columns
 from psgpu.data.text import Text
-from psgpu.jit import at, kernel
+from psgpu.native.jit import at, kernel
+from psgpu.native.number_text import NEWLINE, SPACE, TAB, read_float
 
 SLOTS = (
     Slot("label", holds_keys=False),

@@ -13,12 +13,12 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from psgpu.data.files import DataFile
-from psgpu.data.numbers import NEWLINE, SPACE
-from psgpu.data.ragged import Ragged
 from psgpu.data.schema import listing, plain
 from psgpu.data.text import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, first_text, read_blocks
 from psgpu.errors import InputError, nearest
-from psgpu.jit import kernel
+from psgpu.native.jit import kernel
+from psgpu.native.number_text import NEWLINE, SPACE
+from psgpu.native.ragged import Ragged
 
 _DELIMITERS = ",\t;|"
 _TITLE_BYTES = 16_000  # a header begins within a file's first range

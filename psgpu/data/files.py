@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from psgpu.errors import InputError
-from psgpu.storage import Local, Location, locate, reading
+from psgpu.system.storage import Local, Location, locate, reading
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _CONTAINERS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}

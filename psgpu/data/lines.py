@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from psgpu.data.files import DataFile
 from psgpu.data.hashing import column_seed
 from psgpu.data.parser import Format, Parsed, Parser
-from psgpu.data.ragged import Ragged
 from psgpu.data.samples import Samples
 from psgpu.data.schema import Columns
 from psgpu.data.text import BadLine, Text, after_lines, count_lines, read_blocks
 from psgpu.errors import InputError
+from psgpu.native.ragged import Ragged
 
 # A row of the slot table that a kernel is given.
 HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED = range(6)

@@ -22,11 +22,11 @@ from psgpu.data.lines import (
     LineParser,
     Outcome,
 )
-from psgpu.data.numbers import NEWLINE, SPACE, read_float, read_key, read_unsigned, skip_space, skip_token
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.schema import Columns
 from psgpu.data.text import Text
-from psgpu.jit import at, kernel, load, signed
+from psgpu.native.jit import at, kernel, load, signed
+from psgpu.native.number_text import NEWLINE, SPACE, read_float, read_key, read_unsigned, skip_space, skip_token
 
 _NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
 _ONE_VALUE = int.from_bytes(b"1 ", "little")

@@ -13,11 +13,11 @@ from psgpu.config.feed import Slot
 from psgpu.config.sections import FormatName
 from psgpu.data.files import DataFile
 from psgpu.data.hashing import column_seed
-from psgpu.data.ragged import Ragged, offsets_of
 from psgpu.data.samples import Samples
 from psgpu.data.schema import DENSE, LABEL, SHOW, WEIGHT, Columns
 from psgpu.data.text import BadLine
-from psgpu.jit import at, inline, kernel
+from psgpu.native.jit import at, inline, kernel
+from psgpu.native.ragged import Ragged, offsets_of
 
 _BUCKETS = 256  # on each side of 0
 

@@ -11,7 +11,7 @@ from psgpu.data.parser import Format, Parser
 from psgpu.data.samples import Samples
 from psgpu.data.text import BLOCK_BYTES, BadLine
 from psgpu.errors import JobError
-from psgpu.stages import Stages
+from psgpu.system.timers import Stages
 
 
 class Unit(NamedTuple):

@@ -14,13 +14,13 @@ from psgpu.data.cells import BAD, GOOD, Cells, States
 from psgpu.data.delimited import Header, Rows
 from psgpu.data.files import DataFile, open_parquet
 from psgpu.data.parser import Format, Parsed, Parser
-from psgpu.data.ragged import Offsets, Ragged, offsets_of
 from psgpu.data.samples import MAX_KEYS_IN_SLOT, Samples
 from psgpu.data.schema import Columns, listing, plain
 from psgpu.data.text import BadLine
 from psgpu.errors import InputError, nearest
-from psgpu.jit import at, kernel
-from psgpu.storage import Local, locate
+from psgpu.native.jit import at, kernel
+from psgpu.native.ragged import Offsets, Ragged, offsets_of
+from psgpu.system.storage import Local, locate
 
 BATCH_ROWS = 8192
 

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.files import DataFile, encoding_of
-from psgpu.data.numbers import NEWLINE, PADDING
 from psgpu.errors import InputError
-from psgpu.jit import at, kernel, signed
-from psgpu.shell import filtered
-from psgpu.storage import locate
+from psgpu.native.jit import at, kernel, signed
+from psgpu.native.number_text import NEWLINE, PADDING
+from psgpu.system.shell import filtered
+from psgpu.system.storage import locate
 
 MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 2 << 20

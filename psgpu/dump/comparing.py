@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.hashing import hash_texts
-from psgpu.data.ragged import Ragged, offsets_of
 from psgpu.dump.parsing import Block, Column
 from psgpu.dump.quality import losses, split
 from psgpu.dump.reading import Dump
 from psgpu.dump.scores import Floats, Scores, read_scores, text_of
 from psgpu.errors import InputError
-from psgpu.table.index import KeyIndex
+from psgpu.native.key_index import KeyIndex
+from psgpu.native.ragged import Ragged, offsets_of
 
 _Z = 1.959963984540054  # of a two-sided 95% interval
 _HELD_VALUES = 1 << 25  # of the first run, while fields are compared

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from psgpu.errors import warn
-from psgpu.shell import filtered
-from psgpu.storage import Local, Location, writing
+from psgpu.system.shell import filtered
+from psgpu.system.storage import Local, Location, writing
 
 Sink = Callable[[Location], contextlib.AbstractContextManager[Callable[[Any], Any]]]
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.numbers import write_unsigned
-from psgpu.data.ragged import Offsets, Ragged
-from psgpu.jit import Pointer, at, copy, inline, kernel, signed
+from psgpu.native.jit import Pointer, at, copy, inline, kernel, signed
+from psgpu.native.number_text import write_unsigned
+from psgpu.native.ragged import Offsets, Ragged
 
 _ZERO, _POINT, _MINUS, _PLUS, _E, _COMMA, _COLON = b"0.-+e,:"
 _POWERS = np.array([float(f"1e{power}") for power in range(64)])

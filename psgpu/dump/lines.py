@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from psgpu.data.files import DataFile
 from psgpu.data.hashing import hash_texts
-from psgpu.data.ragged import Ragged
 from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.dump.formatting import format_floats, format_keys
+from psgpu.native.ragged import Ragged
 
 Field = NDArray[Any] | Ragged  # floats or integers [n, width], or keys
 

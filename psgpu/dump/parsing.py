@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.numbers import NEWLINE, RETURN, SPACE, TAB, read_double, read_unsigned
-from psgpu.data.ragged import Offsets, Ragged, offsets_of
 from psgpu.data.text import BadLine, Text, count_lines
-from psgpu.jit import Pointer, at, inline, kernel, load, signed, trailing_zeros
+from psgpu.native.jit import Pointer, at, inline, kernel, load, signed, trailing_zeros
+from psgpu.native.number_text import NEWLINE, RETURN, SPACE, TAB, read_double, read_unsigned
+from psgpu.native.ragged import Offsets, Ragged, offsets_of
 
 _NEW_FIELD, _NOT_A_FIELD, _TWICE = range(1, 4)
 _COLON, _COMMA, _OPEN, _MINUS, _U, _ZERO = b":,(-u0"

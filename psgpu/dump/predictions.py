@@ -9,8 +9,8 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from psgpu.data.arrays import to_array, to_numbers, to_strings
-from psgpu.data.ragged import Ragged
-from psgpu.storage import Location, writing
+from psgpu.native.ragged import Ragged
+from psgpu.system.storage import Location, writing
 
 PREDICTIONS, PARTS = "predictions.parquet", ".predictions"
 _SCHEMA = pa.schema({"ins_id": pa.string(), "prediction": pa.float32()})

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from psgpu import metrics
 from psgpu.dump.scores import Floats, Scores, Segments
-from psgpu.jit import kernel
+from psgpu.native.jit import kernel
 from psgpu.table.sharding import group_by
 
 _CHUNK = 1 << 16

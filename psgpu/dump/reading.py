@@ -13,7 +13,7 @@ from psgpu.data.schema import listing
 from psgpu.data.text import BadLine, read_blocks
 from psgpu.dump.parsing import Block, has_content, parse_block
 from psgpu.errors import InputError, nearest, warn
-from psgpu.machine import cpu_allowance
+from psgpu.system.machine import cpu_allowance
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -14,7 +14,7 @@ from psgpu.dump.reading import Dump
 from psgpu.dump.scores import Scores, read_scores
 from psgpu.errors import InputError
 from psgpu.metrics import shown
-from psgpu.storage import Location
+from psgpu.system.storage import Location
 
 _COLOURS = "#1f6feb", "#d9730d"
 _WORST, _POINTS, _MOST_PARAMETERS = 15, 500, 10

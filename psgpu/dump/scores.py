@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.hashing import hash_texts
-from psgpu.data.ragged import Ragged
 from psgpu.dump.parsing import Block
 from psgpu.dump.reading import Dump
 from psgpu.errors import InputError
-from psgpu.table.index import KeyIndex
-from psgpu.table.pages import Growing
+from psgpu.native.key_index import KeyIndex
+from psgpu.native.pages import Growing
+from psgpu.native.ragged import Ragged
 
 MAX_SEGMENTS = 10_000
 Floats = NDArray[np.float64]

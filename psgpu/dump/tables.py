@@ -9,12 +9,12 @@ import pyarrow as pa
 from psgpu.checkpoint.copies import appearing
 from psgpu.data import cells
 from psgpu.data.arrays import from_strings, to_array, to_lists, to_numbers, to_strings
-from psgpu.data.ragged import Ragged
 from psgpu.dump.files import parquet_sink
 from psgpu.dump.parsing import Block, Column
 from psgpu.dump.reading import Dump
 from psgpu.errors import InputError
-from psgpu.storage import Location
+from psgpu.native.ragged import Ragged
+from psgpu.system.storage import Location
 
 # What a spreadsheet would run, or turn into a number, a date or a truth value; and its own mark for text.
 _NOT_TEXT = (

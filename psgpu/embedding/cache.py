@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from psgpu.embedding.kernels import Cache
+from psgpu.native.key_index import KeyIndex
 from psgpu.service.connection import Shards
 from psgpu.service.rows import read_rows
-from psgpu.table.index import KeyIndex
 from psgpu.table.layout import Keys, Layout, empty_rows
 
 

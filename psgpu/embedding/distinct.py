@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from psgpu.data.samples import Samples
 from psgpu.data.schema import LABEL, SHOW
-from psgpu.jit import Pointer, at, copy, inline, kernel, prefetch
+from psgpu.native.jit import Pointer, at, copy, inline, kernel, prefetch
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]

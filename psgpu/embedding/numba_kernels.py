@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.embedding.kernels import Cache, Kernels, Routing
-from psgpu.jit import add, at, copy, prefetch, specialised
+from psgpu.native.jit import add, at, copy, prefetch, specialised
 from psgpu.table.layout import Layout
 from psgpu.table.packing import finite
 from psgpu.table.rules import apply_pushes, read_counts

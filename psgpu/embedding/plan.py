@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.data.ragged import Ragged, offsets_of
 from psgpu.data.samples import Samples
 from psgpu.embedding.distinct import Deduplicator, Distinct, Floats, Integers
 from psgpu.embedding.group import Group
 from psgpu.embedding.kernels import Kernels, Routing
 from psgpu.errors import InputError
-from psgpu.stages import Stages
-from psgpu.table.index import MAX_KEYS, KeyIndex
-from psgpu.table.pages import Growing
+from psgpu.native.key_index import MAX_KEYS, KeyIndex
+from psgpu.native.pages import Growing
+from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.system.timers import Stages
 from psgpu.table.sharding import group_by, shard_of
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.jit import at, kernel
+from psgpu.native.jit import at, kernel
 
 FAN_IN = 32
 Integers = NDArray[np.int32]

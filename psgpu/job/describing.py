@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from psgpu.data.schema import listing
-from psgpu.machine import server_threads
+from psgpu.system.machine import server_threads
 from psgpu.worker.task import Task
 
 

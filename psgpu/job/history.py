@@ -8,7 +8,7 @@ from typing import Any
 from psgpu.checkpoint.files import replace_file
 from psgpu.config.job import JobConfig
 from psgpu.errors import InputError
-from psgpu.storage import reading, writing
+from psgpu.system.storage import reading, writing
 from psgpu.worker.task import PhaseEnd, Progress, Task
 
 _PROGRESS_SECONDS = 30

@@ -15,8 +15,8 @@ from psgpu.job.origin import Origin, find_origin
 from psgpu.job.output import Output
 from psgpu.job.placement import gpus_of, place
 from psgpu.job.processes import Children
-from psgpu.machine import cpu_allowance, gpu_count, memory_bytes
-from psgpu.storage import locate
+from psgpu.system.machine import cpu_allowance, gpu_count, memory_bytes
+from psgpu.system.storage import locate
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -9,7 +9,7 @@ from psgpu.config.descriptor import Descriptor, check_layouts, parse_descriptor,
 from psgpu.config.job import JobConfig
 from psgpu.config.trainer import read_trainer_desc
 from psgpu.errors import InputError
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 
 _SCHEMA = (
     "label",

@@ -14,7 +14,7 @@ from psgpu.config.job import JobConfig
 from psgpu.config.toml import format_options
 from psgpu.dump.files import cut_back
 from psgpu.errors import InputError
-from psgpu.storage import Local, locate, reading, writing
+from psgpu.system.storage import Local, locate, reading, writing
 from psgpu.worker.task import Start, Task
 
 SUMMARY = "summary.json"

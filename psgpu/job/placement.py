@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from psgpu.config.job import JobConfig
 from psgpu.errors import InputError, warn
-from psgpu.machine import torch_has_cuda
+from psgpu.system.machine import torch_has_cuda
 
 _PROCESS_BYTES = 300 << 20  # the least that a process with torch takes
 

@@ -18,7 +18,7 @@ from psgpu.errors import InputError, warn
 from psgpu.job.continuity import check_checkpoint, fingerprints
 from psgpu.job.origin import Origin, filled
 from psgpu.job.placement import check_batch
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 from psgpu.worker.task import JobState, Place, Task
 
 Files = dict[str, list[DataFile]]

@@ -12,7 +12,7 @@ import grpc
 from psgpu.config.server import ServerConfig, is_loopback
 from psgpu.errors import InputError
 from psgpu.service import wire
-from psgpu.storage import reading
+from psgpu.system.storage import reading
 
 FilePath = str | os.PathLike[str]
 

@@ -26,7 +26,7 @@ from psgpu.errors import InputError, JobError, warn
 from psgpu.protos import service_pb2 as pb
 from psgpu.service.background import Pace
 from psgpu.service.state import ShardState
-from psgpu.storage import Local, locate, writing
+from psgpu.system.storage import Local, locate, writing
 from psgpu.table.layout import StoredRows
 from psgpu.table.store import Table
 

@@ -11,7 +11,7 @@ from psgpu.config.descriptor import check_layouts
 from psgpu.errors import InputError, JobError, warn
 from psgpu.service.background import Pace
 from psgpu.service.state import ShardState
-from psgpu.storage import Location
+from psgpu.system.storage import Location
 from psgpu.table.layout import StoredRows
 
 POLL_SECONDS = 0.5

@@ -10,7 +10,7 @@ from psgpu.service.access import Credentials, FilePath, find_token
 from psgpu.service.connection import Shards
 from psgpu.service.holding import HeldLease
 from psgpu.service.tables import HeldTables, newest_publication
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 
 

@@ -12,7 +12,7 @@ from psgpu.checkpoint.rows import Written, write_rows
 from psgpu.errors import InputError
 from psgpu.service.durable import DataDirectory
 from psgpu.service.state import ShardState
-from psgpu.storage import Location, locate
+from psgpu.system.storage import Location, locate
 
 _ROWS = 1 << 15
 

@@ -10,12 +10,12 @@ from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
 from psgpu.config.descriptor import Descriptor, check_layouts, read_descriptor
 from psgpu.config.server import ServerConfig
 from psgpu.errors import InputError, warn
-from psgpu.machine import cpu_allowance, server_threads
 from psgpu.service import wire
 from psgpu.service.access import Gate
 from psgpu.service.shard import Shard
 from psgpu.service.state import ShardState
-from psgpu.storage import locate
+from psgpu.system.machine import cpu_allowance, server_threads
+from psgpu.system.storage import locate
 from psgpu.table.store import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start

@@ -14,7 +14,7 @@ from psgpu.config.table import TableConfig
 from psgpu.protos import service_pb2 as pb
 from psgpu.service.connection import Shards
 from psgpu.service.rows import scan_deleted, scan_rows, write_rows
-from psgpu.storage import Location
+from psgpu.system.storage import Location
 from psgpu.table.layout import Layout
 from psgpu.table.lifecycle import Selection
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
+from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
 from psgpu.table.layout import CLICK, SHOW, Keys, Layout, Rows
 from psgpu.table.rules import read_counts, score, start_row
 

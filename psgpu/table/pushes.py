@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.jit import Pointer, at, inline, kernel
-from psgpu.table.index import KeyIndex
+from psgpu.native.jit import Pointer, at, inline, kernel
+from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import CLICK, SHOW, SLOT, Keys
 
 Floats = NDArray[np.float32]

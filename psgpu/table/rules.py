@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.jit import Pointer, at, inline, load, prefetch, specialised, store
+from psgpu.native.jit import Pointer, at, inline, load, prefetch, specialised, store
+from psgpu.native.vectors import descend, sum_of_squares
 from psgpu.table import layout as L
 from psgpu.table.layout import Keys, Layout, Rows
 from psgpu.table.sharding import mix
-from psgpu.table.vectors import descend, sum_of_squares
 
 _AHEAD = 12
 

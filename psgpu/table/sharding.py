@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.jit import at, inline, kernel
+from psgpu.native.jit import at, inline, kernel
 from psgpu.table.layout import Keys
 
 

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from psgpu.config.table import TableConfig
 from psgpu.errors import InputError
+from psgpu.native.key_index import KeyIndex
+from psgpu.native.pages import Pages
 from psgpu.table import lifecycle, packing
-from psgpu.table.index import KeyIndex
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows, settings
 from psgpu.table.lock import SharedLock
 from psgpu.table.packing import Floats, Found
-from psgpu.table.pages import Pages
 from psgpu.table.pushes import merge_pushes
 from psgpu.table.rules import apply_pushes
 

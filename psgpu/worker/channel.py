@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 from psgpu.errors import InputError, JobError
-from psgpu.machine import keep_freed_memory
+from psgpu.system.machine import keep_freed_memory
 
 HEARTBEAT_SECONDS = 0.5
 _COLLECTIVES = (

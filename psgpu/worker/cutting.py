@@ -16,7 +16,7 @@ from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.data.text import BadLine
 from psgpu.embedding.group import Group
 from psgpu.errors import warn
-from psgpu.stages import Stages
+from psgpu.system.timers import Stages
 from psgpu.worker.task import Place, Position, Task
 
 _REPORTED = 10  # bad lines that are named

@@ -11,7 +11,7 @@ from psgpu.data.samples import Samples
 from psgpu.data.schema import LABEL
 from psgpu.dump import files, lines
 from psgpu.errors import LeaseError
-from psgpu.storage import Local, writing
+from psgpu.system.storage import Local, writing
 from psgpu.worker.capture import Capture
 from psgpu.worker.task import Place, Seat, Start, Task
 

@@ -15,12 +15,12 @@ from psgpu.embedding.kernels import Cache, Kernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numba_kernels import NumbaKernels
 from psgpu.errors import warn
-from psgpu.machine import return_freed_memory
 from psgpu.models import Batch
 from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
 from psgpu.service.tables import HeldTables
-from psgpu.stages import Stages
+from psgpu.system.machine import return_freed_memory
+from psgpu.system.timers import Stages
 from psgpu.worker.channel import Line
 from psgpu.worker.dealing import Step
 from psgpu.worker.dense import DenseStep

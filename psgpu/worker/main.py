@@ -13,8 +13,8 @@ import torch
 
 from psgpu.errors import warn
 from psgpu.service.connection import Shards
-from psgpu.stages import Stages
-from psgpu.storage import writing
+from psgpu.system.storage import writing
+from psgpu.system.timers import Stages
 from psgpu.worker.channel import Channel, Line
 from psgpu.worker.device import CopyingDevice, Device
 from psgpu.worker.groups import Meeting, join

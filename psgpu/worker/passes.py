@@ -20,11 +20,11 @@ from psgpu.embedding.group import Group
 from psgpu.embedding.kernels import Kernels
 from psgpu.embedding.plan import Planner
 from psgpu.errors import InputError, JobError
+from psgpu.native.key_index import KeyIndex
 from psgpu.protos.service_pb2 import Lease
 from psgpu.service.connection import Shards
 from psgpu.service.rows import write_rows
-from psgpu.stages import Stages
-from psgpu.table.index import KeyIndex
+from psgpu.system.timers import Stages
 from psgpu.table.layout import Keys
 from psgpu.table.packing import all_finite
 from psgpu.worker import dealing

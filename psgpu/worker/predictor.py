@@ -15,7 +15,6 @@ from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.stored import load_tables
 from psgpu.config.feed import Slot
 from psgpu.data.delimited import Rows
-from psgpu.data.ragged import offsets_of
 from psgpu.data.samples import Samples
 from psgpu.data.schema import DENSE, LABEL, WEIGHT, TableSchema, choose_columns
 from psgpu.data.tabular import BATCH_ROWS, TableParser, places_of
@@ -24,6 +23,7 @@ from psgpu.embedding.lookup import apply_cvm
 from psgpu.errors import InputError
 from psgpu.models import Batch
 from psgpu.models.loading import build_model, load_variables
+from psgpu.native.ragged import offsets_of
 from psgpu.worker.normalising import DataNorm
 
 

@@ -15,7 +15,7 @@ from psgpu import metrics
 from psgpu.data.samples import Samples
 from psgpu.dump import lines
 from psgpu.errors import JobError
-from psgpu.stages import Stages
+from psgpu.system.timers import Stages
 from psgpu.worker.capture import Capture
 from psgpu.worker.dealing import Positions, Step
 from psgpu.worker.device import Device

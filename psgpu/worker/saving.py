@@ -8,7 +8,7 @@ import safetensors.torch
 from psgpu.checkpoint import manifest
 from psgpu.embedding.group import Group
 from psgpu.service.tables import HeldTables, newest_publication
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 from psgpu.worker.task import JobState, Note, Start, Task
 from psgpu.worker.tower import Tensors, Tower

@@ -15,7 +15,7 @@ from psgpu.checkpoint.records import (
 )
 from psgpu.config.descriptor import Descriptor
 from psgpu.config.job import JobConfig
-from psgpu.storage import Location, locate
+from psgpu.system.storage import Location, locate
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -12,7 +12,7 @@ from psgpu import InputError
 from psgpu.checkpoint.paddle import export_tables, import_tables
 from psgpu.checkpoint.stored import write_checkpoint
 from psgpu.config.descriptor import parse_descriptor
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 from tests.checkpoint.test_rows import filled
 from tests.making import table_text
 from tests.running import refusal, run, saved_history, saved_lines

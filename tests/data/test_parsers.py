@@ -12,10 +12,10 @@ from psgpu.data.files import find_files
 from psgpu.data.hashing import hash_texts
 from psgpu.data.inspection import first_samples
 from psgpu.data.multislot import MultiSlot
-from psgpu.data.ragged import Ragged
 from psgpu.data.roles import infer_schema
 from psgpu.data.schema import choose_columns
 from psgpu.data.text import MAX_LINE_BYTES, read_blocks
+from psgpu.native.ragged import Ragged
 from tests.making import EDGE_KEYS, table_config
 
 SLOTS = (

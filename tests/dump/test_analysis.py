@@ -11,7 +11,6 @@ import pytest
 from sklearn import metrics as sk
 
 from psgpu import InputError, read_dump
-from psgpu.data.ragged import Ragged, offsets_of
 from psgpu.dump import lines
 from psgpu.dump.comparing import changes, compare
 from psgpu.dump.files import parquet_sink
@@ -19,7 +18,8 @@ from psgpu.dump.profiles import profile_fields, profile_parameters
 from psgpu.dump.quality import assess
 from psgpu.dump.reading import Dump
 from psgpu.dump.scores import read_scores
-from psgpu.storage import locate
+from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.system.storage import locate
 from tests.making import EDGE_KEYS, write_log
 from tests.running import refusal, run, train_here
 

@@ -1,9 +1,9 @@
 import numpy as np
 
-from psgpu.data.ragged import Ragged
 from psgpu.dump.files import file_count
 from psgpu.dump.formatting import format_floats
 from psgpu.dump.lines import field_lines
+from psgpu.native.ragged import Ragged
 
 
 def test_floats_print_like_c():

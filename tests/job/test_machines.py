@@ -12,7 +12,7 @@ import pyarrow.fs
 import pytest
 
 import psgpu
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 from tests.making import write_log
 from tests.running import (
     MODELS,

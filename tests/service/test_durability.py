@@ -14,7 +14,7 @@ from psgpu import Client, InputError, ServiceError, Tables
 from psgpu.checkpoint.log import Log, read_log
 from psgpu.checkpoint.records import OperationEntry
 from psgpu.protos import service_pb2 as pb
-from psgpu.storage import locate
+from psgpu.system.storage import locate
 from tests.making import table_text
 from tests.running import address_of, free_ports, refusal, run, saved_history, saved_lines, serving, started
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from psgpu.table.index import KeyIndex
-from psgpu.table.pages import Pages
+from psgpu.native.key_index import KeyIndex
+from psgpu.native.pages import Pages
 from psgpu.table.sharding import group_by, shard_of
 from tests.making import EDGE_KEYS
 from tests.reference import mix

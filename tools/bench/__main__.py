@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from psgpu.cli.printing import print_table
-from psgpu.machine import cpu_allowance
+from psgpu.system.machine import cpu_allowance
 from tools.bench.probe import ROOT, WORK, Figures
 from tools.bench.targets import TARGETS, Probe, probes
 from tools.bench.workloads import WORKLOADS

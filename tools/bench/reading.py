@@ -15,12 +15,12 @@ import pyarrow.parquet
 
 from psgpu import JobConfig
 from psgpu.data.files import find_files
-from psgpu.data.ragged import Ragged
 from psgpu.data.reader import units
 from psgpu.dump.formatting import format_keys
 from psgpu.dump.lines import field_lines
 from psgpu.job.origin import find_origin
 from psgpu.job.resolve import make_task
+from psgpu.native.ragged import Ragged
 from tools.bench.probe import WORK, Figures, run_probe
 from tools.bench.workloads import W
 

@@ -70,8 +70,8 @@ class Workload:
 
     def written(self) -> Path:
         """A directory with MultiSlot files under `data`, and their `feed`."""
-        from psgpu.data.ragged import Ragged, offsets_of
         from psgpu.dump.formatting import format_floats, format_keys
+        from psgpu.native.ragged import Ragged, offsets_of
 
         directory = WORK / self.name
         if (directory / "feed").exists():

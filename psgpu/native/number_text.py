@@ -6,7 +6,7 @@ The text must end in a newline followed by PADDING readable bytes.
 
 import numpy as np
 
-from psgpu.jit import Pointer, at, inline, load, signed, store, trailing_zeros
+from psgpu.native.jit import Pointer, at, inline, load, signed, store, trailing_zeros
 
 PADDING = 16
 NEWLINE, SPACE, TAB, RETURN = b"\n \t\r"

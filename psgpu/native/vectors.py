@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from psgpu.jit import Pointer, at, inline
+from psgpu.native.jit import Pointer, at, inline
 
 _LANES = 8
 _FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.DoubleType(), _LANES)

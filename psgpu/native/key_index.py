@@ -7,9 +7,10 @@ plus one. A match is confirmed against the key itself, so no two keys share a ro
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.jit import Pointer, at, inline, kernel, prefetch
-from psgpu.table.layout import Keys
-from psgpu.table.pages import Pages
+from psgpu.native.jit import Pointer, at, inline, kernel, prefetch
+from psgpu.native.pages import Pages
+
+Keys = NDArray[np.uint64]
 
 MAX_KEYS = 2**31 - 2
 _MAX_LOAD = 0.7

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.jit import at, copy, kernel, prefetch
+from psgpu.native.jit import at, copy, kernel, prefetch
 
 Offsets = NDArray[np.int64]
 

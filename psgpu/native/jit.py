@@ -33,9 +33,9 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 def _cache_directory() -> str:
     # numba notices an edit only in a kernel's own file, not in the files whose functions it inlines.
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if b"psgpu.jit" in source or path.name == "layout.py":
+        if b"psgpu.native.jit" in source or path.name == "layout.py":
             digest.update(source)
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(os.environ.get("NUMBA_CACHE_DIR") or home, "psgpu", digest.hexdigest()[:16])

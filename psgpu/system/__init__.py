@@ -1,0 +1,1 @@
+"""Files, the shell, the machine and its clock."""
