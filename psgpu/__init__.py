@@ -8,7 +8,7 @@ from psgpu.errors import InputError, JobError, LeaseError, ServiceError
 if TYPE_CHECKING:
     from psgpu import nn as nn
     from psgpu.config.job import JobConfig
-    from psgpu.data.cells import hash_keys
+    from psgpu.data.formats.cells import hash_keys
     from psgpu.dump.reading import read_dump
     from psgpu.job.launch import JobResult, train
     from psgpu.job.serving import serve
@@ -38,7 +38,7 @@ _HOMES = {
     "JobConfig": "psgpu.config.job",
     "JobResult": "psgpu.job.launch",
     "Tables": "psgpu.service.keeper",
-    "hash_keys": "psgpu.data.cells",
+    "hash_keys": "psgpu.data.formats.cells",
     "load": "psgpu.worker.predictor",
     "read_dump": "psgpu.dump.reading",
     "serve": "psgpu.job.serving",

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf import json_format, text_format
 
-from psgpu.config.descriptor import parse_descriptor
+from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.protos import fleet_pb2
 
 EDGE_KEYS = [2**31, 2**53 + 1, 2**63, 2**64 - 1]

@@ -9,8 +9,8 @@ import pyarrow.parquet
 from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, discard
 from psgpu.checkpoint.rows import to_arrow
 from psgpu.checkpoint.stored import rows_of, seeds_of, write_checkpoint
-from psgpu.config.descriptor import Descriptor
-from psgpu.config.table import TableConfig
+from psgpu.config.paddle.descriptor import Descriptor
+from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.system.storage import Location, reading, writing
 from psgpu.table import lifecycle

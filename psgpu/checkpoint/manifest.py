@@ -10,7 +10,7 @@ import xxhash
 from psgpu.checkpoint.files import read_file, replace_file, verify_file
 from psgpu.checkpoint.records import FileRecord, Kind, Manifest, manifest_from_json, manifest_to_json
 from psgpu.checkpoint.versions import MANIFEST_FORMAT
-from psgpu.config.descriptor import Descriptor, parse_descriptor
+from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
 from psgpu.system.storage import Location, locate, reading, writing
 

@@ -8,7 +8,7 @@ import msgspec
 
 from psgpu.checkpoint.records import ModelRecord, SchemaRecord
 from psgpu.config.job import JobConfig
-from psgpu.data.schema import Schema
+from psgpu.schema import Schema
 
 
 def model_record(options: Mapping[str, Any], schema: Schema) -> ModelRecord:

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.stored import rows_of, write_checkpoint
-from psgpu.config.descriptor import Descriptor
-from psgpu.config.table import TableConfig
-from psgpu.data.arrays import from_strings, to_array, to_numbers
-from psgpu.data.files import DataFile, find_files
-from psgpu.data.text import BadLine, Text, read_blocks
+from psgpu.config.paddle.descriptor import Descriptor
+from psgpu.config.table_config import TableConfig
+from psgpu.data.arrow_arrays import from_strings, to_array, to_numbers
+from psgpu.data.paths import DataFile, find_files
+from psgpu.data.text_blocks import BadLine, Text, read_blocks
 from psgpu.errors import InputError, warn
 from psgpu.native.key_index import KeyIndex
 from psgpu.system.storage import Location, reading, writing
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.sharding import table_seed
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 
 _OPEN_FILES = 250
 _HEAD = "unseen_days delta_score show click embed_w embed_state"

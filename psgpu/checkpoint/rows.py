@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from psgpu.checkpoint.files import create, open_checked
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import FileRecord, TableRecord
-from psgpu.data.arrays import to_array, to_numbers
+from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.errors import InputError
 from psgpu.system.storage import Location
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows
-from psgpu.table.packing import all_finite
 from psgpu.table.sharding import shard_of
+from psgpu.table.store.packed_rows import all_finite
 
 
 class Written(NamedTuple):

@@ -8,11 +8,11 @@ from psgpu.checkpoint.files import write_file
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
 from psgpu.checkpoint.rows import Written, read_shard, write_rows
-from psgpu.config.descriptor import Descriptor
-from psgpu.config.table import TableConfig
+from psgpu.config.paddle.descriptor import Descriptor
+from psgpu.config.table_config import TableConfig
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 
 
 def rows_of(checkpoint: Checkpoint, table: TableConfig, position: tuple[int, int] = (0, 1)) -> Iterator[StoredRows]:

@@ -5,7 +5,7 @@ import sys
 import threading
 
 from psgpu.cli.command import parse_options, run_command
-from psgpu.config.server import ServerConfig
+from psgpu.config.server_options import ServerConfig
 from psgpu.system.machine import keep_freed_memory
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.cli.command import Parser, run_command
-from psgpu.config.descriptor import check_layouts, read_descriptor
+from psgpu.config.paddle.descriptor import check_layouts, read_descriptor
 from psgpu.config.sections import Service
 from psgpu.errors import InputError
 from psgpu.system.storage import locate

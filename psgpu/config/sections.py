@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from psgpu.config.options import Options, option
-from psgpu.config.table import MAX_EMBEDX_DIM
+from psgpu.config.table_config import MAX_EMBEDX_DIM
 
 MAX_SEED = 2**63 - 1
 FormatName = Literal["multislot", "criteo", "slot-value", "feasign-slot", "libsvm", "csv", "tsv", "parquet", "arrow"]

@@ -7,7 +7,7 @@ from typing import Any
 import tomli_w
 
 from psgpu.config.options import Options
-from psgpu.config.text import read_text
+from psgpu.config.settings_text import read_text
 from psgpu.errors import InputError, nearest
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from psgpu.data.files import DataFile
-from psgpu.data.parser import Format, Parser
+from psgpu.data.formats.parser import Format, Parser
+from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
-from psgpu.data.text import BLOCK_BYTES, BadLine
+from psgpu.data.text_blocks import BLOCK_BYTES, BadLine
 from psgpu.errors import JobError
 from psgpu.system.timers import Stages
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.files import DataFile
-from psgpu.data.hashing import hash_texts
+from psgpu.data.key_hash import hash_texts
+from psgpu.data.paths import DataFile
 from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.dump.formatting import format_floats, format_keys
 from psgpu.native.ragged import Ragged
@@ -67,7 +67,7 @@ def field_table(ids: Ragged, content: Ragged | None, fields: dict[str, Field]) -
     """A record batch. A field of one float is a plain column, and any other a list."""
     import pyarrow
 
-    from psgpu.data.arrays import to_array, to_lists, to_strings
+    from psgpu.data.arrow_arrays import to_array, to_lists, to_strings
 
     columns = {"ins_id": to_strings(ids)} | ({} if content is None else {"content": to_strings(content)})
     for name, values in fields.items():

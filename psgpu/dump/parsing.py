@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.text import BadLine, Text, count_lines
+from psgpu.data.text_blocks import BadLine, Text, count_lines
 from psgpu.native.jit import Pointer, at, inline, kernel, load, signed, trailing_zeros
 from psgpu.native.number_text import NEWLINE, RETURN, SPACE, TAB, read_double, read_unsigned
 from psgpu.native.ragged import Offsets, Ragged, offsets_of

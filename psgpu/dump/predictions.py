@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from psgpu.data.arrays import to_array, to_numbers, to_strings
+from psgpu.data.arrow_arrays import to_array, to_numbers, to_strings
 from psgpu.native.ragged import Ragged
 from psgpu.system.storage import Location, writing
 

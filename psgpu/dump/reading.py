@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from psgpu.data.files import DataFile, find_files
-from psgpu.data.schema import listing
-from psgpu.data.text import BadLine, read_blocks
+from psgpu.data.paths import DataFile, find_files
+from psgpu.data.text_blocks import BadLine, read_blocks
 from psgpu.dump.parsing import Block, has_content, parse_block
 from psgpu.errors import InputError, nearest, warn
+from psgpu.schema import listing
 from psgpu.system.machine import cpu_allowance
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -64,7 +64,7 @@ class Dump:
         self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
     ) -> Iterator[Future[Block]]:
         if file.container:
-            from psgpu.data.tabular import read_binary  # pyarrow is slow to import
+            from psgpu.data.formats.tabular import read_binary  # pyarrow is slow to import
             from psgpu.dump.tables import from_arrow
 
             yield from (pool.submit(from_arrow, rows.table, wanted) for rows in read_binary(file, None, None))

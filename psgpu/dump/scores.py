@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.hashing import hash_texts
+from psgpu.data.key_hash import hash_texts
 from psgpu.dump.parsing import Block
 from psgpu.dump.reading import Dump
 from psgpu.errors import InputError

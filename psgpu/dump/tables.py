@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from psgpu.checkpoint.copies import appearing
-from psgpu.data import cells
-from psgpu.data.arrays import from_strings, to_array, to_lists, to_numbers, to_strings
+from psgpu.data.arrow_arrays import from_strings, to_array, to_lists, to_numbers, to_strings
+from psgpu.data.formats import cells
 from psgpu.dump.files import parquet_sink
 from psgpu.dump.parsing import Block, Column
 from psgpu.dump.reading import Dump

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.samples import Samples
-from psgpu.data.schema import LABEL, SHOW
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, prefetch
+from psgpu.schema import LABEL, SHOW
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]

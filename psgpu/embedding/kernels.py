@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.config.table import TableConfig
+from psgpu.config.table_config import TableConfig
 from psgpu.table.layout import Layout, settings
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from psgpu.embedding.kernels import Cache, Kernels, Routing
 from psgpu.native.jit import add, at, copy, prefetch, specialised
 from psgpu.table.layout import Layout
-from psgpu.table.packing import finite
 from psgpu.table.rules import apply_pushes, read_counts
+from psgpu.table.store.packed_rows import finite
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]

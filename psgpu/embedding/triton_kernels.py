@@ -12,7 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.config.table import TableConfig
+from psgpu.config.table_config import TableConfig
 from psgpu.embedding.kernels import Cache, Kernels, Routing
 from psgpu.embedding.segments import Segments, make_segments
 from psgpu.embedding.triton_rules import create_embedx, earns_embedx, step

@@ -10,9 +10,9 @@ from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.records import DataFileRecord
 from psgpu.config import sections
 from psgpu.config.options import flag
-from psgpu.data.files import DataFile
-from psgpu.data.schema import plain
+from psgpu.data.paths import DataFile
 from psgpu.errors import InputError
+from psgpu.schema import plain
 from psgpu.service.connection import Shards
 from psgpu.worker.task import Task
 

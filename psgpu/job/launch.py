@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from psgpu.checkpoint.manifest import complete_numbers
 from psgpu.config.job import JobConfig, PredictConfig
-from psgpu.data.files import DataFile, find_files
+from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError
 from psgpu.job.cluster import Cluster
 from psgpu.job.crew import Crew, OwnProcess

@@ -5,9 +5,15 @@ from typing import Any
 
 from psgpu.checkpoint.manifest import OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options
-from psgpu.config.descriptor import Descriptor, check_layouts, parse_descriptor, plain_descriptor, read_descriptor
 from psgpu.config.job import JobConfig
-from psgpu.config.trainer import read_trainer_desc
+from psgpu.config.paddle.descriptor import (
+    Descriptor,
+    check_layouts,
+    parse_descriptor,
+    plain_descriptor,
+    read_descriptor,
+)
+from psgpu.config.paddle.trainer_desc import read_trainer_desc
 from psgpu.errors import InputError
 from psgpu.system.storage import locate
 

@@ -6,18 +6,18 @@ from dataclasses import fields, replace
 from typing import Any
 
 from psgpu.checkpoint.manifest import FEED
-from psgpu.config.feed import Feed, parse_feed, read_feed
 from psgpu.config.job import JobConfig
 from psgpu.config.options import is_path
-from psgpu.data.files import DataFile
-from psgpu.data.inspection import choose_format, default_pass_size, first_samples, format_name
-from psgpu.data.parser import Format
-from psgpu.data.roles import Names, infer_schema
-from psgpu.data.schema import choose_columns
+from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
+from psgpu.data.detect.file_format import choose_format, default_pass_size, first_samples, format_name
+from psgpu.data.detect.roles import Names, infer_schema
+from psgpu.data.formats.parser import Format
+from psgpu.data.paths import DataFile
 from psgpu.errors import InputError, warn
 from psgpu.job.continuity import check_checkpoint, fingerprints
 from psgpu.job.origin import Origin, filled
 from psgpu.job.placement import check_batch
+from psgpu.schema import choose_columns
 from psgpu.system.storage import locate
 from psgpu.worker.task import JobState, Place, Task
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE
-from psgpu.config.descriptor import check_layouts
 from psgpu.config.job import JobConfig
-from psgpu.config.server import ServerConfig
+from psgpu.config.paddle.descriptor import check_layouts
+from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, JobError, warn
 from psgpu.job.cluster import Cluster
 from psgpu.job.continuity import keeps_tables

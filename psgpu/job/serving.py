@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from psgpu.config.descriptor import plain_descriptor, read_descriptor
-from psgpu.config.server import ServerConfig
-from psgpu.config.table import RULES
+from psgpu.config.paddle.descriptor import plain_descriptor, read_descriptor
+from psgpu.config.server_options import ServerConfig
+from psgpu.config.table_config import RULES
 from psgpu.errors import InputError, nearest, warn
 from psgpu.job.processes import Children
 

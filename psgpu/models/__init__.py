@@ -1,6 +1,5 @@
 """The built-in models, and what any model is given."""
 
-from psgpu.data.schema import Schema
 from psgpu.models.batch import Batch
 from psgpu.models.dcn_v2 import DcnV2
 from psgpu.models.deepfm import DeepFm
@@ -8,5 +7,6 @@ from psgpu.models.dlrm import Dlrm
 from psgpu.models.dnn import Dnn
 from psgpu.models.lr import Lr
 from psgpu.models.wide_deep import WideDeep
+from psgpu.schema import Schema
 
 __all__ = ["Batch", "DcnV2", "DeepFm", "Dlrm", "Dnn", "Lr", "Schema", "WideDeep"]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from psgpu.data.schema import Schema
 from psgpu.models.batch import Batch
 from psgpu.models.dnn import HIDDEN, Dnn
 from psgpu.models.linear import Linear
+from psgpu.schema import Schema
 
 
 class DcnV2(Dnn):

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from psgpu.data.schema import Schema
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
 from psgpu.models.layers import Layer
+from psgpu.schema import Schema
 
 HIDDEN = (400, 400, 400)
 

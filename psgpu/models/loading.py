@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgpu.data.schema import Schema
 from psgpu.errors import InputError, nearest
 from psgpu.models import DcnV2, DeepFm, Dlrm, Dnn, Lr, WideDeep
+from psgpu.schema import Schema
 
 BUILT_IN = {"dnn": Dnn, "wide_deep": WideDeep, "deepfm": DeepFm, "dcn_v2": DcnV2, "dlrm": Dlrm, "lr": Lr}
 

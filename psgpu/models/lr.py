@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from psgpu.data.schema import Schema
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
+from psgpu.schema import Schema
 
 
 def wide_terms(schema: Schema, batch: Batch) -> list[Tensor]:

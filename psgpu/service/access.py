@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from psgpu.config.server import ServerConfig, is_loopback
+from psgpu.config.server_options import ServerConfig, is_loopback
 from psgpu.errors import InputError
 from psgpu.service import wire
 from psgpu.system.storage import reading

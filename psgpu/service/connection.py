@@ -10,8 +10,8 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.descriptor import Descriptor, parse_descriptor
-from psgpu.config.server import check_address
+from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
+from psgpu.config.server_options import check_address
 from psgpu.errors import InputError, LeaseError, ServiceError
 from psgpu.protos import service_pb2 as pb
 from psgpu.service import wire

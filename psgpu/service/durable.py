@@ -21,14 +21,14 @@ from psgpu.checkpoint.log import Log, read_log
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import LogEntry, OperationEntry, RowsEntry, WriteOrigin
 from psgpu.checkpoint.stored import write_checkpoint
-from psgpu.config.descriptor import Descriptor, check_layouts, parse_descriptor
+from psgpu.config.paddle.descriptor import Descriptor, check_layouts, parse_descriptor
 from psgpu.errors import InputError, JobError, warn
 from psgpu.protos import service_pb2 as pb
 from psgpu.service.background import Pace
 from psgpu.service.state import ShardState
 from psgpu.system.storage import Local, locate, writing
 from psgpu.table.layout import StoredRows
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 
 LEAST_LOG_BYTES = 16 << 20
 

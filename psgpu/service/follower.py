@@ -7,7 +7,7 @@ from psgpu.checkpoint import manifest
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.rows import read_keys
 from psgpu.checkpoint.stored import rows_of
-from psgpu.config.descriptor import check_layouts
+from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.errors import InputError, JobError, warn
 from psgpu.service.background import Pace
 from psgpu.service.state import ShardState

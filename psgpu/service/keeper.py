@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
-from psgpu.config.descriptor import check_layouts
+from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.service.access import Credentials, FilePath, find_token
 from psgpu.service.connection import Shards
 from psgpu.service.holding import HeldLease

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from psgpu.config.table import TableConfig
+from psgpu.config.table_config import TableConfig
 from psgpu.errors import LeaseError
-from psgpu.table.lock import SharedLock
+from psgpu.table.store.shared_lock import SharedLock
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
-from psgpu.config.descriptor import Descriptor, check_layouts, read_descriptor
-from psgpu.config.server import ServerConfig
+from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descriptor
+from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, warn
 from psgpu.service import wire
 from psgpu.service.access import Gate
@@ -16,7 +16,7 @@ from psgpu.service.shard import Shard
 from psgpu.service.state import ShardState
 from psgpu.system.machine import cpu_allowance, server_threads
 from psgpu.system.storage import locate
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
     from psgpu.service.durable import DataDirectory

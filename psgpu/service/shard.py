@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from psgpu.checkpoint.records import WriteOrigin
-from psgpu.config.descriptor import check_layouts, parse_descriptor
-from psgpu.config.server import ServerConfig
+from psgpu.config.paddle.descriptor import check_layouts, parse_descriptor
+from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.service import wire
 from psgpu.service.lease import WriterLease
 from psgpu.service.state import Operation, ShardState, selection_of
 from psgpu.table.layout import Keys, StoredRows
-from psgpu.table.packing import tail_words
 from psgpu.table.sharding import shard_of
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
+from psgpu.table.store.packed_rows import tail_words
 
 if TYPE_CHECKING:
     from psgpu.service.durable import DataDirectory

@@ -8,13 +8,13 @@ import numpy as np
 
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import ShardRecord
-from psgpu.config.descriptor import Descriptor
-from psgpu.config.table import TableConfig
+from psgpu.config.paddle.descriptor import Descriptor
+from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.table.lifecycle import Selection
 from psgpu.table.sharding import table_seed
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 
 MAX_SENDERS = 100_000
 Operation = pb.MaintainRequest

@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeVar
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.files import check_space, verify_file
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.config.descriptor import Descriptor
-from psgpu.config.table import TableConfig
+from psgpu.config.paddle.descriptor import Descriptor
+from psgpu.config.table_config import TableConfig
 from psgpu.protos import service_pb2 as pb
 from psgpu.service.connection import Shards
 from psgpu.service.rows import scan_deleted, scan_rows, write_rows

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table import RULES, Rule, TableConfig
+from psgpu.config.table_config import RULES, Rule, TableConfig
 
 NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM = range(len(RULES))
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table import TableConfig
+from psgpu.config.table_config import TableConfig
 
 Selection = Literal["all", "eligible", "base", "delta"]
 Counts = NDArray[Any]  # [n, 2]: show, click

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from psgpu.config.table import TableConfig
+from psgpu.config.table_config import TableConfig
 from psgpu.table import lifecycle
 from psgpu.table.layout import Layout, StoredRows
-from psgpu.table.packing import head_words, tail_words
+from psgpu.table.store.packed_rows import head_words, tail_words
 
 _SCORES, _AGES = (1, 10, 100, 1000), (1, 2, 7, 30)
 SCORE_RANGES, AGE_RANGES = ("<1", "1-10", "10-100", "100-1000", "1000+"), ("0", "1", "2-6", "7-29", "30+")

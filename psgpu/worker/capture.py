@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from psgpu.config.job import JobConfig
-from psgpu.data.schema import listing
 from psgpu.errors import InputError, nearest
+from psgpu.schema import listing
 
 
 class Capture:

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from psgpu.data.inspection import too_many
-from psgpu.data.parser import Parser
+from psgpu.data.detect.file_format import too_many
+from psgpu.data.formats.parser import Parser
 from psgpu.data.reader import Block, Reader, Unit, units
 from psgpu.data.samples import LINE_BITS, Samples
-from psgpu.data.text import BadLine
+from psgpu.data.text_blocks import BadLine
 from psgpu.embedding.group import Group
 from psgpu.errors import warn
 from psgpu.system.timers import Stages

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.data.samples import Samples
-from psgpu.data.schema import DENSE, LABEL, WEIGHT
 from psgpu.embedding.group import Group
 from psgpu.embedding.plan import Plan
 from psgpu.native.jit import at, kernel, prefetch
 from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.schema import DENSE, LABEL, WEIGHT
 from psgpu.table.sharding import group_by
 
 Positions = NDArray[np.int64]

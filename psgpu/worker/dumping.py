@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from psgpu.data.samples import Samples
-from psgpu.data.schema import LABEL
 from psgpu.dump import files, lines
 from psgpu.errors import LeaseError
+from psgpu.schema import LABEL
 from psgpu.system.storage import Local, writing
 from psgpu.worker.capture import Capture
 from psgpu.worker.task import Place, Seat, Start, Task

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from psgpu import metrics
 from psgpu.checkpoint.manifest import STATISTICS
-from psgpu.data.schema import listing
 from psgpu.embedding.kernels import Cache, Kernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numba_kernels import NumbaKernels
 from psgpu.errors import warn
 from psgpu.models import Batch
 from psgpu.protos.service_pb2 import Lease
+from psgpu.schema import listing
 from psgpu.service.connection import Shards
 from psgpu.service.tables import HeldTables
 from psgpu.system.machine import return_freed_memory

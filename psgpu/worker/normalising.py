@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from psgpu.data.schema import Schema
 from psgpu.embedding.group import Group
 from psgpu.models import Batch
+from psgpu.schema import Schema
 
 _NAMES = ("data_norm/batch_size", "data_norm/batch_sum", "data_norm/batch_square_sum")
 _EPSILON, _DECAY = 1e-5, 0.9999999

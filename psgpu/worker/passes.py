@@ -26,7 +26,7 @@ from psgpu.service.connection import Shards
 from psgpu.service.rows import write_rows
 from psgpu.system.timers import Stages
 from psgpu.table.layout import Keys
-from psgpu.table.packing import all_finite
+from psgpu.table.store.packed_rows import all_finite
 from psgpu.worker import dealing
 from psgpu.worker.cutting import Cutter
 from psgpu.worker.device import Device, check_room

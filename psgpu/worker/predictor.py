@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.stored import load_tables
-from psgpu.config.feed import Slot
-from psgpu.data.delimited import Rows
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.formats.delimited import Rows
+from psgpu.data.formats.tabular import BATCH_ROWS, TableParser, places_of
 from psgpu.data.samples import Samples
-from psgpu.data.schema import DENSE, LABEL, WEIGHT, TableSchema, choose_columns
-from psgpu.data.tabular import BATCH_ROWS, TableParser, places_of
 from psgpu.embedding.group import Group
 from psgpu.embedding.lookup import apply_cvm
 from psgpu.errors import InputError
 from psgpu.models import Batch
 from psgpu.models.loading import build_model, load_variables
 from psgpu.native.ragged import offsets_of
+from psgpu.schema import DENSE, LABEL, WEIGHT, TableSchema, choose_columns
 from psgpu.worker.normalising import DataNorm
 
 

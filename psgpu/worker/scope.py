@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgpu.data.schema import listing
 from psgpu.embedding.group import Group
 from psgpu.errors import InputError, nearest
+from psgpu.schema import listing
 
 
 class RootScope:

@@ -13,16 +13,16 @@ from psgpu.checkpoint.records import (
     PositionRecord,
     ProgressRecord,
 )
-from psgpu.config.descriptor import Descriptor
 from psgpu.config.job import JobConfig
+from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.system.storage import Location, locate
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from psgpu.data.files import DataFile
-    from psgpu.data.parser import Format
-    from psgpu.data.schema import Columns, Schema
+    from psgpu.data.formats.parser import Format
+    from psgpu.data.paths import DataFile
+    from psgpu.schema import Columns, Schema
     from psgpu.service.access import Credentials
 
 

@@ -11,7 +11,7 @@ import psgpu
 from psgpu import InputError
 from psgpu.checkpoint.paddle import export_tables, import_tables
 from psgpu.checkpoint.stored import write_checkpoint
-from psgpu.config.descriptor import parse_descriptor
+from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.system.storage import locate
 from tests.checkpoint.test_rows import filled
 from tests.making import table_text

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from psgpu import InputError
-from psgpu.config.descriptor import ACCESSORS, parse_descriptor, read_descriptor
-from psgpu.config.table import Rule
+from psgpu.config.paddle.descriptor import ACCESSORS, parse_descriptor, read_descriptor
+from psgpu.config.table_config import Rule
 from tests.making import table_text
 from tests.running import ROOT
 

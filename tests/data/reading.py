@@ -5,9 +5,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from psgpu import JobConfig
-from psgpu.data.files import find_files
+from psgpu.data.paths import find_files
 from psgpu.data.samples import Samples
-from psgpu.data.text import BadLine
+from psgpu.data.text_blocks import BadLine
 from psgpu.job.origin import find_origin
 from psgpu.job.resolve import make_task
 

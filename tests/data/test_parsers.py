@@ -6,16 +6,16 @@ import pytest
 import xxhash
 
 from psgpu import InputError, JobConfig
-from psgpu.config.feed import Slot
-from psgpu.data.criteo import Criteo
-from psgpu.data.files import find_files
-from psgpu.data.hashing import hash_texts
-from psgpu.data.inspection import first_samples
-from psgpu.data.multislot import MultiSlot
-from psgpu.data.roles import infer_schema
-from psgpu.data.schema import choose_columns
-from psgpu.data.text import MAX_LINE_BYTES, read_blocks
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.detect.file_format import first_samples
+from psgpu.data.detect.roles import infer_schema
+from psgpu.data.formats.criteo import Criteo
+from psgpu.data.formats.multislot import MultiSlot
+from psgpu.data.key_hash import hash_texts
+from psgpu.data.paths import find_files
+from psgpu.data.text_blocks import MAX_LINE_BYTES, read_blocks
 from psgpu.native.ragged import Ragged
+from psgpu.schema import choose_columns
 from tests.making import EDGE_KEYS, table_config
 
 SLOTS = (

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import torch
 
-from psgpu.config.descriptor import parse_descriptor
+from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.data.samples import Samples
 from psgpu.embedding.group import Group
 from psgpu.embedding.kernels import Cache
@@ -13,7 +13,7 @@ from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.system.timers import Stages
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 from tests.making import EDGE_KEYS, paddle_lines, read_trace
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
 

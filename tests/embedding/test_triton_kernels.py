@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from psgpu.config.table import RULES
+from psgpu.config.table_config import RULES
 from psgpu.embedding.segments import FAN_IN, make_segments
 from tests.embedding.steps import check_against_paddle, check_against_reference, check_bad_steps, check_counts
 from tests.making import TRACES, table_config

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from psgpu import InputError, JobConfig
-from psgpu.data.schema import Schema, TableSchema
 from psgpu.embedding.group import Group
 from psgpu.job.placement import place
 from psgpu.models import Batch, WideDeep
 from psgpu.models.loading import load_variables
+from psgpu.schema import Schema, TableSchema
 from psgpu.worker.capture import Capture
 from psgpu.worker.dense import DenseStep
 from psgpu.worker.device import Device, check_room

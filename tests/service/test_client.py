@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from psgpu import Client, InputError, ServiceError
-from psgpu.config.descriptor import parse_descriptor
+from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.protos import service_pb2 as pb
 from psgpu.service.connection import Shards
 from psgpu.service.rows import scan_rows

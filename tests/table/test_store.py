@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from psgpu import InputError
-from psgpu.config.table import RULES
-from psgpu.table.store import Table
+from psgpu.config.table_config import RULES
+from psgpu.table.store.memory_table import Table
 from tests.making import EDGE_KEYS, table_config
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
 

@@ -14,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from psgpu import JobConfig
-from psgpu.data.files import find_files
+from psgpu.data.paths import find_files
 from psgpu.data.reader import units
 from psgpu.dump.formatting import format_keys
 from psgpu.dump.lines import field_lines

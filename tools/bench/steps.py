@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from psgpu.config.descriptor import read_descriptor
 from psgpu.config.job import JobConfig
+from psgpu.config.paddle.descriptor import read_descriptor
 from psgpu.data.samples import Samples, value_columns
-from psgpu.data.schema import Schema, TableSchema
 from psgpu.embedding.group import Group
 from psgpu.embedding.kernels import Cache
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
 from psgpu.models import Dnn
 from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.schema import Schema, TableSchema
 from psgpu.system.machine import cpu_allowance
 from psgpu.system.timers import Stages
 from psgpu.table.layout import empty_rows
-from psgpu.table.store import Table
+from psgpu.table.store.memory_table import Table
 from psgpu.worker.capture import Capture
 from psgpu.worker.dealing import make_steps
 from psgpu.worker.dense import DenseStep

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from psgpu.config.text import other_fields, parse_message, read_text
+from psgpu.config.settings_text import other_fields, parse_message, read_text
 from psgpu.errors import InputError
 from psgpu.protos import feed_pb2
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from psgpu.config.text import parse_message, read_text
+from psgpu.config.settings_text import parse_message, read_text
 from psgpu.errors import InputError, nearest
 from psgpu.protos import trainer_pb2
 

@@ -8,18 +8,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.data import cells, delimited
-from psgpu.data.arrays import from_strings
-from psgpu.data.cells import BAD, GOOD, Cells, States
-from psgpu.data.delimited import Header, Rows
-from psgpu.data.files import DataFile, open_parquet
-from psgpu.data.parser import Format, Parsed, Parser
+from psgpu.data.arrow_arrays import from_strings
+from psgpu.data.formats import cells, delimited
+from psgpu.data.formats.cells import BAD, GOOD, Cells, States
+from psgpu.data.formats.delimited import Header, Rows
+from psgpu.data.formats.parser import Format, Parsed, Parser
+from psgpu.data.paths import DataFile, open_parquet
 from psgpu.data.samples import MAX_KEYS_IN_SLOT, Samples
-from psgpu.data.schema import Columns, listing, plain
-from psgpu.data.text import BadLine
+from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError, nearest
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
+from psgpu.schema import Columns, listing, plain
 from psgpu.system.storage import Local, locate
 
 BATCH_ROWS = 8192

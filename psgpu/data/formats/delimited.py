@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from psgpu.data.files import DataFile
-from psgpu.data.schema import listing, plain
-from psgpu.data.text import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, first_text, read_blocks
+from psgpu.data.paths import DataFile
+from psgpu.data.text_blocks import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, first_text, read_blocks
 from psgpu.errors import InputError, nearest
 from psgpu.native.jit import kernel
 from psgpu.native.number_text import NEWLINE, SPACE
 from psgpu.native.ragged import Ragged
+from psgpu.schema import listing, plain
 
 _DELIMITERS = ",\t;|"
 _TITLE_BYTES = 16_000  # a header begins within a file's first range

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.files import DataFile, encoding_of
+from psgpu.data.paths import DataFile, encoding_of
 from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel, signed
 from psgpu.native.number_text import NEWLINE, PADDING

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from psgpu.config.feed import Slot
 from psgpu.config.job import JobConfig
-from psgpu.data import cells, delimited
-from psgpu.data.files import DataFile, no_samples
-from psgpu.data.schema import plain
-from psgpu.data.tabular import Tabular, read_binary
-from psgpu.data.text import BadLine
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.formats import cells, delimited
+from psgpu.data.formats.tabular import Tabular, read_binary
+from psgpu.data.paths import DataFile, no_samples
+from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError, warn
+from psgpu.schema import plain
 
 ROWS = 20_000
 _LEAST_UNIQUE = 50  # in fewer rows, a category may differ in each by chance

@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from psgpu.config.table import MAX_EMBEDX_DIM, RULES, Rule, TableConfig
-from psgpu.config.text import other_fields, parse_message, read_text
+from psgpu.config.settings_text import other_fields, parse_message, read_text
+from psgpu.config.table_config import MAX_EMBEDX_DIM, RULES, Rule, TableConfig
 from psgpu.errors import InputError, nearest
 from psgpu.protos import fleet_pb2
 

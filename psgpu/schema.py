@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from psgpu.config.feed import Slot
+from psgpu.config.paddle.data_feed import Slot
 
 LABEL, SHOW, WEIGHT, DENSE = range(4)  # columns of a sample's values
 

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from psgpu.config.feed import Feed
 from psgpu.config.job import JobConfig
+from psgpu.config.paddle.data_feed import Feed
 from psgpu.config.sections import FormatName
-from psgpu.data import pairs
-from psgpu.data.criteo import SLOTS, Criteo
-from psgpu.data.files import DataFile, no_samples
-from psgpu.data.multislot import MultiSlot
-from psgpu.data.parser import Format, Parser
+from psgpu.data.formats import pairs
+from psgpu.data.formats.criteo import SLOTS, Criteo
+from psgpu.data.formats.multislot import MultiSlot
+from psgpu.data.formats.parser import Format, Parser
+from psgpu.data.paths import DataFile, no_samples
 from psgpu.data.samples import Samples
-from psgpu.data.text import BadLine, first_text
+from psgpu.data.text_blocks import BadLine, first_text
 from psgpu.errors import InputError
 
 FIRST_ROWS = 1000
@@ -73,7 +73,7 @@ def choose_format(name: FormatName, config: JobConfig, feed: Feed | None, files:
             f"--parse-ins-id is not for {name} data, and MultiSlot text needs --data-feed. --ins-id names a column."
         )
     if name in _TABLES:
-        from psgpu.data.guessing import discover  # pyarrow is slow to import
+        from psgpu.data.detect.column_kinds import discover  # pyarrow is slow to import
 
         return discover([file for file in files if file.size] or files, config)
     if name in pairs.NAMES:

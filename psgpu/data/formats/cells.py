@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.data.arrays import from_strings, to_array, to_numbers
-from psgpu.data.hashing import column_seed, value_key, xxh64
+from psgpu.data.arrow_arrays import from_strings, to_array, to_numbers
+from psgpu.data.key_hash import column_seed, value_key, xxh64
 from psgpu.errors import InputError
 from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import NEWLINE, SPACE, read_float, read_key, write_unsigned

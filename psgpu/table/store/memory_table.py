@@ -6,19 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table import TableConfig
+from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.native.pages import Pages
-from psgpu.table import lifecycle, packing
+from psgpu.table import lifecycle
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows, settings
-from psgpu.table.lock import SharedLock
-from psgpu.table.packing import Floats, Found
 from psgpu.table.pushes import merge_pushes
 from psgpu.table.rules import apply_pushes
+from psgpu.table.store import packed_rows
+from psgpu.table.store.packed_rows import Floats, Found
+from psgpu.table.store.shared_lock import SharedLock
 
 Admit = Callable[[StoredRows, int], None]  # sees a write and its number of new keys first, and may raise
-_HISTORY = slice(packing.DELTA_SCORE, packing.UNSEEN_DAYS + 1)
+_HISTORY = slice(packed_rows.DELTA_SCORE, packed_rows.UNSEEN_DAYS + 1)
 _NOT_PUSHED = np.empty((0, 3), np.float32)
 _CHUNK = 1 << 14  # rows that a sweep changes while readers wait
 
@@ -32,22 +33,22 @@ class Table:
         self._settings = settings(config)
         self._lock = SharedLock()
         self._index = KeyIndex()
-        self._heads = Pages(np.float32, 1, packing.head_words(self.layout))
-        self._tails = Pages(np.float32, 1, packing.tail_words(self.layout))
+        self._heads = Pages(np.float32, 1, packed_rows.head_words(self.layout))
+        self._tails = Pages(np.float32, 1, packed_rows.tail_words(self.layout))
         self._account = np.zeros(3, np.int64)
-        self._pull = [packing.pull((self.layout, counts)) for counts in (False, True)]
+        self._pull = [packed_rows.pull((self.layout, counts)) for counts in (False, True)]
 
     def __len__(self) -> int:
         return len(self._index)
 
     @property
     def keys_with_embedx(self) -> int:
-        return int(self._account[packing.TAILS_USED])
+        return int(self._account[packed_rows.TAILS_USED])
 
     def nbytes(self, more: int = 0) -> int:
         """Memory in use, or with that many more keys that have no embedx yet."""
-        keys, tail_words = len(self) + more, self.keys_with_embedx * packing.tail_words(self.layout)
-        return self._index.bytes_for(keys) + 4 * (keys * packing.head_words(self.layout) + tail_words)
+        keys, tail_words = len(self) + more, self.keys_with_embedx * packed_rows.tail_words(self.layout)
+        return self._index.bytes_for(keys) + 4 * (keys * packed_rows.head_words(self.layout) + tail_words)
 
     def read(self, keys: Keys) -> Rows:
         """Whole rows. An absent key gives its initial row and is not stored."""
@@ -83,7 +84,7 @@ class Table:
         order, found = np.arange(len(keys), dtype=np.int32), self._index.find(keys)
         rows = self._unpack(keys, found)
         apply_pushes(self.layout)(self._settings, np.uint64(self.seed), keys, rows, order, counts, grads, 1.0)
-        if not (packing.finite(grads.reshape(-1)) and packing.all_finite(self.layout, rows)):
+        if not (packed_rows.finite(grads.reshape(-1)) and packed_rows.all_finite(self.layout, rows)):
             raise InputError("the push would overflow a row to NaN or Inf; nothing was changed")
         self._put(StoredRows(keys, rows, self._next_history(self.config, found, rows, counts)), found, admit)
 
@@ -103,7 +104,7 @@ class Table:
         for start in range(0, len(keys), _CHUNK):
             with self._lock.exclusive():
                 count, removed = len(self), self._index.remove(keys[start : start + _CHUNK])
-                packing.release(self._heads.array, self._tails.array, self._account, count, removed)
+                packed_rows.release(self._heads.array, self._tails.array, self._account, count, removed)
 
     def shrink(self, config: TableConfig, dry_run: bool = False) -> Keys:
         """Decay show and click, and delete the stale rows. Returns their keys."""
@@ -120,7 +121,7 @@ class Table:
 
     def age(self) -> None:
         for span in self._sweep():
-            self._heads.array[span, packing.UNSEEN_DAYS] += 1
+            self._heads.array[span, packed_rows.UNSEEN_DAYS] += 1
 
     def mark_published(self, selection: lifecycle.Selection, config: TableConfig) -> None:
         for span in self._sweep():
@@ -144,21 +145,21 @@ class Table:
                 yield slice(start, min(start + _CHUNK, len(self)))
 
     def _counts(self, span: slice) -> NDArray[Any]:
-        return self.layout.counts(self._heads.array[span, packing.COUNTS : packing.COUNTS + self.layout.slot])
+        return self.layout.counts(self._heads.array[span, packed_rows.COUNTS : packed_rows.COUNTS + self.layout.slot])
 
     def _check(self, rows: Rows) -> None:
-        if not packing.all_finite(self.layout, rows):
+        if not packed_rows.all_finite(self.layout, rows):
             raise InputError("a row holds NaN or Inf; nothing was changed")
 
     def _unpack(self, keys: Keys, found: Found) -> Rows:
         rows = np.empty((len(keys), self.layout.words), np.float32)
         heads, tails = self._heads.array, self._tails.array
-        packing.unpack(self.layout)(self._settings, np.uint64(self.seed), heads, tails, keys, found, rows)
+        packed_rows.unpack(self.layout)(self._settings, np.uint64(self.seed), heads, tails, keys, found, rows)
         return rows
 
     def _next_history(self, scoring: TableConfig, found: Found, rows: Rows, pushed: Floats) -> Floats:
         history = np.empty((len(rows), 2), np.float32)
-        packing.next_history(self.layout)(settings(scoring), self._heads.array, found, rows, pushed, history)
+        packed_rows.next_history(self.layout)(settings(scoring), self._heads.array, found, rows, pushed, history)
         return history
 
     def _put(self, stored: StoredRows, found: Found, admit: Admit | None) -> None:
@@ -171,4 +172,4 @@ class Table:
             self._tails.reserve(self.keys_with_embedx + len(found))
             self._index.reserve(len(self) + len(new))
             found[new] = self._index.insert(stored.keys[new])
-            packing.pack(self.layout)(self._heads.array, self._tails.array, self._account, found, *stored[1:])
+            packed_rows.pack(self.layout)(self._heads.array, self._tails.array, self._account, found, *stored[1:])

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.feed import Slot
-from psgpu.data.lines import (
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.formats.line_parser import (
     CONTENT,
     HOLDS_KEYS,
     ID,
@@ -23,10 +23,10 @@ from psgpu.data.lines import (
     Outcome,
 )
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
-from psgpu.data.schema import Columns
-from psgpu.data.text import Text
+from psgpu.data.text_blocks import Text
 from psgpu.native.jit import at, kernel, load, signed
 from psgpu.native.number_text import NEWLINE, SPACE, read_float, read_key, read_unsigned, skip_space, skip_token
+from psgpu.schema import Columns
 
 _NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
 _ONE_VALUE = int.from_bytes(b"1 ", "little")

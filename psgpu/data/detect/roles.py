@@ -4,12 +4,12 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from psgpu.config.feed import Slot
 from psgpu.config.job import JobConfig
-from psgpu.config.table import TableConfig
-from psgpu.data.parser import Format
-from psgpu.data.schema import Schema, TableSchema, listing, plain
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.table_config import TableConfig
+from psgpu.data.formats.parser import Format
 from psgpu.errors import InputError, nearest, warn
+from psgpu.schema import Schema, TableSchema, listing, plain
 
 MAX_SLOTS = 10_000
 _RANGE = re.compile(r"(\D*)([0-9]+)\.\.\1([0-9]+)")

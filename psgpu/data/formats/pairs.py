@@ -12,18 +12,28 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from psgpu.config.feed import Slot
 from psgpu.config.job import JobConfig
+from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
-from psgpu.data.files import natural
-from psgpu.data.hashing import xxh64
-from psgpu.data.lines import ID, KEY_AT, TEXT_AT, VALUE_AT, WIDTH, Integers, LineFormat, LineParser, Outcome
-from psgpu.data.roles import spelled_out
+from psgpu.data.detect.roles import spelled_out
+from psgpu.data.formats.line_parser import (
+    ID,
+    KEY_AT,
+    TEXT_AT,
+    VALUE_AT,
+    WIDTH,
+    Integers,
+    LineFormat,
+    LineParser,
+    Outcome,
+)
+from psgpu.data.key_hash import xxh64
+from psgpu.data.paths import natural
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
-from psgpu.data.schema import DENSE, LABEL, Columns
-from psgpu.data.text import Text
+from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import NEWLINE, read_float, read_key, skip_space, skip_token
+from psgpu.schema import DENSE, LABEL, Columns
 
 NAMES = ("slot-value", "feasign-slot", "libsvm")
 _SLOT_VALUE, _FEASIGN_SLOT, _LIBSVM = range(3)

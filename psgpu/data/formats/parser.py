@@ -9,15 +9,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from psgpu.config.feed import Slot
+from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
-from psgpu.data.files import DataFile
-from psgpu.data.hashing import column_seed
+from psgpu.data.key_hash import column_seed
+from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
-from psgpu.data.schema import DENSE, LABEL, SHOW, WEIGHT, Columns
-from psgpu.data.text import BadLine
+from psgpu.data.text_blocks import BadLine
 from psgpu.native.jit import at, inline, kernel
 from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.schema import DENSE, LABEL, SHOW, WEIGHT, Columns
 
 _BUCKETS = 256  # on each side of 0
 

@@ -1,0 +1,1 @@
+"""Paddle's fleet descriptor, feed description and trainer description."""

@@ -1,0 +1,1 @@
+"""Where a server keeps a table's rows."""
