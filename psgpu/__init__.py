@@ -7,13 +7,13 @@ from psgpu.errors import InputError, JobError, LeaseError, ServiceError
 
 if TYPE_CHECKING:
     from psgpu import nn as nn
+    from psgpu.client.maintenance import Tables
+    from psgpu.client.pull_push import Client
     from psgpu.config.job import JobConfig
     from psgpu.data.formats.cells import hash_keys
-    from psgpu.dump.reading import read_dump
+    from psgpu.dump.dump_reader import read_dump
     from psgpu.job.launch import JobResult, train
     from psgpu.job.serving import serve
-    from psgpu.service.client import Client
-    from psgpu.service.keeper import Tables
     from psgpu.worker.predictor import load
 
 __all__ = [
@@ -34,13 +34,13 @@ __all__ = [
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
-    "Client": "psgpu.service.client",
+    "Client": "psgpu.client.pull_push",
     "JobConfig": "psgpu.config.job",
     "JobResult": "psgpu.job.launch",
-    "Tables": "psgpu.service.keeper",
+    "Tables": "psgpu.client.maintenance",
     "hash_keys": "psgpu.data.formats.cells",
     "load": "psgpu.worker.predictor",
-    "read_dump": "psgpu.dump.reading",
+    "read_dump": "psgpu.dump.dump_reader",
     "serve": "psgpu.job.serving",
     "train": "psgpu.job.launch",
 }

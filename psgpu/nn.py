@@ -9,10 +9,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from psgpu.client.pull_push import Client, as_keys
 from psgpu.embedding.group import Group
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
-from psgpu.service.client import Client, as_keys
 from psgpu.table.layout import Keys
 from psgpu.table.sharding import group_by, shard_of
 

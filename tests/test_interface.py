@@ -10,7 +10,7 @@ from psgpu.cli import dump, table
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.config.options import flag
 from psgpu.config.server_options import ServerConfig
-from psgpu.service import wire
+from psgpu.rpc import wire
 from psgpu.worker.predictor import Predictor
 from tests.running import ROOT
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn import metrics as sk
 
-from psgpu.metrics import bucket_error, summarise
+from psgpu.analysis.metrics import bucket_error, summarise
 from psgpu.worker.statistics import Statistics
 
 

@@ -40,7 +40,7 @@ def test_help_loads_nothing_heavy(name):
 
 def test_launcher_server_and_client_do_not_load_torch():
     assert "torch" not in loaded_by(
-        "import psgpu.job.run, psgpu.job.launch, psgpu.service.server, psgpu.service.client"
+        "import psgpu.job.run, psgpu.job.launch, psgpu.server.server, psgpu.client.pull_push"
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.checkpoint.paddle import export_tables
+from psgpu.checkpoint.paddle_tables import export_tables
 from psgpu.system.storage import locate
 from tools.bench.__main__ import python_of
 from tools.bench.probe import ROOT

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.parquet
 
+from psgpu.checkpoint.contents import rows_of, seeds_of, write_checkpoint
 from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, discard
-from psgpu.checkpoint.rows import to_arrow
-from psgpu.checkpoint.stored import rows_of, seeds_of, write_checkpoint
+from psgpu.checkpoint.row_files import to_arrow
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError

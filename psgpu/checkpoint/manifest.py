@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from psgpu.checkpoint.files import read_file, replace_file, verify_file
+from psgpu.checkpoint.checked_files import read_file, replace_file, verify_file
 from psgpu.checkpoint.records import FileRecord, Kind, Manifest, manifest_from_json, manifest_to_json
 from psgpu.checkpoint.versions import MANIFEST_FORMAT
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor

@@ -45,10 +45,10 @@ def _parser() -> Parser:
 
 def _metrics(paths: list[str], names: list[str], json: bool = False, **fields: Any) -> None:
     """Exact AUC, logloss and the others: in all, by group and by segment."""
-    from psgpu.cli.printing import print_json, print_pairs, print_table
-    from psgpu.dump.quality import assess
-    from psgpu.dump.reading import Dump
-    from psgpu.dump.scores import read_scores
+    from psgpu.analysis.quality import assess
+    from psgpu.analysis.scores import read_scores
+    from psgpu.cli.printer import print_json, print_pairs, print_table
+    from psgpu.dump.dump_reader import Dump
 
     result = assess(read_scores(Dump(paths, names), **fields))
     if result["auc"] is None:
@@ -65,9 +65,9 @@ def _metrics(paths: list[str], names: list[str], json: bool = False, **fields: A
 
 def _diff(a: str, b: str, json: bool = False, tolerance: float = 1e-6, top: int = 10, **fields: Any) -> None:
     """What changed from run A to run B, instance by instance."""
-    from psgpu.cli.printing import print_json, print_table
-    from psgpu.dump.comparing import compare
-    from psgpu.dump.reading import Dump
+    from psgpu.analysis.comparison import compare
+    from psgpu.cli.printer import print_json, print_table
+    from psgpu.dump.dump_reader import Dump
 
     if not (0 <= tolerance < float("inf") and top >= 0):
         raise InputError("--tolerance and --top must be finite and at least 0")
@@ -105,9 +105,9 @@ def _diff(a: str, b: str, json: bool = False, tolerance: float = 1e-6, top: int 
 
 def _fields(paths: list[str], names: list[str], json: bool = False) -> None:
     """Each field's distribution, NaN, dead units and empty slots."""
-    from psgpu.cli.printing import print_json, print_table
-    from psgpu.dump.profiles import profile_fields
-    from psgpu.dump.reading import Dump
+    from psgpu.analysis.profiles import profile_fields
+    from psgpu.cli.printer import print_json, print_table
+    from psgpu.dump.dump_reader import Dump
 
     if not (fields := profile_fields(Dump(paths, names))):
         raise InputError(f"{' '.join(paths)} has no instances")
@@ -124,9 +124,9 @@ def _fields(paths: list[str], names: list[str], json: bool = False) -> None:
 
 def _params(paths: list[str], names: list[str], json: bool = False) -> None:
     """Each parameter's norm, and its drift over the batches."""
-    from psgpu.cli.printing import print_json, print_table
-    from psgpu.dump.profiles import profile_parameters
-    from psgpu.dump.reading import Dump
+    from psgpu.analysis.profiles import profile_parameters
+    from psgpu.cli.printer import print_json, print_table
+    from psgpu.dump.dump_reader import Dump
 
     if not (series := profile_parameters(Dump(paths, names))):
         raise InputError(f"{' '.join(paths)} has no parameter lines. psgpu-train writes them with --dump-param.")
@@ -149,8 +149,8 @@ def _params(paths: list[str], names: list[str], json: bool = False) -> None:
 
 def _convert(paths: list[str], names: list[str], output: str, to: str | None = None) -> None:
     """Write the instances as one Parquet or CSV file."""
-    from psgpu.dump.reading import Dump
-    from psgpu.dump.tables import convert
+    from psgpu.dump.arrow_tables import convert
+    from psgpu.dump.dump_reader import Dump
 
     if (kind := to or locate(output).name.rpartition(".")[2].lower()) not in ("parquet", "csv"):
         raise InputError(f"--output {output} ends in neither .parquet nor .csv; give --to")
@@ -159,8 +159,8 @@ def _convert(paths: list[str], names: list[str], output: str, to: str | None = N
 
 def _report(a: str, b: str | None, names: list[str], output: str, **fields: Any) -> None:
     """One HTML page of metrics, curves, worst segments and parameter drift, for one run or two."""
-    from psgpu.dump.reading import Dump
-    from psgpu.dump.report import is_report, make_report
+    from psgpu.analysis.report import is_report, make_report
+    from psgpu.dump.dump_reader import Dump
 
     dumps, path = [Dump(path, names) for path in (a, b) if path], locate(output)
     with reading(path):

@@ -18,7 +18,7 @@ def _serve() -> None:
     config = parse_options(ServerConfig, "Serve one shard of the descriptor's sparse tables over gRPC.", usage)
     keep_freed_memory()
     sys.setswitchinterval(0.0002)  # the longest that a pull waits for a busy background thread
-    from psgpu.service.server import Server
+    from psgpu.server.server import Server
 
     server, stopping = Server(config), threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

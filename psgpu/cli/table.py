@@ -50,8 +50,8 @@ def _service(checkpoint: str | None, options: dict[str, Any]) -> Service:
 
 def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = False, **options: Any) -> None:
     """Count the keys by slot, score and age, or show single rows."""
-    from psgpu.cli.printing import print_json, print_table
-    from psgpu.service.client import as_keys
+    from psgpu.cli.printer import print_json, print_table
+    from psgpu.client.pull_push import as_keys
     from psgpu.table.survey import AGE_RANGES, SCORE_RANGES, look_up, survey
 
     tables = _rows(checkpoint, _service(checkpoint, options))
@@ -84,10 +84,10 @@ def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = 
 
 
 def _rows(checkpoint: str | None, service: Service) -> Iterator[tuple[Any, Any]]:
-    from psgpu.checkpoint.stored import rows_of
-    from psgpu.service.access import Credentials
-    from psgpu.service.connection import Shards
-    from psgpu.service.rows import scan_rows
+    from psgpu.checkpoint.contents import rows_of
+    from psgpu.client.connection import Shards
+    from psgpu.client.row_transfer import scan_rows
+    from psgpu.rpc.access import Credentials
 
     if checkpoint:
         stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")
@@ -115,7 +115,7 @@ def _shrink(
 ) -> None:
     """Decay show and click, and delete stale keys: into a new checkpoint, or on the servers."""
     from psgpu.checkpoint.copies import shrink_checkpoint
-    from psgpu.service.keeper import Tables
+    from psgpu.client.maintenance import Tables
 
     service = _service(checkpoint, options)
     if checkpoint:
@@ -140,7 +140,7 @@ def _shrink(
 def _export(checkpoint: str, to: str, output: str) -> None:
     """Write the tables as Paddle's text, or as Parquet."""
     from psgpu.checkpoint.copies import appearing, export_parquet
-    from psgpu.checkpoint.paddle import export_tables
+    from psgpu.checkpoint.paddle_tables import export_tables
 
     stored = open_checkpoint(checkpoint).require("checkpoint", *(("base", "delta") if to == "parquet" else ()))
     with appearing(locate(output)) as place:
@@ -151,7 +151,7 @@ def _export(checkpoint: str, to: str, output: str) -> None:
 def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = False) -> None:
     """Make a checkpoint of Paddle's saved text tables."""
     from psgpu.checkpoint.copies import check_new
-    from psgpu.checkpoint.paddle import import_tables
+    from psgpu.checkpoint.paddle_tables import import_tables
 
     check_new(locate(output))
     imported = import_tables(locate(path), read_descriptor(fleet_desc), locate(output), skip_other_widths)
@@ -160,7 +160,7 @@ def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = F
 
 def _reshard(directories: list[str], output: list[str]) -> None:
     """Copy stopped servers' data into directories for another number of shards."""
-    from psgpu.service.resharding import reshard
+    from psgpu.server.reshard import reshard
 
     print(f"wrote {reshard(directories, output):,} keys into {len(output)} shards")
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from psgpu.data.key_hash import hash_texts
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import LINE_BITS, Samples
-from psgpu.dump.formatting import format_floats, format_keys
+from psgpu.dump.number_format import format_floats, format_keys
 from psgpu.native.ragged import Ragged
 
 Field = NDArray[Any] | Ragged  # floats or integers [n, width], or keys

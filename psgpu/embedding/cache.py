@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psgpu.client.connection import Shards
+from psgpu.client.row_transfer import read_rows
 from psgpu.embedding.kernels import Cache
 from psgpu.native.key_index import KeyIndex
-from psgpu.service.connection import Shards
-from psgpu.service.rows import read_rows
 from psgpu.table.layout import Keys, Layout, empty_rows
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.records import DataFileRecord
+from psgpu.client.connection import Shards
 from psgpu.config import sections
 from psgpu.config.options import flag
 from psgpu.data.paths import DataFile
 from psgpu.errors import InputError
 from psgpu.schema import plain
-from psgpu.service.connection import Shards
 from psgpu.worker.task import Task
 
 # A resumed job must keep these, which decide what it computes and writes. The schema is compared too.

@@ -4,9 +4,9 @@ import sys
 import time
 from typing import Any
 
+from psgpu.analysis.metrics import Metrics
 from psgpu.errors import warn
 from psgpu.job.describing import headline, roles
-from psgpu.metrics import Metrics
 from psgpu.worker.task import Note, PhaseEnd, Progress, Task
 
 _LOG_SECONDS = 10

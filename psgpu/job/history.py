@@ -5,7 +5,7 @@ import json
 import time
 from typing import Any
 
-from psgpu.checkpoint.files import replace_file
+from psgpu.checkpoint.checked_files import replace_file
 from psgpu.config.job import JobConfig
 from psgpu.errors import InputError
 from psgpu.system.storage import reading, writing

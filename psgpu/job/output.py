@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from psgpu.checkpoint.files import replace_file
+from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
 from psgpu.config.toml import format_options
-from psgpu.dump.files import cut_back
+from psgpu.dump.dump_writer import cut_back
 from psgpu.errors import InputError
 from psgpu.system.storage import Local, locate, reading, writing
 from psgpu.worker.task import Start, Task

@@ -1,6 +1,6 @@
 """The process of a server that a job, or `psgpu.serve`, starts for itself."""
 
-from psgpu.service.server import Server
+from psgpu.server.server import Server
 from psgpu.worker.channel import Channel
 
 

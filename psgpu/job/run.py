@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE
+from psgpu.client.connection import Shards
+from psgpu.client.held_lease import HeldLease
 from psgpu.config.job import JobConfig
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
@@ -24,9 +26,7 @@ from psgpu.job.origin import Origin
 from psgpu.job.output import Output
 from psgpu.job.processes import Child, Children
 from psgpu.job.resolve import Files, make_task
-from psgpu.service.access import Credentials
-from psgpu.service.connection import Shards
-from psgpu.service.holding import HeldLease
+from psgpu.rpc.access import Credentials
 from psgpu.worker.task import Done, JobState, Note, Seat, Start, Task, best_epoch
 
 SUMMARY_VERSION = 1

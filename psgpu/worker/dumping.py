@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from psgpu.data.samples import Samples
-from psgpu.dump import files, lines
+from psgpu.dump import dump_writer, lines
 from psgpu.errors import LeaseError
 from psgpu.schema import LABEL
 from psgpu.system.storage import Local, writing
@@ -27,16 +27,18 @@ class Dump:
         name = "-".join(
             filter(None, [config.dump_name, machine if seat.machine[1] > 1 or not config.dump_name else ""])
         )
-        share = name, files.file_count(config.dump_file_num, *seat.machine), *seat.on_machine
+        share = name, dump_writer.file_count(config.dump_file_num, *seat.machine), *seat.on_machine
         self._task, self._stamp = task, start.stamp
         self._check_newest()
-        self._files: files.AppendedFiles | files.WholeFiles
+        self._files: dump_writer.AppendedFiles | dump_writer.WholeFiles
         if config.dump_format == "parquet":
-            self._files = files.WholeFiles(directory, *share, files.parquet_sink, ".parquet")
+            self._files = dump_writer.WholeFiles(directory, *share, dump_writer.parquet_sink, ".parquet")
         elif isinstance(directory, Local) and not config.dump_converter:
-            self._files = files.AppendedFiles(directory, *share)
+            self._files = dump_writer.AppendedFiles(directory, *share)
         else:
-            self._files = files.WholeFiles(directory, *share, partial(files.text_sink, config.dump_converter), "")
+            self._files = dump_writer.WholeFiles(
+                directory, *share, partial(dump_writer.text_sink, config.dump_converter), ""
+            )
         self.go_on(finished)
         self._capture, self._names = capture, lines.file_names(task.files[place.phase])
         self._batches = place.number * (task.pass_size // task.batch_size)

@@ -8,8 +8,10 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-from psgpu import metrics
+from psgpu.analysis import metrics
 from psgpu.checkpoint.manifest import STATISTICS
+from psgpu.client.connection import Shards
+from psgpu.client.held_tables import HeldTables
 from psgpu.embedding.kernels import Cache, Kernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numba_kernels import NumbaKernels
@@ -17,8 +19,6 @@ from psgpu.errors import warn
 from psgpu.models import Batch
 from psgpu.protos.service_pb2 import Lease
 from psgpu.schema import listing
-from psgpu.service.connection import Shards
-from psgpu.service.tables import HeldTables
 from psgpu.system.machine import return_freed_memory
 from psgpu.system.timers import Stages
 from psgpu.worker.channel import Line

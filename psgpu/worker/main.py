@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import torch
 
+from psgpu.client.connection import Shards
 from psgpu.errors import warn
-from psgpu.service.connection import Shards
 from psgpu.system.storage import writing
 from psgpu.system.timers import Stages
 from psgpu.worker.channel import Channel, Line

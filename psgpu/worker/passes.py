@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from psgpu.client.connection import Shards
+from psgpu.client.row_transfer import write_rows
 from psgpu.data.samples import Samples
 from psgpu.embedding.cache import PulledRows
 from psgpu.embedding.group import Group
@@ -22,8 +24,6 @@ from psgpu.embedding.plan import Planner
 from psgpu.errors import InputError, JobError
 from psgpu.native.key_index import KeyIndex
 from psgpu.protos.service_pb2 import Lease
-from psgpu.service.connection import Shards
-from psgpu.service.rows import write_rows
 from psgpu.system.timers import Stages
 from psgpu.table.layout import Keys
 from psgpu.table.store.packed_rows import all_finite

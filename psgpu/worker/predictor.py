@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
+from psgpu.checkpoint.contents import load_tables
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
-from psgpu.checkpoint.stored import load_tables
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.formats.delimited import Rows
 from psgpu.data.formats.tabular import BATCH_ROWS, TableParser, places_of

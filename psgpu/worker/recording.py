@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from psgpu import metrics
+from psgpu.analysis import metrics
 from psgpu.data.samples import Samples
 from psgpu.dump import lines
 from psgpu.errors import JobError

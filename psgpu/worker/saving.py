@@ -6,8 +6,8 @@ from collections.abc import Callable
 import safetensors.torch
 
 from psgpu.checkpoint import manifest
+from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.embedding.group import Group
-from psgpu.service.tables import HeldTables, newest_publication
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 from psgpu.worker.task import JobState, Note, Start, Task

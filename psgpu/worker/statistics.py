@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from psgpu.analysis.metrics import AUC_BUCKETS, AUC_LOGIT_LIMIT, CALIBRATION_BUCKETS, SUMS
 from psgpu.embedding.group import Group
-from psgpu.metrics import AUC_BUCKETS, AUC_LOGIT_LIMIT, CALIBRATION_BUCKETS, SUMS
 
 
 class Statistics:

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
     from psgpu.data.formats.parser import Format
     from psgpu.data.paths import DataFile
+    from psgpu.rpc.access import Credentials
     from psgpu.schema import Columns, Schema
-    from psgpu.service.access import Credentials
 
 
 class Place(NamedTuple):

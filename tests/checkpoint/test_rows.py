@@ -7,7 +7,7 @@ import pytest
 from psgpu import InputError
 from psgpu.checkpoint.manifest import begin, commit, open_checkpoint
 from psgpu.checkpoint.records import Manifest
-from psgpu.checkpoint.rows import read_rows, write_rows
+from psgpu.checkpoint.row_files import read_rows, write_rows
 from psgpu.system.storage import locate
 from psgpu.table.store.memory_table import Table
 from tests.making import table_config

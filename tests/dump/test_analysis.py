@@ -11,13 +11,13 @@ import pytest
 from sklearn import metrics as sk
 
 from psgpu import InputError, read_dump
+from psgpu.analysis.comparison import changes, compare
+from psgpu.analysis.profiles import profile_fields, profile_parameters
+from psgpu.analysis.quality import assess
+from psgpu.analysis.scores import read_scores
 from psgpu.dump import lines
-from psgpu.dump.comparing import changes, compare
-from psgpu.dump.files import parquet_sink
-from psgpu.dump.profiles import profile_fields, profile_parameters
-from psgpu.dump.quality import assess
-from psgpu.dump.reading import Dump
-from psgpu.dump.scores import read_scores
+from psgpu.dump.dump_reader import Dump
+from psgpu.dump.dump_writer import parquet_sink
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.system.storage import locate
 from tests.making import EDGE_KEYS, write_log

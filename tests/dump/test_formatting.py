@@ -1,8 +1,8 @@
 import numpy as np
 
-from psgpu.dump.files import file_count
-from psgpu.dump.formatting import format_floats
+from psgpu.dump.dump_writer import file_count
 from psgpu.dump.lines import field_lines
+from psgpu.dump.number_format import format_floats
 from psgpu.native.ragged import Ragged
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from psgpu import Client, InputError, ServiceError
+from psgpu.client.connection import Shards
+from psgpu.client.row_transfer import scan_rows
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.protos import service_pb2 as pb
-from psgpu.service.connection import Shards
-from psgpu.service.rows import scan_rows
 from psgpu.table.layout import Layout
 from tests.making import EDGE_KEYS, TRACES, paddle_lines, read_trace, table_config, table_text
 from tests.reference import ReferenceTable, assert_same_lines, lines_of

@@ -11,8 +11,8 @@ import pytest
 
 import psgpu
 from psgpu import Client, InputError, ServiceError, Tables
-from psgpu.checkpoint.log import Log, read_log
 from psgpu.checkpoint.records import OperationEntry
+from psgpu.checkpoint.write_log import Log, read_log
 from psgpu.protos import service_pb2 as pb
 from psgpu.system.storage import locate
 from tests.making import table_text

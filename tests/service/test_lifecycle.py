@@ -15,7 +15,7 @@ from psgpu import Client, ServiceError, Tables
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.config.server_options import ServerConfig
-from psgpu.service.server import Server
+from psgpu.server.server import Server
 from tests.making import TRACES, read_trace, table_text
 from tests.running import address_of, published, refusal, saved_history, saved_lines, serving, started, wait_until
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from psgpu.cli.printing import print_table
+from psgpu.cli.printer import print_table
 from psgpu.system.machine import cpu_allowance
 from tools.bench.probe import ROOT, WORK, Figures
 from tools.bench.targets import TARGETS, Probe, probes

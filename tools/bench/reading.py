@@ -16,8 +16,8 @@ import pyarrow.parquet
 from psgpu import JobConfig
 from psgpu.data.paths import find_files
 from psgpu.data.reader import units
-from psgpu.dump.formatting import format_keys
 from psgpu.dump.lines import field_lines
+from psgpu.dump.number_format import format_keys
 from psgpu.job.origin import find_origin
 from psgpu.job.resolve import make_task
 from psgpu.native.ragged import Ragged

@@ -13,10 +13,10 @@ from typing import Any
 import grpc
 import numpy as np
 
-from psgpu.service import wire
-from psgpu.service.connection import Shards
-from psgpu.service.holding import HeldLease
-from psgpu.service.rows import read_rows, write_rows
+from psgpu.client.connection import Shards
+from psgpu.client.held_lease import HeldLease
+from psgpu.client.row_transfer import read_rows, write_rows
+from psgpu.rpc import wire
 from psgpu.table.layout import Keys
 from tools.bench.probe import Figures, run_probe
 

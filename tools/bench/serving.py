@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 import psgpu
-from psgpu.service.connection import Shards
+from psgpu.client.connection import Shards
 from tools.bench.probe import ROOT, WORK, Figures, run_probe
 from tools.bench.servers import bare, bare_seconds, fill, some_keys, started
 

@@ -70,7 +70,7 @@ class Workload:
 
     def written(self) -> Path:
         """A directory with MultiSlot files under `data`, and their `feed`."""
-        from psgpu.dump.formatting import format_floats, format_keys
+        from psgpu.dump.number_format import format_floats, format_keys
         from psgpu.native.ragged import Ragged, offsets_of
 
         directory = WORK / self.name

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.key_hash import hash_texts
-from psgpu.dump.parsing import Block
-from psgpu.dump.reading import Dump
+from psgpu.dump.block_parser import Block
+from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.native.pages import Growing

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
+from psgpu.client.connection import Shards
+from psgpu.client.held_lease import HeldLease
+from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.config.paddle.descriptor import check_layouts
-from psgpu.service.access import Credentials, FilePath, find_token
-from psgpu.service.connection import Shards
-from psgpu.service.holding import HeldLease
-from psgpu.service.tables import HeldTables, newest_publication
+from psgpu.rpc.access import Credentials, FilePath, find_token
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 

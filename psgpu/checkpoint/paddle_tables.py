@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from psgpu.checkpoint.contents import rows_of, write_checkpoint
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.stored import rows_of, write_checkpoint
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.data.arrow_arrays import from_strings, to_array, to_numbers

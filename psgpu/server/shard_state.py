@@ -39,7 +39,7 @@ class ShardState:
 
     def load(self, stored: Checkpoint) -> None:
         """Readers get the old tables until the new ones are whole."""
-        from psgpu.checkpoint.stored import load_tables  # pyarrow is slow to import
+        from psgpu.checkpoint.contents import load_tables  # pyarrow is slow to import
 
         manifest = stored.manifest
         shard = manifest.shard or ShardRecord(shard=self.position)

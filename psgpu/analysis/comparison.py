@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.analysis.quality import losses, split
+from psgpu.analysis.scores import Floats, Scores, read_scores, text_of
 from psgpu.data.key_hash import hash_texts
-from psgpu.dump.parsing import Block, Column
-from psgpu.dump.quality import losses, split
-from psgpu.dump.reading import Dump
-from psgpu.dump.scores import Floats, Scores, read_scores, text_of
+from psgpu.dump.block_parser import Block, Column
+from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.native.ragged import Ragged, offsets_of

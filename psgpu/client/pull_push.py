@@ -8,11 +8,11 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from psgpu.client.connection import Keys, Part, Shards
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
-from psgpu.service import wire
-from psgpu.service.access import Credentials, FilePath, find_token
-from psgpu.service.connection import Keys, Part, Shards
+from psgpu.rpc import wire
+from psgpu.rpc.access import Credentials, FilePath, find_token
 
 Floats = NDArray[np.float32]
 

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from psgpu.checkpoint import manifest, stored
+from psgpu.checkpoint import contents, manifest
 from psgpu.checkpoint.copies import check_new
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import ShardRecord
-from psgpu.checkpoint.rows import Written, write_rows
+from psgpu.checkpoint.row_files import Written, write_rows
 from psgpu.errors import InputError
-from psgpu.service.durable import DataDirectory
-from psgpu.service.state import ShardState
+from psgpu.server.data_directory import DataDirectory
+from psgpu.server.shard_state import ShardState
 from psgpu.system.storage import Location, locate
 
 _ROWS = 1 << 15
@@ -39,10 +39,12 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
         whole, senders = _gather([old[position] for position in sorted(old)], new[0] / "whole")
         descriptor = whole.descriptor()
         for shard, root in enumerate(new):
-            rows = {table.id: stored.rows_of(whole, table, (shard, len(new))) for table in descriptor.tables}
+            rows = {table.id: contents.rows_of(whole, table, (shard, len(new))) for table in descriptor.tables}
             record = ShardRecord(shard=(shard, len(new)), writer="client", senders=tuple(senders))
             fields: dict[str, Any] = {"kind": "snapshot", "sequence": 1, "shard": record}
-            stored.write_checkpoint(manifest.numbered(root, 1), descriptor, stored.seeds_of(whole), rows, {}, **fields)
+            contents.write_checkpoint(
+                manifest.numbered(root, 1), descriptor, contents.seeds_of(whole), rows, {}, **fields
+            )
         return sum(table.keys for table in whole.manifest.tables)
 
 
@@ -60,6 +62,6 @@ def _gather(
         senders |= {name: max(sequence, senders.get(name, 0)) for name, sequence in state.senders.items()}
         for number, table in state.tables.items():
             batches = (table.scan(start, _ROWS) for start in range(0, len(table), _ROWS))
-            files[number].append(write_rows(staging / stored.rows_name(number, shard), table.layout, batches))
+            files[number].append(write_rows(staging / contents.rows_name(number, shard), table.layout, batches))
     listed = [(number, own[number], written, list[Written]()) for number, written in files.items()]
-    return stored.finish(directory, descriptor, listed, {}), list(senders.items())
+    return contents.finish(directory, descriptor, listed, {}), list(senders.items())

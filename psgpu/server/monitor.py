@@ -8,11 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from psgpu.errors import InputError
-from psgpu.service import wire
-from psgpu.service.shard import Shard
+from psgpu.rpc import wire
+from psgpu.server.shard import Shard
 
 if TYPE_CHECKING:
-    from psgpu.service.follower import Follower
+    from psgpu.server.follower import Follower
 
 _BUCKETS = [step * 10.0**power for power in range(-5, 1) for step in (1, 2.5, 5)]
 

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.files import check_space, verify_file
+from psgpu.checkpoint.checked_files import check_space, verify_file
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.client.connection import Shards
+from psgpu.client.row_transfer import scan_deleted, scan_rows, write_rows
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.protos import service_pb2 as pb
-from psgpu.service.connection import Shards
-from psgpu.service.rows import scan_deleted, scan_rows, write_rows
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout
 from psgpu.table.lifecycle import Selection
@@ -97,7 +97,7 @@ class HeldTables:
         return published
 
     def _load(self, checkpoint: Checkpoint, table: TableConfig, name: str) -> None:
-        from psgpu.checkpoint.rows import read_rows  # pyarrow is slow to import
+        from psgpu.checkpoint.row_files import read_rows  # pyarrow is slow to import
 
         flying: deque[Future[None]] = deque()
         with ThreadPoolExecutor(3, "load") as pool:
@@ -111,7 +111,7 @@ class HeldTables:
     def _write(
         self, root: Location, number: int, selection: Selection, others: Mapping[str, bytes], **fields: Any
     ) -> Checkpoint:
-        from psgpu.checkpoint import rows, stored
+        from psgpu.checkpoint import contents, row_files
 
         directory, tables = manifest.numbered(root, number), self._descriptor.tables
         shards = range(len(self._shards.connections))
@@ -121,12 +121,14 @@ class HeldTables:
             check_space(directory, self._estimate(selection) + sum(map(len, others.values())))
             return staging
 
-        def write(table: TableConfig, shard: int) -> list[rows.Written]:
+        def write(table: TableConfig, shard: int) -> list[row_files.Written]:
             batches, serving = scan_rows(self._shards, shard, table.id, selection), selection != "all"
-            written = [rows.write_rows(staging / stored.rows_name(table.id, shard), Layout.of(table), batches, serving)]
+            written = [
+                row_files.write_rows(staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving)
+            ]
             if serving:
                 path = staging / f"table-{table.id}-shard-{shard}-deleted.arrow"
-                written.append(rows.write_keys(path, scan_deleted(self._shards, shard, table.id)))
+                written.append(row_files.write_keys(path, scan_deleted(self._shards, shard, table.id)))
             return written
 
         def finish() -> Checkpoint:
@@ -136,7 +138,7 @@ class HeldTables:
                 own = files[i * len(shards) : (i + 1) * len(shards)]
                 deleted = [file for part in own for file in part[1:]]
                 listed.append((table.id, self._shards.table(table.id).seed, [part[0] for part in own], deleted))
-            return stored.finish(directory, self._descriptor, listed, others, sequence=number, **fields)
+            return contents.finish(directory, self._descriptor, listed, others, sequence=number, **fields)
 
         staging = self._once(begin)
         files = self._share([partial(write, table, shard) for table in tables for shard in shards])

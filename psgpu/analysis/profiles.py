@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.dump.parsing import Column, Parameter
-from psgpu.dump.reading import Dump
+from psgpu.dump.block_parser import Column, Parameter
+from psgpu.dump.dump_reader import Dump
 
 _SAMPLE = 100_000  # values of a field, for its quantiles
 

@@ -14,8 +14,8 @@ from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.config.server_options import check_address
 from psgpu.errors import InputError, LeaseError, ServiceError
 from psgpu.protos import service_pb2 as pb
-from psgpu.service import wire
-from psgpu.service.access import Credentials
+from psgpu.rpc import wire
+from psgpu.rpc.access import Credentials
 
 Keys = NDArray[np.uint64]
 _Code = grpc.StatusCode

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from psgpu.metrics import shown
+from psgpu.analysis.metrics import shown
 
 
 def print_json(result: Any) -> None:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 import xxhash
 
-from psgpu.checkpoint.files import replace_file
+from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.records import LogEntry, log_entry_from_json
 from psgpu.checkpoint.versions import LOG_FORMAT
 from psgpu.errors import InputError, JobError

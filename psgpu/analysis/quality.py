@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu import metrics
-from psgpu.dump.scores import Floats, Scores, Segments
+from psgpu.analysis import metrics
+from psgpu.analysis.scores import Floats, Scores, Segments
 from psgpu.native.jit import kernel
 from psgpu.table.sharding import group_by
 

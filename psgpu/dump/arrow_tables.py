@@ -9,9 +9,9 @@ import pyarrow as pa
 from psgpu.checkpoint.copies import appearing
 from psgpu.data.arrow_arrays import from_strings, to_array, to_lists, to_numbers, to_strings
 from psgpu.data.formats import cells
-from psgpu.dump.files import parquet_sink
-from psgpu.dump.parsing import Block, Column
-from psgpu.dump.reading import Dump
+from psgpu.dump.block_parser import Block, Column
+from psgpu.dump.dump_reader import Dump
+from psgpu.dump.dump_writer import parquet_sink
 from psgpu.errors import InputError
 from psgpu.native.ragged import Ragged
 from psgpu.system.storage import Location

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.client.connection import Part, Shards
 from psgpu.protos import service_pb2 as pb
-from psgpu.service.connection import Part, Shards
 from psgpu.table.layout import Keys, Rows, StoredRows
 
 

@@ -11,16 +11,16 @@ from psgpu.config.paddle.descriptor import check_layouts, parse_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
-from psgpu.service import wire
-from psgpu.service.lease import WriterLease
-from psgpu.service.state import Operation, ShardState, selection_of
+from psgpu.rpc import wire
+from psgpu.server.shard_state import Operation, ShardState, selection_of
+from psgpu.server.writer_lease import WriterLease
 from psgpu.table.layout import Keys, StoredRows
 from psgpu.table.sharding import shard_of
 from psgpu.table.store.memory_table import Table
 from psgpu.table.store.packed_rows import tail_words
 
 if TYPE_CHECKING:
-    from psgpu.service.durable import DataDirectory
+    from psgpu.server.data_directory import DataDirectory
 
 
 class Shard:

@@ -10,17 +10,17 @@ from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
 from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, warn
-from psgpu.service import wire
-from psgpu.service.access import Gate
-from psgpu.service.shard import Shard
-from psgpu.service.state import ShardState
+from psgpu.rpc import wire
+from psgpu.rpc.access import Gate
+from psgpu.server.shard import Shard
+from psgpu.server.shard_state import ShardState
 from psgpu.system.machine import cpu_allowance, server_threads
 from psgpu.system.storage import locate
 from psgpu.table.store.memory_table import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
-    from psgpu.service.durable import DataDirectory
-    from psgpu.service.monitoring import Monitor
+    from psgpu.server.data_directory import DataDirectory
+    from psgpu.server.monitor import Monitor
 
 DRAIN_SECONDS = 10
 
@@ -99,13 +99,13 @@ class Server:
     def _watch(self, config: ServerConfig, stored: Checkpoint | None) -> "Monitor | None":
         follower = None
         if config.follow and stored:
-            from psgpu.service.follower import Follower
+            from psgpu.server.follower import Follower
 
             follower = Follower(locate(config.follow), self._shard.state, stored)
             follower.start()
         if not config.metrics_listen:
             return None
-        from psgpu.service.monitoring import Monitor
+        from psgpu.server.monitor import Monitor
 
         return Monitor(config.metrics_listen, self._shard, follower)
 
@@ -135,7 +135,7 @@ class Server:
 def _data_directory(config: ServerConfig) -> "DataDirectory | None":
     if not config.data_dir:
         return None
-    from psgpu.service.durable import DataDirectory
+    from psgpu.server.data_directory import DataDirectory
 
     return DataDirectory(config.data_dir, config.fsync)
 
@@ -152,7 +152,7 @@ def _stored(config: ServerConfig, directory: "DataDirectory | None") -> Checkpoi
             raise InputError(f"{stored.directory} is a base, which has no optimizer state. Pass --read-only.")
         return stored
     if config.follow:
-        from psgpu.service.follower import newest_base
+        from psgpu.server.follower import newest_base
 
         if not (base := newest_base(locate(config.follow))):
             raise InputError(

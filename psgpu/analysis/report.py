@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from psgpu.dump import quality
-from psgpu.dump.comparing import compare
-from psgpu.dump.profiles import profile_parameters
-from psgpu.dump.reading import Dump
-from psgpu.dump.scores import Scores, read_scores
+from psgpu.analysis import quality
+from psgpu.analysis.comparison import compare
+from psgpu.analysis.metrics import shown
+from psgpu.analysis.profiles import profile_parameters
+from psgpu.analysis.scores import Scores, read_scores
+from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError
-from psgpu.metrics import shown
 from psgpu.system.storage import Location
 
 _COLOURS = "#1f6feb", "#d9730d"

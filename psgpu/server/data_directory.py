@@ -17,15 +17,15 @@ from typing import Any
 import numpy as np
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.log import Log, read_log
+from psgpu.checkpoint.contents import write_checkpoint
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import LogEntry, OperationEntry, RowsEntry, WriteOrigin
-from psgpu.checkpoint.stored import write_checkpoint
+from psgpu.checkpoint.write_log import Log, read_log
 from psgpu.config.paddle.descriptor import Descriptor, check_layouts, parse_descriptor
 from psgpu.errors import InputError, JobError, warn
 from psgpu.protos import service_pb2 as pb
-from psgpu.service.background import Pace
-from psgpu.service.state import ShardState
+from psgpu.server.pace import Pace
+from psgpu.server.shard_state import ShardState
 from psgpu.system.storage import Local, locate, writing
 from psgpu.table.layout import StoredRows
 from psgpu.table.store.memory_table import Table

@@ -11,7 +11,7 @@ import grpc
 
 from psgpu.config.server_options import ServerConfig, is_loopback
 from psgpu.errors import InputError
-from psgpu.service import wire
+from psgpu.rpc import wire
 from psgpu.system.storage import reading
 
 FilePath = str | os.PathLike[str]

@@ -10,7 +10,7 @@ import numpy as np
 
 from psgpu.data.paths import DataFile, find_files
 from psgpu.data.text_blocks import BadLine, read_blocks
-from psgpu.dump.parsing import Block, has_content, parse_block
+from psgpu.dump.block_parser import Block, has_content, parse_block
 from psgpu.errors import InputError, nearest, warn
 from psgpu.schema import listing
 from psgpu.system.machine import cpu_allowance
@@ -65,7 +65,7 @@ class Dump:
     ) -> Iterator[Future[Block]]:
         if file.container:
             from psgpu.data.formats.tabular import read_binary  # pyarrow is slow to import
-            from psgpu.dump.tables import from_arrow
+            from psgpu.dump.arrow_tables import from_arrow
 
             yield from (pool.submit(from_arrow, rows.table, wanted) for rows in read_binary(file, None, None))
             return
@@ -93,7 +93,7 @@ def read_dump(path: Paths, names: Sequence[str] = ()) -> Any:
     """
     import pyarrow
 
-    from psgpu.dump.tables import schema_of, to_arrow
+    from psgpu.dump.arrow_tables import schema_of, to_arrow
 
     blocks = list(Dump(path, names).blocks())
     schema = schema_of(blocks)

@@ -7,9 +7,9 @@ import threading
 import time
 from typing import Self
 
+from psgpu.client.connection import Shards
 from psgpu.errors import JobError
 from psgpu.protos import service_pb2 as pb
-from psgpu.service.connection import Shards
 
 
 class HeldLease:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.files import write_file
+from psgpu.checkpoint.checked_files import write_file
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
-from psgpu.checkpoint.rows import Written, read_shard, write_rows
+from psgpu.checkpoint.row_files import Written, read_shard, write_rows
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.system.storage import Location

@@ -4,13 +4,13 @@ import threading
 import time
 
 from psgpu.checkpoint import manifest
+from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.rows import read_keys
-from psgpu.checkpoint.stored import rows_of
+from psgpu.checkpoint.row_files import read_keys
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.errors import InputError, JobError, warn
-from psgpu.service.background import Pace
-from psgpu.service.state import ShardState
+from psgpu.server.pace import Pace
+from psgpu.server.shard_state import ShardState
 from psgpu.system.storage import Location
 from psgpu.table.layout import StoredRows
 

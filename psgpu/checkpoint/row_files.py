@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.checkpoint.files import create, open_checked
+from psgpu.checkpoint.checked_files import create, open_checked
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import FileRecord, TableRecord
 from psgpu.data.arrow_arrays import to_array, to_numbers

@@ -1,0 +1,1 @@
+"""Pulling, pushing and maintaining tables through their servers."""

@@ -1,0 +1,1 @@
+"""The gRPC server that holds one shard of the tables."""
