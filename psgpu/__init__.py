@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from psgpu.data.formats.cells import hash_keys
     from psgpu.dump.dump_reader import read_dump
     from psgpu.job.launch import JobResult, train
-    from psgpu.job.serving import serve
-    from psgpu.worker.predictor import load
+    from psgpu.job.local_server import serve
+    from psgpu.scoring.predictor import load
 
 __all__ = [
     "Client",
@@ -39,9 +39,9 @@ _HOMES = {
     "JobResult": "psgpu.job.launch",
     "Tables": "psgpu.client.maintenance",
     "hash_keys": "psgpu.data.formats.cells",
-    "load": "psgpu.worker.predictor",
+    "load": "psgpu.scoring.predictor",
     "read_dump": "psgpu.dump.dump_reader",
-    "serve": "psgpu.job.serving",
+    "serve": "psgpu.job.local_server",
     "train": "psgpu.job.launch",
 }
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from psgpu.client.pull_push import Client, as_keys
-from psgpu.embedding.group import Group
+from psgpu.distributed.collectives import Group
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Keys

@@ -11,7 +11,7 @@ from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.config.options import flag
 from psgpu.config.server_options import ServerConfig
 from psgpu.rpc import wire
-from psgpu.worker.predictor import Predictor
+from psgpu.scoring.predictor import Predictor
 from tests.running import ROOT
 
 

@@ -4,7 +4,7 @@ import torch
 from sklearn import metrics as sk
 
 from psgpu.analysis.metrics import bucket_error, summarise
-from psgpu.worker.statistics import Statistics
+from psgpu.worker.record.statistics import Statistics
 
 
 def measure(logits, labels):

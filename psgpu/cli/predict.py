@@ -16,7 +16,7 @@ def _predict() -> None:
     from psgpu.job.launch import predict
 
     summary = predict(config).metrics
-    from psgpu.job.display import metrics_line
+    from psgpu.job.report.display import metrics_line
 
     if summary:
         print(metrics_line("eval", summary["eval"]))

@@ -16,7 +16,7 @@ def _train() -> None:
     from psgpu.job.launch import train
 
     summary = train(config).metrics
-    from psgpu.job.display import metrics_line
+    from psgpu.job.report.display import metrics_line
 
     if "best_epoch" in summary:
         print(f"kept epoch {summary['best_epoch']} of {len(summary['epochs'])}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import read_rows
-from psgpu.embedding.kernels import Cache
+from psgpu.embedding.backend import Cache
 from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Keys, Layout, empty_rows
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from psgpu.embedding.group import Group
-from psgpu.embedding.kernels import Cache, Kernels
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.backend import Cache, Kernels
 from psgpu.embedding.plan import Plan
 
 

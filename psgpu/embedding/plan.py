@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.data.samples import Samples
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.backend import Kernels, Routing
 from psgpu.embedding.distinct import Deduplicator, Distinct, Floats, Integers
-from psgpu.embedding.group import Group
-from psgpu.embedding.kernels import Kernels, Routing
 from psgpu.errors import InputError
 from psgpu.native.key_index import MAX_KEYS, KeyIndex
 from psgpu.native.pages import Growing

@@ -9,12 +9,12 @@ from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError
 from psgpu.job.cluster import Cluster
-from psgpu.job.crew import Crew, OwnProcess
-from psgpu.job.history import check_tensorboard
-from psgpu.job.origin import Origin, find_origin
 from psgpu.job.output import Output
 from psgpu.job.placement import gpus_of, place
-from psgpu.job.processes import Children
+from psgpu.job.report.history import check_tensorboard
+from psgpu.job.resolve.request import Origin, find_origin
+from psgpu.job.worker_processes import Crew, OwnProcess
+from psgpu.process.children import Children
 from psgpu.system.machine import cpu_allowance, gpu_count, memory_bytes
 from psgpu.system.storage import locate
 
@@ -53,8 +53,8 @@ def _launch(config: JobConfig, predicting: bool) -> JobResult:
     with contextlib.closing(Output(config)) as output:
         files = _find_inputs(config, origin, output, predicting)
         if config.dry_run:
-            from psgpu.job.describing import dry_run
-            from psgpu.job.resolve import make_task
+            from psgpu.job.report.description import dry_run
+            from psgpu.job.resolve.resolution import make_task
 
             task = make_task(config, origin, files, max(1, config.workers or 0) * cluster.size, config.readers or 1)
             print(*dry_run(task, devices, cpus), sep="\n")

@@ -15,7 +15,7 @@ from psgpu.config.toml import format_options
 from psgpu.dump.dump_writer import cut_back
 from psgpu.errors import InputError
 from psgpu.system.storage import Local, locate, reading, writing
-from psgpu.worker.task import Start, Task
+from psgpu.worker.job_plan import Start, Task
 
 SUMMARY = "summary.json"
 _RESULTS = (SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")

@@ -1,7 +1,7 @@
 """The process of a server that a job, or `psgpu.serve`, starts for itself."""
 
+from psgpu.process.channel import Channel
 from psgpu.server.server import Server
-from psgpu.worker.channel import Channel
 
 
 def main(channel: Channel) -> None:

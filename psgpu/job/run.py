@@ -18,16 +18,16 @@ from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, JobError, warn
 from psgpu.job.cluster import Cluster
-from psgpu.job.continuity import keeps_tables
-from psgpu.job.crew import Crew
-from psgpu.job.display import Display
-from psgpu.job.history import History
-from psgpu.job.origin import Origin
 from psgpu.job.output import Output
-from psgpu.job.processes import Child, Children
-from psgpu.job.resolve import Files, make_task
+from psgpu.job.report.display import Display
+from psgpu.job.report.history import History
+from psgpu.job.resolve.continuity import keeps_tables
+from psgpu.job.resolve.request import Origin
+from psgpu.job.resolve.resolution import Files, make_task
+from psgpu.job.worker_processes import Crew
+from psgpu.process.children import Child, Children
 from psgpu.rpc.access import Credentials
-from psgpu.worker.task import Done, JobState, Note, Seat, Start, Task, best_epoch
+from psgpu.worker.job_plan import Done, JobState, Note, Seat, Start, Task, best_epoch
 
 SUMMARY_VERSION = 1
 _FEW_KEYS = 0.1

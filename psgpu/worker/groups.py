@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from psgpu.embedding.group import Group
+from psgpu.distributed.collectives import Group
 from psgpu.errors import JobError
-from psgpu.worker.task import Seat, Task
+from psgpu.worker.job_plan import Seat, Task
 
 
 class Groups(NamedTuple):

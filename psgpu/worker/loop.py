@@ -12,26 +12,26 @@ from psgpu.analysis import metrics
 from psgpu.checkpoint.manifest import STATISTICS
 from psgpu.client.connection import Shards
 from psgpu.client.held_tables import HeldTables
-from psgpu.embedding.kernels import Cache, Kernels
+from psgpu.distributed.device import Device
+from psgpu.embedding.backend import Cache, Kernels
+from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
-from psgpu.embedding.numba_kernels import NumbaKernels
 from psgpu.errors import warn
 from psgpu.models import Batch
+from psgpu.models.data_norm import DataNorm
+from psgpu.process.channel import Line
 from psgpu.protos.service_pb2 import Lease
 from psgpu.schema import listing
 from psgpu.system.machine import return_freed_memory
 from psgpu.system.timers import Stages
-from psgpu.worker.channel import Line
-from psgpu.worker.dealing import Step
-from psgpu.worker.dense import DenseStep
-from psgpu.worker.device import Device
+from psgpu.worker.dense.dense_model import Tensors, Tower
+from psgpu.worker.dense.dense_step import DenseStep
+from psgpu.worker.feed.deal import Step
+from psgpu.worker.feed.passes import Pass, Passes
 from psgpu.worker.groups import Groups
-from psgpu.worker.normalising import DataNorm
-from psgpu.worker.passes import Pass, Passes
-from psgpu.worker.recording import Recorder, not_finite
-from psgpu.worker.saving import Saver
-from psgpu.worker.task import Note, PhaseEnd, Seat, Start, Task, best_epoch
-from psgpu.worker.tower import Tensors, Tower
+from psgpu.worker.job_plan import Note, PhaseEnd, Seat, Start, Task, best_epoch
+from psgpu.worker.record.recorder import Recorder, not_finite
+from psgpu.worker.saver import Saver
 
 
 class Worker:
@@ -191,7 +191,7 @@ class Worker:
 def kernels_class(name: str | None) -> type[Kernels]:
     if name != "triton":
         return NumbaKernels
-    from psgpu.embedding.triton_kernels import TritonKernels
+    from psgpu.embedding.cuda.triton_kernels import TritonKernels
 
     return TritonKernels
 

@@ -12,15 +12,15 @@ from dataclasses import replace
 import torch
 
 from psgpu.client.connection import Shards
+from psgpu.distributed.device import CopyingDevice, Device
 from psgpu.errors import warn
+from psgpu.process.channel import Channel, Line
 from psgpu.system.storage import writing
 from psgpu.system.timers import Stages
-from psgpu.worker.channel import Channel, Line
-from psgpu.worker.device import CopyingDevice, Device
+from psgpu.worker.dense.dense_model import Tower
 from psgpu.worker.groups import Meeting, join
+from psgpu.worker.job_plan import Done, Gather, Ready, Seat, Start, Task
 from psgpu.worker.loop import Worker
-from psgpu.worker.task import Done, Gather, Ready, Seat, Start, Task
-from psgpu.worker.tower import Tower
 
 
 class Process:

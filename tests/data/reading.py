@@ -8,8 +8,8 @@ from psgpu import JobConfig
 from psgpu.data.paths import find_files
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine
-from psgpu.job.origin import find_origin
-from psgpu.job.resolve import make_task
+from psgpu.job.resolve.request import find_origin
+from psgpu.job.resolve.resolution import make_task
 
 
 def read(directory, *contents, **options):

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from psgpu.config.table_config import RULES
-from psgpu.embedding.triton_kernels import TritonKernels
+from psgpu.embedding.cuda.triton_kernels import TritonKernels
 from tests.embedding.steps import Stepper
 from tests.making import table_config
 

@@ -7,8 +7,8 @@ import torch
 
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.data.samples import Samples
-from psgpu.embedding.group import Group
-from psgpu.embedding.kernels import Cache
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.backend import Cache
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
 from psgpu.native.ragged import Ragged, offsets_of

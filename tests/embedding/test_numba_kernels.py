@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from psgpu.config.table_config import RULES
-from psgpu.embedding.numba_kernels import NumbaKernels
+from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from tests.embedding.steps import check_against_paddle, check_against_reference, check_bad_steps, check_counts
 from tests.making import TRACES, table_config
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from psgpu.config.table_config import RULES
-from psgpu.embedding.segments import FAN_IN, make_segments
+from psgpu.embedding.cuda.segments import FAN_IN, make_segments
 from tests.embedding.steps import check_against_paddle, check_against_reference, check_bad_steps, check_counts
 from tests.making import TRACES, table_config
 from tests.running import DEVICE
 
-TritonKernels = pytest.importorskip("psgpu.embedding.triton_kernels").TritonKernels
+TritonKernels = pytest.importorskip("psgpu.embedding.cuda.triton_kernels").TritonKernels
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # NumPy computes masked lanes
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from psgpu import InputError, JobConfig
-from psgpu.embedding.group import Group
+from psgpu.distributed.collectives import Group
+from psgpu.distributed.device import Device, check_room
 from psgpu.job.placement import place
 from psgpu.models import Batch, WideDeep
-from psgpu.models.loading import load_variables
+from psgpu.models.loader import load_variables
 from psgpu.schema import Schema, TableSchema
-from psgpu.worker.capture import Capture
-from psgpu.worker.dense import DenseStep
-from psgpu.worker.device import Device, check_room
+from psgpu.worker.dense.capture import Capture
+from psgpu.worker.dense.dense_step import DenseStep
 from tests.making import write_log
 from tests.running import DEVICE, MODELS, assert_same_model, dumped, refusal, run, saved_scope, train, train_here
 

@@ -18,8 +18,8 @@ from psgpu.data.paths import find_files
 from psgpu.data.reader import units
 from psgpu.dump.lines import field_lines
 from psgpu.dump.number_format import format_keys
-from psgpu.job.origin import find_origin
-from psgpu.job.resolve import make_task
+from psgpu.job.resolve.request import find_origin
+from psgpu.job.resolve.resolution import make_task
 from psgpu.native.ragged import Ragged
 from tools.bench.probe import WORK, Figures, run_probe
 from tools.bench.workloads import W

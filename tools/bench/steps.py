@@ -9,8 +9,9 @@ import torch
 from psgpu.config.job import JobConfig
 from psgpu.config.paddle.descriptor import read_descriptor
 from psgpu.data.samples import Samples, value_columns
-from psgpu.embedding.group import Group
-from psgpu.embedding.kernels import Cache
+from psgpu.distributed.collectives import Group
+from psgpu.distributed.device import CopyingDevice, Device
+from psgpu.embedding.backend import Cache
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
 from psgpu.models import Dnn
@@ -20,10 +21,9 @@ from psgpu.system.machine import cpu_allowance
 from psgpu.system.timers import Stages
 from psgpu.table.layout import empty_rows
 from psgpu.table.store.memory_table import Table
-from psgpu.worker.capture import Capture
-from psgpu.worker.dealing import make_steps
-from psgpu.worker.dense import DenseStep
-from psgpu.worker.device import CopyingDevice, Device
+from psgpu.worker.dense.capture import Capture
+from psgpu.worker.dense.dense_step import DenseStep
+from psgpu.worker.feed.deal import make_steps
 from psgpu.worker.loop import kernels_class, run_step
 from tools.bench.probe import Figures, run_probe
 from tools.bench.workloads import DENSE, WORKLOADS, descriptor

@@ -1,0 +1,1 @@
+"""Child processes, their channels to the launcher, and the meeting of launchers."""

@@ -1,0 +1,1 @@
+"""The dense model: its step, its optimizer and its root scope."""

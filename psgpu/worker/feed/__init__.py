@@ -1,0 +1,1 @@
+"""From files to passes that are ready to train."""

@@ -1,0 +1,1 @@
+"""What follows from the steps: statistics, dumps and predictions."""
