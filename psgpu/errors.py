@@ -27,6 +27,11 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f' Did you mean "{matches[0]}"?' if matches else ""
 
 
+def listing(names: Iterable[str], most: int = 60) -> str:
+    names = list(names)
+    return ", ".join(names if len(names) <= most else [*names[: most - 5], "...", *names[-4:]])
+
+
 def warn(message: str | None) -> None:
     """Commands print warnings to standard error; so does Python's logging unless it is configured."""
     if message:

@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pb2
 from psgpu.system.machine import cpu_allowance
 from tests.running import ROOT
 
-LAYERS = ["cli", "job", "worker", "models nn", "embedding", "dump metrics", "service", "checkpoint", "data", "table"]
-LAYERS += ["config", "errors jit machine protos shell stages storage"]
+LAYERS = ["cli", "job", "worker", "scoring", "models nn", "embedding", "distributed", "process", "analysis", "dump"]
+LAYERS += ["server client", "rpc", "checkpoint", "data", "table", "schema", "config", "native system protos errors"]
 
 
 def test_imports_point_down():
@@ -22,7 +22,14 @@ def test_imports_point_down():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for parts in ((prefix + alias.name).split(".") for alias in node.names):
                     assert parts[0] != "psgpu" or depth[parts[1]] >= depth[own], f"{path} imports {parts}"
-                    assert parts[0] != "torch" or own in ("worker", "models", "nn", "embedding"), path
+                    assert parts[0] != "torch" or own in (
+                        "worker",
+                        "scoring",
+                        "models",
+                        "nn",
+                        "embedding",
+                        "distributed",
+                    ), path
 
 
 def loaded_by(code):

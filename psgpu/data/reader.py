@@ -11,7 +11,7 @@ from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BLOCK_BYTES, BadLine
 from psgpu.errors import JobError
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 
 
 class Unit(NamedTuple):
@@ -66,7 +66,7 @@ class Reader:
         parser: Parser,
         threads: int,
         ahead: int,
-        stages: Stages,
+        stages: StageTimers,
     ) -> None:
         """About `ahead` samples of compressed files may wait to be used."""
         self._files, self._parser, self._stages = files, parser, stages

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.data.columns import DENSE, LABEL
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Ragged
-from psgpu.schema import DENSE, LABEL
 
 LINE_BITS = 40
 MAX_KEYS_IN_SLOT = 65535

@@ -11,8 +11,7 @@ import numpy as np
 from psgpu.data.paths import DataFile, find_files
 from psgpu.data.text_blocks import BadLine, read_blocks
 from psgpu.dump.block_parser import Block, has_content, parse_block
-from psgpu.errors import InputError, nearest, warn
-from psgpu.schema import listing
+from psgpu.errors import InputError, listing, nearest, warn
 from psgpu.system.machine import cpu_allowance
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.data.columns import LABEL, SHOW
 from psgpu.data.samples import Samples
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, prefetch
-from psgpu.schema import LABEL, SHOW
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]

@@ -17,7 +17,7 @@ from psgpu.errors import InputError
 from psgpu.native.key_index import MAX_KEYS, KeyIndex
 from psgpu.native.pages import Growing
 from psgpu.native.ragged import Ragged, offsets_of
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.table.sharding import group_by, shard_of
 
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ class Planner:
         slots: Sequence[int],
         slot_numbers: Sequence[int],
         threads: int,
-        stages: Stages,
+        stages: StageTimers,
     ) -> None:
         """`slots` are the table's among the samples'."""
         self._kernels, self._slots, self._threads, self._stages = kernels, slots, threads, stages

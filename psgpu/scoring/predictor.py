@@ -14,6 +14,7 @@ from psgpu.checkpoint.contents import load_tables
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.columns import DENSE, LABEL, WEIGHT, choose_columns
 from psgpu.data.formats.delimited import Rows
 from psgpu.data.formats.tabular import BATCH_ROWS, TableParser, places_of
 from psgpu.data.samples import Samples
@@ -24,7 +25,7 @@ from psgpu.models import Batch
 from psgpu.models.data_norm import DataNorm
 from psgpu.models.loader import build_model, load_variables
 from psgpu.native.ragged import offsets_of
-from psgpu.schema import DENSE, LABEL, WEIGHT, TableSchema, choose_columns
+from psgpu.schema import TableSchema
 
 
 class Predictor:

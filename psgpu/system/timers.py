@@ -10,7 +10,7 @@ from typing import Any
 STAGES = ("read", "deal", "build", "wait", "gather", "dense", "update", "write-back", "dump")
 
 
-class Stages:
+class StageTimers:
     """Seconds by stage, summed over threads, and counts of the work done. Safe from any thread."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Stages:
 
 
 class _Timer:
-    def __init__(self, stages: Stages, stage: str) -> None:
+    def __init__(self, stages: StageTimers, stage: str) -> None:
         self._stages, self._stage = stages, stage
         self._label = stages.label(stage) if stages.label else None
 

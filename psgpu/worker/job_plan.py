@@ -20,10 +20,11 @@ from psgpu.system.storage import Location, locate
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from psgpu.data.columns import Columns
     from psgpu.data.formats.parser import Format
     from psgpu.data.paths import DataFile
     from psgpu.rpc.access import Credentials
-    from psgpu.schema import Columns, Schema
+    from psgpu.schema import Schema
 
 
 class Place(NamedTuple):

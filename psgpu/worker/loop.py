@@ -16,14 +16,13 @@ from psgpu.distributed.device import Device
 from psgpu.embedding.backend import Cache, Kernels
 from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
-from psgpu.errors import warn
+from psgpu.errors import listing, warn
 from psgpu.models import Batch
 from psgpu.models.data_norm import DataNorm
 from psgpu.process.channel import Line
 from psgpu.protos.service_pb2 import Lease
-from psgpu.schema import listing
 from psgpu.system.machine import return_freed_memory
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import Tensors, Tower
 from psgpu.worker.dense.dense_step import DenseStep
 from psgpu.worker.feed.deal import Step
@@ -36,7 +35,7 @@ from psgpu.worker.saver import Saver
 
 class Worker:
     def __init__(
-        self, task: Task, seat: Seat, tower: Tower, device: Device, groups: Groups, line: Line, stages: Stages
+        self, task: Task, seat: Seat, tower: Tower, device: Device, groups: Groups, line: Line, stages: StageTimers
     ) -> None:
         self._task, self._seat, self._tower, self._device = task, seat, tower, device
         self._group, self._background, self._line, self._stages = groups.steps, groups.background, line, stages
@@ -202,7 +201,7 @@ def run_step(
     lookups: list[Lookup],
     caches: list[Cache],
     dense: DenseStep,
-    stages: Stages,
+    stages: StageTimers,
     norm: DataNorm | None = None,
 ) -> Tensor:
     """Returns the logits."""

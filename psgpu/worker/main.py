@@ -16,7 +16,7 @@ from psgpu.distributed.device import CopyingDevice, Device
 from psgpu.errors import warn
 from psgpu.process.channel import Channel, Line
 from psgpu.system.storage import writing
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import Tower
 from psgpu.worker.groups import Meeting, join
 from psgpu.worker.job_plan import Done, Gather, Ready, Seat, Start, Task
@@ -44,7 +44,7 @@ class Process:
             )
 
     def run(self, start: Start) -> Done:
-        task, stages, state, scope = self._task, Stages(), None, None
+        task, stages, state, scope = self._task, StageTimers(), None, None
         with _profiler(task, self._seat.process, stages):
             cpu_seconds, step_seconds = time.process_time(), time.thread_time()
             if self._groups.pipe.rank:
@@ -101,7 +101,7 @@ def main(channel: Channel) -> None:
 
 
 @contextlib.contextmanager
-def _profiler(task: Task, rank: int, stages: Stages) -> Iterator[None]:
+def _profiler(task: Task, rank: int, stages: StageTimers) -> Iterator[None]:
     if not task.config.profile:
         yield
         return

@@ -7,6 +7,7 @@ import xxhash
 
 from psgpu import InputError, JobConfig
 from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.columns import choose_columns
 from psgpu.data.detect.file_format import first_samples
 from psgpu.data.detect.roles import infer_schema
 from psgpu.data.formats.criteo import Criteo
@@ -15,7 +16,6 @@ from psgpu.data.key_hash import hash_texts
 from psgpu.data.paths import find_files
 from psgpu.data.text_blocks import MAX_LINE_BYTES, read_blocks
 from psgpu.native.ragged import Ragged
-from psgpu.schema import choose_columns
 from tests.making import EDGE_KEYS, table_config
 
 SLOTS = (

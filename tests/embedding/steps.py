@@ -12,7 +12,7 @@ from psgpu.embedding.backend import Cache
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
 from psgpu.native.ragged import Ragged, offsets_of
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.table.store.memory_table import Table
 from tests.making import EDGE_KEYS, paddle_lines, read_trace
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
@@ -30,7 +30,7 @@ class Stepper:
         keys = np.array([key for sample in bags for bag in sample for key in bag], np.uint64)
         values = np.ascontiguousarray(np.float32([clicks, shows, np.ones(len(bags))]).T)
         samples = Samples(values, np.arange(len(bags)), sizes, Ragged(keys, offsets_of(sizes.sum(1))))
-        planner = Planner(self.kernels, range(len(self.slots)), self.slots, 1, Stages())
+        planner = Planner(self.kernels, range(len(self.slots)), self.slots, 1, StageTimers())
         planner.add(samples)
         index, (plan,) = planner.finish(samples, np.array([[*range(len(bags)), *[-1] * padded]]), Group())
 

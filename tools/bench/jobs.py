@@ -11,7 +11,7 @@ from tools.bench.workloads import WORKLOADS, descriptor
 
 
 def job(workload: str = "w", files: int | None = None, **options: Any) -> Figures:
-    """`rate` runs from text on disk to rows back in the server. Stages are the first worker's seconds."""
+    """`rate` runs from text on disk to rows back in the server. StageTimers are the first worker's seconds."""
     directory, output = WORKLOADS[workload].written(), WORK / "out"
     paths = [directory / f"data/part-{number}" for number in range(files or WORKLOADS[workload].files)]
     command = [sys.executable, "-m", "psgpu.cli.train", "--overwrite", "--train", *paths]

@@ -18,7 +18,7 @@ from psgpu.models import Dnn
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.schema import Schema, TableSchema
 from psgpu.system.machine import cpu_allowance
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.table.layout import empty_rows
 from psgpu.table.store.memory_table import Table
 from psgpu.worker.dense.capture import Capture
@@ -43,7 +43,7 @@ def steps(
 
     `rate` includes making the plans and, on a GPU, uploading them. `device_rate` has them there already.
     """
-    drawn, stages, threads = WORKLOADS[workload].numbered(), Stages(), min(16, cpu_allowance())
+    drawn, stages, threads = WORKLOADS[workload].numbered(), StageTimers(), min(16, cpu_allowance())
     size = min(samples, len(drawn.label)) // batch * batch
     slots, table = drawn.sizes.shape[1], read_descriptor(str(descriptor(dim))).tables[0]
     gpu = device == "cuda"

@@ -8,8 +8,8 @@ from psgpu.config.job import JobConfig
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.formats.parser import Format
-from psgpu.errors import InputError, nearest, warn
-from psgpu.schema import Schema, TableSchema, listing, plain
+from psgpu.errors import InputError, listing, nearest, warn
+from psgpu.schema import Schema, TableSchema, plain
 
 MAX_SLOTS = 10_000
 _RANGE = re.compile(r"(\D*)([0-9]+)\.\.\1([0-9]+)")

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.data.columns import LABEL, Columns
 from psgpu.data.formats.line_parser import KEY_AT, SEED, TEXT_AT, VALUE_AT, Integers, LineFormat, LineParser, Outcome
 from psgpu.data.key_hash import value_key
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import at, kernel
 from psgpu.native.number_text import NEWLINE, SPACE, TAB, read_float
-from psgpu.schema import LABEL, Columns
 
 SLOTS = (
     Slot("label", holds_keys=False),

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, first_text, read_blocks
-from psgpu.errors import InputError, nearest
+from psgpu.errors import InputError, listing, nearest
 from psgpu.native.jit import kernel
 from psgpu.native.number_text import NEWLINE, SPACE
 from psgpu.native.ragged import Ragged
-from psgpu.schema import listing, plain
+from psgpu.schema import plain
 
 _DELIMITERS = ",\t;|"
 _TITLE_BYTES = 16_000  # a header begins within a file's first range

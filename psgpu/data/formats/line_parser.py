@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.data.columns import Columns
 from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.key_hash import column_seed
 from psgpu.data.paths import DataFile
@@ -15,7 +16,6 @@ from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine, Text, after_lines, count_lines, read_blocks
 from psgpu.errors import InputError
 from psgpu.native.ragged import Ragged
-from psgpu.schema import Columns
 
 # A row of the slot table that a kernel is given.
 HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED = range(6)

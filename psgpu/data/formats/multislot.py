@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.columns import Columns
 from psgpu.data.formats.line_parser import (
     CONTENT,
     HOLDS_KEYS,
@@ -26,7 +27,6 @@ from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import at, kernel, load, signed
 from psgpu.native.number_text import NEWLINE, SPACE, read_float, read_key, read_unsigned, skip_space, skip_token
-from psgpu.schema import Columns
 
 _NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
 _ONE_VALUE = int.from_bytes(b"1 ", "little")

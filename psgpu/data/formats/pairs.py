@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from psgpu.config.job import JobConfig
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.data.columns import DENSE, LABEL, Columns
 from psgpu.data.detect.roles import spelled_out
 from psgpu.data.formats.line_parser import (
     ID,
@@ -33,7 +34,6 @@ from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import NEWLINE, read_float, read_key, skip_space, skip_token
-from psgpu.schema import DENSE, LABEL, Columns
 
 NAMES = ("slot-value", "feasign-slot", "libsvm")
 _SLOT_VALUE, _FEASIGN_SLOT, _LIBSVM = range(3)

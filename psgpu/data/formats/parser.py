@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT, Columns
 from psgpu.data.key_hash import column_seed
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine
 from psgpu.native.jit import at, inline, kernel
 from psgpu.native.ragged import Ragged, offsets_of
-from psgpu.schema import DENSE, LABEL, SHOW, WEIGHT, Columns
 
 _BUCKETS = 256  # on each side of 0
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings
+from psgpu.data.columns import Columns
 from psgpu.data.formats import cells, delimited
 from psgpu.data.formats.cells import BAD, GOOD, Cells, States
 from psgpu.data.formats.delimited import Header, Rows
@@ -16,10 +17,10 @@ from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.paths import DataFile, open_parquet
 from psgpu.data.samples import MAX_KEYS_IN_SLOT, Samples
 from psgpu.data.text_blocks import BadLine
-from psgpu.errors import InputError, nearest
+from psgpu.errors import InputError, listing, nearest
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
-from psgpu.schema import Columns, listing, plain
+from psgpu.schema import plain
 from psgpu.system.storage import Local, locate
 
 BATCH_ROWS = 8192

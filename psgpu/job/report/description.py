@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from psgpu.schema import listing
+from psgpu.errors import listing
 from psgpu.system.machine import server_threads
 from psgpu.worker.job_plan import Task
 

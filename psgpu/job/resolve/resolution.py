@@ -9,6 +9,7 @@ from psgpu.checkpoint.manifest import FEED
 from psgpu.config.job import JobConfig
 from psgpu.config.options import is_path
 from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
+from psgpu.data.columns import choose_columns
 from psgpu.data.detect.file_format import choose_format, default_pass_size, first_samples, format_name
 from psgpu.data.detect.roles import Names, infer_schema
 from psgpu.data.formats.parser import Format
@@ -17,7 +18,6 @@ from psgpu.errors import InputError, warn
 from psgpu.job.placement import check_batch
 from psgpu.job.resolve.continuity import check_checkpoint, fingerprints
 from psgpu.job.resolve.request import Origin, filled
-from psgpu.schema import choose_columns
 from psgpu.system.storage import locate
 from psgpu.worker.job_plan import JobState, Place, Task
 

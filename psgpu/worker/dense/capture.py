@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from psgpu.config.job import JobConfig
-from psgpu.errors import InputError, nearest
-from psgpu.schema import listing
+from psgpu.errors import InputError, listing, nearest
 
 
 class Capture:

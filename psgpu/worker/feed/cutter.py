@@ -16,7 +16,7 @@ from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
 from psgpu.errors import warn
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.worker.job_plan import Place, Position, Task
 
 _REPORTED = 10  # bad lines that are named
@@ -37,7 +37,9 @@ class _Entry:
 class Cutter:
     """One walk through a phase's files. All workers make the same calls."""
 
-    def __init__(self, task: Task, place: Place, start: Position, parser: Parser, group: Group, stages: Stages) -> None:
+    def __init__(
+        self, task: Task, place: Place, start: Position, parser: Parser, group: Group, stages: StageTimers
+    ) -> None:
         self._files, self._group, self._pass_size = task.files[place.phase], group, task.pass_size
         self._timeout, self._most_bad, self._reports = task.config.timeout, parser.most_bad, place.epoch == 1
         ours, everyones = (units(self._files, task.format, task.readers * group.size, start[:2]) for _ in range(2))

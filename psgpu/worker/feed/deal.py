@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from psgpu.data.columns import DENSE, LABEL, WEIGHT
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.plan import Plan
 from psgpu.native.jit import at, kernel, prefetch
 from psgpu.native.ragged import Ragged, offsets_of
-from psgpu.schema import DENSE, LABEL, WEIGHT
 from psgpu.table.sharding import group_by
 
 Positions = NDArray[np.int64]

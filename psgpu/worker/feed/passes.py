@@ -25,7 +25,7 @@ from psgpu.embedding.plan import Planner
 from psgpu.errors import InputError, JobError
 from psgpu.native.key_index import KeyIndex
 from psgpu.protos.service_pb2 import Lease
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.table.layout import Keys
 from psgpu.table.store.packed_rows import all_finite
 from psgpu.worker.feed import deal
@@ -67,7 +67,7 @@ class Passes:
         lease: Lease,
         group: Group,
         device: Device,
-        stages: Stages,
+        stages: StageTimers,
     ) -> None:
         """`group` is for this object's thread alone."""
         self._task, self._kernels, self._shards, self._lease = task, kernels, shards, lease

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from psgpu.data.columns import LABEL
 from psgpu.data.samples import Samples
 from psgpu.dump import dump_writer, lines
 from psgpu.errors import LeaseError
-from psgpu.schema import LABEL
 from psgpu.system.storage import Local, writing
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.job_plan import Place, Seat, Start, Task

@@ -16,7 +16,7 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device
 from psgpu.dump import lines
 from psgpu.errors import JobError
-from psgpu.system.timers import Stages
+from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.deal import Positions, Step
 from psgpu.worker.feed.passes import Pass
@@ -48,7 +48,7 @@ class Recorder:
         state: JobState,
         capture: Capture,
         device: Device,
-        stages: Stages,
+        stages: StageTimers,
         report: Callable[[Progress], None],
     ) -> None:
         """It begins at the state's place."""
