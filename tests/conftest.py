@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from tests.making import table_text
@@ -11,6 +12,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of p
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side on few cores
 if os.environ.get("PSGPU_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
+
+# Every run tries the same examples. There is no time limit on one, as the first may have to compile a kernel.
+hypothesis.settings.register_profile(
+    "psgpu", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("psgpu")
 
 
 @pytest.fixture(scope="session")
