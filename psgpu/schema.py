@@ -1,51 +1,93 @@
-"""What each slot of the data is for, as a model and a checkpoint know it."""
+"""What each slot of the data is for: a sparse feature, a dense feature or a target."""
 
 import re
 from dataclasses import dataclass
+from typing import Literal
+
+# "raw" keys are in the data, "hashed" ones come from its text, and "bucket" ones from a dense feature's value.
+KeyMode = Literal["raw", "hashed", "bucket"]
+DenseTransform = Literal["log1p", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature:
+    """A slot of keys. Their rows are summed into one embedding for each sample."""
+
+    name: str
+    table: int  # the id of the table that holds the rows
+    key_mode: KeyMode
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseFeature:
+    """A slot of numbers that the model is given."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A slot that the model learns to predict."""
+
+    name: str
 
 
 @dataclass(frozen=True)
 class TableSchema:
+    """The shape of one table's embeddings in a batch: [batch, slots, width]."""
+
     id: int
-    slots: tuple[str, ...]
-    width: int  # of a slot's pooled embedding
-    embed_w: int | None  # its column there, if the table has one
+    slots: tuple[str, ...]  # the names of its features, in the schema's order
+    width: int
+    embed_w: int | None  # its column, if the table has one
     embedx: int = 1  # the column where embedx begins
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schema:
-    """What a model is given: `Class(schema, **model_args)`."""
-
-    label: str
-    show: str | None
-    dense: tuple[str, ...]
-    dense_widths: tuple[int, ...]
-    sparse: tuple[str, ...]
+    features: tuple[Feature, ...]
+    dense_features: tuple[DenseFeature, ...]
+    targets: tuple[Target, ...]  # the first is the click that rows count
     tables: tuple[TableSchema, ...]
-    key_modes: tuple[str, ...] = ()  # of each sparse slot: "raw", "hashed" or "bucket"
-    weight: str | None = None
-    bucketized: tuple[str, ...] = ()  # the dense slots behind the "bucket" ones
-    dense_transform: str = "none"
+    show: str | None = None  # the slot that says how often a sample was shown
+    weight: str | None = None  # the slot that multiplies a sample's loss
+    bucketized: tuple[str, ...] = ()  # the dense features behind the "bucket" features, in their order
+    dense_transform: DenseTransform = "none"
     list_separator: str | None = None
 
-    def with_mode(self, *modes: str) -> tuple[str, ...]:
-        return tuple(name for name, mode in zip(self.sparse, self.key_modes, strict=True) if mode in modes)
+    @property
+    def label(self) -> str:
+        """The name of the first target."""
+        return self.targets[0].name
+
+    @property
+    def sparse(self) -> tuple[str, ...]:
+        """The names of the features."""
+        return tuple(feature.name for feature in self.features)
+
+    @property
+    def dense(self) -> tuple[str, ...]:
+        """The names of the dense features."""
+        return tuple(feature.name for feature in self.dense_features)
 
     @property
     def dense_dim(self) -> int:
-        return sum(self.dense_widths)
+        return sum(feature.width for feature in self.dense_features)
 
-    @property
-    def input_dim(self) -> int:
-        """Values per sample: the flattened embeddings of all tables, and the dense ones."""
-        return sum(len(table.slots) * table.width for table in self.tables) + self.dense_dim
+    def with_mode(self, *modes: KeyMode) -> tuple[str, ...]:
+        """Return the names of the features that have one of these key modes."""
+        return tuple(feature.name for feature in self.features if feature.key_mode in modes)
 
-    def slot_number(self, name: str) -> int:
-        """What a row records as its slot."""
-        return int(name) if re.fullmatch(r"[0-9]{1,18}", name) else self.sparse.index(name)
+    def slot_numbers(self) -> dict[str, int]:
+        """Return what a row records as each feature's slot: its name if that is a number, and else its position."""
+        numbers = {}
+        for position, feature in enumerate(self.features):
+            is_number = re.fullmatch(r"[0-9]{1,18}", feature.name)
+            numbers[feature.name] = int(feature.name) if is_number else position
+        return numbers
 
 
 def plain(name: str) -> str:
-    """What counts in a column's name."""
+    """Return a column's name as it is compared: without case and without surrounding space."""
     return name.strip().lower()

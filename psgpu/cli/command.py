@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from psgpu.config.options import Options, flag, is_path, kind
+from psgpu.config.options import Options, declaration_of, flag, is_path, type_of
 from psgpu.errors import InputError, JobError, nearest
 
 Config = TypeVar("Config", bound=Options)
@@ -70,11 +70,11 @@ def parse_options(options: type[Config], description: str, usage: str) -> Config
 
 
 def _argument(field: dataclasses.Field[Any]) -> dict[str, Any]:
-    wanted, metavar, text = kind(field), field.metadata["metavar"], field.metadata["help"]
+    wanted, metavar, text = type_of(field), declaration_of(field).metavar, declaration_of(field).help
     origin = typing.get_origin(wanted)
     if field.default not in (None, (), dataclasses.MISSING) and field.default is not False:
         text += f" (default: {'on' if field.default is True else field.default})"
-    described = {"help": text.replace("%", "%%")}
+    described: dict[str, Any] = {"help": text.replace("%", "%%")}
     if wanted is bool:
         return described | {"action": argparse.BooleanOptionalAction}
     if origin is dict:
@@ -83,8 +83,8 @@ def _argument(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return described | {"metavar": metavar, "nargs": "+", "action": "extend"}
     if origin is typing.Literal:
         metavar = metavar or "|".join(typing.get_args(wanted))
-    if field.metadata["bare"]:
-        described |= {"nargs": "?", "const": field.metadata["bare"]}
+    if declaration_of(field).bare:
+        described |= {"nargs": "?", "const": declaration_of(field).bare}
     return described | {"metavar": metavar or ("N" if wanted is int else "X")}
 
 

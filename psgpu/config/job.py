@@ -1,12 +1,12 @@
-"""The options of a training job and of a prediction job."""
+"""What a user asks of a training job or of a prediction job."""
 
 from dataclasses import dataclass, fields
 
-from psgpu.config import sections as s
-from psgpu.config.options import Options, flag, option
+from psgpu.config import sections
+from psgpu.config.options import GivenOptions, Options, flag, option
 from psgpu.errors import InputError
 
-# An option that has no effect without one of some others.
+# Each of the options on the left has no effect without one of those on the right.
 _NEEDS = {
     ("compile_backend", "compile_mode"): ("compile",),
     ("dump_interval", "dump_name", "dump_format", "dump_converter"): ("dump_fields", "dump_param", "trainer_desc"),
@@ -18,6 +18,7 @@ _NEEDS = {
     ("tls_cert", "tls_key"): ("tls_ca",),
     ("dump_converter",): ("allow_pipe_command",),
 }
+# The option on the left goes with none of those on the right, for the reason given.
 _EXCLUDES = {
     "servers": (("shards", "server_threads"), "that is for servers that the job starts itself"),
     "ins_id": (("parse_ins_id", "parse_logkey"), "both give the instance id"),
@@ -29,28 +30,25 @@ _EXCLUDES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobConfig(
-    s.Job,
-    s.Output,
-    s.Files,
-    s.Data,
-    s.Table,
-    s.Network,
-    s.Run,
-    s.Step,
-    s.Checkpoints,
-    s.Workers,
-    s.Readers,
-    s.Servers,
-    s.Service,
-    s.Dump,
+class JobOptions(
+    GivenOptions,
+    sections.Output,
+    sections.Files,
+    sections.Data,
+    sections.Table,
+    sections.Network,
+    sections.Run,
+    sections.Step,
+    sections.Checkpoints,
+    sections.Workers,
+    sections.Readers,
+    sections.Servers,
+    sections.Service,
+    sections.Dump,
 ):
-    """Everything that `psgpu-train` takes, as keyword arguments: `--batch-size` is `batch_size`."""
+    """The options that every job has, whether it trains or predicts."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.train:
-            raise InputError("--train needs at least one path")
+    def check(self) -> None:
         self._check_pairs()
         for name in ("hidden", "dropout", "batch_norm"):
             if getattr(self, name) is not None and name in self.model_arg:
@@ -69,16 +67,26 @@ class JobConfig(
             raise InputError("--init-parts: the optimizer's state is of no use without dense")
 
     def _check_pairs(self) -> None:
-        given = {field.name for field in fields(self) if getattr(self, field.name) != field.default}
+        changed = self.changed_names()  # a default is never in the way, and job.toml spells them all out
         for names, needed in _NEEDS.items():
             for name in names:
-                if name in given and given.isdisjoint(needed):
+                if name in changed and changed.isdisjoint(needed):
                     raise InputError(f"{flag(name)} has no effect without {' or '.join(map(flag, needed[:2]))}")
         for name, (others, reason) in _EXCLUDES.items():
             for other in others:
-                if name in given and other in given:
-                    own = flag(name if getattr(self, name) else f"no_{name}")
+                if name in changed and other in changed:
+                    own = flag(f"no_{name}" if getattr(self, name) is False else name)
                     raise InputError(f"{own} does not go with {flag(other)}: {reason}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig(sections.Job, JobOptions):
+    """Everything that `psgpu-train` takes, as keyword arguments: `--batch-size` is `batch_size`."""
+
+    def check(self) -> None:
+        if not self.train:
+            raise InputError("--train needs at least one path")
+        super().check()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +99,28 @@ class _Predict(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(_Predict, s.Output, s.Files, s.Workers, s.Readers, s.Servers, s.Dump):
+class PredictConfig(
+    GivenOptions,
+    _Predict,
+    sections.Output,
+    sections.Files,
+    sections.Workers,
+    sections.Readers,
+    sections.Servers,
+    sections.Dump,
+):
     """Everything that `psgpu-predict` takes."""
 
+    def check(self) -> None:
+        if not self.data:
+            raise InputError("--data needs at least one path")
+
     def as_job(self) -> JobConfig:
-        """The job that evaluates the data, and does nothing else."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values |= {"train": values.pop("data"), "init_from": self.checkpoint, "checkpoint": False}
         return JobConfig(**values, init_parts=("tables", "dense"))
+
+    def job_options(self) -> JobOptions:
+        """Return those that it shares with training. Here `checkpoint` is the one to read, and there a switch."""
+        shared = self.given_names() - {"checkpoint", "data"}
+        return JobOptions(**{name: getattr(self, name) for name in shared}, checkpoint=False)

@@ -1,48 +1,74 @@
 """One declaration per option, which makes it a Python argument, a flag and a key of a TOML file."""
 
 import dataclasses
+import enum
 import math
 import numbers
 import os
 import types
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from psgpu.errors import InputError, nearest
 
+Field = dataclasses.Field[Any]
 
-def option(
-    default: Any = dataclasses.MISSING,
-    *,
-    help: str,
-    metavar: str | None = None,
-    minimum: float | None = None,
-    maximum: float | None = None,
-    bare: str | None = None,
-) -> Any:
-    """Declare an option. `bare` is the value of its flag alone.
 
-    The metavar PATH, FILE or DIR marks a path, which is never split at commas.
-    """
-    metadata = {"help": help, "metavar": metavar, "minimum": minimum, "maximum": maximum, "bare": bare}
+class Inherit(enum.Flag):
+    """The occasions on which a job takes an option that was not given from the checkpoint that it comes from."""
+
+    NEVER = 0
+    WITHOUT_DESCRIPTOR = enum.auto()  # the job has no fleet descriptor of its own
+    WITH_SAME_FORMAT = enum.auto()  # its data has the format that the checkpoint was trained on
+    WITH_DENSE = enum.auto()  # it takes the dense weights
+    WITH_SAME_MODEL = enum.auto()  # it takes them into the same model class
+    FOR_TRAINING = enum.auto()  # it takes them to train on
+    FOR_PREDICTION = enum.auto()
+    ON_RESUME = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Declaration:
+    help: str
+    metavar: str | None = None  # PATH, FILE and DIR mark a path, which is never split at commas
+    minimum: float | None = None
+    maximum: float | None = None
+    bare: str | None = None  # the value of the flag when it stands alone
+    inherit: Inherit = Inherit.NEVER
+    fixed: bool = False  # it decides what a job computes or writes, so a resumed job must keep it
+
+
+def option(default: Any = dataclasses.MISSING, **declared: Any) -> Any:
+    """Declare an option as a field of a section. The keywords are the fields of `Declaration`."""
+    metadata = {"declaration": Declaration(**declared)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def declaration_of(field: Field) -> Declaration:
+    declaration: Declaration = field.metadata["declaration"]
+    return declaration
 
 
-def is_path(field: dataclasses.Field[Any]) -> bool:
-    return field.metadata["metavar"] in ("PATH", "FILE", "DIR")
+def default_of(field: Field) -> Any:
+    """Return the option's default, or `dataclasses.MISSING` if it is required."""
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def kind(field: dataclasses.Field[Any]) -> Any:
-    """The option's type, without `| None`."""
+def type_of(field: Field) -> Any:
+    """Return the option's type, without `| None`."""
     optional = typing.get_origin(field.type) in (typing.Union, types.UnionType)
     return typing.get_args(field.type)[0] if optional else field.type
+
+
+def is_path(field: Field) -> bool:
+    return declaration_of(field).metavar in ("PATH", "FILE", "DIR")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,70 +80,131 @@ class Options:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, _convert(value, kind(field), field))
+            left_open = value is None and field.default is None
+            if not left_open:
+                object.__setattr__(self, field.name, _convert(value, type_of(field), field))
 
     @classmethod
-    def sections(cls) -> dict[str, list[dataclasses.Field[Any]]]:
+    def sections(cls) -> dict[str, list[Field]]:
         fields = {field.name: field for field in dataclasses.fields(cls)}
-        return {
-            base.section: [fields[name] for name in base.__annotations__ if name in fields]
-            for base in cls.__mro__
-            if "section" in vars(base) and issubclass(base, Options)
-        }
+        sections = {}
+        for base in cls.__mro__:
+            if issubclass(base, Options) and "section" in vars(base):
+                sections[base.section] = [fields[name] for name in base.__annotations__ if name in fields]
+        return sections
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> typing.Self:
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
         for field in dataclasses.fields(cls):
-            required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
-            if required and field.name not in values:
+            if default_of(field) is dataclasses.MISSING and field.name not in values:
                 raise InputError(f"{flag(field.name)} is required")
         return cls(**values)
 
 
-def _convert(value: Any, wanted: Any, field: dataclasses.Field[Any]) -> Any:
-    def refuse(expected: str, hint: str = "") -> InputError:
-        return InputError(f"{flag(field.name)} is {value!r}; it must be {expected}.{hint}")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GivenOptions(Options):
+    """Options that remember which of them were given, as a given one wins even if it equals its default.
 
-    origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
+    None means "not given". `dataclasses.replace` passes every option again, so its arguments say nothing. It also
+    passes `given` on, though, and the copy adds the options that differ from their defaults.
+    """
+
+    given: dataclasses.InitVar[frozenset[str]] = frozenset()
+
+    def __new__(cls, *_: Any, **values: Any) -> Self:
+        options = super().__new__(cls)
+        object.__setattr__(options, "given", frozenset(values.get("given", values)))
+        return options
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        super().__post_init__()
+        named = {name for name in self.given_names() if getattr(self, name) is not None}
+        object.__setattr__(self, "given", frozenset(named | self.changed_names()))
+        self.check()
+
+    def check(self) -> None:
+        """Raise if some options do not go together."""
+
+    def given_names(self) -> frozenset[str]:
+        names: frozenset[str] = vars(self)["given"]
+        return names & {field.name for field in dataclasses.fields(self)}
+
+    def changed_names(self) -> set[str]:
+        """Return the names of the options that differ from their defaults."""
+        return {field.name for field in dataclasses.fields(self) if getattr(self, field.name) != default_of(field)}
+
+    def with_fallbacks(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy that takes from `values` the options that were not given. They then count as given."""
+        given = self.given_names()
+        taken = {name: value for name, value in values.items() if name not in given and value is not None}
+        return dataclasses.replace(self, **taken, given=given.union(taken))
+
+    def inheriting(self, stored: Mapping[str, Any], occasions: Inherit) -> Self:
+        """Return a copy that falls back on the stored options that are inherited on one of these occasions."""
+        names = [field.name for field in dataclasses.fields(self) if declaration_of(field).inherit & occasions]
+        return self.with_fallbacks({name: stored.get(name) for name in names})
+
+
+def _convert(value: Any, wanted: Any, field: Field) -> Any:
+    """Return the value as the wanted type. It may come as the text of a flag."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if value is True and field.metadata["bare"]:
-        value = field.metadata["bare"]
-    if origin is tuple:
-        items = value
-        if isinstance(value, str) and not is_path(field):
-            items = [item.strip() for item in value.split(",") if item.strip()]
-        elif hasattr(value, "columns"):
-            raise InputError(f"{flag(field.name)} takes names, not a table. Save the table as Parquet first.")
-        elif isinstance(value, str) or not isinstance(value, Iterable):
-            items = [value]
-        return tuple(_convert(item, arguments[0], field) for item in items)
-    if origin is dict:
-        if not isinstance(value, Mapping):
-            raise refuse("a mapping of names to values")
-        return dict(value)
-    if origin is Literal:
-        if value not in arguments:
-            raise refuse(f"one of {', '.join(arguments)}", nearest(str(value), arguments))
-        return value
-    if wanted in (bool, str):
-        if not isinstance(value, wanted) or value == "":
-            raise refuse("true or false" if wanted is bool else "a text that is not empty")
-        return value
+    if value is True and declaration_of(field).bare:
+        value = declaration_of(field).bare
 
+    container = typing.get_origin(wanted)
+    if container is tuple:
+        item_type = typing.get_args(wanted)[0]
+        return tuple(_convert(item, item_type, field) for item in _items(value, field))
+    if container is dict:
+        if not isinstance(value, Mapping):
+            raise _wrong(field, value, "a mapping of names to values")
+        return dict(value)
+    if container is Literal:
+        choices = typing.get_args(wanted)
+        if value not in choices:
+            raise _wrong(field, value, f"one of {', '.join(choices)}", hint=nearest(str(value), choices))
+        return value
+    if wanted is bool:
+        if not isinstance(value, bool):
+            raise _wrong(field, value, "true or false")
+        return value
+    if wanted is str:
+        if not isinstance(value, str) or not value:
+            raise _wrong(field, value, "a text that is not empty")
+        return value
+    return _number(value, wanted, field)
+
+
+def _items(value: Any, field: Field) -> Iterable[Any]:
+    if isinstance(value, str):
+        if is_path(field):
+            return [value]
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if hasattr(value, "columns"):
+        raise InputError(f"{flag(field.name)} takes names, not a table. Save the table as Parquet first.")
+    return value if isinstance(value, Iterable) else [value]
+
+
+def _number(value: Any, wanted: Any, field: Field) -> Any:
     expected = "a whole number" if wanted is int else "a number"
-    if isinstance(value, bool) or not isinstance(value, (str, numbers.Integral if wanted is int else numbers.Real)):
-        raise refuse(expected)
+    accepted = numbers.Integral if wanted is int else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, (str, accepted)):
+        raise _wrong(field, value, expected)
     try:
-        value = wanted(value)
+        number = wanted(value)
     except ValueError:
-        raise refuse(expected) from None
-    low, high = field.metadata["minimum"], field.metadata["maximum"]
-    if isinstance(value, float) and not math.isfinite(value):
-        raise refuse("finite")
-    if low is not None and value < low:
-        raise refuse(f"at least {low}")
-    if high is not None and value > high:
-        raise refuse(f"at most {high}")
-    return value
+        raise _wrong(field, value, expected) from None
+
+    declaration = declaration_of(field)
+    if isinstance(number, float) and not math.isfinite(number):
+        raise _wrong(field, number, "finite")
+    if declaration.minimum is not None and number < declaration.minimum:
+        raise _wrong(field, number, f"at least {declaration.minimum}")
+    if declaration.maximum is not None and number > declaration.maximum:
+        raise _wrong(field, number, f"at most {declaration.maximum}")
+    return number
+
+
+def _wrong(field: Field, value: Any, expected: str, hint: str = "") -> InputError:
+    return InputError(f"{flag(field.name)} is {value!r}; it must be {expected}.{hint}")

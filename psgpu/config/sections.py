@@ -1,9 +1,12 @@
-"""The options of jobs, in the sections of `--help` and of a TOML file."""
+"""The options of jobs, in the sections of `--help` and of a TOML file.
+
+A default of None leaves the choice to the data, the machine or a checkpoint. `psgpu/job/resolve/` makes it.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from psgpu.config.options import Options, option
+from psgpu.config.options import Inherit, Options, option
 from psgpu.config.table_config import MAX_EMBEDX_DIM
 
 MAX_SEED = 2**63 - 1
@@ -37,70 +40,158 @@ class Output(Options):
 class Files(Options):
     section = "files"
     format: FormatName | None = option(
-        None, metavar="NAME", help=f"{', '.join(get_args(FormatName))} (default: detected)"
+        None, metavar="NAME", help=f"{', '.join(get_args(FormatName))} (default: detected)", fixed=True
     )
     data_feed: str | None = option(None, metavar="FILE", help="Paddle DataFeedDesc that lists the slots")
-    parse_ins_id: bool = option(False, help="text lines begin with an instance id")
-    parse_content: bool = option(False, help="MultiSlot lines carry a content text before the slots")
-    parse_logkey: bool = option(False, help="MultiSlot lines carry a log key, which becomes the instance id")
-    ins_id: str | None = option(None, metavar="NAME", help="slot whose value is the instance id")
+    parse_ins_id: bool = option(
+        False, help="text lines begin with an instance id", inherit=Inherit.WITH_SAME_FORMAT, fixed=True
+    )
+    parse_content: bool = option(
+        False,
+        help="MultiSlot lines carry a content text before the slots",
+        inherit=Inherit.WITH_SAME_FORMAT,
+        fixed=True,
+    )
+    parse_logkey: bool = option(
+        False,
+        help="MultiSlot lines carry a log key, which becomes the instance id",
+        inherit=Inherit.WITH_SAME_FORMAT,
+        fixed=True,
+    )
+    ins_id: str | None = option(None, metavar="NAME", help="slot whose value is the instance id", fixed=True)
     encoding: str | None = option(None, metavar="NAME", help="of text files (default: UTF-8, or UTF-16 with a mark)")
     max_bad_lines: int = option(0, minimum=0, maximum=2**62, help="bad lines to skip in one reading of the data")
     allow_pipe_command: bool = option(False, help="run the shell code of pipe_command and dump_converter")
     pass_size: int | None = option(
-        None, metavar="SAMPLES", minimum=1, maximum=2**31 - 1, help="samples in a pass (default: about 16 million keys)"
+        None,
+        metavar="SAMPLES",
+        minimum=1,
+        maximum=2**31 - 1,
+        help="samples in a pass (default: about 16 million keys)",
+        inherit=Inherit.ON_RESUME,
+        fixed=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Data(Options):
     section = "data"
-    label: str | None = option(None, metavar="NAME", help='label slot (default: "label" or "click")')
-    show: str | None = option(None, metavar="NAME", help='show slot (default: "show"; without one, 1)')
-    weight: str | None = option(None, metavar="NAME", help="slot that multiplies each sample's loss")
-    dense: tuple[str, ...] | None = option(
-        None, metavar="A,B", help="dense features: names, globs or ranges such as 2..301 (default: inferred)"
+    label: str | None = option(
+        None, metavar="NAME", help='label slot (default: "label" or "click")', inherit=Inherit.WITH_DENSE, fixed=True
     )
-    sparse: tuple[str, ...] | None = option(None, metavar="C,D", help="sparse features, named likewise")
+    show: str | None = option(
+        None,
+        metavar="NAME",
+        help='show slot (default: "show"; without one, 1)',
+        inherit=Inherit.FOR_TRAINING,
+        fixed=True,
+    )
+    weight: str | None = option(
+        None, metavar="NAME", help="slot that multiplies each sample's loss", inherit=Inherit.FOR_TRAINING, fixed=True
+    )
+    dense: tuple[str, ...] | None = option(
+        None,
+        metavar="A,B",
+        help="dense features: names, globs or ranges such as 2..301 (default: inferred)",
+        inherit=Inherit.WITH_DENSE,
+    )
+    sparse: tuple[str, ...] | None = option(
+        None, metavar="C,D", help="sparse features, named likewise", inherit=Inherit.WITH_DENSE
+    )
     raw_keys: tuple[str, ...] | None = option(
         None, metavar="C,D", bare="*", help="columns that hold keys already, and are not hashed"
     )
     bucketize: tuple[str, ...] | None = option(
-        None, metavar="A,B", bare="*", help="dense features that also give a key, from their logarithm"
+        None,
+        metavar="A,B",
+        bare="*",
+        help="dense features that also give a key, from their logarithm",
+        inherit=Inherit.WITH_DENSE,
     )
     dense_transform: Literal["log1p", "none"] | None = option(
-        None, help="applied to dense features, with their sign (default: log1p for tables and Criteo)"
+        None,
+        help="applied to dense features, with their sign (default: log1p for tables and Criteo)",
+        inherit=Inherit.WITH_DENSE,
     )
-    list_separator: str | None = option(None, metavar="TEXT", help="splits a sparse column's text into several values")
-    shuffle: bool = option(True, help="shuffle the samples of each pass")
+    list_separator: str | None = option(
+        None,
+        metavar="TEXT",
+        help="splits a sparse column's text into several values",
+        inherit=Inherit.WITH_DENSE,
+        fixed=True,
+    )
+    shuffle: bool = option(True, help="shuffle the samples of each pass", fixed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table(Options):
     section = "table"
     embedding_dim: int | None = option(
-        None, minimum=0, maximum=MAX_EMBEDX_DIM, help="embedx_dim without a descriptor (default: 8)"
+        None,
+        minimum=0,
+        maximum=MAX_EMBEDX_DIM,
+        help="embedx_dim without a descriptor (default: 8)",
+        inherit=Inherit.WITHOUT_DESCRIPTOR,
     )
-    sparse_optimizer: RuleName | None = option(None, help="its rule (default: adagrad)")
-    sparse_lr: float | None = option(None, minimum=0, help="its rate (default: 0.05, or 0.001 for the Adams)")
-    table_slots: dict[str, Any] = option({}, metavar="ID=A,B", help="send slots to a table; repeatable")
+    sparse_optimizer: RuleName | None = option(
+        None, help="its rule (default: adagrad)", inherit=Inherit.WITHOUT_DESCRIPTOR
+    )
+    sparse_lr: float | None = option(
+        None, minimum=0, help="its rate (default: 0.05, or 0.001 for the Adams)", inherit=Inherit.WITHOUT_DESCRIPTOR
+    )
+    table_slots: dict[str, Any] = option(
+        {}, metavar="ID=A,B", help="send slots to a table; repeatable", inherit=Inherit.WITH_DENSE
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Network(Options):
     section = "network"
     model: str | None = option(
-        None, metavar="NAME", help="wide_deep (default), dnn, deepfm, dcn_v2, dlrm, lr, FILE.py:Class or module:Class"
+        None,
+        metavar="NAME",
+        help="wide_deep (default), dnn, deepfm, dcn_v2, dlrm, lr, FILE.py:Class or module:Class",
+        inherit=Inherit.WITH_DENSE,
+        fixed=True,
     )
     hidden: tuple[int, ...] | None = option(
-        None, metavar="N,N", minimum=1, help="hidden layer sizes (default: 400,400,400)"
+        None,
+        metavar="N,N",
+        minimum=1,
+        help="hidden layer sizes (default: 400,400,400)",
+        inherit=Inherit.WITH_SAME_MODEL,
+        fixed=True,
     )
-    dropout: float | None = option(None, minimum=0, maximum=0.99, help="dropout rate after each hidden layer")
-    batch_norm: bool | None = option(None, help="batch norm in each hidden layer")
-    use_cvm: bool | None = option(None, help="put the logarithms of show and click rate in front of each embedding")
-    data_norm: bool | None = option(None, help="normalise the model's inputs by running statistics")
-    model_arg: dict[str, Any] = option({}, metavar="K=V", help="an argument of the model's class; repeatable")
-    stat_vars: tuple[str, ...] = option((), metavar="A,B", help="model buffers to sum over the workers")
+    dropout: float | None = option(
+        None,
+        minimum=0,
+        maximum=0.99,
+        help="dropout rate after each hidden layer",
+        inherit=Inherit.WITH_SAME_MODEL,
+        fixed=True,
+    )
+    batch_norm: bool | None = option(
+        None, help="batch norm in each hidden layer", inherit=Inherit.WITH_SAME_MODEL, fixed=True
+    )
+    use_cvm: bool | None = option(
+        None,
+        help="put the logarithms of show and click rate in front of each embedding",
+        inherit=Inherit.WITH_DENSE,
+        fixed=True,
+    )
+    data_norm: bool | None = option(
+        None, help="normalise the model's inputs by running statistics", inherit=Inherit.WITH_DENSE, fixed=True
+    )
+    model_arg: dict[str, Any] = option(
+        {},
+        metavar="K=V",
+        help="an argument of the model's class; repeatable",
+        inherit=Inherit.WITH_SAME_MODEL,
+        fixed=True,
+    )
+    stat_vars: tuple[str, ...] = option(
+        (), metavar="A,B", help="model buffers to sum over the workers", inherit=Inherit.WITH_SAME_MODEL, fixed=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,15 +202,20 @@ class Run(Options):
         minimum=1,
         maximum=2**24,
         help="samples in a step, over all workers (default: the feed's per worker, or 512)",
+        inherit=Inherit.FOR_PREDICTION | Inherit.ON_RESUME,
+        fixed=True,
     )
-    epochs: int = option(1, minimum=1, help="times to train on the data")
-    seed: int = option(0, minimum=0, maximum=MAX_SEED, help="seed of initial values and shuffling")
-    dense_optimizer: Literal["adam", "adagrad", "sgd"] = option("adam", help="optimizer of the dense model")
-    dense_lr: float = option(0.001, minimum=0, help="its learning rate")
-    dense_lr_decay: float = option(1.0, minimum=0, maximum=1, help="factor on that rate after every step")
+    epochs: int = option(1, minimum=1, help="times to train on the data", fixed=True)
+    seed: int = option(0, minimum=0, maximum=MAX_SEED, help="seed of initial values and shuffling", fixed=True)
+    dense_optimizer: Literal["adam", "adagrad", "sgd"] = option("adam", help="optimizer of the dense model", fixed=True)
+    dense_lr: float = option(0.001, minimum=0, help="its learning rate", fixed=True)
+    dense_lr_decay: float = option(1.0, minimum=0, maximum=1, help="factor on that rate after every step", fixed=True)
     prefetch: bool | None = option(None, help="prepare the next pass while this one trains (default: if a CPU is free)")
     early_stop: int | None = option(
-        None, minimum=1, help="stop after this many epochs without a better eval AUC, and keep the best checkpoint"
+        None,
+        minimum=1,
+        help="stop after this many epochs without a better eval AUC, and keep the best checkpoint",
+        fixed=True,
     )
     tensorboard: str | None = option(None, metavar="DIR", help="local directory for TensorBoard's event files")
     profile: bool = option(False, help="report each worker's time by stage, and write a profiler trace")
@@ -131,7 +227,9 @@ class Step(Options):
     kernels: Literal["numba", "triton"] | None = option(
         None, help="embedding kernels (default: triton on CUDA; on the CPU triton is interpreted, and slow)"
     )
-    precision: Literal["fp32", "bf16"] = option("fp32", help="of the dense model's arithmetic")
+    precision: Literal["fp32", "bf16"] = option(
+        "fp32", help="of the dense model's arithmetic", inherit=Inherit.FOR_PREDICTION
+    )
     compile: Literal["off", "forward-train", "complete-update"] = option(
         "off", help="compile the model's forward, or all from forward to the optimizer's step"
     )
@@ -204,7 +302,9 @@ class Checkpoints(Options):
         None, metavar="A,B", help="what to take from it: tables, dense, optimizer (default: all that it has)"
     )
     tables: Literal["keep", "replace"] | None = option(None, help="what to do with rows that --servers already hold")
-    end_of_day: bool = option(False, help="after training: shrink, publish a base if --publish is given, and age")
+    end_of_day: bool = option(
+        False, help="after training: shrink, publish a base if --publish is given, and age", fixed=True
+    )
     publish: str | None = option(None, metavar="DIR", help="directory for bases and deltas")
     publish_every: int | None = option(None, minimum=1, help="passes between deltas")
 
@@ -213,16 +313,23 @@ class Checkpoints(Options):
 class Dump(Options):
     section = "dump"
     dump_fields: tuple[str, ...] = option(
-        (), metavar="A,B", help="per instance: label, prediction, input slots, submodules' outputs"
+        (), metavar="A,B", help="per instance: label, prediction, input slots, submodules' outputs", fixed=True
     )
-    dump_param: tuple[str, ...] = option((), metavar="A,B", help="parameters and buffers, after every batch")
+    dump_param: tuple[str, ...] = option(
+        (), metavar="A,B", help="parameters and buffers, after every batch", fixed=True
+    )
     dump_file_num: int = option(16, minimum=1, maximum=100_000, help="files in a dump")
-    dump_interval: int = option(1, minimum=1, maximum=2**63 - 1, help="keep about one instance in this many")
-    dump_sampling: Literal["id", "random"] = option("id", help="choose them by XXH64 of the id, or at random")
-    dump_name: str | None = option(None, metavar="NAME", help="replaces the machine's rank in file names")
-
-    dump_format: Literal["text", "values", "parquet"] = option("text", help="values is Paddle's simple mode")
-    dump_decimals: int = option(9, minimum=0, maximum=12, help="decimals in the values format")
+    dump_interval: int = option(
+        1, minimum=1, maximum=2**63 - 1, help="keep about one instance in this many", fixed=True
+    )
+    dump_sampling: Literal["id", "random"] = option(
+        "id", help="choose them by XXH64 of the id, or at random", fixed=True
+    )
+    dump_name: str | None = option(None, metavar="NAME", help="replaces the machine's rank in file names", fixed=True)
+    dump_format: Literal["text", "values", "parquet"] = option(
+        "text", help="values is Paddle's simple mode", fixed=True
+    )
+    dump_decimals: int = option(9, minimum=0, maximum=12, help="decimals in the values format", fixed=True)
     dump_converter: str | None = option(
-        None, metavar="COMMAND", help="shell command that each dump file passes through"
+        None, metavar="COMMAND", help="shell command that each dump file passes through", fixed=True
     )

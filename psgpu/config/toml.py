@@ -1,7 +1,7 @@
 """Options in TOML files. A key stands at the top level or in its own section."""
 
-import dataclasses
 import tomllib
+from collections.abc import Mapping
 from typing import Any
 
 import tomli_w
@@ -11,34 +11,35 @@ from psgpu.config.settings_text import read_text
 from psgpu.errors import InputError, nearest
 
 
-def read_options(path: str, options: type[Options]) -> dict[str, Any]:
+def read_options(path: str, kind: type[Options]) -> dict[str, Any]:
+    """Return the file's values by option name. They are converted and checked when the options are made."""
     try:
         document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: {error}") from None
-    sections = options.sections()
-    homes = {field.name: section for section, fields in sections.items() for field in fields}
+    sections = kind.sections()
+    section_of = {field.name: section for section, fields in sections.items() for field in fields}
     values = {}
     for outer, content in document.items():
         is_section = outer in sections and isinstance(content, dict)
-        for key, value in content.items() if is_section else [(outer, content)]:
+        entries = content if is_section else {outer: content}
+        for key, value in entries.items():
             name = key.replace("-", "_")
-            if name not in homes:
-                raise InputError(f'{path}: unknown key "{key}".{nearest(name, [*homes, *sections])}')
-            if is_section and homes[name] != outer:
-                raise InputError(f'{path}: "{key}" belongs in [{homes[name]}], not in [{outer}]')
+            if name not in section_of:
+                raise InputError(f'{path}: unknown key "{key}".{nearest(name, [*section_of, *sections])}')
+            if is_section and section_of[name] != outer:
+                raise InputError(f'{path}: "{key}" belongs in [{section_of[name]}], not in [{outer}]')
             if name in values:
                 raise InputError(f'{path}: "{key}" is set twice')
             values[name] = value
     return values
 
 
-def format_options(options: Options) -> str:
-    values = dataclasses.asdict(options)
-    document = {
-        section: {field.name: values[field.name] for field in fields if values[field.name] is not None}
-        for section, fields in options.sections().items()
-    }
+def format_options(values: Mapping[str, Any], kind: type[Options]) -> str:
+    """Return the text of a file that `read_options` reads. TOML has no None, so such options are left out."""
+    document = {}
+    for section, fields in kind.sections().items():
+        document[section] = {field.name: values[field.name] for field in fields if values[field.name] is not None}
     try:
         return tomli_w.dumps(document)
     except TypeError as error:

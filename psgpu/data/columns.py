@@ -35,7 +35,7 @@ def choose_columns(schema: Schema, slots: Sequence[Slot], ins_id: str | None, du
     extra = [
         slot for slot in slots if slot.name in dumped and slot.name not in (*values, *schema.dense, *schema.sparse)
     ]
-    widths = [*zip(schema.dense, schema.dense_widths, strict=True)]
+    widths = [(feature.name, feature.width) for feature in schema.dense_features]
     widths += [(slot.name, slot.width or 1) for slot in extra if not slot.holds_keys]
     count = DENSE
     for name, width in widths:

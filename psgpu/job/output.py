@@ -78,7 +78,7 @@ class Output:
 
     def prepare(self, task: Task, start: Start) -> None:
         """Remove what an earlier job, or this one since its checkpoint, has left; and record this one."""
-        text = format_options(replace(task.config, resume=False))
+        text = format_options(vars(replace(task.config, resume=False)), JobConfig)
         with writing(self.path):
             self.path.make_directory()
             if not self._config.servers:  # with servers, the lease keeps two runs of one job apart

@@ -6,7 +6,7 @@ from psgpu.models.deepfm import DeepFm
 from psgpu.models.dlrm import Dlrm
 from psgpu.models.dnn import Dnn
 from psgpu.models.lr import Lr
+from psgpu.models.model_schema import ModelSchema as Schema
 from psgpu.models.wide_deep import WideDeep
-from psgpu.schema import Schema
 
 __all__ = ["Batch", "DcnV2", "DeepFm", "Dlrm", "Dnn", "Lr", "Schema", "WideDeep"]

@@ -19,7 +19,7 @@ class DataNorm:
     def __init__(self, schema: Schema, device: torch.device, group: Group) -> None:
         self._sizes = [*(len(table.slots) * table.width for table in schema.tables), schema.dense_dim]
         self._group, start = group, torch.tensor([1e4, 0, 1e4], dtype=torch.float64, device=device)
-        self._totals = start[:, None].repeat(1, schema.input_dim)
+        self._totals = start[:, None].repeat(1, sum(self._sizes))
 
     def variables(self) -> dict[str, Tensor]:
         return dict(zip(_NAMES, self._totals, strict=True))

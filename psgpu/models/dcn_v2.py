@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from psgpu.models.batch import Batch
 from psgpu.models.dnn import HIDDEN, Dnn
 from psgpu.models.linear import Linear
-from psgpu.schema import Schema
+from psgpu.models.model_schema import ModelSchema
 
 
 class DcnV2(Dnn):
     def __init__(
         self,
-        schema: Schema,
+        schema: ModelSchema,
         hidden: Sequence[int] = HIDDEN,
         dropout: float = 0,
         batch_norm: bool = False,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from psgpu.models.batch import Batch
 from psgpu.models.dnn import HIDDEN, Dnn
-from psgpu.schema import Schema
+from psgpu.models.model_schema import ModelSchema
 
 
 class Dlrm(Dnn):
@@ -15,7 +15,7 @@ class Dlrm(Dnn):
 
     def __init__(
         self,
-        schema: Schema,
+        schema: ModelSchema,
         hidden: Sequence[int] = HIDDEN,
         dropout: float = 0,
         batch_norm: bool = False,

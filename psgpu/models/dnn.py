@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
 from psgpu.models.layers import Layer
-from psgpu.schema import Schema
+from psgpu.models.model_schema import ModelSchema
 
 HIDDEN = (400, 400, 400)
 
 
 class Dnn(nn.Module):
     def __init__(
-        self, schema: Schema, hidden: Sequence[int] = HIDDEN, dropout: float = 0, batch_norm: bool = False
+        self, schema: ModelSchema, hidden: Sequence[int] = HIDDEN, dropout: float = 0, batch_norm: bool = False
     ) -> None:
         super().__init__()
         self.schema = schema

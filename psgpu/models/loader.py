@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from psgpu.errors import InputError, nearest
 from psgpu.models import DcnV2, DeepFm, Dlrm, Dnn, Lr, WideDeep
+from psgpu.models.model_schema import ModelSchema
 from psgpu.schema import Schema
 
 BUILT_IN = {"dnn": Dnn, "wide_deep": WideDeep, "deepfm": DeepFm, "dcn_v2": DcnV2, "dlrm": Dlrm, "lr": Lr}
@@ -27,10 +28,10 @@ def build_model(options: Mapping[str, Any], schema: Schema) -> nn.Module:
     arguments = options["model_arg"] | given
     kind = BUILT_IN.get(name) or _user_class(name)
     try:
-        inspect.signature(kind).bind(schema, **arguments)
+        inspect.signature(kind).bind(ModelSchema.of(schema), **arguments)
     except TypeError as error:
         raise InputError(f"--model {name}: it is built as Class(schema, **model_args), but: {error}") from None
-    model: nn.Module = kind(schema, **arguments)
+    model: nn.Module = kind(ModelSchema.of(schema), **arguments)
     return model
 
 

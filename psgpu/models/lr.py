@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
-from psgpu.schema import Schema
+from psgpu.models.model_schema import ModelSchema
 
 
-def wide_terms(schema: Schema, batch: Batch) -> list[Tensor]:
+def wide_terms(schema: ModelSchema, batch: Batch) -> list[Tensor]:
     """Each table's sum of embed_w."""
     tables = zip(schema.tables, batch.embeddings, strict=True)
     terms = [pooled[:, :, table.embed_w].sum(1) for table, pooled in tables if table.embed_w is not None]
@@ -18,7 +18,7 @@ def wide_terms(schema: Schema, batch: Batch) -> list[Tensor]:
 
 
 class Lr(nn.Module):
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: ModelSchema) -> None:
         super().__init__()
         self.schema = schema
         self.weight, self.bias = nn.Parameter(torch.zeros(schema.dense_dim)), nn.Parameter(torch.zeros(1))

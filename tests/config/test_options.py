@@ -21,7 +21,7 @@ def test_flags_file_and_python_agree(tmp_path, monkeypatch):
     )
     flags = "--fleet-desc f --train a,b c --output o --hidden 4,2 --no-shuffle --model-arg n=2 --model-arg s=x"
     assert parse(monkeypatch, *flags.split()) == config
-    (tmp_path / "job.toml").write_text(format_options(config))
+    (tmp_path / "job.toml").write_text(format_options(vars(config), JobConfig))
     assert parse(monkeypatch, "--config", tmp_path / "job.toml") == config
     changed = parse(monkeypatch, "--config", tmp_path / "job.toml", "--shuffle", "--model-arg", "n=3")
     assert (changed.shuffle, changed.model_arg, changed.hidden) == (True, {"n": 3, "s": "x"}, (4, 2))

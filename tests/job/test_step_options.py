@@ -10,9 +10,9 @@ from psgpu import InputError, JobConfig
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, check_room
 from psgpu.job.placement import place
-from psgpu.models import Batch, WideDeep
+from psgpu.models import Batch, Schema, WideDeep
 from psgpu.models.loader import load_variables
-from psgpu.schema import Schema, TableSchema
+from psgpu.schema import TableSchema
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.dense_step import DenseStep
 from tests.making import write_log

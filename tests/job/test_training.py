@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import psgpu
-from psgpu.models import Batch
-from psgpu.schema import Schema, TableSchema
+from psgpu.models import Batch, Schema
+from psgpu.schema import TableSchema
 from tests.making import EDGE_KEYS, table_config, table_text, write_log
 from tests.reference import ReferenceTable, assert_same_lines
 from tests.running import MODELS, assert_same_model, dumped, run, saved_lines, saved_scope, serving, train

@@ -14,9 +14,9 @@ from psgpu.distributed.device import CopyingDevice, Device
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
-from psgpu.models import Dnn
+from psgpu.models import Dnn, Schema
 from psgpu.native.ragged import Ragged, offsets_of
-from psgpu.schema import Schema, TableSchema
+from psgpu.schema import TableSchema
 from psgpu.system.machine import cpu_allowance
 from psgpu.system.timers import StageTimers
 from psgpu.table.layout import empty_rows

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psgpu.models import Batch, Dnn
-from psgpu.schema import Schema, TableSchema
+from psgpu.models import Batch, Dnn, Schema
+from psgpu.schema import TableSchema
 from tools.bench.probe import Figures, run_probe
 from tools.bench.workloads import DENSE, WORKLOADS, Drawn
 

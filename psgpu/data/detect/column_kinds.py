@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from psgpu.config.job import JobConfig
+from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.formats import cells, delimited
 from psgpu.data.formats.tabular import Tabular, read_binary
@@ -23,10 +23,10 @@ _WHOLE = r"(?i)^(-?\d+(\.0+)?|true|false)$"
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|code|zip|hash)s?)$|[a-z]I[dD]s?$")
 
 
-def discover(files: Sequence[DataFile], config: JobConfig) -> Tabular:
+def discover(files: Sequence[DataFile], config: JobOptions, needs_label: bool) -> Tabular:
     """The first file that has rows gives the columns."""
     wanted = [config.label] if config.label else ["label", "click"]
-    wanted += config.sparse or () if config.init_from else ()
+    wanted += config.sparse or () if config.init_from or not needs_label else ()
     for file in files:
         if found := _first_rows(file, wanted):
             break

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from psgpu.config.job import JobConfig
+from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Feed
 from psgpu.config.sections import FormatName
 from psgpu.data.formats import pairs
@@ -21,8 +21,13 @@ _LEAST_BATCHES = 16
 _TABLES = ("csv", "tsv", "parquet", "arrow")
 
 
-def format_name(config: JobConfig, files: Sequence[DataFile], earlier: FormatName | None) -> FormatName:
-    """`earlier` is the format of the job that this one starts from. It decides where the data cannot."""
+def format_name(
+    config: JobOptions, files: Sequence[DataFile], earlier: FormatName | None, has_ins_id: bool
+) -> FormatName:
+    """`earlier` is the format of the job that this one starts from. It decides where the data cannot.
+
+    `has_ins_id` says whether text lines begin with an instance id.
+    """
     if config.format or config.data_feed:
         return config.format or "multislot"
     if any(file.container for file in files[:1]):
@@ -30,7 +35,7 @@ def format_name(config: JobConfig, files: Sequence[DataFile], earlier: FormatNam
     line = _first_lines(files, 1)[0]
     if line.lstrip().startswith((b'{"', b'[{"')):
         raise InputError(f"{files[0].path}: this is JSON, which is not read. Save it as Parquet or CSV.")
-    tokens, cells = line.split(b"#")[0].split()[config.parse_ins_id :], line.split(b"\t")
+    tokens, cells = line.split(b"#")[0].split()[has_ins_id:], line.split(b"\t")
     if not re.search(rb"[^\d\s.+-]", b"".join(cells[:13])) and len(cells) + (earlier == "criteo") >= len(SLOTS) >= len(
         cells
     ):
@@ -65,7 +70,9 @@ def _kind_of_pairs(tokens: list[bytes], file: DataFile) -> FormatName:
     )
 
 
-def choose_format(name: FormatName, config: JobConfig, feed: Feed | None, files: Sequence[DataFile]) -> Format:
+def choose_format(
+    name: FormatName, config: JobOptions, feed: Feed | None, files: Sequence[DataFile], needs_label: bool
+) -> Format:
     if name != "multislot" and (feed or config.parse_content or config.parse_logkey):
         raise InputError(f"--data-feed, --parse-content and --parse-logkey are for MultiSlot text, not for {name}")
     if config.parse_ins_id and name in ("criteo", *_TABLES):
@@ -75,12 +82,12 @@ def choose_format(name: FormatName, config: JobConfig, feed: Feed | None, files:
     if name in _TABLES:
         from psgpu.data.detect.column_kinds import discover  # pyarrow is slow to import
 
-        return discover([file for file in files if file.size] or files, config)
+        return discover([file for file in files if file.size] or files, config, needs_label)
     if name in pairs.NAMES:
         return pairs.Pairs.discover(name, _first_lines(files, FIRST_ROWS), config)
     line = _first_lines(files, 1)[0]
     if name == "criteo":
-        unlabelled = not config.checkpoint and config.init_from and line.count(b"\t") == len(SLOTS) - 2
+        unlabelled = not needs_label and line.count(b"\t") == len(SLOTS) - 2
         return Criteo(slots=SLOTS[1:] if unlabelled else SLOTS)
     if feed is None:
         raise InputError("--format multislot needs --data-feed, which lists the slots")

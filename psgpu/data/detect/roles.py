@@ -4,12 +4,12 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from psgpu.config.job import JobConfig
+from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.formats.parser import Format
 from psgpu.errors import InputError, listing, nearest, warn
-from psgpu.schema import Schema, TableSchema, plain
+from psgpu.schema import DenseFeature, Feature, KeyMode, Schema, TableSchema, Target, plain
 
 MAX_SLOTS = 10_000
 _RANGE = re.compile(r"(\D*)([0-9]+)\.\.\1([0-9]+)")
@@ -63,7 +63,7 @@ def spelled_out(patterns: Sequence[str]) -> list[str]:
     return names
 
 
-def infer_schema(config: JobConfig, format: Format, tables: Sequence[TableConfig], needs_label: bool = True) -> Schema:
+def infer_schema(config: JobOptions, format: Format, tables: Sequence[TableConfig], needs_label: bool = True) -> Schema:
     names = Names(format.slots)
     label = (
         names.role("--label", config.label, "label", "click")
@@ -105,14 +105,22 @@ def infer_schema(config: JobConfig, format: Format, tables: Sequence[TableConfig
         raise InputError(f"--list-separator is for tables, and this is {format.name} data")
     transform = config.dense_transform or ("log1p" if format.hashes_any else "none")
     routed = _route(config, tuple(modes), tables)
+    table_of = {name: table.id for table in routed for name in table.slots}
     return Schema(
-        *(label, show, dense, tuple(widths.values()), tuple(modes), routed),
-        *(tuple(modes.values()), weight, bucketized, transform, config.list_separator),
+        features=tuple(Feature(name=name, table=table_of[name], key_mode=mode) for name, mode in modes.items()),
+        dense_features=tuple(DenseFeature(name=name, width=width) for name, width in widths.items()),
+        targets=(Target(name=label),),
+        tables=routed,
+        show=show,
+        weight=weight,
+        bucketized=bucketized,
+        dense_transform=transform,
+        list_separator=config.list_separator,
     )
 
 
 def _features(
-    config: JobConfig, names: Names, free: list[Slot], hashes_any: bool
+    config: JobOptions, names: Names, free: list[Slot], hashes_any: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     numbers = [slot.name for slot in free if (slot.numeric if hashes_any else not slot.holds_keys)]
     dense = () if config.dense is None else names.select("--dense", config.dense, numbers)
@@ -135,7 +143,7 @@ def _features(
     return dense, sparse
 
 
-def _key_modes(config: JobConfig, format: Format, names: Names, sparse: tuple[str, ...]) -> dict[str, str]:
+def _key_modes(config: JobOptions, format: Format, names: Names, sparse: tuple[str, ...]) -> dict[str, KeyMode]:
     raw = names.select("--raw-keys", config.raw_keys or (), sparse)
     for name in set(raw) - set(sparse):
         raise InputError(f'--raw-keys: slot "{name}" is not a sparse feature')
@@ -147,7 +155,7 @@ def _key_modes(config: JobConfig, format: Format, names: Names, sparse: tuple[st
     return {name: "hashed" if format.hashes_any and name not in raw else "raw" for name in sparse}
 
 
-def _route(config: JobConfig, sparse: tuple[str, ...], tables: Sequence[TableConfig]) -> tuple[TableSchema, ...]:
+def _route(config: JobOptions, sparse: tuple[str, ...], tables: Sequence[TableConfig]) -> tuple[TableSchema, ...]:
     homes = {name: table.id for table in reversed(tables) for name in table.slots}
     names, ids = Names([Slot(name, True) for name in sparse]), [str(table.id) for table in tables]
     for number, given in config.table_slots.items():

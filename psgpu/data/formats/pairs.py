@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from psgpu.config.job import JobConfig
+from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
 from psgpu.data.columns import DENSE, LABEL, Columns
@@ -49,7 +49,7 @@ class Pairs(LineFormat):
     has_id: bool = False
 
     @classmethod
-    def discover(cls, name: FormatName, lines: Sequence[bytes], config: JobConfig) -> "Pairs":
+    def discover(cls, name: FormatName, lines: Sequence[bytes], config: JobOptions) -> "Pairs":
         """The slots of the first lines, and those that the options name."""
         widths, fractional, labelled = Counter[str](), set(), False
         for line in lines:

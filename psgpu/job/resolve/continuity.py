@@ -36,15 +36,15 @@ def check_checkpoint(task: Task) -> None:
     if "progress" in task.parts:
         _check_data(task)
         _check_options(json.loads(json.dumps(asdict(task.config))), stored_options(stored), source)
-    modes = dict(zip(map(plain, theirs.sparse), theirs.key_modes, strict=True))
-    for name, mode in zip(ours.sparse, ours.key_modes, strict=True):
+    modes = {plain(feature.name): feature.key_mode for feature in theirs.features}
+    for name, mode in ((feature.name, feature.key_mode) for feature in ours.features):
         if "tables" in task.parts and modes.get(plain(name), mode) != mode:
             raise InputError(
                 f'the keys of slot "{name}" are {mode} here and {modes[plain(name)]} in {source}. See --raw-keys.'
             )
     compared = {
         name: (getattr(ours, name), getattr(theirs, name))
-        for name in ("dense", "dense_widths", "sparse", "dense_transform", "tables")
+        for name in ("dense", "dense_features", "sparse", "dense_transform", "tables")
     }
     compared["data_norm"] = bool(task.config.data_norm), bool(stored_options(stored)["data_norm"])
     for name, (our, their) in compared.items() if "dense" in task.parts else ():

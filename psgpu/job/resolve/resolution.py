@@ -94,7 +94,9 @@ def _read_format(config: JobConfig, origin: Origin, files: Files) -> tuple[JobCo
         files = _with(files, encoding=config.encoding)
     earlier, first = origin.earlier, next(iter(files))
     prefixes = {name: earlier.get(name) for name in ("parse_ins_id", "parse_content", "parse_logkey")}
-    name = format_name(filled(config, {} if config.ins_id else prefixes), files[first], earlier.get("format"))
+    name = format_name(
+        config, files[first], earlier.get("format"), filled(config, {} if config.ins_id else prefixes).parse_ins_id
+    )
     feed = read_feed(config.data_feed, config.allow_pipe_command) if config.data_feed else None
     if (
         origin.checkpoint
@@ -108,7 +110,7 @@ def _read_format(config: JobConfig, origin: Origin, files: Files) -> tuple[JobCo
         )
     if feed and feed.command:
         files = _with(files, command=feed.command)
-    return config, feed, choose_format(name, config, feed, files[first]), files
+    return config, feed, choose_format(name, config, feed, files[first], first == "train"), files
 
 
 def _with(files: Files, **changes: Any) -> Files:

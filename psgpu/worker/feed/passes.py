@@ -177,7 +177,7 @@ class Passes:
         task, names = self._task, self._task.schema.tables[number].slots
         slots, numbers = (
             [task.columns.keys.index(name) for name in names],
-            [task.schema.slot_number(name) for name in names],
+            [task.schema.slot_numbers()[name] for name in names],
         )
         return Planner(self._kernels[number], slots, numbers, task.config.readers or 1, self._stages)
 
