@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from psgpu.data.formats.cells import hash_keys
     from psgpu.dump.dump_reader import read_dump
     from psgpu.job.launch import JobResult, train
-    from psgpu.job.local_server import serve
+    from psgpu.job.own_server import serve
     from psgpu.scoring.predictor import load
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Client",
@@ -33,7 +35,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that a command loads only what it needs.
-_HOMES = {
+_MODULE_OF = {
     "Client": "psgpu.client.pull_push",
     "JobConfig": "psgpu.config.job",
     "JobResult": "psgpu.job.launch",
@@ -41,7 +43,7 @@ _HOMES = {
     "hash_keys": "psgpu.data.formats.cells",
     "load": "psgpu.scoring.predictor",
     "read_dump": "psgpu.dump.dump_reader",
-    "serve": "psgpu.job.local_server",
+    "serve": "psgpu.job.own_server",
     "train": "psgpu.job.launch",
 }
 
@@ -49,9 +51,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("nn", "models"):
         return importlib.import_module(f"psgpu.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'psgpu' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -13,6 +13,10 @@ class JobError(RuntimeError):
     """A failure at run time. Commands exit with 1."""
 
 
+class PeerError(JobError):
+    """A collective failed, so the cause is probably in another worker."""
+
+
 class ServiceError(JobError):
     """A server could not be reached, or refused a call."""
 
@@ -22,14 +26,17 @@ class LeaseError(ServiceError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known name closest to a mistyped one, or nothing."""
+    """Return a sentence that suggests the known name closest to a mistyped one, or an empty text."""
     matches = difflib.get_close_matches(name, list(known), n=1)
     return f' Did you mean "{matches[0]}"?' if matches else ""
 
 
 def listing(names: Iterable[str], most: int = 60) -> str:
-    names = list(names)
-    return ", ".join(names if len(names) <= most else [*names[: most - 5], "...", *names[-4:]])
+    """Join names for a message. If there are more than `most`, the middle is left out."""
+    shown = list(names)
+    if len(shown) > most:
+        shown = [*shown[: most - 5], "...", *shown[-4:]]
+    return ", ".join(shown)
 
 
 def warn(message: str | None) -> None:

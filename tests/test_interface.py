@@ -58,9 +58,10 @@ def command_lines():
             flag(field.name) for fields in options.sections().values() for field in fields
         )
     for name, module in (("table", table), ("dump", dump)):
-        for command, parser in module._parser()._commands.choices.items():
+        for command, parser in module._parser().subcommands.items():
             words = (
-                action.option_strings[0] if action.option_strings else action.metavar for action in parser._actions[1:]
+                action.option_strings[0] if action.option_strings else action.metavar
+                for action in parser._actions[2:]  # after --help and --version
             )
             yield f"psgpu-{name} {command} {' '.join(words)}"
 

@@ -10,7 +10,8 @@ import typing
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from psgpu.config.options import Options, declaration_of, flag, is_path, type_of
+import psgpu
+from psgpu.config.options import Field, Options, declaration_of, flag, is_path, type_of
 from psgpu.errors import InputError, JobError, nearest
 
 Config = TypeVar("Config", bound=Options)
@@ -20,84 +21,119 @@ class Parser(argparse.ArgumentParser):
     """Leaves out what was not given, takes no abbreviations, and fails with one line."""
 
     def __init__(self, **settings: Any) -> None:
+        self.flags: list[str] = []  # for suggestions
+        self.subcommands: dict[str, Parser] = {}
+        self._subparsers_action: Any = None
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
-        self._commands: Any = None
+        self.add_argument("--version", action="version", version=f"psgpu {psgpu.__version__}")
 
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-    def values(self) -> dict[str, Any]:
-        known, unknown = self.parse_known_args()
-        if unknown:
-            word = unknown[0].split("=")[0]
-            parsers = [self, *(self._commands.choices.values() if self._commands else ())]
-            flags = [flag for parser in parsers for flag in parser._option_string_actions if flag != word]
-            raise InputError(f"unknown argument {word}.{nearest(word, flags)}")
-        return vars(known)
-
-    def subcommand(self, run: Any) -> "Parser":
-        """Named and described by its function, which gets the given arguments."""
-        self._commands = self._commands or self.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
-        parser: Parser = self._commands.add_parser(run.__name__.strip("_"), help=run.__doc__, description=run.__doc__)
-        parser.set_defaults(run=run)
-        return parser
-
-    def dispatch(self) -> None:
-        values = self.values()
-        values.pop("run")(**values)
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self.flags += action.option_strings
+        return action
 
     def add_options(self, options: type[Options]) -> None:
         for section, fields in options.sections().items():
             group = self.add_argument_group(section)
             for field in fields:
-                group.add_argument(flag(field.name), **_argument(field))
+                action = group.add_argument(flag(field.name), help=_help(field), **_syntax(field))
+                self.flags += action.option_strings
+
+    def subcommand(self, run: Any) -> "Parser":
+        """Add a subcommand that is named and described by its function, which gets the given arguments."""
+        if self._subparsers_action is None:
+            self._subparsers_action = self.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
+        name = run.__name__.strip("_")
+        parser: Parser = self._subparsers_action.add_parser(name, help=run.__doc__, description=run.__doc__)
+        parser.set_defaults(run=run)
+        self.subcommands[name] = parser
+        return parser
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def values(self) -> dict[str, Any]:
+        """Return the arguments of the command line by name."""
+        known, unknown = self.parse_known_args()
+        if unknown:
+            word = unknown[0].split("=")[0]
+            parsers = [self, *self.subcommands.values()]
+            others = [other for parser in parsers for other in parser.flags if other != word]
+            raise InputError(f"unknown argument {word}.{nearest(word, others)}")
+        return vars(known)
+
+    def dispatch(self) -> None:
+        """Run the subcommand that the command line names."""
+        values = self.values()
+        run = values.pop("run")
+        run(**values)
 
 
 def parse_options(options: type[Config], description: str, usage: str) -> Config:
+    """Make the options from the command line and from the file that its `--config` names."""
     parser = Parser(description=description, usage=f"%(prog)s {usage} [options]")
     parser.add_argument("--config", metavar="FILE", help="TOML file of options; flags win over it")
     parser.add_options(options)
-    flags, values = parser.values(), {}
+    flags = parser.values()
+    values = {}
     if "config" in flags:
         from psgpu.config.toml import read_options
 
         values = read_options(flags.pop("config"), options)
+    mappings = {field.name for field in dataclasses.fields(options) if typing.get_origin(type_of(field)) is dict}
     for name, value in flags.items():
-        if isinstance(value, list) and value and isinstance(value[0], tuple):
-            value = dict(values.get(name, {})) | dict(value)
-        values[name] = value
+        if name in mappings:  # NAME=VALUE flags add to the file's entries
+            values[name] = dict(values.get(name, {})) | dict(value)
+        else:
+            values[name] = value
     return options.from_values(values)
 
 
-def _argument(field: dataclasses.Field[Any]) -> dict[str, Any]:
-    wanted, metavar, text = type_of(field), declaration_of(field).metavar, declaration_of(field).help
-    origin = typing.get_origin(wanted)
-    if field.default not in (None, (), dataclasses.MISSING) and field.default is not False:
-        text += f" (default: {'on' if field.default is True else field.default})"
-    described: dict[str, Any] = {"help": text.replace("%", "%%")}
+def _help(field: Field) -> str:
+    text = declaration_of(field).help
+    if field.default is True:
+        text += " (default: on)"
+    elif field.default is not False and field.default not in (None, (), dataclasses.MISSING):
+        text += f" (default: {field.default})"
+    return text.replace("%", "%%")  # argparse formats it
+
+
+def _syntax(field: Field) -> dict[str, Any]:
+    """Return the arguments of `add_argument` that say what follows the option's flag."""
+    declaration = declaration_of(field)
+    wanted = type_of(field)
+    container = typing.get_origin(wanted)
     if wanted is bool:
-        return described | {"action": argparse.BooleanOptionalAction}
-    if origin is dict:
-        return described | {"metavar": metavar, "action": "append", "type": _assignment}
-    if origin is tuple and is_path(field):
-        return described | {"metavar": metavar, "nargs": "+", "action": "extend"}
-    if origin is typing.Literal:
-        metavar = metavar or "|".join(typing.get_args(wanted))
-    if declaration_of(field).bare:
-        described |= {"nargs": "?", "const": declaration_of(field).bare}
-    return described | {"metavar": metavar or ("N" if wanted is int else "X")}
+        return {"action": argparse.BooleanOptionalAction}
+    if container is dict:
+        return {"metavar": declaration.metavar, "action": "append", "type": _assignment}
+    if container is tuple and is_path(field):
+        return {"metavar": declaration.metavar, "action": "extend", "nargs": "+"}
+
+    if declaration.metavar:
+        metavar = declaration.metavar
+    elif container is typing.Literal:
+        metavar = "|".join(typing.get_args(wanted))
+    else:
+        metavar = "N" if wanted is int else "X"
+    if declaration.bare:
+        return {"metavar": metavar, "nargs": "?", "const": declaration.bare}
+    return {"metavar": metavar}
 
 
 def _assignment(text: str) -> tuple[str, Any]:
-    """The value is read as TOML if it is valid TOML, and as a text otherwise."""
+    """Parse NAME=VALUE. The value is read as TOML if it is valid TOML, and as a text otherwise."""
     name, equals, value = text.partition("=")
     if not equals or not (name.isidentifier() or name.isdecimal()):
         raise argparse.ArgumentTypeError(f'"{text}" is not NAME=VALUE')
+    if value in ("True", "False"):  # as Python spells them
+        return name, value == "True"
     try:
-        parsed = tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
+        parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return name, value
-    return name, parsed if isinstance(parsed, bool | int | float | str | list | dict) else value
+    is_date_or_time = not isinstance(parsed, bool | int | float | str | list | dict)
+    return name, value if is_date_or_time else parsed
 
 
 def end_on_sigterm() -> None:
@@ -108,6 +144,7 @@ def end_on_sigterm() -> None:
 
 
 def run_command(command: Callable[[], None]) -> None:
+    """Run a command's function, and turn psgpu's errors into one line and an exit status."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # psgpu reports gRPC's failures itself
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     name = os.path.basename(sys.argv[0])
@@ -120,6 +157,6 @@ def run_command(command: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print(f"{name}: interrupted by Ctrl-C", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:
+    except BrokenPipeError:  # the reader has left, as `head` does; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

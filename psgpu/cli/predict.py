@@ -13,16 +13,16 @@ def _predict() -> None:
     usage = "--checkpoint DIR --data PATH... --output DIR"
     config = parse_options(PredictConfig, "Predict from a checkpoint, into predictions.parquet.", usage)
     end_on_sigterm()
-    from psgpu.job.launch import predict
+    from psgpu.job.launch import predict  # only now, so that --help and a wrong option are quick
 
     summary = predict(config).metrics
+    if not summary:  # on torchrun's later ranks
+        return
     from psgpu.job.report.display import metrics_line
 
-    if summary:
-        print(metrics_line("eval", summary["eval"]))
-        print(
-            f"{summary['keys_found']:.1%} of the keys were found; wrote {locate(config.output) / 'predictions.parquet'}"
-        )
+    path = locate(config.output) / "predictions.parquet"
+    print(metrics_line("eval", summary["eval"]))
+    print(f"{summary['keys_found']:.1%} of the keys were found; wrote {path}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """psgpu-train"""
 
+from typing import Any
+
 from psgpu.cli.command import end_on_sigterm, parse_options, run_command
 from psgpu.config.job import JobConfig
 from psgpu.system.timers import STAGES
@@ -13,9 +15,16 @@ def _train() -> None:
     usage = "[--fleet-desc FILE] --train PATH... [--eval PATH...] --output DIR"
     config = parse_options(JobConfig, "Train a click-through model on a parameter server.", usage)
     end_on_sigterm()
-    from psgpu.job.launch import train
+    from psgpu.job.launch import train  # only now, so that --help and a wrong option are quick
 
     summary = train(config).metrics
+    if summary:  # there is none after a dry run, nor on torchrun's later ranks
+        _print_summary(summary)
+        if config.profile:
+            _print_profile(summary["workers"])
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
     from psgpu.job.report.display import metrics_line
 
     if "best_epoch" in summary:
@@ -23,12 +32,14 @@ def _train() -> None:
     for phase in ("train", "eval"):
         if phase in summary:
             print(metrics_line(phase, summary[phase]))
-    for number, table in summary.get("tables", {}).items():
+    for number, table in summary["tables"].items():
         print(f"table {number}: {table['keys']:,} keys, {table['keys_with_embedx']:,} with embedx")
-    if config.profile and summary:
-        print("seconds  ", *(f"{stage:>10}" for stage in STAGES))
-        for rank, worker in enumerate(summary["workers"]):
-            print(f"worker {rank:<2}", *(f"{worker['seconds'][stage]:10.3f}" for stage in STAGES))
+
+
+def _print_profile(workers: list[dict[str, Any]]) -> None:
+    print("seconds  ", *(f"{stage:>10}" for stage in STAGES))
+    for rank, worker in enumerate(workers):
+        print(f"worker {rank:<2}", *(f"{worker['seconds'][stage]:10.3f}" for stage in STAGES))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a user asks of a training job or of a prediction job."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from psgpu.config import sections
 from psgpu.config.options import GivenOptions, Options, flag, option
@@ -114,11 +114,6 @@ class PredictConfig(
     def check(self) -> None:
         if not self.data:
             raise InputError("--data needs at least one path")
-
-    def as_job(self) -> JobConfig:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        values |= {"train": values.pop("data"), "init_from": self.checkpoint, "checkpoint": False}
-        return JobConfig(**values, init_parts=("tables", "dense"))
 
     def job_options(self) -> JobOptions:
         """Return those that it shares with training. Here `checkpoint` is the one to read, and there a switch."""

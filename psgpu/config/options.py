@@ -139,10 +139,13 @@ class GivenOptions(Options):
         taken = {name: value for name, value in values.items() if name not in given and value is not None}
         return dataclasses.replace(self, **taken, given=given.union(taken))
 
+    def names_inherited(self, occasions: Inherit) -> list[str]:
+        """Return the names of the options that are inherited on one of these occasions."""
+        return [field.name for field in dataclasses.fields(self) if declaration_of(field).inherit & occasions]
+
     def inheriting(self, stored: Mapping[str, Any], occasions: Inherit) -> Self:
-        """Return a copy that falls back on the stored options that are inherited on one of these occasions."""
-        names = [field.name for field in dataclasses.fields(self) if declaration_of(field).inherit & occasions]
-        return self.with_fallbacks({name: stored.get(name) for name in names})
+        """Return a copy that falls back on the stored values of those options."""
+        return self.with_fallbacks({name: stored.get(name) for name in self.names_inherited(occasions)})
 
 
 def _convert(value: Any, wanted: Any, field: Field) -> Any:

@@ -1,1 +1,1 @@
-"""Process groups, collectives, and the device with its streams."""
+"""Process groups, collectives, the rendezvous of launchers, and the device with its streams."""

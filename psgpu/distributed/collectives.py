@@ -1,7 +1,9 @@
-"""Collectives among the workers. With one worker they do nothing."""
+"""Collectives among worker processes. In a group of one they do nothing."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,64 +11,108 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from psgpu.errors import JobError, PeerError
+
+Value = TypeVar("Value")
+
+
+def lost_peer(error: RuntimeError) -> PeerError:
+    first_line = str(error).partition("\n")[0]
+    return PeerError(f"lost touch with another worker: {first_line}")
+
+
+@contextlib.contextmanager
+def reaching_peers() -> Iterator[None]:
+    """Put this around calls of torch.distributed alone: gloo reports a dead or late peer as a plain RuntimeError."""
+    try:
+        yield
+    except (JobError, torch.OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        raise lost_peer(error) from error
+
 
 class Group:
-    """A process group. Only one thread may use it, and every worker makes the same calls in the same order."""
+    """A process group. Only one thread may use it, and every member makes the same calls in the same order.
 
-    def __init__(self, group: Any = None) -> None:
-        self.process_group = group
-        self.rank = 0 if group is None else dist.get_rank(group)
-        self.size = 1 if group is None else dist.get_world_size(group)
+    A call raises PeerError if a member has died, or does not arrive in time.
+    """
+
+    def __init__(self, process_group: Any = None) -> None:
+        self.process_group = process_group
+        self.rank = 0 if process_group is None else process_group.rank()
+        self.size = 1 if process_group is None else process_group.size()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Replace the tensor's values by their sums over the members, and return it."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.process_group)
+            with reaching_peers():
+                dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
-    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        """In place."""
+    def broadcast(self, tensor: Tensor) -> None:
+        """Replace the tensor's values by the first member's."""
         if self.size > 1:
-            dist.broadcast(tensor, group_src=source, group=self.process_group)
+            with reaching_peers():
+                dist.broadcast(tensor, group_src=0, group=self.process_group)
 
-    def gather_objects(self, own: Any) -> list[Any]:
+    def send(self, tensor: Tensor, to: int) -> None:
+        with reaching_peers():
+            dist.send(tensor, group_dst=to, group=self.process_group)
+
+    def receive(self, tensor: Tensor, source: int) -> None:
+        with reaching_peers():
+            dist.recv(tensor, group_src=source, group=self.process_group)
+
+    def gather_objects(self, own: Value) -> list[Value]:
+        """Return every member's value."""
         everyone = [own] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyone, own, group=self.process_group)
+            with reaching_peers():
+                dist.all_gather_object(everyone, own, group=self.process_group)
         return everyone
 
     def broadcast_object(self, own: Any) -> Any:
+        """Return the first member's value."""
         held = [own]
         if self.size > 1:
-            dist.broadcast_object_list(held, group_src=0, group=self.process_group)
+            with reaching_peers():
+                dist.broadcast_object_list(held, group_src=0, group=self.process_group)
         return held[0]
 
     def gather_integers(self, own: Sequence[int]) -> list[list[int]]:
+        """Like `gather_objects`, in one collective instead of two. Every member gives as many integers."""
         if self.size == 1:
             return [list(own)]
         everyone: list[list[int]] = self.transpose(np.array([own] * self.size, np.int64)).tolist()
         return everyone
 
     def transpose(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Send `array[i]` to worker i."""
+        """Send `array[i]` to member i. Row i of the result comes from member i."""
         return self.exchange_array(array, [1] * self.size, [1] * self.size)
 
     def exchange(self, received: Tensor, sent: Tensor, receive_sizes: list[int], send_sizes: list[int]) -> None:
+        """Send the first `send_sizes[0]` rows to member 0, the next ones to member 1 and so on; receive likewise."""
         if sent.is_cuda and "nccl" not in dist.get_backend(self.process_group):  # gloo exchanges only host memory
             on_host = torch.empty_like(received, device="cpu")
             self.exchange(on_host, sent.cpu(), receive_sizes, send_sizes)
             received.copy_(on_host)
-        else:
+            return
+        with reaching_peers():
             dist.all_to_all_single(received, sent, receive_sizes, send_sizes, group=self.process_group)
 
     def exchange_array(self, sent: NDArray[Any], receive_sizes: Any, send_sizes: Any) -> NDArray[Any]:
-        """Send consecutive runs of rows to the workers in turn. Any dtype travels as its bytes."""
+        """Like `exchange`, for an array of any dtype, which travels as its bytes. Returns the received rows."""
         received = np.empty((sum(receive_sizes), *sent.shape[1:]), sent.dtype)
-        row_bytes = sent.itemsize * int(np.prod(sent.shape[1:]))
-        sizes = ([int(size) * row_bytes for size in sizes] for sizes in (receive_sizes, send_sizes))
-        self.exchange(_bytes(received), _bytes(np.require(sent, requirements=["C", "W"])), *sizes)
+        row_bytes = sent.itemsize * math.prod(sent.shape[1:])
+        self.exchange(
+            _as_bytes(received),
+            _as_bytes(np.require(sent, requirements=["C_CONTIGUOUS", "WRITEABLE"])),
+            receive_sizes=[int(rows) * row_bytes for rows in receive_sizes],
+            send_sizes=[int(rows) * row_bytes for rows in send_sizes],
+        )
         return received
 
 
-def _bytes(array: NDArray[Any]) -> Tensor:
+def _as_bytes(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array.reshape(-1).view(np.uint8))

@@ -1,33 +1,40 @@
 """Moving data to and from the device that a worker computes on."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from psgpu.errors import InputError
 
-_ALIGNMENT = 256
+# Steps run on "compute", transfers on "copy", and the work that follows a collective on "callbacks".
+StreamName = Literal["compute", "copy", "callbacks"]
+_ALIGNMENT = 256  # bytes; that of CUDA's own allocations
 
 
 class Device:
-    """The CPU, where nothing has to move."""
+    """The CPU, where nothing has to move.
 
-    room: int | None = None  # bytes left for pass caches, if that is limited
+    An *item* is a tensor, or tuples and lists nested to any depth that hold tensors among other things.
+    """
+
+    room: int | None = None  # bytes left for the rows of passes, if that is limited
 
     def __init__(self, device: torch.device) -> None:
-        self.torch, self._module = device, torch.get_device_module(device)
+        self.torch = device
+        self._module = torch.get_device_module(device)
         self.streams = {name: self._module.Stream() for name in ("compute", "copy", "callbacks")}
 
     def stage(self, item: Any) -> Any:
-        """Make tuples of host tensors ready for `upload`. Any thread may call it."""
+        """Make an item of host tensors ready for `upload`. Any thread may call it."""
         return item
 
     def upload(self, staged: Iterable[Any]) -> Iterator[Any]:
-        """Each item with its tensors on the device."""
+        """Yield each item with its tensors on the device."""
         return iter(staged)
 
     def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
@@ -37,23 +44,44 @@ class Device:
         """
         return lambda: tensors
 
-    def on(self, stream: str) -> Any:
+    def on(self, stream: StreamName) -> Any:
+        """Return a context in which work is queued on that stream."""
         return self._module.stream(self.streams[stream])
 
-    def wait_for(self, stream: str) -> None:
+    def wait_for(self, stream: StreamName) -> None:
         """Order later work on the compute stream after that stream's. The host does not wait."""
         self.streams["compute"].wait_stream(self.streams[stream])
 
     def measure_room(self, share: float) -> None:
-        """Call it once the model has taken its memory. `share` is this worker's part of the device."""
+        """Set `room`, once the model has taken its memory. `share` is this worker's part of the device."""
 
 
-class _Staged(NamedTuple):
-    """A tree's tensors in one buffer, so that they travel in one copy."""
+@dataclass(frozen=True)
+class _Span:
+    """Where a tensor's bytes lie in a buffer."""
+
+    start: int
+    stop: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+    def view(self, buffer: Tensor) -> Tensor:
+        return buffer[self.start : self.stop].view(self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """An item whose tensors lie in one buffer, so that they travel in one copy."""
 
     buffer: Tensor
-    leaves: list[Any]  # a tensor's place is held by (start, stop, dtype, shape)
-    tree: pytree.TreeSpec
+    outline: Any  # the item, with a _Span in place of each tensor
+
+
+@dataclass(frozen=True)
+class _Upload:
+    buffer: Tensor  # on the device
+    outline: Any
+    copied: Any  # an event on the copy stream
 
 
 class CopyingDevice(Device):
@@ -67,35 +95,39 @@ class CopyingDevice(Device):
         self._cuda = device.type == "cuda"
         if self._cuda:
             torch.cuda.set_device(device)
-            torch.cuda.reset_peak_memory_stats(device)  # with --workers 0 the process has a past
+            torch.cuda.reset_peak_memory_stats(device)  # with --workers 0, the caller may have used the GPU before
         super().__init__(device)
         if self._cuda:
             torch.cuda.set_stream(self.streams["compute"])
 
     def stage(self, item: Any) -> _Staged:
-        leaves, tree = pytree.tree_flatten(item)
-        places, size = list(leaves), 0
-        for i, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor):
-                places[i] = (size, size + leaf.nbytes, leaf.dtype, leaf.shape)
-                size += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
+        placed: list[tuple[Tensor, _Span]] = []
+        size = 0
+
+        def place(tensor: Tensor) -> _Span:
+            nonlocal size
+            span = _Span(size, size + tensor.nbytes, tensor.dtype, tensor.shape)
+            placed.append((tensor, span))
+            size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
+            return span
+
+        outline = _replace_each(item, Tensor, place)
         buffer = self._host_empty((size,), torch.uint8)
-        for leaf, place in zip(leaves, places, strict=True):
-            if isinstance(leaf, Tensor):
-                _view(buffer, place).copy_(leaf)
-        return _Staged(buffer, places, tree)
+        for tensor, span in placed:
+            span.view(buffer).copy_(tensor)
+        return _Staged(buffer, outline)
 
     def upload(self, staged: Iterable[_Staged]) -> Iterator[Any]:
-        flying: deque[tuple[_Staged, Any]] = deque()
+        uploads: deque[_Upload] = deque()
         for item in staged:
             with self.on("copy"):
                 # torch keeps a pinned buffer out of use until the copies from it have run.
-                copy = item.buffer.to(self.torch, non_blocking=True, copy=True)
-            flying.append((item._replace(buffer=copy), self._copied()))
-            if len(flying) > 1:
-                yield self._land(*flying.popleft())
-        while flying:
-            yield self._land(*flying.popleft())
+                buffer = item.buffer.to(self.torch, non_blocking=True, copy=True)
+            uploads.append(_Upload(buffer, item.outline, self._record_copies()))
+            if len(uploads) > 1:
+                yield self._finish_upload(uploads.popleft())
+        while uploads:
+            yield self._finish_upload(uploads.popleft())
 
     def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         copies = [self._host_empty(tensor.shape, tensor.dtype) for tensor in tensors]
@@ -103,8 +135,8 @@ class CopyingDevice(Device):
         with self.on("copy"):
             for copy, tensor in zip(copies, tensors, strict=True):
                 copy.copy_(tensor, non_blocking=True)
-                self._keep(tensor, "copy")
-        copied = self._copied()
+                self._keep_for(tensor, "copy")
+        copied = self._record_copies()
 
         def result() -> Sequence[Tensor]:
             copied.synchronize()
@@ -118,18 +150,19 @@ class CopyingDevice(Device):
             allowed = min(free + torch.cuda.memory_reserved(), int(share * total))
             self.room = allowed - torch.cuda.max_memory_allocated()
 
-    def _land(self, item: _Staged, copied: Any) -> Any:
-        copied.wait(self.streams["compute"])
-        self._keep(item.buffer, "compute")
-        leaves = [_view(item.buffer, leaf) if isinstance(leaf, tuple) else leaf for leaf in item.leaves]
-        return pytree.tree_unflatten(leaves, item.tree)
+    def _finish_upload(self, upload: _Upload) -> Any:
+        """Return the item, for use on the compute stream."""
+        upload.copied.wait(self.streams["compute"])
+        self._keep_for(upload.buffer, "compute")
+        return _replace_each(upload.outline, _Span, lambda span: span.view(upload.buffer))
 
-    def _copied(self) -> Any:
+    def _record_copies(self) -> Any:
+        """Return an event that marks the end of the copies queued so far."""
         event = self._module.Event()
         event.record(self.streams["copy"])
         return event
 
-    def _keep(self, tensor: Tensor, stream: str) -> None:
+    def _keep_for(self, tensor: Tensor, stream: StreamName) -> None:
         """Keep the memory from being reused before that stream is done with it."""
         if self._cuda:
             tensor.record_stream(self.streams[stream])
@@ -141,19 +174,28 @@ class CopyingDevice(Device):
             return torch.empty(shape, dtype=dtype, pin_memory=True)
 
 
-def _view(buffer: Tensor, place: Any) -> Tensor:
-    start, stop, dtype, shape = place
-    return buffer[start:stop].view(dtype).view(shape)
+def _replace_each(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Return a copy of nested tuples and lists in which each value of that kind is replaced."""
+    if isinstance(item, kind):
+        return replace(item)
+    if not isinstance(item, tuple | list):
+        return item
+    parts = [_replace_each(part, kind, replace) for part in item]
+    is_named_tuple = hasattr(item, "_fields")
+    return type(item)(*parts) if is_named_tuple else type(item)(parts)
 
 
 def check_room(room: int | None, cache_bytes: int, samples: int, batch_size: int) -> None:
-    """Refuse a pass whose rows cannot stand beside the previous pass's and the copy of those they share."""
+    """Raise if a pass's rows do not fit beside the previous pass's and a copy of those that the two share."""
     needed = 3 * cache_bytes
-    if room is not None and needed > room:
-        # Distinct keys grow more slowly than samples, though in click logs faster than their square root.
-        size = int(samples * (0.9 * max(room, 0) / needed) ** 2) // batch_size * batch_size
-        advice = f"--pass-size {size}" if size else f"--pass-size {batch_size} with a smaller --batch-size"
-        raise InputError(
-            f"a pass of {samples:,} samples needs {needed / 2**30:.2f} GiB of GPU memory on one worker, "
-            f"and {max(room, 0) / 2**30:.2f} GiB is free. Use {advice}, or more GPUs."
-        )
+    if room is None or needed <= room:
+        return
+    free = max(room, 0)
+    # Distinct keys grow more slowly than samples, though in click logs faster than their square root.
+    fitting_samples = int(samples * (0.9 * free / needed) ** 2)
+    size = fitting_samples // batch_size * batch_size
+    advice = f"--pass-size {size}" if size else f"--pass-size {batch_size} with a smaller --batch-size"
+    raise InputError(
+        f"a pass of {samples:,} samples needs {needed / 2**30:.2f} GiB of GPU memory on one worker, "
+        f"and {free / 2**30:.2f} GiB is free. Use {advice}, or more GPUs."
+    )

@@ -1,4 +1,4 @@
-"""A table's part of a step: pooled embeddings on the way in, one update per key on the way out."""
+"""One table's part of a step: pooled embeddings on the way in, one update per key on the way out."""
 
 from torch import Tensor
 
@@ -6,20 +6,24 @@ from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache, Kernels
 from psgpu.embedding.plan import Plan
 
-
-def apply_cvm(pooled: Tensor) -> None:
-    """Show and click, the first two columns, become ln(show + 1) and ln(click + 1) - ln(show + 1)."""
-    pooled[..., :2].log1p_()
-    pooled[..., 1].sub_(pooled[..., 0])
+_CVM_COLUMNS = 2
 
 
 class Lookup:
+    """With several workers, each key has one owner. Others *ask* for its weights, and the owner *gives* them."""
+
     def __init__(self, kernels: Kernels, slots: int, group: Group, cvm: bool = False) -> None:
-        self._kernels, self._slots, self._group, self._counts = kernels, slots, group, 2 * cvm
+        """With `cvm`, two columns made of show and click stand in front of each embedding."""
+        self._kernels = kernels
+        self._slots = slots
+        self._group = group
+        self._cvm = cvm
+        self._pooled_width = kernels.layout.width + (_CVM_COLUMNS if cvm else 0)
 
     def forward(self, cache: Cache, plan: Plan, samples: int) -> Tensor:
-        """[samples, slots, width], valid until the next call."""
-        kernels, width = self._kernels, self._counts + self._kernels.layout.width
+        """Return the embeddings [samples, slots, width], which are valid until the next call."""
+        kernels = self._kernels
+        width = self._pooled_width
         weights = kernels.buffer("owned", len(plan.targets), width)
         kernels.gather(cache, plan.targets, weights)
         if exchange := plan.exchange:
@@ -29,17 +33,28 @@ class Lookup:
             self._group.exchange(weights, given, exchange.asked, exchange.given)
         pooled = kernels.buffer("pooled", samples, self._slots, width)
         kernels.pool(weights, plan.routing, pooled)
-        if self._counts:
-            apply_cvm(pooled)
+        if self._cvm:
+            _apply_cvm(pooled)
         return pooled
 
     def backward(self, cache: Cache, plan: Plan, grads: Tensor, global_samples: int, bad: Tensor) -> None:
-        """`grads` is that of the mean loss over the global batch; the rules take that of the sum."""
-        kernels, width, routing = self._kernels, self._kernels.layout.width, plan.routing
-        grads = (grads[..., 2:] if self._counts else grads).contiguous()
+        """Update the rows. `grads` is the gradient of the global batch's mean loss; the rules take that of the sum."""
+        kernels = self._kernels
+        width = kernels.layout.width
+        routing = plan.routing
+        if self._cvm:
+            grads = grads[..., _CVM_COLUMNS:]
+        grads = grads.contiguous()
         if exchange := plan.exchange:
             asked = kernels.buffer("asked", routing.distinct, width)
             kernels.merge(grads, routing, asked)
-            routing, grads = exchange.routing, kernels.buffer("given", exchange.routing.bags, width)
+            routing = exchange.routing
+            grads = kernels.buffer("given", routing.bags, width)
             self._group.exchange(grads, asked, exchange.given, exchange.asked)
         kernels.update(cache, plan.targets, plan.counts, grads, routing, float(global_samples), bad)
+
+
+def _apply_cvm(pooled: Tensor) -> None:
+    """Turn show and click, the first two columns, into ln(show + 1) and ln(click + 1) - ln(show + 1)."""
+    pooled[..., :_CVM_COLUMNS].log1p_()
+    pooled[..., 1].sub_(pooled[..., 0])

@@ -1,22 +1,23 @@
-"""Starting a job."""
+"""Starting a job. The process that does so is its *launcher*, and does not import torch."""
 
 import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from psgpu.checkpoint.manifest import complete_numbers
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError
 from psgpu.job.cluster import Cluster
 from psgpu.job.output import Output
-from psgpu.job.placement import gpus_of, place
+from psgpu.job.own_server import start_server
 from psgpu.job.report.history import check_tensorboard
-from psgpu.job.resolve.request import Origin, find_origin
-from psgpu.job.worker_processes import Crew, OwnProcess
+from psgpu.job.resolve.placement import Hardware, Placement, place
+from psgpu.job.resolve.request import Request, prediction_request, training_request
+from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
 from psgpu.system.machine import cpu_allowance, gpu_count, memory_bytes
 from psgpu.system.storage import locate
+from psgpu.worker.job_state import Phase
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,64 +34,68 @@ def train(config: JobConfig) -> JobResult:
 
     The result is empty after a dry run, and under torchrun on all ranks but the first.
     """
-    return _launch(config, predicting=False)
+    cluster = Cluster.from_environment()
+    return _launch(training_request(cluster.allowing_restarts(config)), cluster)
 
 
 def predict(config: PredictConfig) -> JobResult:
-    return _launch(config.as_job(), predicting=True)
+    return _launch(prediction_request(config), Cluster.from_environment())
 
 
-def _launch(config: JobConfig, predicting: bool) -> JobResult:
-    cluster = Cluster.find()
-    origin = find_origin(cluster.adapt(config), predicting)
-    check_tensorboard(config)
-    cpus, gpus = max(1, cpu_allowance() // cluster.local_size), 0 if config.device == "cpu" else gpu_count()
+def _launch(request: Request, cluster: Cluster) -> JobResult:
+    options = request.options
+    if cluster.size > 1 and options.workers == 0:
+        raise InputError("--workers 0 trains in one process, and torchrun has started several")
+    check_tensorboard(options)
+    placement = place(options, _own_hardware(cluster, count_gpus=options.device != "cpu"))
+    with contextlib.closing(Output(request)) as output:
+        files = _find_data(request, output)
+        output.check_before_start(files)
+        if request.dry_run:
+            _print_dry_run(request, placement, files, cluster)
+            return JobResult({}, {})
+
+        with Children(options.timeout) as children:
+            workers: Workers
+            if placement.in_process:
+                workers = WorkerInProcess(children.directory)
+            else:
+                workers = WorkerProcesses(children, placement, cluster, options.timeout)
+            shards = placement.shards if cluster.local_rank == 0 else 0  # one launcher of each machine starts them
+            servers = [start_server(children, f"server {shard}") for shard in range(shards)]
+
+            from psgpu.job.run import Run  # only now, so that numba and gRPC load while the children import torch
+
+            run = Run(request, placement, cluster, output=output, children=children, workers=workers, servers=servers)
+            root_scope, summary = run.run(files)
+            return JobResult(root_scope, summary)
+
+
+def _own_hardware(cluster: Cluster, count_gpus: bool) -> Hardware:
+    """The launchers of a machine divide its CPUs and GPUs."""
+    gpus = gpu_count() if count_gpus else 0
     if 0 < gpus < cluster.local_size:
         raise InputError(f"torchrun has started {cluster.local_size} launchers on this machine, and it has {gpus} GPUs")
-    gpus //= cluster.local_size
-    config = place(origin.config, cpus, gpus, memory_bytes())
-    devices = gpus_of(config, cluster.local_rank * gpus)
-    with contextlib.closing(Output(config)) as output:
-        files = _find_inputs(config, origin, output, predicting)
-        if config.dry_run:
-            from psgpu.job.report.description import dry_run
-            from psgpu.job.resolve.resolution import make_task
-
-            task = make_task(config, origin, files, max(1, config.workers or 0) * cluster.size, config.readers or 1)
-            print(*dry_run(task, devices, cpus), sep="\n")
-            return JobResult({}, {})
-        with Children(config.timeout) as children:
-            crew = (Crew if config.workers else OwnProcess)(children, config, cluster)
-            count = 0 if cluster.local_rank else config.shards or 0
-            servers = [
-                children.start(f"server {i}", "psgpu.job.own_server", {"OPENBLAS_NUM_THREADS": "1"})
-                for i in range(count)
-            ]
-            from psgpu.job.run import Run  # numba and gRPC load while the children import torch
-
-            return JobResult(*Run(config, origin, cluster, output, children, crew).run(files, servers, devices, cpus))
-
-
-def _find_inputs(config: JobConfig, origin: Origin, output: Output, predicting: bool) -> dict[str, list[DataFile]]:
-    model = (config.model or "").rpartition(":")[0]
-    settings = [
-        path
-        for path in (config.fleet_desc, config.data_feed, config.trainer_desc, model.endswith(".py") and model)
-        if path
-    ]
-    skip = output.entries | {locate(path).real() for path in settings}
-    phases = {"eval": config.train} if predicting else {"train": config.train, "eval": config.eval}
-    files = {phase: find_files(paths, skip) for phase, paths in phases.items() if paths}
-    others = [str(origin.checkpoint.directory)] if origin.checkpoint and "progress" not in origin.parts else []
-    output.check(
-        [
-            *settings,
-            *others,
-            *filter(None, [config.publish]),
-            *(file.path for phase in files.values() for file in phase),
-        ]
+    own_gpus = gpus // cluster.local_size
+    return Hardware(
+        cpus=max(1, cpu_allowance() // cluster.local_size),
+        gpus=own_gpus,
+        first_gpu=cluster.local_rank * own_gpus,
+        memory_bytes=memory_bytes(),
     )
-    if predicting and complete_numbers(output.path / "checkpoint"):
-        raise InputError(f"{output.path} holds a trained model. Choose another --output for the predictions.")
-    output.check_free()
-    return files
+
+
+def _find_data(request: Request, output: Output) -> dict[Phase, list[DataFile]]:
+    """A directory of data may also hold the job's settings and its output, which are not data."""
+    not_data = output.own_paths | {locate(path).real() for path in request.settings_files}
+    return {phase: find_files(paths, not_data) for phase, paths in request.paths.items()}
+
+
+def _print_dry_run(
+    request: Request, placement: Placement, files: dict[Phase, list[DataFile]], cluster: Cluster
+) -> None:
+    from psgpu.job.report.description import dry_run_lines  # these load numba, which a real start puts off
+    from psgpu.job.resolve.resolution import resolve
+
+    plan = resolve(request, placement, files, workers=placement.workers * cluster.size, readers=placement.readers)
+    print(*dry_run_lines(plan, placement, request.options), sep="\n")

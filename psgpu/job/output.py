@@ -4,99 +4,137 @@ import fcntl
 import json
 import os
 import uuid
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
 from psgpu.config.toml import format_options
+from psgpu.data.paths import DataFile
 from psgpu.dump.dump_writer import cut_back
 from psgpu.errors import InputError
+from psgpu.job.resolve.request import Request
 from psgpu.system.storage import Local, locate, reading, writing
-from psgpu.worker.job_plan import Start, Task
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import Phase
+from psgpu.worker.messages import Start
 
-SUMMARY = "summary.json"
-_RESULTS = (SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
-_OWN = (*_RESULTS, "job.toml", "job.id")
+_SUMMARY = "summary.json"
+_JOB_ID = "job.id"
+_JOB_OPTIONS = "job.toml"
+# A new job removes these in this order. The summary marks success, so it goes first.
+_RESULTS = (_SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
 
 
 class Output:
     """psgpu touches only its own entries there."""
 
-    def __init__(self, config: JobConfig) -> None:
-        self.path, self._config = locate(config.output), config
+    def __init__(self, request: Request) -> None:
+        self.path = locate(request.options.output)
+        self._request = request
+        self._options = request.options
         self._lock: int | None = None
-        self.entries = {(self.path / name).real() for name in (*_OWN, *[DESCRIPTOR] * (not config.fleet_desc))}
+        self._own_names = {*_RESULTS, _JOB_ID, _JOB_OPTIONS}
+        if not request.fleet_desc:  # the job then writes the descriptor that it has made
+            self._own_names.add(DESCRIPTOR)
+        self.own_paths = {(self.path / name).real() for name in self._own_names}
 
-    def job(self) -> str:
-        """The id of the job that is there, or a new one."""
+    def job_id(self) -> str:
+        """Return the id of the job that is there, or a new one."""
+        path = self.path / _JOB_ID
         with reading(self.path):
-            return (
-                (self.path / "job.id").read().decode().partition("\n")[0]
-                if (self.path / "job.id").kind
-                else uuid.uuid4().hex
-            )
+            return path.read().decode().partition("\n")[0] if path.kind else uuid.uuid4().hex
 
     def summary(self) -> dict[str, Any] | None:
-        path = self.path / SUMMARY
+        """Return the summary of the job that has finished there, if one has."""
+        path = self.path / _SUMMARY
         try:
             return json.loads(path.read()) if path.kind else None
         except (OSError, ValueError) as error:
             raise InputError(f"{path}: damaged or unreadable: {error}") from None
 
-    def check(self, inputs: Iterable[str]) -> None:
-        """Refuse to replace a result without leave, and an input at all."""
-        if isinstance(self.path, Local):
-            nearest = self.path.absolute()
-            while not os.path.lexists(nearest.path):
-                nearest = nearest.parent
-            if nearest.kind != "directory" or not os.access(nearest.path, os.W_OK | os.X_OK):
-                raise InputError(f"--output {self.path}: {nearest} is not a directory that can be written")
-        for path in map(locate, inputs):
-            for form in {path.real(), os.path.join(path.parent.real(), path.name)}:
-                if any(form == entry or form.startswith(entry + os.sep) for entry in self.entries):
-                    raise InputError(f"{path} is an input, and lies where this job writes. Choose another --output.")
+    def check_before_start(self, files: Mapping[Phase, Sequence[DataFile]]) -> None:
+        """Raise if the output cannot be written, holds one of the inputs, or holds a result that must stay."""
+        self._check_writable()
+        inputs = self._request.settings_files
+        start = self._request.start
+        if start.checkpoint and not start.resumes:
+            inputs.append(str(start.checkpoint.directory))
+        if self._options.publish:
+            inputs.append(self._options.publish)
+        inputs += [file.path for own in files.values() for file in own]
+        for path in inputs:
+            self._check_not_in_the_way(path)
+        if not self._request.trains and complete_numbers(self.path / "checkpoint"):
+            raise InputError(f"{self.path} holds a trained model. Choose another --output for the predictions.")
+        self._check_no_result()
 
-    def check_free(self) -> None:
-        with reading(self.path):
-            present = set(self.path.names())
-        checkpoints = complete_numbers(self.path / "checkpoint")
-        foreign = (
-            "job.id" not in present
-            and present & {*_RESULTS, "job.toml", *[DESCRIPTOR] * (not self._config.fleet_desc)}
-            and not (self._config.resume and checkpoints)
-        )
-        if not self._config.overwrite and (
-            foreign or ((SUMMARY in present or checkpoints) and not self._config.resume)
-        ):
-            resume = "--resume or " * bool(checkpoints and self._config.checkpoint)
-            raise InputError(
-                f"{self.path} already holds a result. Choose another --output, or pass {resume}--overwrite."
-            )
-
-    def prepare(self, task: Task, start: Start) -> None:
-        """Remove what an earlier job, or this one since its checkpoint, has left; and record this one."""
-        text = format_options(vars(replace(task.config, resume=False)), JobConfig)
+    def prepare(self, plan: JobPlan, start: Start) -> None:
+        """Remove what an earlier job has left, or what this one has written since its checkpoint; record this one."""
+        settings = self._settings_files(plan)  # first, as it may refuse an option
         with writing(self.path):
             self.path.make_directory()
-            if not self._config.servers:  # with servers, the lease keeps two runs of one job apart
+            if not plan.uses_running_servers:  # with those, the lease keeps two runs of one job apart
                 self._take_lock()
-            self.check_free()
-            replace_file(self.path / "job.id", start.stamp)  # from now on an older run adds nothing to the dumps
-            if "progress" in task.parts:
-                assert task.checkpoint
-                if complete_numbers(self.path / "checkpoint", after=task.checkpoint.manifest.sequence):
+            self._check_no_result()  # again, now that no other job can write one
+            replace_file(self.path / _JOB_ID, start.job_file)  # from now on an older run adds nothing to the dumps
+            if resumed := plan.start.resumed:
+                if complete_numbers(self.path / "checkpoint", after=resumed.manifest.sequence):
                     raise InputError(f"{self.path} has gained a checkpoint while this job started. Run it again.")
-                cut_back(self.path / "dump", task.state.dumps)
+                cut_back(self.path / "dump", plan.state.dumps)
             else:
-                for name in _RESULTS:  # the mark of success goes first
+                for name in _RESULTS:
                     (self.path / name).remove()
-        if not task.predicting:
-            replace_file(self.path / "job.toml", text.encode())
-        if not (task.config.fleet_desc or task.predicting or "progress" in task.parts):
-            replace_file(self.path / DESCRIPTOR, task.descriptor.text.encode())
+        for name, text in settings.items():
+            replace_file(self.path / name, text.encode())
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        replace_file(self.path / _SUMMARY, (json.dumps(summary, indent=1) + "\n").encode())
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def _settings_files(self, plan: JobPlan) -> dict[str, str]:
+        """Return the texts that let a user repeat a training job."""
+        if not self._request.trains:
+            return {}
+        texts = {_JOB_OPTIONS: format_options(plan.options, JobConfig)}
+        if not self._request.fleet_desc and not plan.start.resumes:
+            texts[DESCRIPTOR] = plan.descriptor.text
+        return texts
+
+    def _check_writable(self) -> None:
+        if not isinstance(self.path, Local):
+            return
+        existing = self.path.absolute()
+        while not os.path.lexists(existing.path):
+            existing = existing.parent
+        if existing.kind != "directory" or not os.access(existing.path, os.W_OK | os.X_OK):
+            raise InputError(f"--output {self.path}: {existing} is not a directory that can be written")
+
+    def _check_not_in_the_way(self, input_path: str) -> None:
+        path = locate(input_path)
+        link = os.path.join(path.parent.real(), path.name)  # if the input is a link, both it and its target count
+        for form in (path.real(), link):
+            if any(form == own or form.startswith(own + os.sep) for own in self.own_paths):
+                raise InputError(f"{path} is an input, and lies where this job writes. Choose another --output.")
+
+    def _check_no_result(self) -> None:
+        """Raise if the output holds a result, or somebody else's files under our names, and `--overwrite` is off."""
+        if self._options.overwrite:
+            return
+        with reading(self.path):
+            present = set(self.path.names())
+        has_checkpoints = bool(complete_numbers(self.path / "checkpoint"))
+        if self._options.resume and has_checkpoints:
+            return
+        has_foreign_files = _JOB_ID not in present and not present.isdisjoint(self._own_names)
+        has_result = _SUMMARY in present or has_checkpoints
+        if has_foreign_files or (has_result and not self._options.resume):
+            ways = "--resume or --overwrite" if has_checkpoints and self._options.checkpoint else "--overwrite"
+            raise InputError(f"{self.path} already holds a result. Choose another --output, or pass {ways}.")
 
     def _take_lock(self) -> None:
         if not isinstance(self.path, Local):
@@ -108,10 +146,3 @@ class Output:
             raise InputError(f"{self.path} is in use by a job that is still running") from None
         except OSError:
             pass  # some network file systems have no locks
-
-    def finish(self, summary: dict[str, Any]) -> None:
-        replace_file(self.path / SUMMARY, (json.dumps(summary, indent=1) + "\n").encode())
-
-    def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)

@@ -1,230 +1,226 @@
-"""A launcher's side of a job whose processes have been started. Under torchrun, the first launcher leads."""
+"""A launcher's side of a job whose processes have been started.
+
+Under torchrun there are several launchers. The first one leads: it holds the lease, writes the output and shows the
+progress. The others follow, and only watch their own processes.
+"""
 
 import contextlib
 import secrets
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
-
-import xxhash
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE
 from psgpu.client.connection import Shards
 from psgpu.client.held_lease import HeldLease
-from psgpu.config.job import JobConfig
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, JobError, warn
-from psgpu.job.cluster import Cluster
+from psgpu.job.cluster import Cluster, cluster_interface
+from psgpu.job.launchers import Launcher, check_same_plan, worker_ranks
 from psgpu.job.output import Output
+from psgpu.job.own_server import Listening, Serve
 from psgpu.job.report.display import Display
 from psgpu.job.report.history import History
-from psgpu.job.resolve.continuity import keeps_tables
-from psgpu.job.resolve.request import Origin
-from psgpu.job.resolve.resolution import Files, make_task
-from psgpu.job.worker_processes import Crew
+from psgpu.job.report.summary import make_summary, warn_if_few_keys_were_found
+from psgpu.job.resolve.data_source import Files
+from psgpu.job.resolve.placement import Placement
+from psgpu.job.resolve.request import Request
+from psgpu.job.resolve.resolution import resolve
+from psgpu.job.resolve.served_rows import keeps_rows
+from psgpu.job.worker_processes import Workers
 from psgpu.process.children import Child, Children
 from psgpu.rpc.access import Credentials
-from psgpu.worker.job_plan import Done, JobState, Note, Seat, Start, Task, best_epoch
-
-SUMMARY_VERSION = 1
-_FEW_KEYS = 0.1
-Result = tuple[dict[str, Any], dict[str, Any]]  # the root scope and the summary
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import Phase
+from psgpu.worker.messages import Done, Event, Start
 
 
-class _Launcher(NamedTuple):
-    machine: int
-    workers: int
-    readers: int
-    shards: int
-    token: str
+class Outcome(NamedTuple):
+    root_scope: dict[str, Any]
+    summary: dict[str, Any]
 
 
 class Run:
     """The output is untouched until all that can be checked has been."""
 
     def __init__(
-        self, config: JobConfig, origin: Origin, cluster: Cluster, output: Output, children: Children, crew: Crew
+        self,
+        request: Request,
+        placement: Placement,
+        cluster: Cluster,
+        *,
+        output: Output,
+        children: Children,
+        workers: Workers,
+        servers: Sequence[Child],
     ) -> None:
-        self._config, self._origin, self._cluster = config, origin, cluster
-        self._output, self._children, self._crew = output, children, crew
+        self._request = request
+        self._options = request.options
+        self._placement = placement
+        self._cluster = cluster
+        self._output = output
+        self._children = children
+        self._workers = workers
+        self._servers = servers
 
-    def run(self, files: Files, servers: list[Child], gpus: Sequence[int | None], cpus: int) -> Result:
-        config, crew = self._config, self._crew
-        own = _Launcher(
-            self._cluster.machine, max(1, config.workers or 0), config.readers or 1, len(servers), secrets.token_hex(16)
+    def run(self, files: Files) -> Outcome:
+        launchers = self._workers.gather(self._own_launcher())
+        self._configure_servers(launchers)
+        plan = resolve(
+            self._request,
+            self._placement,
+            files,
+            workers=sum(launcher.workers for launcher in launchers),
+            readers=max(launcher.readers for launcher in launchers),
         )
-        launchers: list[_Launcher] = crew.gather(own)
-        self._start_servers(servers, launchers)
-        task = make_task(
-            config, self._origin, files, sum(one.workers for one in launchers), max(one.readers for one in launchers)
-        )
-        finished = self._output.summary() if config.resume else None
-        self._agree(task, finished is not None)
-        if finished is not None:
-            return _stored_scope(task), finished
-        crew.prepare(task, self._seats(launchers, gpus, max(1, cpus // len(gpus))))
-        addresses = tuple(address for part in crew.gather(self._children.one_from_each(servers)) for address in part)
-        credentials = Credentials.of(config) if config.servers else Credentials(launchers[0].token)
+        earlier_summary = self._output.summary() if self._options.resume else None
+        check_same_plan(plan, finished=earlier_summary is not None, workers=self._workers)
+        if earlier_summary is not None:
+            return Outcome(_stored_root_scope(plan), earlier_summary)
+
+        ranks = worker_ranks(launchers, self._cluster.rank, self._placement, self._workers.rendezvous_prefix)
+        self._workers.prepare(plan, ranks)
+        addresses = self._addresses_of_own_servers()
+        credentials = Credentials(launchers[0].token)
+        if plan.uses_running_servers:
+            addresses = self._options.servers
+            credentials = Credentials.of(self._options)
         if self._cluster.rank == 0:
-            return self._lead(task, config.servers or addresses, credentials)
-        start = crew.gather(None)[0]._replace(credentials=credentials)
-        if self._output.job() != start.job:
-            raise InputError(
-                f"--output {config.output} is not the directory that rank 0 writes to. All machines must share it."
-            )
-        self._train(task, start, None)
-        crew.gather(None)  # this machine's servers stay until the leader has finished
-        return {}, {}
+            return self._lead(plan, addresses, credentials)
+        self._follow(plan, credentials)
+        return Outcome({}, {})
 
-    def _lead(self, task: Task, addresses: tuple[str, ...], credentials: Credentials) -> Result:
-        config, job = task.config, task.state.job or self._output.job()
-        with Shards(addresses, config.timeout, credentials) as shards:
-            check_layouts(
-                task.descriptor, shards.descriptor(), config.fleet_desc or "this job", f"server {addresses[0]}"
+    def _own_launcher(self) -> Launcher:
+        return Launcher(
+            machine=self._cluster.machine,
+            workers=self._placement.workers,
+            readers=self._placement.readers,
+            shards=len(self._servers),
+            token=secrets.token_hex(16),
+        )
+
+    def _configure_servers(self, launchers: Sequence[Launcher]) -> None:
+        first = sum(launcher.shards for launcher in launchers[: self._cluster.rank])
+        total = sum(launcher.shards for launcher in launchers)
+        for shard, server in enumerate(self._servers, first):
+            if self._cluster.one_machine:
+                listen = f"unix:{self._children.directory}/shard-{shard}"
+            else:
+                listen = f"{cluster_interface().address}:0"
+            config = ServerConfig(
+                listen=listen,
+                shard=f"{shard}/{total}",
+                seed=self._options.seed,
+                threads=self._options.server_threads,
+                insecure=True,  # it has a token, and no TLS
             )
-            with HeldLease(shards, job, f"output {config.output}", task.descriptor.text) as held:
+            server.send(Serve(config, self._request.descriptor, token=launchers[0].token))
+
+    def _addresses_of_own_servers(self) -> tuple[str, ...]:
+        """Wait until those of all launchers listen."""
+        by_launcher = self._workers.gather(self._children.one_from_each(self._servers, Listening))
+        return tuple(server.address for servers in by_launcher for server in servers)
+
+    def _lead(self, plan: JobPlan, addresses: tuple[str, ...], credentials: Credentials) -> Outcome:
+        job = plan.state.job or self._output.job_id()
+        with Shards(addresses, plan.timeout, credentials) as shards:
+            our_name = self._request.fleet_desc or "this job"
+            check_layouts(plan.descriptor, shards.descriptor(), our_name, f"server {addresses[0]}")
+            with HeldLease(shards, job, f"output {plan.output}", plan.descriptor.text) as held:
                 start = Start(
-                    addresses, credentials, job, held.lease.generation, keeps_tables(task, shards, job, addresses)
+                    servers=addresses,
+                    credentials=credentials,
+                    job=job,
+                    generation=held.lease.generation,
+                    keep_tables=keeps_rows(self._request, job, addresses, shards.describe()),
                 )
-                self._output.prepare(task, start)
-                warn(task.descriptor.warning)
-                warn(self._origin.warning)
-                self._crew.gather(start._replace(credentials=Credentials()))
-                first, profiles = self._train(task, start, held)
-                assert first.state
-                summary = _summary(task, first.state, shards) | {"workers": profiles}
-                self._crew.gather(None)
-                if task.predicting:
-                    _finish_predictions(task, first.state)
-                if config.servers:
+                self._output.prepare(plan, start)
+                warn(plan.descriptor.warning)
+                warn(self._request.trainer_warning)
+                self._workers.gather(replace(start, credentials=Credentials()))  # each launcher has its own
+                with self._reporting(plan) as on_event:
+                    reports = self._run_workers(plan, start, on_event, check=held.check)
+                summary = self._finish(plan, reports, shards)
+                if plan.uses_running_servers:
                     shards.call_all("RenewLease", held.lease)  # a replaced run must not mark its successor's output
                 self._output.finish(summary)
-        return first.root_scope or {}, summary
+        return Outcome(reports[0].root_scope, summary)
 
-    def _train(self, task: Task, start: Start, held: HeldLease | None) -> tuple[Done, list[dict[str, Any]]]:
-        with contextlib.ExitStack() as stack:
-            inferred = (task.format.tabular or task.format.name == "libsvm") and None in (
-                self._config.dense,
-                self._config.sparse,
+    def _follow(self, plan: JobPlan, credentials: Credentials) -> None:
+        leaders_start = self._workers.gather(None)[0]
+        assert isinstance(leaders_start, Start)
+        if self._output.job_id() != leaders_start.job:
+            raise InputError(
+                f"--output {self._options.output} is not the directory that rank 0 writes to. "
+                "All machines must share it."
             )
-            display = stack.enter_context(contextlib.closing(Display(task, inferred))) if held else None
-            history = stack.enter_context(contextlib.closing(History(task))) if held else None
+        start = replace(leaders_start, credentials=credentials)
+        reports = self._run_workers(plan, start, on_event=lambda event: None, check=lambda: None)
+        self._gather_profiles(reports)
+        self._workers.gather(None)  # this machine's servers stay until the leader has asked for their sizes
 
-            def hear(event: Any) -> None:
-                if display and history:
-                    display.show(event)
-                    if not isinstance(event, Note):
-                        history.add(event)
+    def _run_workers(
+        self, plan: JobPlan, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]
+    ) -> list[Done]:
+        with self._pausing_on_sigterm(plan):
+            reports = self._workers.run(start, on_event, check)
+        state = reports[0].state
+        if state and state.place:
+            raise JobError(f"stopped by SIGTERM. --resume goes on from the checkpoint in {plan.output / 'checkpoint'}")
+        return reports
 
-            stack.enter_context(self._stopping_on_sigterm())
-            reports = self._crew.run(start, hear, held.check if held else lambda: None)
-        if reports[0].state and reports[0].state.place:
-            raise JobError(f"stopped by SIGTERM. --resume goes on from the checkpoint in {task.output / 'checkpoint'}")
-        everyone = self._crew.gather([report.profile for report in reports])
-        return reports[0], [profile for part in everyone for profile in part]
+    def _gather_profiles(self, reports: Sequence[Done]) -> list[dict[str, Any]]:
+        by_launcher = self._workers.gather([report.profile for report in reports])
+        return [profile for profiles in by_launcher for profile in profiles]
+
+    def _finish(self, plan: JobPlan, reports: Sequence[Done], shards: Shards) -> dict[str, Any]:
+        """Let the other launchers go, complete the results, and return the summary."""
+        state = reports[0].state
+        assert state
+        summary = make_summary(plan, state, profiles=self._gather_profiles(reports), table_sizes=shards.sizes())
+        self._workers.gather(None)
+        if Phase.PREDICT in plan.schedule.phases:
+            from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
+
+            merge_parts(plan.output, plan.topology.workers)
+            warn_if_few_keys_were_found(state)
+        return summary
 
     @contextlib.contextmanager
-    def _stopping_on_sigterm(self) -> Iterator[None]:
+    def _reporting(self, plan: JobPlan) -> Iterator[Callable[[Event], None]]:
+        """Give a function that shows an event and adds it to the history."""
+        display = Display(plan, self._placement, self._options)
+        with contextlib.closing(display), contextlib.closing(History(plan, self._options.tensorboard)) as history:
+
+            def on_event(event: Event) -> None:
+                display.show(event)
+                history.add(event)
+
+            yield on_event
+
+    @contextlib.contextmanager
+    def _pausing_on_sigterm(self, plan: JobPlan) -> Iterator[None]:
         """The first signal asks for a checkpoint. A second one gets the usual treatment."""
-        if not self._config.checkpoint or threading.current_thread() is not threading.main_thread():
+        if not plan.schedule.checkpoints or threading.current_thread() is not threading.main_thread():
             yield
             return
 
-        def stop(*_: Any) -> None:
+        def pause(*_: Any) -> None:
             signal.signal(signal.SIGTERM, previous)
-            self._crew.stop()
+            self._workers.stop()
 
-        previous = signal.signal(signal.SIGTERM, stop)
+        previous = signal.signal(signal.SIGTERM, pause)
         try:
             yield
         finally:
             signal.signal(signal.SIGTERM, previous)
 
-    def _start_servers(self, servers: list[Child], launchers: list[_Launcher]) -> None:
-        first, total = (sum(one.shards for one in part) for part in (launchers[: self._cluster.rank], launchers))
-        for shard, server in enumerate(servers, first):
-            near = self._cluster.one_machine
-            listen = f"unix:{self._children.directory}/shard-{shard}" if near else f"{self._cluster.network()[1]}:0"
-            settings: dict[str, Any] = {
-                "seed": self._config.seed,
-                "threads": self._config.server_threads,
-                "insecure": True,
-            }
-            server.send(
-                (
-                    ServerConfig(listen=listen, shard=f"{shard}/{total}", **settings),
-                    self._origin.descriptor,
-                    True,
-                    launchers[0].token,
-                )
-            )
 
-    def _agree(self, task: Task, finished: bool) -> None:
-        shared = ("seed", "epochs", "shuffle", "hidden", "dense_lr", "pipeline_stages", "accumulate_steps", "device")
-        parts = {
-            "data": task.state.data,
-            "descriptor": task.descriptor.text,
-            "schema": asdict(task.schema),
-            "batch or pass size": (task.batch_size, task.pass_size),
-            "options": [getattr(task.config, name) for name in shared],
-            "checkpoint (all machines must share --output)": (
-                task.checkpoint and task.checkpoint.manifest.id,
-                finished,
-            ),
-        }
-        everyone = self._crew.gather(
-            {name: xxhash.xxh3_64_hexdigest(repr(part).encode()) for name, part in parts.items()}
-        )
-        for rank, digests in enumerate(everyone):
-            for name in (name for name in parts if digests[name] != everyone[0][name]):
-                raise InputError(f"torchrun's ranks 0 and {rank} differ in their {name}")
-
-    def _seats(self, launchers: list[_Launcher], gpus: Sequence[int | None], cpus: int) -> list[Seat]:
-        stages, machine, before = (
-            self._config.pipeline_stages or 1,
-            self._cluster.machine,
-            launchers[: self._cluster.rank],
-        )
-        first, machines = stages * sum(one.workers for one in before), len({one.machine for one in launchers})
-        first_here, here = (sum(one.workers for one in part if one.machine == machine) for part in (before, launchers))
-        return [
-            Seat(first + i, gpu, cpus, (machine, machines), (first_here + i // stages, here), self._crew.meeting)
-            for i, gpu in enumerate(gpus)
-        ]
-
-
-def _stored_scope(task: Task) -> dict[str, Any]:
+def _stored_root_scope(plan: JobPlan) -> dict[str, Any]:
     import safetensors.numpy
 
-    return (
-        safetensors.numpy.load(task.checkpoint.read(ROOT_SCOPE)) if task.checkpoint and "progress" in task.parts else {}
-    )
-
-
-def _summary(task: Task, state: JobState, shards: Shards) -> dict[str, Any]:
-    epochs = [
-        {end.phase: end.metrics for end in state.ended if end.epoch == epoch + 1}
-        for epoch in range(state.ended[-1].epoch)
-    ]
-    sizes, kept = shards.sizes(), best_epoch(state.ended) if task.config.early_stop else len(epochs)
-    summary = {
-        "version": SUMMARY_VERSION,
-        **epochs[kept - 1],
-        "tables": {str(table.id): sizes[table.id] for table in task.descriptor.tables},
-    }
-    summary |= {"best_epoch": kept} if task.config.early_stop else {}
-    return summary | ({} if state.keys_found is None else {"keys_found": state.keys_found}) | {"epochs": epochs}
-
-
-def _finish_predictions(task: Task, state: JobState) -> None:
-    from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
-
-    merge_parts(task.output, task.workers)
-    if state.keys_found is not None and state.keys_found < _FEW_KEYS:
-        warn(
-            f"only {state.keys_found:.1%} of the data's keys are in the checkpoint. Are its "
-            "values written as in training?"
-        )
+    resumed = plan.start.resumed
+    return safetensors.numpy.load(resumed.read(ROOT_SCOPE)) if resumed else {}

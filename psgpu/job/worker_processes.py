@@ -1,89 +1,122 @@
-"""A launcher's workers: processes of their own, or with `--workers 0` the launcher itself."""
+"""A launcher's workers: processes of their own or, with `--workers 0`, the launcher itself."""
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from psgpu.config.job import JobConfig
-from psgpu.job.cluster import Cluster
+from psgpu.job import programs
+from psgpu.job.cluster import Cluster, cluster_interface
+from psgpu.job.resolve.placement import Placement
 from psgpu.process.children import Children
-from psgpu.worker.job_plan import Done, Gather, Seat, Start, Stop, Task
+from psgpu.worker.job_plan import JobPlan, Rank
+from psgpu.worker.messages import Done, Event, Gather, Gathered, Prepare, Ready, Start, Stop
+
+Value = TypeVar("Value")
 
 
-class Crew:
-    def __init__(self, children: Children, config: JobConfig, cluster: Cluster) -> None:
-        self._children, self._cluster = children, cluster
-        self.meeting: str | None = None
-        interface = ("lo0" if sys.platform == "darwin" else "lo") if cluster.one_machine else cluster.network()[0]
-        environment = {
-            "OPENBLAS_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": interface,
-            "NCCL_SOCKET_IFNAME": interface,
-            "TORCH_CPP_LOG_LEVEL": "ERROR",
-        }
-        if config.kernels == "triton" and config.device == "cpu":
-            environment["TRITON_INTERPRET"] = "1"
-        stages = config.pipeline_stages or 1
-        names = [
-            f"worker {i // stages}" + f" stage {i % stages}" * (stages > 1)
-            for i in range((config.workers or 0) * stages)
+class Workers(Protocol):
+    rendezvous_prefix: str  # known after the first `gather`
+
+    def gather(self, own: Value) -> list[Value]:
+        """Return every launcher's value. All launchers make the same calls."""
+
+    def prepare(self, plan: JobPlan, ranks: Sequence[Rank]) -> None:
+        """Have the workers build and check the model."""
+
+    def run(self, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]) -> list[Done]:
+        """Wait for the workers to finish. `check` may be called meanwhile, and ends the job by raising."""
+
+    def stop(self) -> None:
+        """Ask for a checkpoint and a pause after the current pass. A signal handler may call it."""
+
+
+class WorkerProcesses:
+    def __init__(self, children: Children, placement: Placement, cluster: Cluster, timeout: float) -> None:
+        """Start the processes, which then take seconds to import torch."""
+        self.rendezvous_prefix = ""
+        self._children = children
+        self._cluster = cluster
+        self._timeout = timeout
+        environment = _environment(placement, cluster)
+        self._processes = [
+            children.start(placement.process_name(process), programs.WORKER, environment)
+            for process in range(len(placement.process_devices))
         ]
-        self._workers = [children.start(name, "psgpu.worker.main", environment) for name in names]
-        for worker in self._workers:
-            worker.send(config.timeout)
 
-    def gather(self, own: Any) -> list[Any]:
-        """Every launcher's value."""
+    def gather(self, own: Value) -> list[Value]:
         if self._cluster.size == 1:
             return [own]
-        self._workers[0].send(Gather(own))
-        self.meeting, values = self._children.one_from_each(self._workers[:1])[0].value
-        return list(values)
+        first = self._processes[0]
+        first.send(Gather(own, self._timeout))
+        (gathered,) = self._children.one_from_each([first], Gathered)
+        self.rendezvous_prefix = gathered.rendezvous_prefix
+        return gathered.values
 
-    def prepare(self, task: Task, seats: Sequence[Seat]) -> None:
-        for worker, seat in zip(self._workers, seats, strict=True):
-            worker.send(task)
-            worker.send(seat)
-        self._children.one_from_each(self._workers)
+    def prepare(self, plan: JobPlan, ranks: Sequence[Rank]) -> None:
+        for process, rank in zip(self._processes, ranks, strict=True):
+            process.send(Prepare(plan, rank))
+        self._children.one_from_each(self._processes, Ready)
 
-    def run(self, start: Start, hear: Callable[[Any], None], check: Callable[[], None]) -> list[Done]:
+    def run(self, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]) -> list[Done]:
+        for process in self._processes:
+            process.send(start)
         reports: dict[str, Done] = {}
-        self._tell(start)
-        for child, message in self._children.messages(check):
-            if not isinstance(message, Done):
-                hear(message)
-            elif len(reports := reports | {child.name: message}) == len(self._workers):
-                break
-        return [reports[worker.name] for worker in self._workers]
+        messages = self._children.messages(check)
+        while len(reports) < len(self._processes):
+            child, message = next(messages)
+            if isinstance(message, Done):
+                reports[child.name] = message
+            else:
+                assert isinstance(message, Event)
+                on_event(message)
+        return [reports[process.name] for process in self._processes]
 
     def stop(self) -> None:
-        self._tell(Stop())
-
-    def _tell(self, message: Any) -> None:
-        for worker in self._workers:
-            worker.send(message)
+        for process in self._processes:
+            process.send(Stop())
 
 
-class OwnProcess(Crew):
-    """It is its worker's line too. An exception in the model reaches the caller, or the debugger, as it is."""
+class WorkerInProcess:
+    """It is also its worker's LauncherChannel. A model's exception reaches the caller, or a debugger, as it is."""
 
-    doing, _stopping = "", False
+    def __init__(self, directory: str) -> None:
+        self.rendezvous_prefix = ""
+        self.directory = directory
+        self.doing = "starting"
+        self._stop_asked = False
 
-    def prepare(self, task: Task, seats: Sequence[Seat]) -> None:
-        from psgpu.worker.main import Process
+    def gather(self, own: Value) -> list[Value]:
+        return [own]
 
-        self.directory = self._children.directory
-        self._process = Process(task, seats[0], self)
+    def prepare(self, plan: JobPlan, ranks: Sequence[Rank]) -> None:
+        from psgpu.worker.main import Worker  # only this kind of launcher imports torch
 
-    def run(self, start: Start, hear: Callable[[Any], None], check: Callable[[], None]) -> list[Done]:
-        self._hear = hear
-        return [self._process.run(start)]
+        (rank,) = ranks
+        self._worker = Worker(plan, rank, launcher=self)
+
+    def run(self, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]) -> list[Done]:
+        self._on_event = on_event
+        return [self._worker.run(start)]
 
     def stop(self) -> None:
-        self._stopping = True
+        self._stop_asked = True
 
     def send(self, message: Any) -> None:
-        self._hear(message)
+        self._on_event(message)
 
     def stop_asked(self) -> bool:
-        return self._stopping
+        return self._stop_asked
+
+
+def _environment(placement: Placement, cluster: Cluster) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    interface = loopback if cluster.one_machine else cluster_interface().name
+    environment = {
+        "OPENBLAS_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
+    if placement.kernels == "triton" and placement.device == "cpu":
+        environment["TRITON_INTERPRET"] = "1"
+    return environment

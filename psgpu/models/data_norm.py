@@ -6,47 +6,54 @@ import torch
 from torch import Tensor
 
 from psgpu.distributed.collectives import Group
-from psgpu.models import Batch
+from psgpu.models.batch import Batch
 from psgpu.schema import Schema
 
-_NAMES = ("data_norm/batch_size", "data_norm/batch_sum", "data_norm/batch_square_sum")
-_EPSILON, _DECAY = 1e-5, 0.9999999
+# Paddle's three running totals of each input, with their initial values.
+_TOTALS = {"data_norm/batch_size": 1e4, "data_norm/batch_sum": 0.0, "data_norm/batch_square_sum": 1e4}
+_EPSILON = 1e-5
+_DECAY = 0.9999999
 
 
 class DataNorm:
     """It stands in front of the model, so every model, compiled or pipelined, gets it in the same way."""
 
     def __init__(self, schema: Schema, device: torch.device, group: Group) -> None:
-        self._sizes = [*(len(table.slots) * table.width for table in schema.tables), schema.dense_dim]
-        self._group, start = group, torch.tensor([1e4, 0, 1e4], dtype=torch.float64, device=device)
-        self._totals = start[:, None].repeat(1, sum(self._sizes))
+        self._group = group
+        self._widths = [len(table.slots) * table.width for table in schema.tables] + [schema.dense_dim]
+        initial = torch.tensor(list(_TOTALS.values()), dtype=torch.float64, device=device)
+        self._totals = initial[:, None].repeat(1, sum(self._widths))  # [3, inputs]
 
     def variables(self) -> dict[str, Tensor]:
-        return dict(zip(_NAMES, self._totals, strict=True))
+        return dict(zip(_TOTALS, self._totals, strict=True))
 
     def load(self, stored: Mapping[str, Tensor]) -> None:
-        self._totals.copy_(torch.stack([stored[name] for name in _NAMES]))
+        self._totals.copy_(torch.stack([stored[name] for name in _TOTALS]))
 
-    def forward(self, batch: Batch, real: Tensor | None = None, samples: int = 0) -> Batch:
-        """Given the rows that are `real` and their number over all workers, it updates the statistics too."""
+    def forward(self, batch: Batch, real: Tensor | None = None, global_samples: int = 0) -> Batch:
+        """Return the normalised batch. Given which rows are `real`, not padding, it also adds them to the totals."""
         size, total, squares = self._totals
-        mean, self._scale = (total / size).float(), (size / squares).sqrt().float()
+        mean = (total / size).float()
+        scale = (size / squares).sqrt().float()
         inputs = torch.cat([*(table.flatten(1) for table in batch.embeddings), batch.dense], 1)
         centred = inputs - mean
         if real is not None:
-            sums = torch.stack(
-                [part.where(real[:, None], 0).sum(0, dtype=torch.float64) for part in (inputs, centred.square())]
-            )
-            sums = self._group.sum(sums) / samples
-            self._totals.mul_(_DECAY).add_(torch.stack([torch.ones_like(size), sums[0], sums[1] + _EPSILON]))
-        *tables, dense = (centred * self._scale).split(self._sizes, 1)
+            self._training_scale = scale
+            self._add(inputs, centred, real, global_samples)
+        *tables, dense = (centred * scale).split(self._widths, 1)
         embeddings = tuple(
-            table.reshape(like.shape).contiguous() for table, like in zip(tables, batch.embeddings, strict=True)
+            table.reshape(before.shape).contiguous() for table, before in zip(tables, batch.embeddings, strict=True)
         )
         return batch._replace(embeddings=embeddings, dense=dense.contiguous())
 
     def backward(self, grads: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            grad * scale.view(grad.shape[1:])
-            for grad, scale in zip(grads, self._scale.split(self._sizes), strict=False)
-        ]
+        """Turn the gradients of the last training batch's normalised embeddings into those of the plain ones."""
+        *table_scales, _ = self._training_scale.split(self._widths)
+        return [grad * scale.view(grad.shape[1:]) for grad, scale in zip(grads, table_scales, strict=True)]
+
+    def _add(self, inputs: Tensor, centred: Tensor, real: Tensor, global_samples: int) -> None:
+        """A batch counts as 1, with the means of its samples over all workers."""
+        input_sums = inputs.where(real[:, None], 0).sum(0, dtype=torch.float64)
+        square_sums = centred.square().where(real[:, None], 0).sum(0, dtype=torch.float64)
+        mean, variance = self._group.sum(torch.stack([input_sums, square_sums])) / global_samples
+        self._totals.mul_(_DECAY).add_(torch.stack([torch.ones_like(mean), mean, variance + _EPSILON]))

@@ -24,7 +24,8 @@ class DcnV2(Dnn):
         self.crosses = nn.ModuleList(Linear(schema.input_dim, schema.input_dim) for _ in range(crosses))
 
     def features(self, batch: Batch) -> list[Tensor]:
-        first = crossed = torch.cat(super().features(batch), 1)
+        first = torch.cat(super().features(batch), 1)
+        crossed = first
         for cross in self.crosses:
             crossed = first * cross(crossed) + crossed
         return [crossed]

@@ -11,5 +11,6 @@ class DeepFm(WideDeep):
         terms = super().shortcuts(batch)
         for table, pooled in zip(self.schema.tables, batch.embeddings, strict=True):
             vectors = pooled[:, :, table.embedx :]
+            # The square of a sum holds each square once and the product of each pair twice.
             terms.append((vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2)
         return terms

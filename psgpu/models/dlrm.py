@@ -1,5 +1,6 @@
 """DLRM: the dense values become one more vector, and the perceptron sees the dot products of all pairs."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,13 +29,17 @@ class Dlrm(Dnn):
         )
 
     def feature_dim(self) -> int:
-        return sum(table.width + len(table.slots) * (len(table.slots) + 1) // 2 for table in self.schema.tables)
+        pairs = sum(math.comb(len(table.slots) + 1, 2) for table in self.schema.tables)
+        return sum(table.width for table in self.schema.tables) + pairs
 
     def features(self, batch: Batch) -> list[Tensor]:
-        dense = self.bottom(batch.dense if self.schema.dense_dim else torch.ones_like(batch.weight)[:, None])
-        features = [dense]
-        for own, pooled in zip(dense.split(self.widths, 1), batch.embeddings, strict=True):
+        values = batch.dense if self.schema.dense_dim else torch.ones_like(batch.weight)[:, None]
+        dense_vectors = self.bottom(values)
+        features = [dense_vectors]
+        for own, pooled in zip(dense_vectors.split(self.widths, 1), batch.embeddings, strict=True):
             vectors = torch.cat([own[:, None], pooled], 1)
-            rows, columns = torch.triu_indices(vectors.shape[1], vectors.shape[1], 1, device=vectors.device)
-            features.append((vectors @ vectors.mT).flatten(1).index_select(1, rows * vectors.shape[1] + columns))
+            count = vectors.shape[1]
+            products = (vectors @ vectors.mT).flatten(1)
+            rows, columns = torch.triu_indices(count, count, offset=1, device=vectors.device)  # each pair once
+            features.append(products.index_select(1, rows * count + columns))
         return features

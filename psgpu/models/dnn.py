@@ -21,31 +21,35 @@ class Dnn(nn.Module):
     ) -> None:
         super().__init__()
         self.schema = schema
-        sizes = enumerate(pairwise([self.feature_dim(), *hidden, 1]))
-        self.layers = nn.ModuleList(Layer(*size, dropout, batch_norm, last=i == len(hidden)) for i, size in sizes)
+        widths = [self.feature_dim(), *hidden]
+        layers = [Layer(inputs, outputs, dropout, batch_norm) for inputs, outputs in pairwise(widths)]
+        self.layers = nn.ModuleList([*layers, Layer(widths[-1], 1, last=True)])
 
     def feature_dim(self) -> int:
+        """Return the total width of `features`."""
         return self.schema.input_dim
 
     def features(self, batch: Batch) -> list[Tensor]:
-        """The perceptron's inputs, side by side."""
+        """Return the perceptron's inputs, each [batch, width]."""
         return [*(table.flatten(1) for table in batch.embeddings), batch.dense]
 
     def shortcuts(self, batch: Batch) -> list[Tensor]:
-        """Terms [batch] that are added to its logit."""
+        """Return terms [batch] that are added to the perceptron's logit."""
         return []
 
     def forward(self, batch: Batch) -> Tensor:
-        return _through(list(self.layers), batch, self.features(batch), self.shortcuts(batch))[0]
+        (logits,) = self._first_stage(list(self.layers), batch)
+        return logits
 
     def stages(self, count: int) -> list[Callable[..., Any]]:
-        """For pipelining: the layers in runs of about equal length."""
+        """Split the layers into runs of about equal length, for pipelining."""
         layers = list(self.layers)
         if count > len(layers):
             raise InputError(
                 f"--pipeline-stages {count} needs {count - 1} hidden layers, and there are {len(layers) - 1}"
             )
-        first, *later = (layers[len(layers) * i // count : len(layers) * (i + 1) // count] for i in range(count))
+        cuts = [len(layers) * stage // count for stage in range(count + 1)]
+        first, *later = [layers[start:stop] for start, stop in pairwise(cuts)]
         return [partial(self._first_stage, first), *map(_LaterStage, later)]
 
     def _first_stage(self, layers: list[Any], batch: Batch) -> tuple[Tensor, ...]:
@@ -54,10 +58,15 @@ class Dnn(nn.Module):
 
 class _LaterStage(nn.ModuleList):
     def forward(self, batch: Batch, hidden: Tensor, *shortcuts: Tensor) -> tuple[Tensor, ...]:
-        return _through(list(self), batch, [hidden], [term.clone() for term in shortcuts])
+        copies = [term.clone() for term in shortcuts]  # a stage's outputs must not be its inputs themselves
+        return _through(list(self), batch, [hidden], copies)
 
 
 def _through(layers: list[Any], batch: Batch, inputs: list[Tensor], shortcuts: list[Tensor]) -> tuple[Tensor, ...]:
+    """Run some layers. Returns the logits after the last layer, and else the hidden values and the shortcuts."""
     for layer in layers:
         inputs = [layer(batch.weight, *inputs)]
-    return (sum(shortcuts, inputs[0].squeeze(1)),) if layers[-1].last else (*inputs, *shortcuts)
+    if not layers[-1].last:
+        return (*inputs, *shortcuts)
+    logits = inputs[0].squeeze(1)
+    return (sum(shortcuts, start=logits),)

@@ -13,12 +13,14 @@ class BatchNorm(nn.BatchNorm1d):
         if weight is None or not self.training:
             return super().forward(input)
         assert self.running_mean is not None and self.running_var is not None
-        real, values = (weight > 0).float()[:, None], input.float()
+        # Masks and clamps stand in for branches, so that a step needs no host sync and compiles into one graph.
+        real = (weight > 0).float()[:, None]
+        values = input.float()
         count = real.sum()
         mean = (values * real).sum(0) / count.clamp(min=1)
         variance = ((values - mean) ** 2 * real).sum(0) / count.clamp(min=1)
         with torch.no_grad():
-            momentum = 0.1 * (count > 1)
+            momentum = torch.where(count > 1, 0.1, 0.0)  # one sample has no variance
             self.running_mean.lerp_(mean, momentum)
             self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)
         return ((values - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias).to(input.dtype)
@@ -31,12 +33,17 @@ class Layer(nn.Module):
         self, inputs: int, outputs: int, dropout: float = 0, batch_norm: bool = False, last: bool = False
     ) -> None:
         super().__init__()
-        self.linear, self.dropout, self.last = Linear(inputs, outputs), dropout, last
+        self.linear = Linear(inputs, outputs)
+        self.dropout = dropout
+        self.last = last
         self.norm = BatchNorm(outputs) if batch_norm and not last else None
 
     def forward(self, weight: Tensor, *inputs: Tensor) -> Tensor:
+        """`weight` is the batch's, which tells padding from samples."""
         out: Tensor = self.linear(*inputs)
         if self.last:
             return out
-        out = (out if self.norm is None else self.norm(out, weight)).relu_()
+        if self.norm is not None:
+            out = self.norm(out, weight)
+        out = out.relu_()
         return nn.functional.dropout(out, self.dropout, self.training) if self.dropout else out

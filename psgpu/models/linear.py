@@ -5,44 +5,53 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_LEAST_PRODUCTS = 1 << 22  # below this, oneDNN's cost for each call outweighs its speed
+from psgpu.system.private_apis import onednn_linear
+
+_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ONEDNN_LINEAR = onednn_linear() if _HAS_AVX512 else None
+_LEAST_MULTIPLICATIONS = 1 << 22  # below this, oneDNN's cost for each call outweighs its speed
 
 
 class Linear(nn.Linear):
     """It takes several inputs side by side, without the copies that concatenating them costs.
 
-    On a CPU with AVX-512, large products go to oneDNN: torch's default, MKL, does not use it on AMD's.
+    On a CPU with AVX-512, large products go to oneDNN: torch's default, MKL, does not use AVX-512 on AMD's processors.
     """
 
     def forward(self, first: Tensor, *others: Tensor) -> Tensor:
         if _suits_onednn(first, self.weight):
-            product: Tensor = _OneDnn.apply(self.weight, self.bias, first, *others)
+            product: Tensor = _OneDnnLinear.apply(self.weight, self.bias, first, *others)
             return product
         if not others:
             return super().forward(first)
         weights = self.weight.split([part.shape[1] for part in (first, *others)], dim=1)
         out = nn.functional.linear(first, weights[0], self.bias)
         for part, weight in zip(others, weights[1:], strict=True):
-            out = out.addmm_(part.to(out.dtype), weight.T.to(out.dtype))
+            out = out.addmm_(part.to(out.dtype), weight.T.to(out.dtype))  # autocast skips in-place operators
         return out
 
 
 def _suits_onednn(first: Tensor, weight: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not (_HAS_ONEDNN and first.is_cpu) or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or _ONEDNN_LINEAR is None:
         return False
-    return first.dim() == 2 and first.dtype == torch.float32 and first.numel() * len(weight) >= _LEAST_PRODUCTS
+    if not first.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    return first.dim() == 2 and first.dtype == torch.float32 and _is_large(first, weight)
+
+
+def _is_large(left: Tensor, right: Tensor) -> bool:
+    return left.numel() * len(right) >= _LEAST_MULTIPLICATIONS
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right.T + bias"""
-    if left.numel() * len(right) < _LEAST_PRODUCTS:
-        return nn.functional.linear(left, right, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
-    return product
+    """Return left @ right.T + bias."""
+    linear = _ONEDNN_LINEAR if _ONEDNN_LINEAR and _is_large(left, right) else nn.functional.linear
+    return linear(left, right, bias)
 
 
-class _OneDnn(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
+    """oneDNN's operator has no gradient of its own. Each product of the backward pass is another call of it."""
+
     @staticmethod
     def forward(context: Any, weight: Tensor, bias: Tensor | None, *parts: Tensor) -> Tensor:
         weights = [own.contiguous() for own in weight.split([part.shape[1] for part in parts], dim=1)]
@@ -55,8 +64,14 @@ class _OneDnn(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, has_bias, *wanted = context.needs_input_grad
-        saved, across = context.saved_tensors, grad.T.contiguous()
-        parts, weights = saved[: len(wanted)], saved[len(wanted) :]
-        inputs = (_product(grad, own.T) if needed else None for own, needed in zip(weights, wanted, strict=True))
-        return torch.cat([_product(across, part.T) for part in parts], 1), across.sum(1) if has_bias else None, *inputs
+        _, bias_needs_grad, *parts_need_grad = context.needs_input_grad
+        saved = context.saved_tensors
+        parts = saved[: len(parts_need_grad)]
+        weights = saved[len(parts_need_grad) :]
+        transposed = grad.T.contiguous()
+        weight_grad = torch.cat([_product(transposed, part.T) for part in parts], 1)
+        bias_grad = transposed.sum(1) if bias_needs_grad else None
+        part_grads = [
+            _product(grad, own.T) if needed else None for own, needed in zip(weights, parts_need_grad, strict=True)
+        ]
+        return weight_grad, bias_grad, *part_grads

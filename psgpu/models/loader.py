@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from psgpu.config.model_settings import ModelSettings
 from psgpu.errors import InputError, nearest
 from psgpu.models import DcnV2, DeepFm, Dlrm, Dnn, Lr, WideDeep
 from psgpu.models.model_schema import ModelSchema
@@ -19,19 +20,14 @@ from psgpu.schema import Schema
 BUILT_IN = {"dnn": Dnn, "wide_deep": WideDeep, "deepfm": DeepFm, "dcn_v2": DcnV2, "dlrm": Dlrm, "lr": Lr}
 
 
-def build_model(options: Mapping[str, Any], schema: Schema) -> nn.Module:
-    """From a job's options, by name."""
-    name, shared = options["model"], {key: options.get(key) for key in ("hidden", "dropout", "batch_norm")}
-    given = {
-        key: list(value) if isinstance(value, tuple) else value for key, value in shared.items() if value is not None
-    }
-    arguments = options["model_arg"] | given
-    kind = BUILT_IN.get(name) or _user_class(name)
+def build_model(settings: ModelSettings, schema: Schema) -> nn.Module:
+    model_class = BUILT_IN.get(settings.name) or _user_class(settings.name)
+    model_schema = ModelSchema.of(schema)
     try:
-        inspect.signature(kind).bind(ModelSchema.of(schema), **arguments)
+        inspect.signature(model_class).bind(model_schema, **settings.arguments)
     except TypeError as error:
-        raise InputError(f"--model {name}: it is built as Class(schema, **model_args), but: {error}") from None
-    model: nn.Module = kind(ModelSchema.of(schema), **arguments)
+        raise InputError(f"--model {settings.name}: it is built as Class(schema, **model_args), but: {error}") from None
+    model: nn.Module = model_class(model_schema, **settings.arguments)
     return model
 
 
@@ -52,7 +48,7 @@ def _user_class(name: str) -> Any:
 
 
 def user_module(flag: str, source: str) -> Any:
-    """The module of a file that ends in `.py`, or of a dotted name."""
+    """Import a file that ends in `.py`, or a dotted name. Errors name the flag that gave it."""
     try:
         return _import_file(flag, Path(source)) if source.endswith(".py") else _import_name(source)
     except SyntaxError as error:
@@ -66,7 +62,8 @@ def _import_file(flag: str, path: Path) -> Any:
         raise InputError(f"{flag}: {path}: no such file")
     spec = importlib.util.spec_from_file_location(f"psgpu_user_{flag.strip('-').replace('-', '_')}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.append(str(path.resolve().parent))  # it may import its neighbours
     spec.loader.exec_module(module)
     return module
@@ -79,14 +76,19 @@ def _import_name(name: str) -> Any:
 
 @torch.no_grad()
 def load_variables(model: nn.Module, stored: Mapping[str, Tensor], source: object) -> None:
-    """In place, so a compiled model follows. Names with a slash are not the model's."""
-    own = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
-    for name in sorted(own.keys() - stored.keys()):
-        raise InputError(f'{source} has no "{name}", which the model has. --init-parts tables loads no dense weights.')
+    """Copy a root scope into the model's own tensors, so that a compiled model sees the new values too."""
+    required = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    missing = sorted(required.keys() - stored.keys())
+    if missing:
+        raise InputError(
+            f'{source} has no "{missing[0]}", which the model has. --init-parts tables loads no dense weights.'
+        )
+    targets = dict(model.named_buffers()) | required  # a state_dict lacks the buffers that are not persistent
     for name, value in stored.items():
-        target = own.get(name, dict(model.named_buffers()).get(name))
-        if "/" not in name and (target is None or target.shape != value.shape):
+        target = targets.get(name)
+        if target is None and "/" in name:  # such as metrics/sums, which is psgpu's and not the model's
+            continue
+        if target is None or target.shape != value.shape:
             has = "lacks it" if target is None else f"has {list(target.shape)}"
             raise InputError(f'{source} has "{name}" of shape {list(value.shape)}, and the model {has}')
-        if target is not None:
-            target.copy_(value)
+        target.copy_(value)

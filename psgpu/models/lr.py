@@ -9,7 +9,7 @@ from psgpu.models.model_schema import ModelSchema
 
 
 def wide_terms(schema: ModelSchema, batch: Batch) -> list[Tensor]:
-    """Each table's sum of embed_w."""
+    """Return each table's sum of embed_w over the slots: [batch]."""
     tables = zip(schema.tables, batch.embeddings, strict=True)
     terms = [pooled[:, :, table.embed_w].sum(1) for table, pooled in tables if table.embed_w is not None]
     if not terms:
@@ -21,7 +21,8 @@ class Lr(nn.Module):
     def __init__(self, schema: ModelSchema) -> None:
         super().__init__()
         self.schema = schema
-        self.weight, self.bias = nn.Parameter(torch.zeros(schema.dense_dim)), nn.Parameter(torch.zeros(1))
+        self.weight = nn.Parameter(torch.zeros(schema.dense_dim))
+        self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, batch: Batch) -> Tensor:
-        return sum(wide_terms(self.schema, batch), batch.dense @ self.weight + self.bias)
+        return sum(wide_terms(self.schema, batch), start=batch.dense @ self.weight + self.bias)

@@ -1,1 +1,1 @@
-"""Child processes, their channels to the launcher, and the meeting of launchers."""
+"""Child processes, and their channels to the launcher."""

@@ -1,111 +1,80 @@
-"""A child process's line to its launcher. The child ends when the line closes, however the launcher went."""
+"""A child process's channel to its launcher. The child ends when the channel closes, however the launcher went."""
 
 import contextlib
-import gc
-import importlib
 import os
 import pickle
 import queue
 import shutil
-import signal
-import sys
 import threading
-import traceback
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol, TypeVar
 
 from psgpu.errors import InputError, JobError
-from psgpu.system.machine import keep_freed_memory
 
 HEARTBEAT_SECONDS = 0.5
-_COLLECTIVES = (
-    "distributed_c10d.py",
-    "pipelining/schedules.py",
-    "distributed/collectives.py",
-    "worker/dense/reducer.py",
-    "worker/groups.py",
-)
-LAUNCHERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # they often hit a whole job, and the launcher answers for it
+
+Message = TypeVar("Message")
 
 
-class Alive(NamedTuple):
+@dataclass(frozen=True)
+class Alive:
+    """A child's heartbeat."""
+
     doing: str
 
 
-class Failed(NamedTuple):
+@dataclass(frozen=True)
+class Failed:
+    """A child's last message. It then waits to be ended."""
+
     error: InputError | JobError
-    from_peer: bool  # a collective failed, so the cause is probably in another worker
 
 
-class Line(Protocol):
-    """What a worker needs of its launcher."""
+class LauncherChannel(Protocol):
+    """What a running worker needs of its launcher, which may be in another process or in its own."""
 
-    directory: str
-    doing: str
+    directory: str  # for sockets and the like; only the job's user can enter it
+    doing: str  # the worker keeps this up to date, and the launcher quotes it when something goes wrong
 
-    def send(self, message: Any) -> None: ...
+    def send(self, message: object) -> None:
+        """Safe from any thread."""
 
     def stop_asked(self) -> bool: ...
 
 
-class Channel:
+class SocketChannel:
+    """A thread of its own receives the messages, and sends a heartbeat whenever none comes."""
+
     def __init__(self, descriptor: int, directory: str) -> None:
-        self.directory = directory  # private to the job's user
+        self.directory = directory
         self.doing = "starting"
         self._connection = Connection(descriptor)
-        self._lock = threading.Lock()
+        self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="launcher", daemon=True).start()
 
-    def send(self, message: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):
+    def send(self, message: object) -> None:
+        with self._sending, contextlib.suppress(OSError):  # if the launcher is gone, `_listen` ends this process
             self._connection.send(message)
 
-    def receive(self) -> Any:
-        return pickle.loads(self._inbox.get())
+    def receive(self, kind: type[Message]) -> Message:
+        """Wait for the next message, which is of this kind."""
+        message = pickle.loads(self._inbox.get())
+        assert isinstance(message, kind), f"expected {kind}, and got {message}"
+        return message
 
     def stop_asked(self) -> bool:
-        """A launcher sends nothing else while its workers run."""
+        """While a worker runs, the only message that a launcher sends is the request to stop."""
         return not self._inbox.empty()
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 if self._connection.poll(HEARTBEAT_SECONDS):
-                    self._inbox.put(self._connection.recv_bytes())  # unpickling imports, so not on this thread
+                    # Unpickling may import for seconds, and the heartbeat must go on: `receive` does it.
+                    self._inbox.put(self._connection.recv_bytes())
                 else:
                     self.send(Alive(self.doing))
         shutil.rmtree(self.directory, ignore_errors=True)
         os._exit(0)
-
-
-def run_child() -> None:
-    """The entry point: MODULE DESCRIPTOR DIRECTORY. Calls the module's `main(channel)`."""
-    for number in LAUNCHERS_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, LAUNCHERS_SIGNALS)
-    keep_freed_memory()
-    channel = Channel(int(sys.argv[2]), sys.argv[3])
-    try:
-        gc.disable()  # imports make no garbage, and collecting costs a fifth of their time
-        module = importlib.import_module(sys.argv[1])
-        gc.freeze()
-        gc.enable()
-        module.main(channel)
-    except BaseException as error:
-        channel.send(_failure(error))
-    # Leaving now would break the peers' collectives, and bury the cause under their errors.
-    threading.Event().wait()
-
-
-def _failure(error: BaseException) -> Failed:
-    if isinstance(error, InputError | JobError):
-        return Failed(error, False)
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return Failed(
-            JobError(f"out of memory: {str(error).split('. ')[0]}. Lower --pass-size or --batch-size."), False
-        )
-    frames = traceback.extract_tb(error.__traceback__)
-    if frames and frames[-1].filename.endswith(_COLLECTIVES):
-        return Failed(JobError(f"lost touch with another worker: {str(error).splitlines()[0]}"), True)
-    return Failed(JobError("".join(traceback.format_exception(error)).rstrip()), False)

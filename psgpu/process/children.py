@@ -1,4 +1,4 @@
-"""The child processes of a job: starting them, hearing from them, and ending them all."""
+"""The child processes of a launcher: starting them, hearing from them, and ending them all."""
 
 import contextlib
 import os
@@ -9,37 +9,46 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Any, Self
+from typing import Self, TypeVar
 
-from psgpu.errors import InputError, JobError
-from psgpu.process.channel import LAUNCHERS_SIGNALS, Alive, Failed
+from psgpu.errors import InputError, JobError, PeerError
+from psgpu.process import child as child_main
+from psgpu.process.channel import Alive, Failed
 
-_TICK = 0.25
+_POLL_SECONDS = 0.25
+_NOTABLE_SILENCE_SECONDS = 2  # several heartbeats
+_LONGEST_TEMP_PATH = 60  # the path of a socket in the directory may have about 100 bytes
+
+Message = TypeVar("Message")
 
 
 @dataclass
 class Child:
     name: str
+    module: str  # whose `main` it runs
     process: subprocess.Popen[bytes]
     connection: Connection
     doing: str = "starting"
-    silence: float = 0.0
+    silent_seconds: float = 0.0
 
-    def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # if it has died, `messages` says how
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # if it has died, `Children.messages` says how
             self.connection.send(message)
 
 
 class Children:
+    """Leaving the `with` block kills them all, and removes their directory."""
+
     def __init__(self, timeout: float) -> None:
-        short = len(tempfile.gettempdir()) < 60  # a socket's path has about 100 bytes
-        self.directory = tempfile.mkdtemp(prefix="psgpu-", dir=None if short else "/tmp")
+        """A child that is silent for `timeout` seconds has failed."""
+        parent = None if len(tempfile.gettempdir()) < _LONGEST_TEMP_PATH else "/tmp"
+        self.directory = tempfile.mkdtemp(prefix="psgpu-", dir=parent)
         self._timeout = timeout
         self._children: list[Child] = []
-        self._heard: dict[str, Any] = {}
+        self._unread: dict[str, object] = {}  # by the child's name
 
     def __enter__(self) -> Self:
         return self
@@ -53,30 +62,32 @@ class Children:
             child.connection.close()
         shutil.rmtree(self.directory, ignore_errors=True)
 
-    def start(self, name: str, module: str, defaults: dict[str, str]) -> Child:
-        """Run a module's `main(channel)`. `defaults` are environment variables that the user's override."""
+    def start(self, name: str, module: str, default_environment: Mapping[str, str]) -> Child:
+        """Run a module's `main(channel)` in a new process. The user's environment overrides the default one."""
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-uPc", "from psgpu.process.channel import run_child; run_child()"]
-        environment = defaults | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        # -u: unbuffered. -P: the working directory is not searched for modules, unless this process searches it.
+        command = [sys.executable, "-uPm", child_main.__name__, module, str(theirs.fileno()), self.directory]
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = {**default_environment, **os.environ, "PYTHONPATH": search_path}
         # The child inherits the mask, so a Ctrl-C cannot hit it before it has chosen to ignore that.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, LAUNCHERS_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, child_main.LAUNCHERS_SIGNALS)
         try:
             with theirs:
-                arguments = [module, str(theirs.fileno()), self.directory]
                 process = subprocess.Popen(
-                    command + arguments,
+                    command,
                     env=environment,
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,
+                    stdout=2,  # what a model prints joins standard error, and stays out of the results
                 )
-            self._children.append(Child(name, process, Connection(ours.detach())))
+            child = Child(name, module, process, Connection(ours.detach()))
+            self._children.append(child)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return self._children[-1]
+        return child
 
-    def messages(self, check: Callable[[], None] = lambda: None) -> Iterator[tuple[Child, Any]]:
-        """What the children send. Raises the cause when one fails, dies or falls silent, or `check` raises."""
+    def messages(self, check: Callable[[], None] = lambda: None) -> Iterator[tuple[Child, object]]:
+        """Yield what the children send. Raises the cause when one fails, dies or falls silent, or `check` raises."""
         try:
             while True:
                 check()
@@ -84,52 +95,69 @@ class Children:
         except (InputError, JobError) as error:
             raise self._cause(error) from None
 
-    def one_from_each(self, children: list[Child]) -> list[Any]:
-        """Another child's message is kept for its turn."""
+    def one_from_each(self, children: Sequence[Child], kind: type[Message]) -> list[Message]:
+        """Wait for a message of this kind from each of these. Another child's message is kept for a later call."""
         messages = self.messages()
-        while not all(child.name in self._heard for child in children):
-            child, message = next(messages)
-            self._heard[child.name] = message
-        return [self._heard.pop(child.name) for child in children]
+        while not all(child.name in self._unread for child in children):
+            sender, message = next(messages)
+            self._unread[sender.name] = message
+        answers = []
+        for child in children:
+            answer = self._unread.pop(child.name)
+            assert isinstance(answer, kind), f"expected {kind} from {child.name}, and got {answer}"
+            answers.append(answer)
+        return answers
 
-    def _poll(self) -> Iterator[tuple[Child, Any]]:
+    def _poll(self) -> Iterator[tuple[Child, object]]:
         began = time.monotonic()
-        ready = wait([child.connection for child in self._children], _TICK)
-        waited = min(time.monotonic() - began, _TICK)  # more means that this process was stopped, not they
+        ready = wait([child.connection for child in self._children], _POLL_SECONDS)
+        waited = min(time.monotonic() - began, _POLL_SECONDS)  # more means that this process was stopped, not they
         for child in self._children:
             if child.connection not in ready:
-                child.silence += waited
-                if child.process.poll() is not None:
-                    raise _death(child)
-                if child.silence > self._timeout:
-                    raise JobError(f"{child.name} has been silent for {self._timeout:g} s; it was {child.doing}")
+                child.silent_seconds += waited
+                self._check_silent(child)
                 continue
+            child.silent_seconds = 0.0
             try:
-                child.silence, message = 0.0, child.connection.recv()
+                message = child.connection.recv()
             except (EOFError, OSError):
                 raise _death(child) from None
             if isinstance(message, Alive):
                 child.doing = message.doing
             elif isinstance(message, Failed):
-                raise self._describe(child, message)
+                raise self._named_failure(child, message.error)
             else:
                 yield child, message
 
-    def _describe(self, child: Child, failed: Failed) -> Exception:
-        if isinstance(failed.error, InputError):
-            return failed.error
-        states = [
-            f"{other.name} is {'silent, and was ' * (other.silence > 2)}{other.doing}"
-            for other in self._children
-            if failed.from_peer and other is not child and other.name.startswith("worker")
-        ]
-        return type(failed.error)("; ".join([f"{child.name}: {failed.error}", *states]))
+    def _check_silent(self, child: Child) -> None:
+        if child.process.poll() is not None:
+            raise _death(child)
+        if child.silent_seconds > self._timeout:
+            raise JobError(f"{child.name} has been silent for {self._timeout:g} s; it was {child.doing}")
+
+    def _named_failure(self, child: Child, error: InputError | JobError) -> Exception:
+        if isinstance(error, InputError):
+            return error
+        parts = [f"{child.name}: {error}"]
+        if isinstance(error, PeerError):  # the cause is probably in one of the peers, so say what they were doing
+            peers = [other for other in self._children if other.module == child.module and other is not child]
+            parts += map(_state, peers)
+        return type(error)("; ".join(parts))
 
     def _cause(self, error: Exception) -> Exception:
-        """A death explains the errors of the others, which may arrive first."""
+        """Return a child's death in place of the error, if there was one: it explains errors that arrive before it."""
         if not isinstance(error, InputError):
-            time.sleep(0.2)
-        return next((_death(child) for child in self._children if child.process.poll() is not None), error)
+            time.sleep(0.2)  # for the death to show
+        for child in self._children:
+            if child.process.poll() is not None:
+                return _death(child)
+        return error
+
+
+def _state(child: Child) -> str:
+    if child.silent_seconds > _NOTABLE_SILENCE_SECONDS:
+        return f"{child.name} is silent, and was {child.doing}"
+    return f"{child.name} is {child.doing}"
 
 
 def _death(child: Child) -> JobError:

@@ -1,208 +1,155 @@
-"""What the launcher and a worker tell each other. Importing this does not import torch."""
+"""A job in which everything has been decided. The launcher makes it, and each worker gets a copy.
 
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+Workers never see the options that the user gave. Importing this imports neither torch nor numba.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.model_record import model_record
-from psgpu.checkpoint.records import (
-    DataFileRecord,
-    ModelRecord,
-    PhaseEndRecord,
-    PlaceRecord,
-    PositionRecord,
-    ProgressRecord,
-)
-from psgpu.config.job import JobConfig
+from psgpu.config.model_settings import ModelSettings
 from psgpu.config.paddle.descriptor import Descriptor
-from psgpu.system.storage import Location, locate
+from psgpu.data.columns import Columns
+from psgpu.data.paths import DataFile
+from psgpu.schema import Schema
+from psgpu.system.storage import Location
+from psgpu.worker.job_state import JobState, Phase, Place
+from psgpu.worker.schedule import Schedule
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from psgpu.data.columns import Columns
     from psgpu.data.formats.parser import Format
-    from psgpu.data.paths import DataFile
-    from psgpu.rpc.access import Credentials
-    from psgpu.schema import Schema
+
+Part = Literal["tables", "dense", "optimizer"]
 
 
-class Place(NamedTuple):
-    phase: Any
-    epoch: int  # counted from 1
-    number: int  # of the pass within the phase and epoch, from 0
+@dataclass(frozen=True, kw_only=True)
+class StartingPoint:
+    """What a job takes from a checkpoint. The defaults start from nothing."""
+
+    checkpoint: Checkpoint | None = None
+    parts: tuple[Part, ...] = ()
+    resumes: bool = False  # the checkpoint is the job's own, and says how far it had come
+
+    def source_of(self, part: Part) -> Checkpoint | None:
+        """Return the checkpoint if the job takes that part from it."""
+        return self.checkpoint if part in self.parts else None
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return self.checkpoint if self.resumes else None
 
 
-class Position(NamedTuple):
-    """A place between two samples of a phase's files, for any number of workers and readers."""
-
-    file: int = 0
-    start: int = 0  # the byte or row group where reading can begin
-    lines: int = 0  # of the file, before that
-    bad_lines: int = 0  # of the phase, before that
-    samples: int = 0  # to pass over from there
-
-
-class PhaseEnd(NamedTuple):
-    phase: Any
-    epoch: int
-    metrics: dict[str, Any]
-
-
-@dataclass
-class JobState:
-    """How far a job has come. A checkpoint's manifest holds it."""
-
-    place: Place | None  # of the next pass
-    job: str = ""
-    position: Position = field(default_factory=Position)
-    seconds: float = 0  # spent in the phase so far
-    passes: int = 0  # of training, in all epochs
-    ended: list[PhaseEnd] = field(default_factory=list)
-    best: int = 0  # under --early-stop, the number of the best checkpoint
-    keys_found: float | None = None
-    dumps: dict[str, int] = field(default_factory=dict)  # finished bytes, by path under dump/
-    data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)  # name, size and fingerprint of each file
-
-    @classmethod
-    def from_record(cls, record: ProgressRecord) -> "JobState":
-        return cls(
-            place=Place(*record.place) if record.place else None,
-            job=record.job,
-            position=Position(*record.position),
-            seconds=record.seconds,
-            passes=record.passes,
-            ended=[PhaseEnd(*end) for end in record.ended],
-            best=record.best,
-            keys_found=record.keys_found,
-            dumps=dict(record.dumps),
-            data=dict(record.data),
-        )
-
-    def to_record(self) -> ProgressRecord:
-        return ProgressRecord(
-            place=PlaceRecord(*self.place) if self.place else None,
-            job=self.job,
-            position=PositionRecord(*self.position),
-            seconds=self.seconds,
-            passes=self.passes,
-            ended=tuple(PhaseEndRecord(*end) for end in self.ended),
-            best=self.best,
-            keys_found=self.keys_found,
-            dumps=dict(self.dumps),
-            data=dict(self.data),
-        )
-
-
-def best_epoch(ended: list[PhaseEnd]) -> int:
-    """The first with the highest eval AUC, or where that is undefined, the lowest logloss."""
-    evaluations = (end for end in ended if end.phase == "eval")
-    return max(
-        evaluations, key=lambda end: -end.metrics["logloss"] if end.metrics["auc"] is None else end.metrics["auc"]
-    ).epoch
-
-
-@dataclass(frozen=True)
-class Task:
-    """A job with everything decided. The config's defaults that depend on data or machine are filled in."""
-
-    config: JobConfig
-    descriptor: Descriptor
+@dataclass(frozen=True, kw_only=True)
+class DataPlan:
     format: "Format"
-    columns: "Columns"
-    files: "dict[str, list[DataFile]]"  # by phase: "train" and "eval", or one of them
-    batch_size: int
-    pass_size: int
-    workers: int  # on all machines
-    readers: int  # the most that any worker has
-    state: JobState
-    checkpoint: Checkpoint | None = None  # what it resumes or starts from
-    parts: tuple[str, ...] = ()  # to take from that
-    feed: str | None = None  # the text of the feed description
-    optional_dumps: tuple[str, ...] = ()  # names to skip if the model lacks them
+    columns: Columns
+    files: dict[Phase, list[DataFile]]
+    batch_size: int  # over all workers
+    pass_size: int  # a multiple of that
+    shuffle: bool
+    max_bad_lines: int
+    feed_text: str  # the feed description, for checkpoints to keep; empty if the format has none
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepPlan:
+    """How the dense model takes a step."""
+
+    optimizer: Literal["adam", "adagrad", "sgd"]
+    rate: float
+    rate_decay: float
+    micro_batches: int
+    pipeline_schedule: Literal["1f1b", "fthenb"]
+    compile: Literal["off", "forward-train", "complete-update"]
+    compile_backend: str
+    compile_mode: str
+    comm_hook: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DumpPlan:
+    fields: tuple[str, ...]
+    parameters: tuple[str, ...]
+    optional: tuple[str, ...]  # names from a trainer description, which are skipped if the model lacks them
+    optional_source: str  # that description's path
+    file_count: int
+    interval: int
+    sampling: Literal["id", "random"]
+    name: str  # in the files' names; if it is empty, the machine's number stands there
+    format: Literal["text", "values", "parquet"]
+    decimals: int
+    converter: str  # a shell command, or empty
 
     @property
-    def schema(self) -> "Schema":
-        return self.columns.schema
+    def enabled(self) -> bool:
+        return bool(self.fields or self.parameters)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topology:
+    """The job's worker processes, over all machines."""
+
+    workers: int
+    stages: int  # processes of each worker
+    readers: int  # the most reader threads that any worker has
+    device: Literal["cpu", "cuda"]
+    kernels: Literal["numba", "triton"]
+    gpu_share: float  # the part of a GPU that one process may use, at most 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobPlan:
+    descriptor: Descriptor
+    data: DataPlan
+    model: ModelSettings
+    step: StepPlan
+    schedule: Schedule
+    dump: DumpPlan
+    topology: Topology
+    start: StartingPoint
+    state: JobState  # before the first pass of this run
+    output: Location
+    seed: int
+    timeout: float
+    prefetch: Literal["on", "off", "if a CPU is free"]
+    profile: bool
+    uses_running_servers: bool  # and not servers of its own
+    options: dict[str, Any]  # all of the above as options, for job.toml and manifests
 
     @property
-    def predicting(self) -> bool:
-        return "train" not in self.files
-
-    @property
-    def output(self) -> Location:
-        return locate(self.config.output)
-
-    @property
-    def model(self) -> ModelRecord:
-        """As a manifest has it."""
-        return model_record(asdict(self.config), self.schema)
+    def schema(self) -> Schema:
+        return self.data.columns.schema
 
     @property
     def local_size(self) -> int:
-        """Rows in every worker's slice of a batch, with the padding that makes its micro-batches equal."""
-        parts = self.config.accumulate_steps or 1
-        return -(-self.batch_size // (self.workers * parts)) * parts
+        """Rows in every worker's slice of a batch, with the padding that makes all micro-batches equal."""
+        micro_batch = math.ceil(self.data.batch_size / (self.topology.workers * self.step.micro_batches))
+        return micro_batch * self.step.micro_batches
 
     @property
     def dumped_slots(self) -> list[str]:
         """The slots of keys among the dump's fields."""
-        return [name for name in self.columns.keys if name in self.config.dump_fields]
+        return [name for name in self.data.columns.keys if name in self.dump.fields]
+
+    def counts_found_keys(self, place: Place) -> bool:
+        """Whether the user is told how many of that pass's keys the checkpoint's tables have."""
+        starts_from_checkpoint = self.start.checkpoint is not None and place == self.schedule.first
+        return starts_from_checkpoint or place.phase is Phase.PREDICT
 
 
-class Seat(NamedTuple):
-    """A worker process's place in the job."""
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    """One worker process's place in the job, and its share of its machine."""
 
-    process: int  # over all machines: worker `process // stages`, stage `process % stages`
-    gpu: int | None
-    cpus: int  # its share
-    machine: tuple[int, int] = (0, 1)  # its number, and how many there are
-    on_machine: tuple[int, int] = (0, 1)  # the worker's number there, and how many there are
-    meeting: str | None = None  # under torchrun, the prefix of this attempt's keys in its store
-
-
-class Gather(NamedTuple):
-    """A launcher's value, which its first worker exchanges for the list of all launchers' values."""
-
-    value: Any
-
-
-class Ready(NamedTuple):
-    """The model is built and checked. Nothing has been written yet."""
-
-
-class Start(NamedTuple):
-    servers: tuple[str, ...]
-    credentials: "Credentials"
-    job: str
-    generation: int
-    keep_tables: bool  # as they are, in place of the checkpoint's or of none
-
-    @property
-    def stamp(self) -> bytes:
-        """The content of job.id while this run is the job's newest."""
-        return f"{self.job}\n{self.generation}\n".encode()
-
-
-class Stop(NamedTuple):
-    """Save a checkpoint at the end of this pass, and end."""
-
-
-class Progress(NamedTuple):
-    phase: str
-    epoch: int
-    samples: int  # over all workers
-    seconds: float
-    fraction: float
-    logloss: float | None  # this and the AUC are of worker 0's samples
-    auc: float | None
-
-
-class Note(NamedTuple):
-    text: str
-
-
-class Done(NamedTuple):
-    profile: dict[str, Any]
-    state: JobState | None = None  # from each worker's first stage
-    root_scope: "dict[str, NDArray[Any]] | None" = None  # from the first process
+    process: int  # over all machines
+    worker: int  # likewise; a worker has a process for each stage
+    device: str  # as torch names it
+    cpus: int
+    compute_threads: int  # 0 leaves the choice to the worker, which knows the model's size
+    readers: int
+    machine: int
+    machines: int
+    worker_on_machine: int
+    workers_on_machine: int
+    rendezvous_prefix: str  # of this attempt's keys in torchrun's store; empty without other launchers

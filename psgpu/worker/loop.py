@@ -1,8 +1,9 @@
-"""One worker's training loop."""
+"""One worker's loop over the passes of a job."""
 
 import contextlib
 import copy
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import safetensors.torch
@@ -13,210 +14,245 @@ from psgpu.checkpoint.manifest import STATISTICS
 from psgpu.client.connection import Shards
 from psgpu.client.held_tables import HeldTables
 from psgpu.distributed.device import Device
-from psgpu.embedding.backend import Cache, Kernels
-from psgpu.embedding.cpu.numba_kernels import NumbaKernels
-from psgpu.embedding.lookup import Lookup
+from psgpu.distributed.process_groups import Groups
+from psgpu.embedding.backend import Cache
+from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.row_source import RemoteRows
 from psgpu.errors import listing, warn
-from psgpu.models import Batch
-from psgpu.models.data_norm import DataNorm
-from psgpu.process.channel import Line
+from psgpu.process.channel import LauncherChannel
 from psgpu.protos.service_pb2 import Lease
+from psgpu.scoring.scorer import Scorer
 from psgpu.system.machine import return_freed_memory
 from psgpu.system.timers import StageTimers
-from psgpu.worker.dense.dense_model import Tensors, Tower
-from psgpu.worker.dense.dense_step import DenseStep
-from psgpu.worker.feed.deal import Step
+from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.feed.passes import Pass, Passes
-from psgpu.worker.groups import Groups
-from psgpu.worker.job_plan import Note, PhaseEnd, Seat, Start, Task, best_epoch
+from psgpu.worker.feed.write_back import WriteBack
+from psgpu.worker.job_plan import JobPlan, Rank
+from psgpu.worker.job_state import Phase, PhaseEnd
+from psgpu.worker.messages import Event, Note, Start
 from psgpu.worker.record.recorder import Recorder, not_finite
 from psgpu.worker.saver import Saver
+from psgpu.worker.schedule import Action
+from psgpu.worker.trainer import Trainer
 
 
-class Worker:
+class WorkerLoop:
+    """Every worker runs one, and all take the same steps and actions at the same time."""
+
     def __init__(
-        self, task: Task, seat: Seat, tower: Tower, device: Device, groups: Groups, line: Line, stages: StageTimers
+        self,
+        *,
+        plan: JobPlan,
+        rank: Rank,
+        start: Start,
+        model: DenseModel,
+        shards: Shards,
+        device: Device,
+        groups: Groups,
+        launcher: LauncherChannel,
+        timers: StageTimers,
+        prefetch: bool,
     ) -> None:
-        self._task, self._seat, self._tower, self._device = task, seat, tower, device
-        self._group, self._background, self._line, self._stages = groups.steps, groups.background, line, stages
-        self.state = copy.deepcopy(task.state)
-        self._keys = np.zeros(2, np.int64)  # those found on the servers, and those asked for
+        """Bring the servers' tables to where the job starts."""
+        self.state = copy.deepcopy(plan.state)
+        self.state.job = start.job
+        self._plan = plan
+        self._rank = rank
+        self._start = start
+        self._model = model
+        self._device = device
+        self._group = groups.workers
+        self._launcher = launcher
+        self._timers = timers
+        self._recorder: Recorder | None = None  # of the phase that is under way
+        self._keys_found = 0
+        self._keys_asked = 0
 
-    def run(self, shards: Shards, start: Start) -> Tensors:
-        """Returns the root scope. If the state still has a place afterwards, the job was asked to stop."""
-        task, device, lease = self._task, self._device, Lease(job=start.job, generation=start.generation)
-        self.state.job, self._line.doing = start.job, "loading the tables"
-        saver = Saver(
-            task,
-            self.state,
-            HeldTables(shards, lease, task.descriptor, self._group),
-            self._tower,
-            self._group,
-            self._line.send,
+        launcher.doing = "loading the tables"
+        lease = Lease(job=start.job, generation=start.generation)
+        tables = HeldTables(shards, lease, plan.descriptor, self._group)
+        self._saver = Saver(plan, tables, model, self._group, self._report)
+        self._saver.prepare_tables(self.state, keep=start.keep_tables)
+
+        embeddings = Embeddings(  # only now, as a checkpoint brings its tables' seeds
+            plan.data.columns,
+            plan.descriptor.tables,
+            RemoteRows(shards),
+            use_cvm=plan.model.use_cvm,
+            backend=plan.topology.kernels,
+            device=device.torch,
+            group=self._group,
         )
-        saver.start(start)
-        kind, cvm = kernels_class(task.config.kernels), bool(task.config.use_cvm)
-        kernels = [kind(table, shards.table(table.id).seed, device.torch) for table in task.descriptor.tables]
-        lookups = [
-            Lookup(own, len(table.slots), self._group, cvm)
-            for own, table in zip(kernels, task.schema.tables, strict=True)
-        ]
-        caches: list[Cache] = []
-        recorder = None
+        self._trainer = Trainer(embeddings, model.norm, model.local.step, timers)
+        self._scorer = Scorer(plan.schema, embeddings, model.norm, model.local.step.predict, timers)
+        self._write_back = WriteBack(plan.descriptor.tables, shards, lease, timers)
+        self._passes = Passes(
+            plan=plan,
+            readers=rank.readers,
+            prefetch=prefetch,
+            embeddings=embeddings,
+            write_back=self._write_back,
+            group=groups.feed,
+            device=device,
+            timers=timers,
+        )
+        self._phase_began = time.perf_counter() - self.state.seconds
 
-        with contextlib.closing(Passes(task, kernels, shards, lease, self._background, device, self._stages)) as passes:
-            self._began = time.perf_counter() - self.state.seconds
-            for current in passes:
-                recorder = recorder or self._recorder(start)
-                caches = [
-                    rows.to_cache(caches[i] if caches else None) for i, rows in enumerate(device.upload(current.rows))
-                ]
-                self._steps(current, lookups, caches, recorder)
-                if current.place.phase == "train":
-                    passes.write_back(current.keys, device.fetch([cache.rows for cache in caches]))
-                self._advance(current, passes, recorder)
-                recorder = None if current.last else recorder
-                if not self._between(current, passes, recorder, saver):
+    def run(self) -> dict[str, Tensor]:
+        """Return the root scope. If the state still has a place afterwards, the job has paused."""
+        caches: Sequence[Cache] = ()
+        with contextlib.closing(self._write_back), contextlib.closing(self._passes):
+            for current in self._passes:  # the next one is read and built meanwhile
+                caches = current.caches(self._device, carried_from=caches)
+                self._take_steps(current, caches)
+                if current.place.phase is Phase.TRAIN:
+                    self._write_back.start(current.keys, self._device.fetch([cache.rows for cache in caches]))
+                self._advance(current)
+                actions = self._due_after(current)
+                for action in actions:
+                    self._carry_out(action)
+                if Action.PAUSE in actions or self.state.place is None:
                     break
-                self._line.doing = "waiting for the next pass"
-                current.release()
-                if current.place.number and not current.last:
-                    return_freed_memory()
-        return saver.return_to_best() if task.config.early_stop and not self.state.place else self._tower.variables()
+                self._leave(current)
+        if self._plan.schedule.patience and self.state.place is None:
+            return self._saver.return_to_checkpoint(self.state.best)
+        return self._model.variables()
 
-    def _recorder(self, start: Start) -> Recorder:
-        task, place = self._task, self.state.place
-        recorder = Recorder(
-            task, self._seat, start, self.state, self._tower.capture, self._device, self._stages, self._line.send
-        )
-        if place and place.number and task.checkpoint:
-            recorder.statistics.restore(safetensors.torch.load(task.checkpoint.read(STATISTICS)), self._group)
-        return recorder
-
-    def _steps(self, current: Pass, lookups: list[Lookup], caches: list[Cache], recorder: Recorder) -> None:
-        (phase, epoch, number), tower = current.place, self._tower
-        tower.begin_pass(current.place, len(current.steps))
+    def _take_steps(self, current: Pass, caches: Sequence[Cache]) -> None:
+        phase, epoch, number = current.place
+        if self._recorder is None:
+            self._recorder = self._new_recorder()
+        self._model.begin_pass(current.place, len(current.steps))
         for index, step in enumerate(self._device.upload(current.steps)):
-            self._line.doing = f"in {phase} epoch {epoch}, pass {number + 1}, step {index + 1}"
-            logits = run_step(step, phase == "train", lookups, caches, tower.dense, self._stages, tower.norm)
-            recorder.add(current, index, step, logits, tower.dense.bad)
-        if not tower.end_pass(phase == "train"):
+            self._launcher.doing = f"in {phase.label} epoch {epoch}, pass {number + 1}, step {index + 1}"
+            if phase is Phase.TRAIN:
+                logits = self._trainer.step(step, caches)
+            else:
+                logits = self._scorer.logits(step.batch, step.plans, caches)
+            self._recorder.add(current, index, step, logits, self._model.local.step.bad)
+        if not self._model.end_pass(trained=phase is Phase.TRAIN):
             raise not_finite(current.place)
 
-    def _advance(self, current: Pass, passes: Passes, recorder: Recorder) -> None:
-        task, state, training = self._task, self.state, current.place.phase == "train"
-        if task.predicting or (task.parts and training and not state.passes):
-            self._keys += np.sum(
-                self._group.gather_integers([current.stored_keys, sum(map(len, current.keys))]), axis=0
-            )
-            state.keys_found = float(self._keys[0] / max(1, self._keys[1]))
-            if training and self._group.rank == 0:
-                self._line.send(Note(f"{state.keys_found:.1%} of the first pass's keys were found in the tables"))
-        state.place, state.position, state.passes = current.following, current.position, state.passes + training
-        if not current.last:
-            state.seconds = time.perf_counter() - self._began
-            return
-        passes.flush()
-        recorder.close()
-        summed = recorder.statistics.summed(self._group)
+    def _new_recorder(self) -> Recorder:
+        recorder = Recorder(
+            plan=self._plan,
+            rank=self._rank,
+            start=self._start,
+            state=self.state,
+            capture=self._model.local.capture,
+            device=self._device,
+            timers=self._timers,
+            report=self._launcher.send,
+        )
+        resumed = self._plan.start.resumed
+        if resumed and self.state.place and self.state.place.number > 0:  # in the middle of the phase
+            recorder.statistics.restore(safetensors.torch.load(resumed.read(STATISTICS)), self._group)
+        return recorder
+
+    def _advance(self, current: Pass) -> None:
+        """Count the pass in the state."""
+        if self._plan.counts_found_keys(current.place):
+            self._count_found_keys(current)
+        if current.place.phase is Phase.TRAIN:
+            self.state.passes += 1
+        self.state.place = self._plan.schedule.after(current.place, current.ends_phase)
+        self.state.position = current.next_position
+        if current.ends_phase:
+            self._end_phase(current)
+        else:
+            self.state.seconds = time.perf_counter() - self._phase_began
+
+    def _count_found_keys(self, current: Pass) -> None:
+        for found, asked in self._group.gather_integers([current.stored_keys, sum(map(len, current.keys))]):
+            self._keys_found += found
+            self._keys_asked += asked
+        self.state.keys_found = self._keys_found / max(1, self._keys_asked)
+        if current.place.phase is Phase.TRAIN:
+            self._report(Note(f"{self.state.keys_found:.1%} of the first pass's keys were found in the tables"))
+
+    def _end_phase(self, current: Pass) -> None:
+        assert self._recorder
+        self._write_back.wait()
+        self._recorder.close()
+        summed = self._recorder.statistics.summed(self._group)
+        if current.place.phase is Phase.TRAIN:
+            self._model.training_statistics = summed
         result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
-        result = result if task.columns.labelled else {name: result[name] for name in ("samples", "predicted_ctr")}
-        result |= {"bad_lines": current.bad_lines, "seconds": time.perf_counter() - self._began}
-        state.ended.append(PhaseEnd(*current.place[:2], result))
-        state.seconds, self._tower.metrics = 0, summed if training else self._tower.metrics
-        self._list_dumps(recorder)
-        if self._group.rank == 0:
-            self._line.send(state.ended[-1])
-        if len(state.ended) == 1 and "progress" not in task.parts:
-            self._report_slots(passes)
+        if not self._plan.data.columns.labelled:
+            result = {name: result[name] for name in ("samples", "predicted_ctr")}
+        result["bad_lines"] = current.bad_lines
+        result["seconds"] = time.perf_counter() - self._phase_began
 
-    def _between(self, current: Pass, passes: Passes, recorder: Recorder | None, saver: Saver) -> bool:
-        """What is due between two passes. Returns whether the job goes on."""
-        config, state, training = self._task.config, self.state, current.place.phase == "train"
-        final = training and current.last and current.place.epoch == config.epochs
-        asked = self._group.gather_integers([self._line.stop_asked(), training and saver.overdue])
-        stop, overdue = np.any(asked, axis=0)
+        end = PhaseEnd(current.place.phase, current.place.epoch, result)
+        self.state.ended.append(end)
+        self.state.seconds = 0
+        self._finish_dump_files()
+        self._recorder = None
+        self._report(end)
+        if len(self.state.ended) == 1 and not self._plan.start.resumes:
+            self._warn_of_idle_slots()
 
-        def every(passes: int | None) -> bool:
-            return bool(training and passes and state.passes % passes == 0)
+    def _due_after(self, current: Pass) -> list[Action]:
+        """A signal and the clock reach the workers at different moments, so all go by the first that has noticed."""
+        noticed = self._group.gather_integers([self._launcher.stop_asked(), self._saver.overdue])
+        stop_asked, overdue = np.any(noticed, axis=0)
+        return self._plan.schedule.due(self.state, current.place, stop_asked=bool(stop_asked), overdue=bool(overdue))
 
-        best = False
-        if config.early_stop and current.last and not training:
-            idle = current.place.epoch - best_epoch(state.ended)
-            best, state.place = not idle, state.place if idle < config.early_stop else None
-        ends_day, publishes = (
-            final and config.end_of_day,
-            every(config.publish_every) or (final and config.publish_every),
-        )
-        saves = (
-            best
-            or (final and not config.early_stop)
-            or overdue
-            or every(config.checkpoint_every)
-            or (stop and state.place)
-        )
-        if ends_day or publishes or saves:
-            self._line.doing = "saving or publishing"
-            passes.flush()
-        if ends_day:
-            saver.end_day()
-        elif publishes:
-            saver.publish("delta")
-        if saves:
-            if recorder:
-                recorder.wait()
-                self._list_dumps(recorder)
-            saver.save(recorder.statistics.saved(self._group) if recorder else {}, best)
-        if current.last:
-            self._began = time.perf_counter()
-        return bool(state.place and not stop)
+    def _carry_out(self, action: Action) -> None:
+        if action not in (Action.STOP_EARLY, Action.PAUSE):
+            self._launcher.doing = "saving or publishing"
+            self._write_back.wait()
+        match action:
+            case Action.STOP_EARLY:
+                self.state.place = None
+            case Action.END_DAY:
+                self._saver.end_day()
+            case Action.PUBLISH_DELTA:
+                self._saver.publish("delta")
+            case Action.SAVE:
+                self._save()
+            case Action.SAVE_BEST:
+                self.state.best = self._saver.next_number()
+                self._save()
 
-    def _list_dumps(self, recorder: Recorder) -> None:
-        if recorder.dump:
-            for sizes in self._group.gather_objects(recorder.dump.finish()):  # workers may share a file
-                self.state.dumps |= {name: max(size, self.state.dumps.get(name, 0)) for name, size in sizes.items()}
-            recorder.dump.go_on(self.state.dumps)
+    def _save(self) -> None:
+        statistics = {}
+        if self._recorder:  # in the middle of a phase
+            self._recorder.wait()
+            self._finish_dump_files()
+            statistics = self._recorder.statistics.for_checkpoint(self._group)
+        self._saver.save(self.state, statistics)
 
-    def _report_slots(self, passes: Passes) -> None:
-        unknowns, empties = zip(
-            *self._group.gather_objects((passes.parser.unknown.copy(), passes.parser.always_empty)), strict=True
-        )
-        groups = {"in the data and not read": set.union(*unknowns), "always empty": set.intersection(*empties)}
+    def _leave(self, current: Pass) -> None:
+        self._launcher.doing = "waiting for the next pass"
+        if current.ends_phase:
+            self._phase_began = time.perf_counter()
+        current.release()
+        if current.place.number > 0 and not current.ends_phase:  # only a long phase gains more than it costs
+            return_freed_memory()
+
+    def _finish_dump_files(self) -> None:
+        """Make the dump durable as far as it goes, and note its files' sizes in the state."""
+        assert self._recorder
+        dumper = self._recorder.dumper
+        if dumper is None:
+            return
+        for sizes in self._group.gather_objects(dumper.finish()):
+            for name, size in sizes.items():  # workers may share a file, and see it at different sizes
+                self.state.dumps[name] = max(size, self.state.dumps.get(name, 0))
+        dumper.continue_after(self.state.dumps)
+
+    def _warn_of_idle_slots(self) -> None:
+        parser = self._passes.parser
+        everyone = self._group.gather_objects((parser.unknown.copy(), parser.always_empty))
+        groups = {
+            "in the data and not read": set.union(*(unknown for unknown, _ in everyone)),
+            "always empty": set.intersection(*(empty for _, empty in everyone)),
+        }
         notes = [f"{len(names):,} {kind} ({listing(sorted(names), 12)})" for kind, names in groups.items() if names]
         if notes and self._group.rank == 0:
             warn(f"slots: {'; '.join(notes)}")
 
-
-def kernels_class(name: str | None) -> type[Kernels]:
-    if name != "triton":
-        return NumbaKernels
-    from psgpu.embedding.cuda.triton_kernels import TritonKernels
-
-    return TritonKernels
-
-
-def run_step(
-    step: Step,
-    training: bool,
-    lookups: list[Lookup],
-    caches: list[Cache],
-    dense: DenseStep,
-    stages: StageTimers,
-    norm: DataNorm | None = None,
-) -> Tensor:
-    """Returns the logits."""
-    tables = list(zip(lookups, caches, step.plans, strict=True))
-    with stages.time("gather"):
-        embeddings = tuple(lookup.forward(cache, plan, len(step.label)) for lookup, cache, plan in tables)
-    batch = Batch(embeddings, step.dense, step.label, step.weight)
-    with stages.time("dense"):
-        if norm:
-            batch = norm.forward(batch, step.real if training else None, step.samples)
-        if not training:
-            return dense.predict(batch).clone()
-        logits, grads = dense.train(batch, step.share)
-        logits = logits.clone()  # a model may return a view of the embeddings, whose buffer is reused
-    with stages.time("update"):
-        for (lookup, cache, plan), grad in zip(tables, norm.backward(grads) if norm else grads, strict=True):
-            lookup.backward(cache, plan, grad, step.samples, dense.bad)
-    return logits
+    def _report(self, event: Event) -> None:
+        if self._group.rank == 0:
+            self._launcher.send(event)

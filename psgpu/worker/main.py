@@ -1,117 +1,160 @@
 """A worker process, from its start to its report."""
 
-import contextlib
+import os
 import resource
-import shutil
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
 
 from psgpu.client.connection import Shards
 from psgpu.distributed.device import CopyingDevice, Device
+from psgpu.distributed.process_groups import Groups, join_groups
+from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
 from psgpu.errors import warn
-from psgpu.process.channel import Channel, Line
-from psgpu.system.storage import writing
+from psgpu.process.channel import LauncherChannel, SocketChannel
 from psgpu.system.timers import StageTimers
-from psgpu.worker.dense.dense_model import Tower
-from psgpu.worker.groups import Meeting, join
-from psgpu.worker.job_plan import Done, Gather, Ready, Seat, Start, Task
-from psgpu.worker.loop import Worker
+from psgpu.worker.dense.dense_model import DenseModel
+from psgpu.worker.job_plan import JobPlan, Rank
+from psgpu.worker.loop import WorkerLoop
+from psgpu.worker.messages import Command, Done, Gather, Gathered, Prepare, Ready, Start, Stop
+from psgpu.worker.record.profiler import profiling
+
+_WEIGHTS_PER_SLOT = 1500  # a slot costs the feed about as much time as this many weights cost the model
 
 
-class Process:
-    def __init__(self, task: Task, seat: Seat, line: Line) -> None:
-        """Builds the model and refuses what is wrong with it. Touches neither servers nor output."""
-        self._task, self._seat, self._line = task, seat, line
-        torch.set_num_threads(task.config.threads_per_worker or seat.cpus)
-        kind = CopyingDevice if task.config.kernels == "triton" else Device
-        self._device = kind(torch.device("cpu" if seat.gpu is None else f"cuda:{seat.gpu}"))
-        line.doing = "looking for the other workers"
-        self._groups = join(task, seat, line.directory)
-        line.doing = "building the model"
-        self._tower = Tower(task, self._device, self._groups)
-        torch.set_num_threads(task.config.threads_per_worker or _compute_threads(task, self._tower.size, seat.cpus))
-        if task.config.prefetch is None:
-            self._task = replace(task, config=replace(task.config, prefetch=_prefetches(task, seat.cpus)))
-        if seat.process == 0 and self._tower.capture.skipped:
-            warn(
-                f"{task.config.trainer_desc}: not dumped, as the model and the data lack them: "
-                f"{', '.join(self._tower.capture.skipped)}"
-            )
+def main(channel: SocketChannel) -> None:
+    """Answer the launcher's commands until it ends this process."""
+    rendezvous = None
+    while True:
+        match cast(Command, channel.receive(object)):
+            case Gather(value, timeout):
+                channel.doing = "waiting for the other machines"
+                rendezvous = rendezvous or Rendezvous(timeout)
+                channel.send(Gathered(rendezvous.gather(value), rendezvous.prefix))
+            case Prepare(plan, rank):
+                worker = Worker(plan, rank, channel)
+                channel.send(Ready())
+            case Start() as start:
+                channel.send(worker.run(start))
+            case Stop():
+                pass  # the loop has seen it already, or had finished
+
+
+class Worker:
+    """One worker, or one stage of a pipelined worker."""
+
+    def __init__(self, plan: JobPlan, rank: Rank, launcher: LauncherChannel) -> None:
+        """Build the model, and raise if something is wrong with it. This touches neither servers nor output."""
+        self._plan = plan
+        self._rank = rank
+        self._launcher = launcher
+        torch.set_num_threads(rank.compute_threads or rank.cpus)
+        device_class = CopyingDevice if plan.topology.kernels == "triton" else Device
+        self._device = device_class(torch.device(rank.device))
+
+        launcher.doing = "looking for the other workers"
+        self._groups = _join(plan, rank, launcher.directory)
+
+        launcher.doing = "building the model"
+        self._model = DenseModel(plan, self._device, self._groups)
+        if not rank.compute_threads:
+            torch.set_num_threads(_compute_threads(self._model.local.weights, len(plan.schema.features), rank.cpus))
+        skipped = self._model.local.capture.skipped
+        if skipped and rank.process == 0:
+            warn(f"{plan.dump.optional_source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
 
     def run(self, start: Start) -> Done:
-        task, stages, state, scope = self._task, StageTimers(), None, None
-        with _profiler(task, self._seat.process, stages):
-            cpu_seconds, step_seconds = time.process_time(), time.thread_time()
-            if self._groups.pipe.rank:
-                self._line.doing = "following its first stage"
-                self._tower.follow()
+        timers = StageTimers()
+        state = None
+        root_scope: dict[str, Tensor] = {}
+        with profiling(self._plan, self._rank, timers):
+            process_began = time.process_time()
+            thread_began = time.thread_time()
+            if self._groups.stages.rank == 0:
+                with Shards(start.servers, self._plan.timeout, start.credentials) as shards:
+                    loop = self._loop(shards, start, timers)
+                    root_scope = loop.run()
+                self._model.dismiss_later_stages()
+                state = loop.state
             else:
-                worker = Worker(task, self._seat, self._tower, self._device, self._groups, self._line, stages)
-                with Shards(start.servers, task.config.timeout, start.credentials) as shards:
-                    variables = worker.run(shards, start)
-                self._tower.dismiss()
-                state = worker.state
-                if self._seat.process == 0:
-                    scope = {
-                        name: (v.float() if v.dtype == torch.bfloat16 else v).numpy() for name, v in variables.items()
-                    }
-            spent = {
-                "cpu_seconds": time.process_time() - cpu_seconds,
-                "step_cpu_seconds": time.thread_time() - step_seconds,
+                self._launcher.doing = "following its first stage"
+                self._model.follow_first_stage()
+            profile = {
+                "seconds": timers.seconds,
+                "cpu_seconds": time.process_time() - process_began,
+                "step_cpu_seconds": time.thread_time() - thread_began,
             }
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Done({"seconds": stages.seconds, **spent, "peak_bytes": peak, **stages.counts}, state, scope)
+        return Done(
+            profile=profile | {"peak_bytes": _peak_bytes(), **timers.counts},
+            state=state,
+            root_scope=_as_arrays(root_scope) if self._rank.process == 0 else {},
+        )
+
+    def _loop(self, shards: Shards, start: Start, timers: StageTimers) -> WorkerLoop:
+        return WorkerLoop(
+            plan=self._plan,
+            rank=self._rank,
+            start=start,
+            model=self._model,
+            shards=shards,
+            device=self._device,
+            groups=self._groups,
+            launcher=self._launcher,
+            timers=timers,
+            prefetch=self._prefetches(),
+        )
+
+    def _prefetches(self) -> bool:
+        if self._plan.prefetch != "if a CPU is free":
+            return self._plan.prefetch == "on"
+        # If torch has every CPU, the feed would push one of its threads aside, and that stalls them all.
+        return torch.get_num_threads() == 1 or torch.get_num_threads() < self._rank.cpus
 
 
-def _compute_threads(task: Task, weights: int, cpus: int) -> int:
-    """The model's share of the work; the feed needs the other CPUs, and torch's threads spin while they wait.
+def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
+    topology = plan.topology
+    processes = topology.workers * topology.stages
+    if processes == 1:
+        return Groups()
+    store: dist.Store
+    if rank.rendezvous_prefix:
+        store = dist.PrefixStore(f"{rank.rendezvous_prefix}/groups", torchrun_store(plan.timeout))
+    else:
+        store = dist.FileStore(os.path.join(directory, "workers"), processes)
+    has_own_gpu = topology.device == "cuda" and topology.gpu_share > 0.5  # NCCL refuses two processes on one GPU
+    return join_groups(
+        store,
+        process=rank.process,
+        workers=topology.workers,
+        stages=topology.stages,
+        nccl=has_own_gpu,
+        timeout=plan.timeout,
+    )
 
-    A slot costs the feed about as much as 1,500 weights cost the model. This is no measurement at run time,
-    because the number of threads decides the rounding.
+
+def _compute_threads(weights: int, slots: int, cpus: int) -> int:
+    """Return the model's share of the CPUs. The feed needs the others, and torch's threads spin while they wait.
+
+    It is an estimate and no measurement, because the number of threads decides the rounding.
     """
-    if cpus <= 2:  # the two then do better to take turns
+    if cpus <= 2:  # the model and the feed then do better to take turns
         return cpus
-    return max(1, round(cpus * weights / (weights + 1500 * len(task.schema.sparse))))
+    return max(1, round(cpus * weights / (weights + _WEIGHTS_PER_SLOT * slots)))
 
 
-def _prefetches(task: Task, cpus: int) -> bool:
-    """Not if torch has every CPU and nothing waits for a network: one of its threads, pushed aside, stalls them all."""
-    remote = task.config.servers or any("://" in path for path in task.config.train)
-    return bool(remote or task.workers > 1 or torch.get_num_threads() < max(2, cpus))
+def _peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
-def main(channel: Channel) -> None:
-    timeout, meeting = channel.receive(), None
-    while True:
-        message = channel.receive()
-        if isinstance(message, Gather):
-            channel.doing = "waiting for the other machines"
-            meeting = meeting or Meeting(timeout)
-            channel.send(Gather((meeting.prefix, meeting.gather(message.value))))
-        elif isinstance(message, Task):
-            process = Process(message, channel.receive(), channel)
-            channel.send(Ready())
-        elif isinstance(message, Start):
-            channel.send(process.run(message))
-
-
-@contextlib.contextmanager
-def _profiler(task: Task, rank: int, stages: StageTimers) -> Iterator[None]:
-    if not task.config.profile:
-        yield
-        return
-    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-    with torch.profiler.profile(experimental_config=every_thread) as profile:
-        stages.label = torch.profiler.record_function
-        yield
-    path = task.output / "profile" / f"worker-{rank}.json"
-    with writing(path), tempfile.TemporaryDirectory() as directory:
-        profile.export_chrome_trace(f"{directory}/trace.json")
-        path.parent.make_directory()
-        with open(f"{directory}/trace.json", "rb") as trace, path.create() as file:
-            shutil.copyfileobj(trace, file)
+def _as_arrays(tensors: dict[str, Tensor]) -> dict[str, NDArray[Any]]:
+    """NumPy has no bfloat16, so such a tensor becomes float32."""
+    return {
+        name: tensor.float().numpy() if tensor.dtype == torch.bfloat16 else tensor.numpy()
+        for name, tensor in tensors.items()
+    }

@@ -1,100 +1,113 @@
 """What a job does with its tables between passes: loading, checkpoints, publications and the end of the day."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import safetensors.torch
+from torch import Tensor
 
 from psgpu.checkpoint import manifest
+from psgpu.checkpoint.model_record import model_record
 from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.distributed.collectives import Group
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
-from psgpu.worker.dense.dense_model import Tensors, Tower
-from psgpu.worker.job_plan import JobState, Note, Start, Task
-
-CHECKPOINT_SECONDS = 1800
+from psgpu.worker.dense.dense_model import DenseModel
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import JobState
+from psgpu.worker.messages import Note
+from psgpu.worker.schedule import CHECKPOINT_SECONDS
 
 
 class Saver:
-    """Every worker makes the same calls, once its own write-backs are acknowledged."""
+    """Every worker makes the same calls, once the servers have its rows. The first worker adds the dense model."""
 
     def __init__(
-        self,
-        task: Task,
-        state: JobState,
-        tables: HeldTables,
-        tower: Tower,
-        group: Group,
-        report: Callable[[Note], None],
+        self, plan: JobPlan, tables: HeldTables, model: DenseModel, group: Group, report: Callable[[Note], None]
     ) -> None:
-        self._task, self._state, self._tables, self._tower, self._group = task, state, tables, tower, group
-        self._root, self._report, self._saved = task.output / "checkpoint", report, time.monotonic()
+        self._plan = plan
+        self._schedule = plan.schedule
+        self._tables = tables
+        self._model = model
+        self._group = group
+        self._report = report
+        self._is_first = group.rank == 0
+        self._root = plan.output / "checkpoint"
+        self._record = model_record(plan.options, plan.schema)
+        self._saved_at = time.monotonic()
 
     @property
     def overdue(self) -> bool:
-        return not self._task.config.checkpoint_every and time.monotonic() - self._saved > CHECKPOINT_SECONDS
+        return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
 
-    def start(self, start: Start) -> None:
-        task, config = self._task, self._task.config
-        if not start.keep_tables:
-            loaded = self._tables.load(task.checkpoint if "tables" in task.parts else None)
-            if task.checkpoint and "tables" in task.parts and not loaded:
-                self._note(f"the servers hold {task.checkpoint.directory} already")
-        if config.publish and not self._tables.follows(root := locate(config.publish)):
-            newest = self._group.broadcast_object(None if self._group.rank else newest_publication(root))
-            if newest or config.publish_every:
-                self.publish("eligible")
-        if start.keep_tables:  # nothing else could bring a resumed job back to these rows
-            self.save({})
+    def prepare_tables(self, state: JobState, keep: bool) -> None:
+        """Make the servers' tables those that the job starts from, or `keep` them as they are."""
+        if not keep:
+            checkpoint = self._plan.start.source_of("tables")
+            loaded = self._tables.load(checkpoint)
+            if checkpoint and not loaded:
+                self._report(Note(f"the servers hold {checkpoint.directory} already"))
+        if self._schedule.publish_to:
+            self._align_publications()
+        if keep and self._schedule.checkpoints:  # nothing else could bring a resumed job back to these rows
+            self.save(state, statistics={})
 
-    def save(self, statistics: Tensors, best: bool = False) -> None:
-        if not self._task.config.checkpoint:
-            return
-        others, first = self._model_files(), self._group.rank == 0
-        if first:
-            others[manifest.OPTIMIZER] = safetensors.torch.save(self._tower.optimizer_state())
-            others |= {manifest.STATISTICS: safetensors.torch.save(statistics)} if statistics else {}
-        if best:
-            self._state.best = self._group.broadcast_object(max(manifest.complete_numbers(self._root), default=0) + 1)
-        self._tables.save(self._root, others, model=self._task.model, progress=self._state.to_record())
-        self._saved = time.monotonic()
-        if first:
-            self._discard(manifest.complete_numbers(self._root)[: -self._task.config.keep_checkpoints])
+    def next_number(self) -> int:
+        """Return the number that the next checkpoint will have."""
+        number: int = self._group.broadcast_object(max(manifest.complete_numbers(self._root), default=0) + 1)
+        return number
+
+    def save(self, state: JobState, statistics: dict[str, Tensor]) -> None:
+        """Write a checkpoint, and remove the oldest ones. `statistics` are those of an unfinished phase."""
+        files = self._model_files()
+        if self._is_first:
+            files[manifest.OPTIMIZER] = safetensors.torch.save(self._model.optimizer_state())
+            if statistics:
+                files[manifest.STATISTICS] = safetensors.torch.save(statistics)
+        self._tables.save(self._root, files, model=self._record, progress=state.to_record())
+        self._saved_at = time.monotonic()
+        if self._is_first:
+            older = manifest.complete_numbers(self._root)[: -self._schedule.keep_checkpoints]
+            self._discard(number for number in older if number != state.best)
 
     def publish(self, selection: Selection) -> None:
-        assert self._task.config.publish
-        published = self._tables.publish(
-            locate(self._task.config.publish), selection, self._model_files(), model=self._task.model
-        )
+        root = locate(self._schedule.publish_to)
+        published = self._tables.publish(root, selection, self._model_files(), model=self._record)
         keys = sum(table.keys for table in published.manifest.tables)
-        self._note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys")
+        self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys"))
 
     def end_day(self) -> None:
-        self._note(f"the shrink deleted {sum(self._tables.shrink().values()):,} keys")
-        if self._task.config.publish:
+        deleted = sum(self._tables.shrink().values())
+        self._report(Note(f"the shrink deleted {deleted:,} keys"))
+        if self._schedule.publish_to:
             self.publish("base")
         self._tables.age()
 
-    def return_to_best(self) -> Tensors:
-        """Make the best checkpoint the newest, and the tables its own. Returns its root scope."""
-        best = manifest.open_checkpoint(manifest.numbered(self._root, self._state.best))
-        self._tables.load(best)
-        if self._group.rank == 0:
-            self._discard(manifest.complete_numbers(self._root, after=self._state.best)[::-1])
-        return safetensors.torch.load(best.read(manifest.ROOT_SCOPE))
+    def return_to_checkpoint(self, number: int) -> dict[str, Tensor]:
+        """Load its tables into the servers, remove the later checkpoints, and return its root scope."""
+        checkpoint = manifest.open_checkpoint(manifest.numbered(self._root, number))
+        self._tables.load(checkpoint)
+        if self._is_first:
+            self._discard(reversed(manifest.complete_numbers(self._root, after=number)))
+        return safetensors.torch.load(checkpoint.read(manifest.ROOT_SCOPE))
 
-    def _discard(self, numbers: list[int]) -> None:
+    def _align_publications(self) -> None:
+        """Publish a base if the directory's newest publication is not the last one that these tables gave."""
+        root = locate(self._schedule.publish_to)
+        if self._tables.follows(root):
+            return
+        newest = self._group.broadcast_object(newest_publication(root) if self._is_first else None)
+        if newest or self._schedule.publish_every:  # else the end of the day brings the first base
+            self.publish("eligible")
+
+    def _discard(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            if number != self._state.best:
-                manifest.discard(manifest.numbered(self._root, number))
+            manifest.discard(manifest.numbered(self._root, number))
 
     def _model_files(self) -> dict[str, bytes]:
-        if self._group.rank:
-            return {}
-        feed = {manifest.FEED: self._task.feed.encode()} if self._task.feed else {}
-        return feed | {manifest.ROOT_SCOPE: safetensors.torch.save(self._tower.variables())}
-
-    def _note(self, text: str) -> None:
-        if self._group.rank == 0:
-            self._report(Note(text))
+        files: dict[str, bytes] = {}
+        if self._is_first:
+            if self._plan.data.feed_text:
+                files[manifest.FEED] = self._plan.data.feed_text.encode()
+            files[manifest.ROOT_SCOPE] = safetensors.torch.save(self._model.variables())
+        return files

@@ -5,7 +5,7 @@ import pytest
 from psgpu import InputError, JobConfig
 from psgpu.cli.command import parse_options
 from psgpu.config.toml import format_options
-from psgpu.job.placement import place
+from psgpu.job.resolve.placement import Hardware, place
 
 BASE = {"fleet_desc": "f", "train": "t", "output": "o"}
 
@@ -52,10 +52,10 @@ def test_a_mistyped_flag_gets_the_nearest(monkeypatch):
 
 
 def test_workers_follow_the_gpus():
-    placed = place(JobConfig(**BASE), cpus=32, gpus=8)
+    placed = place(JobConfig(**BASE), Hardware(cpus=32, gpus=8))
     assert (placed.device, placed.workers, placed.shards, placed.readers) == ("cuda", 8, 8, 4)
-    assert place(JobConfig(**BASE), cpus=4, gpus=0).workers == 1
+    assert place(JobConfig(**BASE), Hardware(cpus=4)).workers == 1
     with pytest.raises(InputError, match="needs 3 GPUs, and 2 are visible"):
-        place(JobConfig(**BASE, workers=3), cpus=4, gpus=2)
+        place(JobConfig(**BASE, workers=3), Hardware(cpus=4, gpus=2))
     with pytest.raises(InputError, match="--device cuda: "):
-        place(JobConfig(**BASE, device="cuda"), cpus=4, gpus=0)
+        place(JobConfig(**BASE, device="cuda"), Hardware(cpus=4))

@@ -2,34 +2,40 @@
 
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 from psgpu import JobConfig
 from psgpu.data.paths import find_files
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine
-from psgpu.job.resolve.request import find_origin
-from psgpu.job.resolve.resolution import make_task
+from psgpu.job.resolve.data_source import inspect_data
+from psgpu.job.resolve.request import training_request
+from psgpu.worker.job_state import Phase
 
 
-def read(directory, *contents, **options):
+def data_source(directory, *contents, **options):
+    """Write a file for each content, and let a job look at them."""
     shutil.rmtree(directory / "data", ignore_errors=True)
     (directory / "data").mkdir()
     for number, content in enumerate(contents):
         (directory / f"data/f{number}").write_bytes(content if isinstance(content, bytes) else content.encode())
     config = JobConfig(train=directory / "data", output=directory / "out", **options)
-    task = make_task(config, find_origin(config, False), {"train": find_files(config.train)}, 1, 1)
-    parser, parts, bad = task.format.parser(task.columns, config.max_bad_lines), [], []
-    for file in (file for file in task.files["train"] if file.size):
+    return inspect_data(training_request(config), {Phase.TRAIN: find_files(config.train)})
+
+
+def read(directory, *contents, **options):
+    source = data_source(directory, *contents, **options)
+    schema = source.columns.schema
+    parser = source.format.parser(source.columns, source.options.max_bad_lines)
+    parts = []
+    bad = []
+    for file in (file for file in source.files[Phase.TRAIN] if file.size):
         lines = 0
-        for samples, count, faults, _ in parser.read(file, 0, None):
-            parts.append(replace(samples, origin=samples.origin + lines))
-            bad += [BadLine(lines + fault.line, str(fault)) for fault in faults]
-            lines += count
-    samples = Samples.concatenate(parts).with_slots([task.columns.keys.index(name) for name in task.schema.sparse])
-    keys = [
-        samples.keys.data[a:b].tolist() for a, b in zip(samples.keys.offsets, samples.keys.offsets[1:], strict=False)
-    ]
-    return SimpleNamespace(
-        samples=samples, keys=keys, schema=task.schema, bad=bad, parser=parser, format=task.format.name
-    )
+        for parsed in parser.read(file, 0, None):
+            parts.append(replace(parsed.samples, origin=parsed.samples.origin + lines))
+            bad += [BadLine(lines + fault.line, str(fault)) for fault in parsed.bad]
+            lines += parsed.lines
+    samples = Samples.concatenate(parts).with_slots([source.columns.keys.index(name) for name in schema.sparse])
+    keys = [samples.keys.data[start:stop].tolist() for start, stop in pairwise(samples.keys.offsets)]
+    return SimpleNamespace(samples=samples, keys=keys, schema=schema, bad=bad, parser=parser, format=source.format.name)

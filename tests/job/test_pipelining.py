@@ -7,7 +7,7 @@ import pytest
 
 import psgpu
 from psgpu import InputError, JobConfig
-from psgpu.job.placement import gpus_of, place
+from psgpu.job.resolve.placement import Hardware, place
 from tests.job.test_step_options import assert_same_job
 from tests.making import write_log
 from tests.running import (
@@ -145,11 +145,12 @@ def test_a_users_hook_decides_the_gradient(options, tmp_path):
 def test_placement_on_one_two_and_eight_gpus(settings, placements):
     config = JobConfig(train="t", output="o", **settings)
     for gpus, expected in zip((1, 2, 8), placements, strict=True):
+        hardware = Hardware(cpus=32, gpus=gpus)
         if isinstance(expected, str):
             with pytest.raises(InputError, match=expected):
-                place(config, 32, gpus)
+                place(config, hardware)
         else:
-            assert gpus_of(place(config, 32, gpus)) == expected
+            assert place(config, hardware).process_devices == tuple(f"cuda:{gpu}" for gpu in expected)
 
 
 def test_a_dry_run_names_every_process_and_starts_nothing(options, tmp_path):

@@ -9,7 +9,8 @@ import torch
 from psgpu import InputError, JobConfig
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, check_room
-from psgpu.job.placement import place
+from psgpu.job.resolve.placement import Hardware, place
+from psgpu.job.resolve.resolution import step_plan
 from psgpu.models import Batch, Schema, WideDeep
 from psgpu.models.loader import load_variables
 from psgpu.schema import TableSchema
@@ -91,7 +92,13 @@ def test_a_compiled_step_follows_a_weight_load_without_a_retrace(choice, optimiz
         )
         model, other = (WideDeep(schema, [4], batch_norm=False).to(device) for _ in range(2))
         dense = DenseStep(
-            model, dict(model.named_parameters()), config, Capture(model, config, [], 0), Group(), Device(device)
+            model,
+            dict(model.named_parameters()),
+            step_plan(config, micro_batches=1),
+            bf16=False,
+            capture=Capture(model),
+            group=Group(),
+            device=Device(device),
         )
         for step in range(6):
             if step == 3:
@@ -133,7 +140,7 @@ def test_gradient_merge_gives_the_plain_model(options, baseline, tmp_path, layou
 )
 def test_what_the_machine_or_the_backend_lacks_is_refused(settings, gpus, message):
     with pytest.raises(InputError, match=message):
-        place(JobConfig(fleet_desc="f", train="t", output="o", **settings), 16, gpus)
+        place(JobConfig(fleet_desc="f", train="t", output="o", **settings), Hardware(cpus=16, gpus=gpus))
 
 
 def test_a_model_that_cannot_be_compiled_is_refused(options, tmp_path):

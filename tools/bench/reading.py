@@ -18,9 +18,10 @@ from psgpu.data.paths import find_files
 from psgpu.data.reader import units
 from psgpu.dump.lines import field_lines
 from psgpu.dump.number_format import format_keys
-from psgpu.job.resolve.request import find_origin
-from psgpu.job.resolve.resolution import make_task
+from psgpu.job.resolve.data_source import inspect_data
+from psgpu.job.resolve.request import training_request
 from psgpu.native.ragged import Ragged
+from psgpu.worker.job_state import Phase
 from tools.bench.probe import WORK, Figures, run_probe
 from tools.bench.workloads import W
 
@@ -53,11 +54,13 @@ def parse(kind: str, **options: Any) -> Figures:
     else:
         options |= {"train": _tables(kind), "dense": "d*", "sparse": "s*"}
     config = JobConfig(**options, output="-")
-    task = make_task(config, find_origin(config, False), {"train": (files := find_files(config.train))}, 1, 1)
-    parser, began = task.format.parser(task.columns), time.perf_counter()
+    files = find_files(config.train)
+    source = inspect_data(training_request(config), {Phase.TRAIN: files})
+    parser = source.format.parser(source.columns)
+    began = time.perf_counter()
     count = sum(
         len(parsed.samples)
-        for unit in units(files, task.format, 1)
+        for unit in units(files, source.format, 1)
         for parsed in parser.read(files[unit.file], unit.start, unit.stop)
     )
     assert count == _FILES * W.lines

@@ -5,72 +5,94 @@ import time
 from typing import Any
 
 from psgpu.analysis.metrics import Metrics
+from psgpu.config.job import JobOptions
 from psgpu.errors import warn
-from psgpu.job.report.description import headline, roles
-from psgpu.worker.job_plan import Note, PhaseEnd, Progress, Task
+from psgpu.job.report.description import headline, role_lines
+from psgpu.job.resolve.placement import Placement
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import PhaseEnd
+from psgpu.worker.messages import Event, Note, Progress
 
 _LOG_SECONDS = 10
-
-
-def _number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+_SHOWN_METRICS = ("auc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
 
 
 def metrics_line(name: str, metrics: Metrics) -> str:
-    shown = ("auc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
-    speed = f"{metrics['samples']:,} samples in {metrics['seconds']:.1f} s"
-    return f"{name}: {speed}, " + ", ".join(f"{key} {_number(metrics[key])}" for key in shown if key in metrics)
+    figures = [f"{key} {_number(metrics[key])}" for key in _SHOWN_METRICS if key in metrics]
+    return f"{name}: {metrics['samples']:,} samples in {metrics['seconds']:.1f} s, {', '.join(figures)}"
 
 
 class Display:
-    def __init__(self, task: Task, inferred: bool) -> None:
-        self._epochs, self._logged = task.config.epochs, time.monotonic()
+    def __init__(self, plan: JobPlan, placement: Placement, options: JobOptions) -> None:
+        """Say what the job is about to do."""
+        self._epochs = plan.schedule.epochs
+        self._logged_at = time.monotonic()
         self._bar: Any = None
-        _say(headline(task))
-        if inferred:
-            _say("\n".join(roles(task)))
-        if task.checkpoint and "progress" in task.parts:
-            _say(f"resuming from {task.checkpoint.directory}")
+        _say(headline(plan, placement, options))
+        format_leaves_roles_open = plan.data.format.tabular or plan.data.format.name == "libsvm"
+        if format_leaves_roles_open and (options.dense is None or options.sparse is None):
+            _say("\n".join(role_lines(plan)))  # some of them are guesses
+        if resumed := plan.start.resumed:
+            _say(f"resuming from {resumed.directory}")
 
-    def show(self, event: Progress | PhaseEnd | Note) -> None:
-        if isinstance(event, Note):
-            self.close()
-            _say(event.text)
-            return
-        name = event.phase + (f" {event.epoch}/{self._epochs}" if self._epochs > 1 else "")
-        if isinstance(event, PhaseEnd):
-            self.close()
-            if self._epochs > 1:
-                _say(metrics_line(name, event.metrics))
-            if event.metrics["bad_lines"] and event.epoch == 1:
-                warn(f"{event.metrics['bad_lines']:,} bad lines of the {event.phase} data were skipped")
-            return
+    def show(self, event: Event) -> None:
+        match event:
+            case Note(text):
+                self.close()
+                _say(text)
+            case PhaseEnd():
+                self._show_end(event)
+            case Progress():
+                self._show_progress(event)
+
+    def close(self) -> None:
+        """Remove the bar. Further progress draws a new one."""
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _name_of(self, event: Progress | PhaseEnd) -> str:
+        return event.phase.label if self._epochs == 1 else f"{event.phase.label} {event.epoch}/{self._epochs}"
+
+    def _show_end(self, end: PhaseEnd) -> None:
+        self.close()
+        if self._epochs > 1:  # the command itself prints the last metrics
+            _say(metrics_line(self._name_of(end), end.metrics))
+        if end.metrics["bad_lines"] and end.epoch == 1:
+            warn(f"{end.metrics['bad_lines']:,} bad lines of the {end.phase.label} data were skipped")
+
+    def _show_progress(self, progress: Progress) -> None:
+        name = self._name_of(progress)
         text = (
-            f"{event.samples:,} samples, {event.samples / event.seconds:,.0f} samples/s, "
-            f"loss {_number(event.logloss)}, AUC {_number(event.auc)}"
+            f"{progress.samples:,} samples, {progress.samples / progress.seconds:,.0f} samples/s, "
+            f"loss {_number(progress.logloss)}, AUC {_number(progress.auc)}"
         )
         if sys.stderr.isatty():
-            self._draw(name, event.fraction, text)
-        elif time.monotonic() - self._logged >= _LOG_SECONDS:
-            self._logged = time.monotonic()
-            _say(f"{name}: {event.fraction:.0%}, {text}")
+            self._draw(name, progress.fraction, text)
+        elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            _say(f"{name}: {progress.fraction:.0%}, {text}")
 
     def _draw(self, name: str, fraction: float, text: str) -> None:
         if self._bar is None:
             from rich import console, progress
 
-            columns = name, progress.BarColumn(None), progress.TaskProgressColumn(), "{task.description}"
             self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), transient=True, auto_refresh=False
+                name,
+                progress.BarColumn(bar_width=None),
+                progress.TaskProgressColumn(),
+                "{task.description}",
+                console=console.Console(stderr=True),
+                transient=True,
+                auto_refresh=False,
             )
             self._bar.add_task(text, total=1)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=fraction, description=text, refresh=True)
 
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
+
+def _number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
 
 
 def _say(line: str) -> None:

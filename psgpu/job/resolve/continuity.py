@@ -1,108 +1,122 @@
-"""Whether a job fits the checkpoint that it comes from, and the servers that it is given."""
+"""Whether a job fits the checkpoint that it comes from."""
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.records import DataFileRecord
-from psgpu.client.connection import Shards
-from psgpu.config import sections
-from psgpu.config.options import flag
+from psgpu.config.job import JobOptions
+from psgpu.config.options import declaration_of, flag
 from psgpu.data.paths import DataFile
 from psgpu.errors import InputError
-from psgpu.schema import plain
-from psgpu.worker.job_plan import Task
+from psgpu.schema import Schema, plain
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import Phase
 
-# A resumed job must keep these, which decide what it computes and writes. The schema is compared too.
-_FIXED = """format parse_ins_id parse_content parse_logkey ins_id pass_size label show weight shuffle batch_size epochs
-seed dense_optimizer dense_lr dense_lr_decay early_stop end_of_day list_separator"""
+_MOST_SHOWN = 300  # characters of a value in a message
 
 
-def fingerprints(files: dict[str, list[DataFile]]) -> dict[str, tuple[DataFileRecord, ...]]:
+def describe_files(files: Mapping[Phase, Sequence[DataFile]]) -> dict[str, tuple[DataFileRecord, ...]]:
+    """Return what a checkpoint keeps of the data, to notice a change."""
     return {
-        phase: tuple(DataFileRecord(file.name, file.size, file.fingerprint) for file in own)
+        phase.label: tuple(DataFileRecord(file.name, file.size, file.fingerprint) for file in own)
         for phase, own in files.items()
     }
 
 
-def check_checkpoint(task: Task) -> None:
-    if not (task.checkpoint and task.checkpoint.manifest.model):
+def check_fits_checkpoint(plan: JobPlan) -> None:
+    """Raise if what the job takes from its checkpoint would mean something else in this job."""
+    checkpoint = plan.start.checkpoint
+    if checkpoint is None or checkpoint.manifest.model is None:
         return
-    source, stored = task.checkpoint.directory, task.checkpoint.manifest.model
-    ours, theirs = task.schema, stored_schema(stored)
-    if "progress" in task.parts:
-        _check_data(task)
-        _check_options(json.loads(json.dumps(asdict(task.config))), stored_options(stored), source)
-    modes = {plain(feature.name): feature.key_mode for feature in theirs.features}
-    for name, mode in ((feature.name, feature.key_mode) for feature in ours.features):
-        if "tables" in task.parts and modes.get(plain(name), mode) != mode:
-            raise InputError(
-                f'the keys of slot "{name}" are {mode} here and {modes[plain(name)]} in {source}. See --raw-keys.'
-            )
-    compared = {
-        name: (getattr(ours, name), getattr(theirs, name))
-        for name in ("dense", "dense_features", "sparse", "dense_transform", "tables")
-    }
-    compared["data_norm"] = bool(task.config.data_norm), bool(stored_options(stored)["data_norm"])
-    for name, (our, their) in compared.items() if "dense" in task.parts else ():
-        if repr(our).lower() != repr(their).lower():
-            raise InputError(f"the model in {source} has {name} {str(their)[:300]}, and this job has {str(our)[:300]}")
+    source = checkpoint.directory
+    earlier_options = stored_options(checkpoint.manifest.model)
+    earlier_schema = stored_schema(checkpoint.manifest.model)
+    if plan.start.resumes:
+        _check_same_data(describe_files(plan.data.files), plan.state.data)
+        _check_fixed_options(plan.options, earlier_options, source)
+    if plan.start.source_of("tables"):
+        _check_same_keys(plan.schema, earlier_schema, source)
+    if plan.start.source_of("dense"):
+        ours = _model_inputs(plan.schema, plan.model.data_norm)
+        theirs = _model_inputs(earlier_schema, bool(earlier_options["data_norm"]))
+        _check_same_inputs(ours, theirs, source)
 
 
-def _check_data(task: Task) -> None:
-    now = fingerprints(task.files)
+def _check_same_data(
+    ours: Mapping[str, Sequence[DataFileRecord]], theirs: Mapping[str, Sequence[DataFileRecord]]
+) -> None:
     for phase in ("train", "eval"):
-        ours, theirs = ({name: rest for name, *rest in data.get(phase, ())} for data in (now, task.state.data))
-        changes = [
-            f"{name} is {'missing' if name not in ours else 'changed'}"
-            for name in theirs
-            if ours.get(name) != theirs[name]
-        ]
-        changes += [f"{name} is new" for name in ours if name not in theirs]
-        changes += ["the files are in another order"] * (list(ours) != list(theirs))
-        if changes:
+        if change := _first_change(ours.get(phase, ()), theirs.get(phase, ())):
             raise InputError(
-                f"--resume: the --{phase} data is not what the job began with: {changes[0]}. "
-                "--init-from starts a new job."
+                f"--resume: the --{phase} data is not what the job began with: {change}. --init-from starts a new job."
             )
 
 
-def _check_options(ours: dict[str, Any], theirs: dict[str, Any], source: object) -> None:
-    for options in (ours, theirs := json.loads(json.dumps(theirs))):
-        options["model"] = os.path.basename(options["model"])  # its file may move
-    whole = (field.name for section in (sections.Network, sections.Dump) for field in fields(section))
-    for name in (*_FIXED.split(), *whole):
-        if name != "dump_file_num" and ours[name] != theirs.get(name, ours[name]):
-            raise InputError(f"--resume: {flag(name)} is {ours[name]}, and the job in {source} has {theirs[name]}")
+def _first_change(now: Sequence[DataFileRecord], before: Sequence[DataFileRecord]) -> str | None:
+    files_now = {file.name: file for file in now}
+    files_before = {file.name: file for file in before}
+    for name, file in files_before.items():
+        if name not in files_now:
+            return f"{name} is missing"
+        if files_now[name] != file:
+            return f"{name} is changed"
+    for name in files_now:
+        if name not in files_before:
+            return f"{name} is new"
+    if list(files_now) != list(files_before):
+        return "the files are in another order"
+    return None
 
 
-def keeps_tables(task: Task, shards: Shards, job: str, addresses: Sequence[str]) -> bool:
-    """Whether the servers' rows stay as they are. Refuses to drop or to build on rows without being told to."""
-    config, wanted = task.config, task.checkpoint.manifest.id if task.checkpoint and "tables" in task.parts else None
-    ids, resumes = {table.id for table in task.descriptor.tables}, "progress" in task.parts
-    for address, reply in zip(addresses, shards.describe(), strict=True):
-        keys = sum(table.keys for table in reply.tables if table.id in ids)
-        own = config.resume and reply.writer == job and (resumes or config.tables != "keep")
-        loaded = resumes and reply.checkpoint and not reply.writer  # restarted with --load, and unchanged
-        if not keys or reply.checkpoint == wanted or own or loaded:
+def _check_fixed_options(ours: Mapping[str, Any], theirs: Mapping[str, Any], source: object) -> None:
+    for field in fields(JobOptions):
+        if not declaration_of(field).fixed:
             continue
-        writer = {"": "somebody else", "client": "a client"}.get(reply.writer, f"job {reply.writer[:8]}")
-        if resumes:
+        our_value = _comparable(field.name, ours[field.name])
+        their_value = _comparable(field.name, theirs[field.name])
+        if our_value != their_value:
+            raise InputError(f"--resume: {flag(field.name)} is {our_value}, and the job in {source} has {their_value}")
+
+
+def _comparable(name: str, value: Any) -> Any:
+    if name == "model":
+        return os.path.basename(value)  # its file may have moved
+    return json.loads(json.dumps(value))  # as a manifest gives it back: with lists for tuples
+
+
+def _check_same_keys(ours: Schema, theirs: Schema, source: object) -> None:
+    their_modes = {plain(feature.name): feature.key_mode for feature in theirs.features}
+    for feature in ours.features:
+        their_mode = their_modes.get(plain(feature.name), feature.key_mode)
+        if their_mode != feature.key_mode:
             raise InputError(
-                f"--resume: {writer} has written to server {address} since this job did, and resuming would undo that. "
-                "Use empty servers, or start a new job with --init-from and --tables."
+                f'the keys of slot "{feature.name}" are {feature.key_mode} here and {their_mode} in {source}. '
+                "See --raw-keys."
             )
-        if not config.tables:
+
+
+def _model_inputs(schema: Schema, data_norm: bool) -> dict[str, Any]:
+    """Return all that decides what the dense weights are multiplied with."""
+    return {
+        "dense": schema.dense,
+        "dense_widths": tuple(feature.width for feature in schema.dense_features),
+        "sparse": schema.sparse,
+        "dense_transform": schema.dense_transform,
+        "tables": schema.tables,
+        "data_norm": data_norm,
+    }
+
+
+def _check_same_inputs(ours: Mapping[str, Any], theirs: Mapping[str, Any], source: object) -> None:
+    for name in ours:
+        our_text = str(ours[name])
+        their_text = str(theirs[name])
+        if our_text.lower() != their_text.lower():  # the case of a column's name does not count
             raise InputError(
-                f"server {address} holds {keys:,} keys already. Give --tables keep to train on them, "
-                "or --tables replace."
+                f"the model in {source} has {name} {their_text[:_MOST_SHOWN]}, "
+                f"and this job has {our_text[:_MOST_SHOWN]}"
             )
-        if config.tables == "keep" and "tables" in (config.init_parts or ()):
-            raise InputError(
-                "--tables keep keeps the servers' rows, and --init-parts tables replaces them; give one of them"
-            )
-        return config.tables == "keep"
-    return False

@@ -1,11 +1,16 @@
-"""What a job takes from elsewhere: a trainer description, and the checkpoint that it resumes or starts from."""
+"""What a job is asked to do, gathered from everywhere that can ask.
 
-from dataclasses import dataclass, fields, replace
+An option that was given wins. After it come the trainer description, the checkpoint that the job comes from, and the
+option's default. Nothing here looks at the data or at the machine.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any
 
 from psgpu.checkpoint.manifest import OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
-from psgpu.checkpoint.model_record import stored_options
-from psgpu.config.job import JobConfig
+from psgpu.checkpoint.model_record import stored_options, stored_schema
+from psgpu.config.job import JobConfig, JobOptions, PredictConfig
+from psgpu.config.options import Inherit
 from psgpu.config.paddle.descriptor import (
     Descriptor,
     check_layouts,
@@ -13,105 +18,152 @@ from psgpu.config.paddle.descriptor import (
     plain_descriptor,
     read_descriptor,
 )
-from psgpu.config.paddle.trainer_desc import read_trainer_desc
+from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.errors import InputError
 from psgpu.system.storage import locate
+from psgpu.worker.job_plan import Part, StartingPoint
+from psgpu.worker.job_state import Phase
 
-_SCHEMA = (
-    "label",
-    "dense",
-    "sparse",
-    "bucketize",
-    "dense_transform",
-    "list_separator",
-    "table_slots",
-    "use_cvm",
-    "data_norm",
-)
-_MODEL = ("hidden", "dropout", "batch_norm", "model_arg", "stat_vars")
-_TABLE = ("embedding_dim", "sparse_optimizer", "sparse_lr")
+_DEFAULT_EMBEDDING_DIM = 8
 
 
-@dataclass(frozen=True)
-class Origin:
-    config: JobConfig  # with the options that it inherits
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    options: JobOptions  # those that are still None depend on the data or on the machine
+    paths: dict[Phase, tuple[str, ...]]  # in the order of an epoch
     descriptor: Descriptor
-    checkpoint: Checkpoint | None
-    parts: tuple[str, ...]  # to take from that; with "progress", the job resumes
-    optional_dumps: tuple[str, ...]
-    warning: str | None
+    start: StartingPoint
+    dry_run: bool = False
+    fleet_desc: str | None = None  # the paths of these files, if they were given
+    trainer_desc: str | None = None
+    optional_dumps: tuple[str, ...] = ()  # the names that only the trainer description asks for
+    trainer_warning: str | None = None
 
     @property
-    def earlier(self) -> dict[str, Any]:
-        """The options of the job that wrote the checkpoint."""
-        return _options(self.checkpoint)
+    def trains(self) -> bool:
+        return Phase.TRAIN in self.paths
+
+    @property
+    def earlier_options(self) -> dict[str, Any]:
+        """Those of the job that wrote the checkpoint, if there is one with a model."""
+        return _earlier_options(self.start)
+
+    @property
+    def settings_files(self) -> list[str]:
+        """The files that it reads apart from the data and the checkpoint."""
+        paths = [self.fleet_desc, self.options.data_feed, self.trainer_desc, model_file(self.options.model or "")]
+        return [path for path in paths if path]
 
 
-def find_origin(config: JobConfig, predicting: bool) -> Origin:
-    given, inline, warning = config, "", None
+def model_file(model: str) -> str | None:
+    """Return the FILE.py of `--model FILE.py:Class`."""
+    source = model.rpartition(":")[0]
+    return source if source.endswith(".py") else None
+
+
+def training_request(config: JobConfig) -> Request:
+    trainer = TrainerDesc()
     if config.trainer_desc:
         trainer = read_trainer_desc(config.trainer_desc, config.allow_pipe_command)
-        config, inline = filled(config, trainer.options), trainer.fleet_desc
-        warning = f"{config.trainer_desc}: psgpu does not use: {'; '.join(trainer.unused)}" if trainer.unused else None
-    optional = tuple(
-        name
-        for name in (*config.dump_fields, *config.dump_param)
-        if name not in (*given.dump_fields, *given.dump_param)
-    )
-    checkpoint, parts = _checkpoint(config, predicting)
-    earlier = _options(checkpoint)
+    options = config.with_fallbacks(trainer.options)
+    start = _training_start(options)
 
-    if config.fleet_desc or inline:
-        descriptor = (
-            read_descriptor(config.fleet_desc)
-            if config.fleet_desc
-            else parse_descriptor(inline, f"{config.trainer_desc}: fleet_desc")
-        )
-    elif checkpoint and all(getattr(config, name) is None for name in _TABLE):
-        config = filled(config, {name: earlier.get(name) for name in _TABLE})
-        descriptor = replace(checkpoint.descriptor(), warning=None)
+    if config.fleet_desc:
+        descriptor = read_descriptor(config.fleet_desc)
+    elif trainer.fleet_desc:
+        descriptor = parse_descriptor(trainer.fleet_desc, f"{config.trainer_desc}: fleet_desc")
     else:
-        config = filled(config, {name: earlier.get(name) for name in _TABLE})
-        dim = 8 if config.embedding_dim is None else config.embedding_dim
-        descriptor = plain_descriptor(dim, config.sparse_optimizer or "adagrad", config.sparse_lr)
-    if checkpoint and "tables" in parts:
+        changes_table = not options.given_names().isdisjoint(options.names_inherited(Inherit.WITHOUT_DESCRIPTOR))
+        options = options.inheriting(_earlier_options(start), Inherit.WITHOUT_DESCRIPTOR)
+        if start.checkpoint and not changes_table:
+            descriptor = _stored_descriptor(start.checkpoint)
+        else:
+            descriptor = _descriptor_from_options(options)
+    if checkpoint := start.source_of("tables"):
         check_layouts(checkpoint.descriptor(), descriptor, str(checkpoint.directory), config.fleet_desc or "this job")
 
-    if checkpoint and checkpoint.manifest.model and "dense" in parts:
-        schema = checkpoint.manifest.model.schema
-        names = [*_SCHEMA, "model", *(_MODEL if predicting or config.model in (None, earlier["model"]) else ())]
-        names += ["batch_size", "precision"] if predicting else ["show", "weight"]
-        names += ["batch_size", "pass_size"] * ("progress" in parts)
-        raw = tuple(name for name, mode in zip(schema.sparse, schema.key_modes, strict=True) if mode == "raw")
-        config = filled(config, {name: earlier[name] for name in names} | {"raw_keys": None if config.sparse else raw})
-    return Origin(config, descriptor, checkpoint, parts, optional, warning)
+    occasions = Inherit.FOR_TRAINING
+    if start.resumes:
+        occasions |= Inherit.ON_RESUME
+    if options.model is None or options.model == _earlier_options(start).get("model"):
+        occasions |= Inherit.WITH_SAME_MODEL
+
+    paths = {Phase.TRAIN: config.train}
+    if config.eval:
+        paths[Phase.EVAL] = config.eval
+    given_dumps = (*config.dump_fields, *config.dump_param)
+    return Request(
+        options=_inherit_with_dense_weights(options, start, occasions),
+        paths=paths,
+        descriptor=descriptor,
+        start=start,
+        dry_run=config.dry_run,
+        fleet_desc=config.fleet_desc,
+        trainer_desc=config.trainer_desc,
+        optional_dumps=tuple(name for name in (*options.dump_fields, *options.dump_param) if name not in given_dumps),
+        trainer_warning=trainer.warning,
+    )
 
 
-def filled(config: JobConfig, values: dict[str, Any]) -> JobConfig:
-    """With those of the values whose options still have their defaults."""
-    unset = {field.name for field in fields(config) if getattr(config, field.name) in (field.default, {})}
-    return replace(config, **{name: value for name, value in values.items() if name in unset and value is not None})
+def prediction_request(config: PredictConfig) -> Request:
+    options = config.job_options()
+    checkpoint = open_checkpoint(config.checkpoint).require("checkpoint", "base")
+    start = _start_from(checkpoint, ("tables", "dense"))
+    occasions = Inherit.FOR_PREDICTION | Inherit.WITH_SAME_MODEL  # --model only says where the class has moved
+    return Request(
+        options=_inherit_with_dense_weights(options, start, occasions),
+        paths={Phase.PREDICT: config.data},
+        descriptor=_stored_descriptor(checkpoint),
+        start=start,
+    )
 
 
-def _options(checkpoint: Checkpoint | None) -> dict[str, Any]:
-    return stored_options(checkpoint.manifest.model) if checkpoint and checkpoint.manifest.model else {}
-
-
-def _checkpoint(config: JobConfig, predicting: bool) -> tuple[Checkpoint | None, tuple[str, ...]]:
-    own = locate(config.output) / "checkpoint"
-    if config.resume and complete_numbers(own):
+def _training_start(options: JobOptions) -> StartingPoint:
+    own = locate(options.output) / "checkpoint"
+    if options.resume and complete_numbers(own):
         checkpoint = open_checkpoint(own).require("checkpoint")
         if not checkpoint.manifest.progress:
             raise InputError(f"{checkpoint.directory} is not a job's own, and cannot be resumed. Use --init-from.")
-        return checkpoint, ("tables", "dense", "optimizer", "progress")
-    if not config.init_from:
-        return None, ()
-    checkpoint = open_checkpoint(config.init_from).require("checkpoint", "base" if predicting else "checkpoint")
-    held = (
-        "tables",
-        *(part for part, name in (("dense", ROOT_SCOPE), ("optimizer", OPTIMIZER)) if checkpoint.has(name)),
-    )
-    for part in config.init_parts or ():
+        return StartingPoint(checkpoint=checkpoint, parts=("tables", "dense", "optimizer"), resumes=True)
+    if options.init_from:
+        return _start_from(open_checkpoint(options.init_from).require("checkpoint"), options.init_parts or ())
+    return StartingPoint()
+
+
+def _start_from(checkpoint: Checkpoint, wanted: tuple[Part, ...]) -> StartingPoint:
+    """If no parts are `wanted`, the job takes all that the checkpoint has."""
+    held: list[Part] = ["tables"]
+    if checkpoint.has(ROOT_SCOPE):
+        held.append("dense")
+    if checkpoint.has(OPTIMIZER):
+        held.append("optimizer")
+    for part in wanted:
         if part not in held:
             raise InputError(f"{checkpoint.directory} has no {part} part, only {', '.join(held)}")
-    return checkpoint, config.init_parts or held
+    return StartingPoint(checkpoint=checkpoint, parts=wanted or tuple(held))
+
+
+def _earlier_options(start: StartingPoint) -> dict[str, Any]:
+    if start.checkpoint and start.checkpoint.manifest.model:
+        return stored_options(start.checkpoint.manifest.model)
+    return {}
+
+
+def _stored_descriptor(checkpoint: Checkpoint) -> Descriptor:
+    return replace(checkpoint.descriptor(), warning=None)  # the job that wrote it has given the warning
+
+
+def _descriptor_from_options(options: JobOptions) -> Descriptor:
+    dim = _DEFAULT_EMBEDDING_DIM if options.embedding_dim is None else options.embedding_dim
+    return plain_descriptor(dim, options.sparse_optimizer or "adagrad", options.sparse_lr)
+
+
+def _inherit_with_dense_weights(options: JobOptions, start: StartingPoint, occasions: Inherit) -> JobOptions:
+    """Dense weights fit only the features and the model that they were trained with, so those come along."""
+    checkpoint = start.source_of("dense")
+    record = checkpoint.manifest.model if checkpoint else None
+    if record is None:
+        return options
+    if not options.sparse:  # with the inherited features comes the way in which each gets its keys
+        options = options.with_fallbacks({"raw_keys": stored_schema(record).with_mode("raw")})
+    return options.inheriting(stored_options(record), Inherit.WITH_DENSE | occasions)

@@ -1,132 +1,199 @@
-"""From what the user gave, and the first rows of the data, to a task."""
+"""From a request, a placement and the data to a job's plan. Every default that was still open is decided here."""
 
-import codecs
+import math
 import os
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import asdict, fields
+from typing import Any, Literal
 
-from psgpu.checkpoint.manifest import FEED
-from psgpu.config.job import JobConfig
+from psgpu.config.job import JobOptions
+from psgpu.config.model_settings import ModelSettings
 from psgpu.config.options import is_path
-from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
-from psgpu.data.columns import choose_columns
-from psgpu.data.detect.file_format import choose_format, default_pass_size, first_samples, format_name
-from psgpu.data.detect.roles import Names, infer_schema
-from psgpu.data.formats.parser import Format
-from psgpu.data.paths import DataFile
+from psgpu.data.detect.file_format import default_pass_size
 from psgpu.errors import InputError, warn
-from psgpu.job.placement import check_batch
-from psgpu.job.resolve.continuity import check_checkpoint, fingerprints
-from psgpu.job.resolve.request import Origin, filled
+from psgpu.job.resolve.continuity import check_fits_checkpoint, describe_files
+from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
+from psgpu.job.resolve.placement import Placement
+from psgpu.job.resolve.request import Request, model_file
 from psgpu.system.storage import locate
-from psgpu.worker.job_plan import JobState, Place, Task
+from psgpu.worker.job_plan import DataPlan, DumpPlan, JobPlan, StepPlan, Topology
+from psgpu.worker.job_state import JobState
+from psgpu.worker.schedule import Schedule
 
-Files = dict[str, list[DataFile]]
+_DEFAULT_BATCH_SIZE = 512
 
 
-def make_task(config: JobConfig, origin: Origin, files: Files, workers: int, readers: int) -> Task:
-    """`config` has its layout filled in. Parses the first rows of each phase, so most bad data stops here."""
-    config, feed, format, files = _read_format(config, origin, files)
-    if "train" not in files:  # data to predict on often has a label column with nothing in it
-        label = Names(format.slots).find(config.label)
-        format = replace(format, slots=tuple(slot for slot in format.slots if not (slot.empty and slot.name == label)))
-    names, descriptor, first_phase = Names(format.slots), origin.descriptor, next(iter(files))
-    schema = infer_schema(config, format, descriptor.tables, needs_label=first_phase == "train")
-    inherited = origin.earlier.get("ins_id") if "dense" in origin.parts and not config.parse_ins_id else None
-    ins_id = names.find(config.ins_id or inherited)
-    columns = choose_columns(schema, format.slots, ins_id, config.dump_fields)
-    if "label" in config.dump_fields and not columns.labelled:
-        raise InputError(f'--dump-fields: the data has no label "{schema.label}"')
-    first = {phase: first_samples(format.parser(columns, config.max_bad_lines), files[phase]) for phase in files}[
-        first_phase
-    ]
-    warn(feed.warning if feed else None)
+def resolve(request: Request, placement: Placement, files: Files, *, workers: int, readers: int) -> JobPlan:
+    """`workers` counts those of all launchers, and `readers` is the most that any of them has."""
+    source = inspect_data(request, files)
+    options = source.options
+    data = _data_plan(source, workers)
+    _check_step(options, placement, data.batch_size, workers)
+    schedule = _schedule(options, data)
+    resolved = _resolved_options(request, placement, source, data)
+    plan = JobPlan(
+        descriptor=request.descriptor,
+        data=data,
+        model=ModelSettings.from_options(resolved),
+        step=step_plan(options, placement.micro_batches),
+        schedule=schedule,
+        dump=_dump_plan(request),
+        topology=Topology(
+            workers=workers,
+            stages=placement.stages,
+            readers=readers,
+            device=placement.device,
+            kernels=placement.kernels,
+            gpu_share=placement.gpu_share,
+        ),
+        start=request.start,
+        state=_first_state(request, schedule, data),
+        output=locate(options.output).absolute(),
+        seed=options.seed,
+        timeout=options.timeout,
+        prefetch=_prefetch(request, workers),
+        profile=options.profile,
+        uses_running_servers=bool(options.servers),
+        options=resolved,
+    )
+    check_fits_checkpoint(plan)
+    return plan
 
-    batch_size = config.batch_size or (feed.batch_size * workers if feed else 512)
-    check_batch(config, batch_size, workers)
-    features = first.sizes[:, [columns.keys.index(name) for name in schema.sparse]]
-    pass_size = config.pass_size or default_pass_size(int(features.sum()) / len(first), batch_size)
-    pass_size = -(-pass_size // batch_size) * batch_size
-    model = config.model or ("wide_deep" if any(table.embed for table in descriptor.tables) else "dnn")
-    source, _, name = model.rpartition(":")
-    chosen: dict[str, Any] = {
-        name: getattr(schema, name) for name in ("label", "show", "weight", "dense", "dense_transform")
-    }
-    resolved = replace(
-        _with_absolute_paths(config),
-        **chosen,
-        format=format.name,
-        ins_id=ins_id,
-        sparse=schema.with_mode("raw", "hashed"),
-        raw_keys=schema.with_mode("raw") if format.tabular else None,
-        bucketize=schema.bucketized,
-        model=f"{os.path.abspath(source)}:{name}" if source.endswith(".py") else model,
+
+def step_plan(options: JobOptions, micro_batches: int) -> StepPlan:
+    return StepPlan(
+        optimizer=options.dense_optimizer,
+        rate=options.dense_lr,
+        rate_decay=options.dense_lr_decay,
+        micro_batches=micro_batches,
+        pipeline_schedule=options.pipeline_schedule or "1f1b",
+        compile=options.compile,
+        compile_backend=options.compile_backend or "inductor",
+        compile_mode=options.compile_mode,
+        comm_hook=options.comm_hook,
+    )
+
+
+def _data_plan(source: DataSource, workers: int) -> DataPlan:
+    options = source.options
+    if options.batch_size:
+        batch_size = options.batch_size
+    elif source.feed:
+        batch_size = source.feed.batch_size * workers
+    else:
+        batch_size = _DEFAULT_BATCH_SIZE
+    pass_size = options.pass_size or default_pass_size(source.keys_per_sample, batch_size)
+    return DataPlan(
+        format=source.format,
+        columns=source.columns,
+        files=source.files,
         batch_size=batch_size,
-        pass_size=pass_size,
-        overwrite=False,
+        pass_size=math.ceil(pass_size / batch_size) * batch_size,
+        shuffle=options.shuffle,
+        max_bad_lines=options.max_bad_lines,
+        feed_text=source.feed.text if source.feed else "",
     )
-    state = JobState(Place(first_phase, 1, 0), data=fingerprints(files))
-    if origin.checkpoint and origin.checkpoint.manifest.progress and "progress" in origin.parts:
-        state = JobState.from_record(origin.checkpoint.manifest.progress)
-    sizes, inherits = (batch_size, pass_size, workers, readers), (origin.checkpoint, origin.parts)
-    task = Task(
-        resolved,
-        descriptor,
-        format,
-        columns,
-        files,
-        *sizes,
-        state,
-        *inherits,
-        feed.text if feed else None,
-        origin.optional_dumps,
-    )
-    check_checkpoint(task)
-    return task
 
 
-def _read_format(config: JobConfig, origin: Origin, files: Files) -> tuple[JobConfig, Feed | None, Format, Files]:
-    if config.encoding:
-        try:
-            codecs.lookup(config.encoding)
-        except LookupError:
-            raise InputError(f'--encoding: no encoding "{config.encoding}"') from None
-        files = _with(files, encoding=config.encoding)
-    earlier, first = origin.earlier, next(iter(files))
-    prefixes = {name: earlier.get(name) for name in ("parse_ins_id", "parse_content", "parse_logkey")}
-    name = format_name(
-        config, files[first], earlier.get("format"), filled(config, {} if config.ins_id else prefixes).parse_ins_id
-    )
-    feed = read_feed(config.data_feed, config.allow_pipe_command) if config.data_feed else None
-    if (
-        origin.checkpoint
-        and name == earlier.get("format")
-        and not (feed or (config.ins_id and prefixes["parse_ins_id"]))
-    ):
-        config = filled(config, prefixes)
-    if origin.checkpoint and name == "multislot" and not feed and origin.checkpoint.has(FEED):
-        feed = parse_feed(
-            origin.checkpoint.read(FEED).decode(), str(origin.checkpoint.directory / FEED), config.allow_pipe_command
+def _check_step(options: JobOptions, placement: Placement, batch_size: int, workers: int) -> None:
+    if placement.micro_batches > batch_size:
+        raise InputError(
+            f"--accumulate-steps {placement.micro_batches} is more than the {batch_size} samples of a batch"
         )
-    if feed and feed.command:
-        files = _with(files, command=feed.command)
-    return config, feed, choose_format(name, config, feed, files[first], first == "train"), files
+    if workers == 1 and options.comm_hook != "allreduce":
+        warn(f"--comm-hook {options.comm_hook} has no effect with one worker")
 
 
-def _with(files: Files, **changes: Any) -> Files:
-    return {
-        phase: [file if file.container else replace(file, **changes) for file in own] for phase, own in files.items()
+def _schedule(options: JobOptions, data: DataPlan) -> Schedule:
+    return Schedule(
+        phases=tuple(data.files),
+        epochs=options.epochs,
+        checkpoints=options.checkpoint,
+        checkpoint_every=options.checkpoint_every or 0,
+        keep_checkpoints=options.keep_checkpoints,
+        patience=options.early_stop or 0,
+        end_of_day=options.end_of_day,
+        publish_to=_absolute(options.publish) if options.publish else "",
+        publish_every=options.publish_every or 0,
+    )
+
+
+def _dump_plan(request: Request) -> DumpPlan:
+    options = request.options
+    return DumpPlan(
+        fields=options.dump_fields,
+        parameters=options.dump_param,
+        optional=request.optional_dumps,
+        optional_source=_absolute(request.trainer_desc) if request.trainer_desc else "",
+        file_count=options.dump_file_num,
+        interval=options.dump_interval,
+        sampling=options.dump_sampling,
+        name=options.dump_name or "",
+        format=options.dump_format,
+        decimals=options.dump_decimals,
+        converter=options.dump_converter or "",
+    )
+
+
+def _first_state(request: Request, schedule: Schedule, data: DataPlan) -> JobState:
+    resumed = request.start.resumed
+    if resumed and resumed.manifest.progress:
+        return JobState.from_record(resumed.manifest.progress)
+    return JobState(place=schedule.first, data=describe_files(data.files))
+
+
+def _prefetch(request: Request, workers: int) -> Literal["on", "off", "if a CPU is free"]:
+    if request.options.prefetch is not None:
+        return "on" if request.options.prefetch else "off"
+    first_paths = next(iter(request.paths.values()))
+    reads_remote_files = any("://" in _absolute(path) for path in first_paths)
+    waits_for_network = reads_remote_files or request.options.servers or workers > 1
+    return "on" if waits_for_network else "if a CPU is free"
+
+
+def _model_name(request: Request) -> str:
+    name = request.options.model
+    if name is None:
+        has_embed_w = any(table.embed for table in request.descriptor.tables)
+        return "wide_deep" if has_embed_w else "dnn"
+    if path := model_file(name):
+        return os.path.abspath(path) + name.removeprefix(path)
+    return name
+
+
+def _resolved_options(request: Request, placement: Placement, source: DataSource, data: DataPlan) -> dict[str, Any]:
+    """Return options that ask for this very job, from any working directory."""
+    values = asdict(source.options)
+    for field in fields(source.options):
+        value = values[field.name]
+        if value and is_path(field):
+            values[field.name] = _absolute(value) if isinstance(value, str) else tuple(map(_absolute, value))
+    schema = data.columns.schema
+    return values | {
+        "device": placement.device,
+        "kernels": placement.kernels,
+        "workers": 0 if placement.in_process else placement.workers,
+        "pipeline_stages": placement.stages,
+        "accumulate_steps": placement.micro_batches,
+        "threads_per_worker": placement.compute_threads or None,
+        "readers": placement.readers,
+        "shards": placement.shards or None,
+        "format": data.format.name,
+        "ins_id": data.columns.ins_id,
+        "batch_size": data.batch_size,
+        "pass_size": data.pass_size,
+        "label": schema.label,
+        "show": schema.show,
+        "weight": schema.weight,
+        "dense": schema.dense,
+        "dense_transform": schema.dense_transform,
+        "sparse": schema.with_mode("raw", "hashed"),
+        "raw_keys": schema.with_mode("raw") if data.format.tabular else None,
+        "bucketize": schema.bucketized,
+        "model": _model_name(request),
+        "overwrite": False,
+        "resume": False,
     }
 
 
-def _with_absolute_paths(config: JobConfig) -> JobConfig:
-    def absolute(path: str) -> str:
-        return str(locate(path).absolute())
-
-    paths = {field.name: getattr(config, field.name) for field in fields(config) if is_path(field)}
-    changes: dict[str, Any] = {
-        name: absolute(value) if isinstance(value, str) else tuple(map(absolute, value))
-        for name, value in paths.items()
-        if value
-    }
-    return replace(config, **changes)
+def _absolute(path: str) -> str:
+    return str(locate(path).absolute())

@@ -1,52 +1,49 @@
-"""torch.compile, as the options ask for it."""
+"""torch.compile, as the plan asks for it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from psgpu.config.job import JobConfig
 from psgpu.errors import InputError
+from psgpu.system import private_apis
+from psgpu.worker.job_plan import StepPlan
 
-if TYPE_CHECKING:
-    from psgpu.worker.dense.dense_step import DenseStep
+_WARM_UP_STEPS = 3  # CUDA graphs are recorded by the third step
 
 
-def compiled(function: Callable[..., Any], config: JobConfig) -> Callable[..., Any]:
-    import torch._dynamo  # it takes seconds
-
-    torch._dynamo.config.trace_autograd_ops = True
-    mode = None if config.compile_mode == "default" else config.compile_mode
+def compiled(function: Callable[..., Any], plan: StepPlan) -> Callable[..., Any]:
+    traces_autograd = private_apis.let_compiler_trace_autograd()
     result: Callable[..., Any] = torch.compile(
         function,
-        backend=config.compile_backend or "inductor",
-        mode=mode,
+        backend=plan.compile_backend,
+        mode=None if plan.compile_mode == "default" else plan.compile_mode,
         dynamic=False,
-        fullgraph=config.compile == "complete-update",
+        fullgraph=plan.compile == "complete-update" and traces_autograd,
     )
     return result
 
 
-def warm_up(dense: "DenseStep", step: Callable[[], Any], config: JobConfig) -> None:
-    """Run steps and undo them, so that a model that cannot be compiled is refused before the job starts.
+def warm_up(step: Callable[[], Any], changed: Sequence[Tensor], plan: StepPlan) -> None:
+    """Take some steps, and then undo what they did to the `changed` tensors.
 
-    CUDA graphs are recorded by the third step, and so before any other thread uses the GPU.
+    So a model that cannot be compiled is refused before the job starts, and CUDA graphs are recorded before any other
+    thread uses the GPU.
     """
-    kept = dense.kept()
-    before = [tensor.detach().clone() for tensor in kept]
-    errors: tuple[type[Exception], ...] = ()
-    if config.compile != "off":
-        errors = (torch._dynamo.exc.TorchDynamoException,)
-        for tensor in kept:  # a CUDA graph may change these in place
-            torch._dynamo.mark_static_address(tensor)
+    originals = [tensor.detach().clone() for tensor in changed]
+    compile_errors: tuple[type[Exception], ...] = ()
+    if plan.compile != "off":  # the compiler takes seconds to import
+        compile_errors = (private_apis.compiler_error(),)
+        private_apis.mark_addresses_static(changed)
     try:
-        for _ in range(3):
+        for _ in range(_WARM_UP_STEPS):
             step()
-    except errors as error:
+    except compile_errors as error:
         reason = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
         raise InputError(
-            f"--compile {config.compile}: the model cannot be compiled: {reason}. Try --compile off."
+            f"--compile {plan.compile}: the model cannot be compiled: {reason}. Try --compile off."
         ) from None
     with torch.no_grad():
-        for tensor, old in zip(kept, before, strict=True):
-            tensor.copy_(old)
+        for tensor, original in zip(changed, originals, strict=True):
+            tensor.copy_(original)

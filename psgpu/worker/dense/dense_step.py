@@ -1,60 +1,26 @@
 """The dense model's part of a step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from psgpu.config.job import JobConfig
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.errors import InputError
-from psgpu.models import Batch
+from psgpu.models.batch import Batch
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.compiler import compiled
 from psgpu.worker.dense.hooks import load_hook
 from psgpu.worker.dense.optimizer import Optimizer
 from psgpu.worker.dense.reducer import Reducer
-
-Trained = tuple[Tensor, list[Tensor]]  # the logits, and the gradient of the global mean loss for each table
-
-
-def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
-    return nn.functional.binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
+from psgpu.worker.job_plan import StepPlan
 
 
-def _loss_of(model: nn.Module) -> Callable[[Tensor, Batch], Tensor]:
-    return getattr(model, "loss", _cross_entropy)
-
-
-@torch.no_grad()
-def try_model(model: nn.Module, padding: Batch) -> None:
-    """Refuse a model whose logits or losses are not one for each sample. This also builds lazy modules."""
-    before = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
-    logits = model.eval()(padding)
-    _check_shape("forward(batch) must return logits", logits, padding)
-    _check_shape("loss(logits, batch) must return each sample's loss,", _loss_of(model)(logits, padding), padding)
-    for name, buffer in before.items():
-        model.get_buffer(name).copy_(buffer)
-
-
-def micro_batches(batch: Batch, count: int) -> Iterator[Batch]:
-    if count == 1:
-        yield batch
-        return
-    size = len(batch.label) // count
-    for start in range(0, len(batch.label), size):
-        rows = slice(start, start + size)
-        yield Batch(tuple(table[rows] for table in batch.embeddings), *(column[rows] for column in batch[1:]))
-
-
-def gradients_of(tables: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
-    return [torch.zeros_like(table) if grad is None else grad for table, grad in zip(tables, grads, strict=True)]
-
-
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+class StepResult(NamedTuple):
+    logits: Tensor
+    grads: list[Tensor]  # of the global mean loss, for each table's embeddings
 
 
 class DenseStep:
@@ -66,111 +32,167 @@ class DenseStep:
     def __init__(
         self,
         model: nn.Module,
-        trained: dict[str, Tensor],
-        config: JobConfig,
+        trained: Mapping[str, Tensor],
+        plan: StepPlan,
+        *,
+        bf16: bool,
         capture: Capture,
         group: Group,
         device: Device,
     ) -> None:
-        """`trained` are the parameters that this process updates."""
+        """`trained` are the parameters that this process updates, and `group` the workers that have them too."""
         for name, parameter in trained.items():
             if parameter.dtype != torch.float32:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
-        self._model, self._capture, self._loss = model, capture, _loss_of(model)
-        self._parameters, self._count = list(trained.values()), config.accumulate_steps or 1
-        self._bf16, self._device = config.precision == "bf16", device.torch
-        self.optimizer = Optimizer(
-            config.dense_optimizer, config.dense_lr, config.dense_lr_decay, trained, device.torch
-        )
-        self._reducer = Reducer(self._parameters, load_hook(config.comm_hook), group, device)
+        self._model = model
+        self._sample_losses = _loss_function(model)
+        self._parameters = list(trained.values())
+        self._micro_batches = plan.micro_batches
+        self._bf16 = bf16
+        self._capture = capture
+        self._device = device.torch
+        self._reducer = Reducer(self._parameters, load_hook(plan.comm_hook), group, device)
+        self.optimizer = Optimizer(plan.optimizer, plan.rate, plan.rate_decay, trained, device.torch)
         self.bad = torch.zeros((), device=device.torch)  # 0, or NaN from the first step that was not finite anywhere
 
-        self._compiled, self._complete = config.compile != "off", config.compile == "complete-update"
-        self._in_one = self._complete and group.size == 1 and self._count == 1
-        self._forward = compiled(self._logits, config) if config.compile == "forward-train" else self._logits
-        self._differentiate: Callable[..., Any] = self._gradients
-        self._update: Callable[..., None] = self.optimizer.step
-        if self._complete:
-            self._differentiate, self._update = compiled(self._gradients, config), compiled(self._update, config)
+        self._is_compiled = plan.compile != "off"
+        self._compiles_backward = plan.compile == "complete-update"
+        # With nothing to sum between backward and the update, one graph holds both.
+        self._graph_updates = self._compiles_backward and group.size == 1 and plan.micro_batches == 1
+        self._training_logits: Callable[[Batch], Tensor] = self._logits
+        self._training_graph: Callable[..., Any] = self._forward_and_backward
+        self._update: Callable[[Sequence[Tensor | None]], None] = self.optimizer.step
+        if plan.compile == "forward-train":
+            self._training_logits = compiled(self._logits, plan)
+        elif plan.compile == "complete-update":
+            self._training_graph = compiled(self._forward_and_backward, plan)
+            self._update = compiled(self.optimizer.step, plan)
 
-    def kept(self) -> list[Tensor]:
-        """Every tensor that outlives a step."""
-        state = *self.optimizer.state().values(), self.optimizer.rate, self.optimizer.step_rate, self.bad
-        return [*self._parameters, *self._model.buffers(), *state]
+    def changed_tensors(self) -> list[Tensor]:
+        """Return every tensor that a training step changes and that outlives it."""
+        return [*self._parameters, *self._model.buffers(), *self.optimizer.tensors(), self.bad]
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:
         logits = []
-        for part in micro_batches(batch, self._count):
+        for part in batch.split(self._micro_batches):
             logits.append(self._logits(part))
             self._capture.collect()
-        return joined(logits)
+        return concatenated(logits)
 
-    def train(self, batch: Batch, share: Tensor) -> Trained:
+    def train(self, batch: Batch, share: Tensor) -> StepResult:
         """`share` is each sample's weight in the global mean loss."""
+        parts = batch.split(self._micro_batches)
         results = []
-        for number, (part, own) in enumerate(
-            zip(micro_batches(batch, self._count), share.chunk(self._count), strict=True)
-        ):
-            if number == self._count - 1:
-                self._reducer.overlap()
-            results.append(self._backward(part, own))
+        for part, own_share in zip(parts, share.chunk(len(parts)), strict=True):
+            if part is parts[-1]:
+                self._reducer.overlap_next_backward()
+            results.append(self._accumulate(part, own_share))
             self._capture.collect()
-        if not self._in_one:
+        if not self._graph_updates:
             self._update(self._reducer.finish(self.bad))
         self.optimizer.decay()
-        logits, *grads = (joined(parts) for parts in zip(*results, strict=True))
-        return logits, grads
+        logits = concatenated([result.logits for result in results])
+        return StepResult(logits, concatenated_by_table([result.grads for result in results]))
 
-    def _backward(self, batch: Batch, share: Tensor) -> list[Tensor]:
-        """Add to the parameters' `grad`. Returns the logits and the embeddings' gradients."""
-        batch = batch._replace(embeddings=tuple(table.detach().requires_grad_() for table in batch.embeddings))
-        if self._compiled:
+    def _accumulate(self, batch: Batch, share: Tensor) -> StepResult:
+        """Add a micro-batch's gradients to the parameters' `grad`."""
+        batch = batch.with_embeddings(table.detach().requires_grad_() for table in batch.embeddings)
+        if self._is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        if self._complete:
-            logits, grads, dense = self._differentiate(batch, share)
-            for parameter, grad in zip(self._parameters, dense, strict=False):
-                if grad is not None:
-                    parameter.grad = (
-                        torch.empty_like(parameter).copy_(grad) if parameter.grad is None else parameter.grad.add_(grad)
-                    )
+        if self._compiles_backward:
+            logits, table_grads, parameter_grads = self._training_graph(batch, share)
+            if not self._graph_updates:
+                self._add_to_grads(parameter_grads)
         else:
-            logits = self._forward(batch)
-            self._own_loss(logits, batch, share).backward()
-            grads = [table.grad for table in batch.embeddings]
-        results = [logits.detach(), *gradients_of(batch.embeddings, grads)]
-        if self._compiled and self._count > 1:  # a CUDA graph's outputs do not survive its next run
-            for parameter in self._parameters:
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-            return [result.clone() for result in results]
-        return results
+            logits = self._training_logits(batch)
+            self._share_of_loss(logits, batch, share).backward()
+            table_grads = [table.grad for table in batch.embeddings]
+        result = StepResult(logits.detach(), zeros_where_unused(batch.embeddings, table_grads))
+        if self._is_compiled and self._micro_batches > 1:  # a CUDA graph's outputs do not survive its next run
+            return self._copied_out_of_graph(result)
+        return result
 
-    def _gradients(self, batch: Batch, share: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
-        """The graph of complete-update. Where nothing lies between backward and the update, it holds both."""
-        logits, tables = self._logits(batch), len(batch.embeddings)
-        loss = self._own_loss(logits, batch, share)
+    def _forward_and_backward(self, batch: Batch, share: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+        """The graph of complete-update. Returns the logits, and the gradients of the tables and of the parameters."""
+        logits = self._logits(batch)
+        loss = self._share_of_loss(logits, batch, share)
         grads = torch.autograd.grad(loss, [*batch.embeddings, *self._parameters], allow_unused=True)
-        if self._in_one:
-            self.optimizer.step(grads[tables:])
-        return logits.detach(), grads[:tables], () if self._in_one else grads[tables:]
+        table_grads = grads[: len(batch.embeddings)]
+        parameter_grads = grads[len(batch.embeddings) :]
+        if self._graph_updates:
+            self.optimizer.step(parameter_grads)
+            return logits.detach(), table_grads, ()
+        return logits.detach(), table_grads, parameter_grads
+
+    def _add_to_grads(self, grads: Sequence[Tensor | None]) -> None:
+        for parameter, grad in zip(self._parameters, grads, strict=True):
+            if grad is None:
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter).copy_(grad)  # with the parameter's strides
+            else:
+                parameter.grad.add_(grad)
+
+    def _copied_out_of_graph(self, result: StepResult) -> StepResult:
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+        return StepResult(result.logits.clone(), [grad.clone() for grad in result.grads])
 
     def _logits(self, batch: Batch) -> Tensor:
-        logits: Tensor = self._call(self._model, batch)
+        logits: Tensor = self._call_in_precision(self._model, batch)
         return logits.float()
 
-    def _call(self, module: Callable[..., Any], *inputs: Any) -> Any:
+    def _call_in_precision(self, module: Callable[..., Any], *inputs: Any) -> Any:
         if not self._bf16:
             return module(*inputs)
         with torch.autocast(self._device.type, torch.bfloat16):
             return module(*inputs)
 
-    def _own_loss(self, logits: Tensor, batch: Batch, share: Tensor) -> Tensor:
-        loss = torch.dot(self._loss(logits, batch).float(), share)
+    def _share_of_loss(self, logits: Tensor, batch: Batch, share: Tensor) -> Tensor:
+        """Return these samples' part of the global mean loss, and mark the step as bad if that is not finite."""
+        loss = torch.dot(self._sample_losses(logits, batch).float(), share)
         self.bad.masked_fill_(~loss.isfinite(), torch.nan)
         return loss
+
+
+def concatenated(parts: Sequence[Tensor]) -> Tensor:
+    """Like `torch.cat`, without a copy if there is one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def concatenated_by_table(micro_batches: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Join the micro-batches, each of which has a tensor for each table."""
+    return [concatenated(parts) for parts in zip(*micro_batches, strict=True)]
+
+
+def zeros_where_unused(tables: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """A model need not use every table, but the rows' shows still count."""
+    return [torch.zeros_like(table) if grad is None else grad for table, grad in zip(tables, grads, strict=True)]
+
+
+@torch.no_grad()
+def check_model(model: nn.Module, padding: Batch) -> None:
+    """Raise unless the model gives a logit and a loss for each sample. This also builds its lazy modules."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    logits = model.eval()(padding)
+    _check_shape("forward(batch) must return logits", logits, padding)
+    losses = _loss_function(model)(logits, padding)
+    _check_shape("loss(logits, batch) must return each sample's loss,", losses, padding)
+    for name, before in buffers.items():
+        model.get_buffer(name).copy_(before)
 
 
 def _check_shape(rule: str, found: object, batch: Batch) -> None:
     if not isinstance(found, Tensor) or found.shape != batch.label.shape:
         what = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
         raise InputError(f"--model: {rule} of shape [batch], here {list(batch.label.shape)}; it returned {what}")
+
+
+def _loss_function(model: nn.Module) -> Callable[[Tensor, Batch], Tensor]:
+    return getattr(model, "loss", _cross_entropy)
+
+
+def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
+    return nn.functional.binary_cross_entropy_with_logits(logits, batch.label, reduction="none")

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from psgpu.distributed.collectives import reaching_peers
 from psgpu.errors import InputError, nearest
 from psgpu.models.loader import user_module
 
@@ -20,13 +21,19 @@ Hook = Callable[[Tensor, Any], Iterator[Any]]
 
 
 def allreduce(bucket: Tensor, group: Any) -> Iterator[Any]:
-    yield dist.all_reduce(bucket, group=group, async_op=True)
+    yield _start_sum(bucket, group)
 
 
 def narrowed(dtype: torch.dtype, bucket: Tensor, group: Any) -> Iterator[Any]:
+    """Sum in a type of 16 bits, which halves the bytes that are sent."""
     narrow = bucket.to(dtype)
-    yield dist.all_reduce(narrow, group=group, async_op=True)
+    yield _start_sum(narrow, group)
     bucket.copy_(narrow)
+
+
+def _start_sum(tensor: Tensor, group: Any) -> Any:
+    with reaching_peers():
+        return dist.all_reduce(tensor, group=group, async_op=True)
 
 
 BUILT_IN: dict[str, Hook] = {

@@ -1,98 +1,113 @@
-"""The dense optimizers, on torch's fused functions. Its optimizer classes take a second to import."""
+"""The dense optimizers. torch's optimizer classes are not used, because making one imports its compiler for seconds."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from psgpu.errors import InputError
+from psgpu.system.private_apis import for_each_tensor
 
+# What each optimizer keeps for a parameter, under torch's names.
 _STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq", "step")}
+_ADAGRAD_EPSILON = 1e-10
 
 
 class Optimizer:
-    """With torch's default settings, and its names for the state.
+    """With torch's default settings.
 
     The rate is a tensor on the device, so that a compiled step follows its decay. The decay itself stays
     outside `step`: the compiler takes a float64 scalar for a Python float, and drops a change to it.
     """
 
     def __init__(
-        self, name: str, rate: float, decay: float, parameters: dict[str, Tensor], device: torch.device
+        self, name: str, rate: float, decay: float, parameters: Mapping[str, Tensor], device: torch.device
     ) -> None:
-        self._name, self._names, self._parameters = name, list(parameters), list(parameters.values())
-        self._decay, self.rate = decay, torch.tensor(rate, dtype=torch.float64, device=device)
-        self.step_rate = self.rate.float()
-        self._state = {
-            kind: [p.new_zeros(()) if kind == "step" else torch.zeros_like(p) for p in self._parameters]
-            for kind in _STATE[name]
-        }
+        self._name = name
+        self._decay = decay
+        self._parameter_names = list(parameters)
+        self._parameters = list(parameters.values())
+        self._rate = torch.tensor(rate, dtype=torch.float64, device=device)  # it decays without gathering errors
+        self._step_rate = self._rate.float()
+        self._state = {kind: [_initial_state(kind, own) for own in self._parameters] for kind in _STATE[name]}
+        self._each = {method: for_each_tensor(method) for method in ("add", "addcmul_", "div_", "mul", "sqrt", "sub_")}
 
     def state(self) -> dict[str, Tensor]:
-        """The tensors themselves, by `PARAMETER/KIND`."""
-        return {
-            f"{name}/{kind}": tensor
-            for kind, tensors in self._state.items()
-            for name, tensor in zip(self._names, tensors, strict=True)
-        }
+        """Return what a checkpoint keeps: the tensors themselves, as `PARAMETER/KIND`, and the `rate`."""
+        named = {}
+        for kind, tensors in self._state.items():
+            for name, tensor in zip(self._parameter_names, tensors, strict=True):
+                named[f"{name}/{kind}"] = tensor
+        return named | {"rate": self._rate}
 
-    @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """A parameter without a gradient is left alone, and so is its state."""
-        used = [i for i, grad in enumerate(gradients) if grad is not None]
-        if used:
-            state = {kind: [tensors[i] for i in used] for kind, tensors in self._state.items()}
-            grads = [grad for grad in gradients if grad is not None]
-            self._apply([self._parameters[i] for i in used], grads, state, self.step_rate)
-
-    def decay(self) -> None:
-        if self._decay != 1:
-            self.step_rate.copy_(self.rate.mul_(self._decay))
+    def tensors(self) -> list[Tensor]:
+        """Return every tensor that `step` or `decay` changes, apart from the parameters."""
+        return [*self.state().values(), self._step_rate]
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Tensor], source: object, with_rate: bool) -> None:
         for name, tensor in self.state().items():
+            if name == "rate" and not with_rate:
+                continue
             if name not in stored:
                 raise InputError(
                     f'{source} has no "{name}", which --dense-optimizer {self._name} needs. '
                     "--init-parts tables,dense starts the optimizer afresh."
                 )
             tensor.copy_(stored[name])
-        if with_rate:
-            self.step_rate.copy_(self.rate.copy_(stored["rate"]))
+        self._step_rate.copy_(self._rate)
 
-    def _apply(
-        self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]], rate: Tensor
-    ) -> None:
-        if self._name == "adam" and torch.compiler.is_compiling():  # the fused function cannot be traced with this rate
-            for parameter, grad, mean, square, step in zip(parameters, grads, *state.values(), strict=True):
-                step += 1
-                mean.lerp_(grad, 0.1)
-                square.lerp_(grad * grad, 0.001)
-                root = (square / -(step * math.log(0.999)).expm1()).sqrt() + 1e-8
-                parameter -= rate / (1 - 0.9**step) * mean / root
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor | None]) -> None:
+        """A parameter without a gradient is left alone, and so is its state."""
+        used = [i for i, grad in enumerate(gradients) if grad is not None]
+        if not used:
             return
+        parameters = [self._parameters[i] for i in used]
+        grads = [grad for grad in gradients if grad is not None]
+        state = {kind: [tensors[i] for i in used] for kind, tensors in self._state.items()}
         if self._name == "adam":
-            torch._foreach_add_(state["step"], 1)
-            torch._fused_adam_(
-                parameters,
-                grads,
-                state["exp_avg"],
-                state["exp_avg_sq"],
-                [],
-                state["step"],
-                lr=rate,
-                beta1=0.9,
-                beta2=0.999,
-                eps=1e-8,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
-            return
-        steps = torch._foreach_mul(grads, rate)
+            self._adam(parameters, grads, state)
+        else:
+            self._descend(parameters, grads, state)
+
+    def decay(self) -> None:
+        if self._decay != 1:
+            self._rate.mul_(self._decay)
+            self._step_rate.copy_(self._rate)
+
+    def _adam(self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]]) -> None:
+        compiling = torch.compiler.is_compiling()  # the compiler cannot trace the fused form, and fuses by itself
+        adam(
+            parameters,
+            grads,
+            exp_avgs=state["exp_avg"],
+            exp_avg_sqs=state["exp_avg_sq"],
+            max_exp_avg_sqs=[],
+            state_steps=state["step"],
+            fused=not compiling,
+            foreach=False,
+            capturable=compiling,
+            lr=self._step_rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _descend(self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]]) -> None:
+        """SGD or Adagrad. torch's own functions would read the rate on the host, and so wait for the GPU."""
+        each = self._each
+        steps = each["mul"](grads, self._step_rate)
         if self._name == "adagrad":
-            torch._foreach_addcmul_(state["sum"], grads, grads)
-            torch._foreach_div_(steps, torch._foreach_add(torch._foreach_sqrt(state["sum"]), 1e-10))
-        torch._foreach_sub_(parameters, steps)
+            each["addcmul_"](state["sum"], grads, grads)
+            roots = each["add"](each["sqrt"](state["sum"]), _ADAGRAD_EPSILON)
+            each["div_"](steps, roots)
+        each["sub_"](parameters, steps)
+
+
+def _initial_state(kind: str, parameter: Tensor) -> Tensor:
+    return parameter.new_zeros(()) if kind == "step" else torch.zeros_like(parameter)

@@ -4,70 +4,23 @@ The first stage has the data and the embeddings. It gives the others each batch'
 weights, and gets back the logits, the bad-step flags and whatever is dumped.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from psgpu.config.job import JobConfig
+from psgpu.distributed.collectives import lost_peer
 from psgpu.distributed.device import Device
-from psgpu.errors import InputError
-from psgpu.models import Batch
+from psgpu.distributed.process_groups import Groups
+from psgpu.errors import JobError
+from psgpu.models.batch import Batch
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.compiler import compiled
-from psgpu.worker.dense.dense_step import DenseStep, Trained, gradients_of, joined, micro_batches
-from psgpu.worker.groups import Groups
-
-
-@dataclass
-class Stage:
-    run: Callable[..., Any]
-    inputs: list[torch.Size]  # for one micro-batch
-    outputs: list[torch.Size]
-    variables: set[str]  # the parameters and buffers that it owns
-    modules: list[str]  # the dumped ones that it runs
-
-
-def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
-    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
-
-
-@torch.no_grad()
-def split_model(model: nn.Module, count: int, trial: Batch, capture: Capture) -> list[Stage]:
-    """Refuse stages that do not compute what `forward` does. This may change the model's buffers."""
-    if not hasattr(model, "stages"):
-        raise InputError(f"--pipeline-stages: {type(model).__name__} has no method stages(count)")
-    runs = list(model.stages(count))  # type: ignore[operator]
-    if len(runs) != count or not all(isinstance(run, nn.Module) for run in runs[1:]):
-        raise InputError(
-            f"--model: stages({count}) must return {count} callables, and all but the first must be modules"
-        )
-    named = model.state_dict(keep_vars=True) | dict(model.named_buffers())
-    expected, stages, flowing = model.eval()(trial), list[Stage](), trial.embeddings
-    for number, run in enumerate(runs):
-        capture.forget()
-        outputs = _as_tuple(run(trial._replace(embeddings=()), *flowing) if number else run(trial))
-        own = {id(tensor) for tensor in (*run.parameters(), *run.buffers())} if isinstance(run, nn.Module) else set()
-        variables = {name for name, tensor in named.items() if id(tensor) in own}
-        for name in variables & {name for stage in stages for name in stage.variables}:
-            raise InputError(f'--model: "{name}" is in two stages; each variable must be in one')
-        stages.append(Stage(run, [t.shape for t in flowing], [t.shape for t in outputs], variables, capture.fired()))
-        flowing = outputs
-    if stages[-1].outputs != [expected.shape] or not torch.allclose(flowing[0], expected, 1e-3, 1e-4):
-        raise InputError(f"--model: its stages({count}), run in turn, do not give the logits that its forward gives")
-    stages[0].variables = set(named).difference(*(stage.variables for stage in stages[1:]))
-    for name in set(capture.modules).difference(*(stage.modules for stage in stages)):
-        raise InputError(f'--dump-fields: submodule "{name}" does not run within one pipeline stage')
-    return stages
-
-
-class _Wrapped(nn.Module):
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = forward
+from psgpu.worker.dense.dense_step import DenseStep, StepResult, concatenated_by_table, zeros_where_unused
+from psgpu.worker.dense.stages import Stage, as_tuple
+from psgpu.worker.job_plan import StepPlan
 
 
 class PipelinedStep(DenseStep):
@@ -76,93 +29,144 @@ class PipelinedStep(DenseStep):
     def __init__(
         self,
         model: nn.Module,
-        trained: dict[str, Tensor],
-        config: JobConfig,
+        trained: Mapping[str, Tensor],
+        plan: StepPlan,
+        *,
+        bf16: bool,
         capture: Capture,
         groups: Groups,
         device: Device,
         stages: Sequence[Stage],
+        later_stages_dump: bool,
     ) -> None:
-        from torch.distributed import pipelining  # it takes a second
+        super().__init__(model, trained, plan, bf16=bf16, capture=capture, group=groups.workers, device=device)
+        self._stages = groups.stages
+        self._commands = groups.commands
+        self._stage = stages[self._stages.rank]
+        self._is_first = self._stages.rank == 0
+        self._is_last = self._stages.rank == self._stages.size - 1
+        self._later_stages_dump = later_stages_dump
+        self._run_for_training = compiled(self._stage.run, plan) if self._is_compiled else self._stage.run
+        self._embeddings: list[tuple[Tensor, ...]] = []  # on the first stage, those of each micro-batch
+        self._micro_logits: list[Tensor] = []  # on the last stage
+        self._loss_failed = False
+        self._schedule = self._new_schedule(plan)
 
-        super().__init__(model, trained, config, capture, groups.steps, device)
-        self._pipe, self._control, self._stage = groups.pipe, groups.control, stages[groups.pipe.rank]
-        self._first, self._last = self._pipe.rank == 0, self._pipe.rank == self._pipe.size - 1
-        self._run = compiled(self._stage.run, config) if self._compiled else self._stage.run
-        self._dumps_later = any(stage.modules or stage.variables & set(config.dump_param) for stage in stages[1:])
-        self._tables: list[tuple[Tensor, ...]] = []
-        self._logits_kept: list[Tensor] = []
-        inputs, outputs = (
-            tuple(torch.empty(shape, device=self._device, requires_grad=needed) for shape in shapes)
-            for shapes, needed in ((self._stage.inputs, not self._first), (self._stage.outputs, True))
-        )
-        place = self._pipe.rank, self._pipe.size, self._device
-        stage = pipelining.PipelineStage(
-            _Wrapped(self._micro_step), *place, inputs, outputs, group=self._pipe.process_group
-        )
-        kind = pipelining.ScheduleGPipe if config.pipeline_schedule == "fthenb" else pipelining.Schedule1F1B
-        # Each loss is already its share of the global mean. The schedule's own scaling would miss the embeddings.
-        self._schedule = kind(stage, self._count, loss_fn=self._micro_loss, scale_grads=False)
-
-    def train(self, batch: Batch, share: Tensor) -> Trained:
-        columns, tables = self._columns(batch, share), batch.embeddings if self._first else ()
-        self._schedule.step(*tables, columns=columns, target=columns if self._last else None, return_outputs=False)
+    def train(self, batch: Batch, share: Tensor) -> StepResult:
+        packed = self._from_first_stage(batch, share)
+        inputs = batch.embeddings if self._is_first else ()
+        with self._reaching_other_stages():
+            self._schedule.step(*inputs, packed=packed, target=packed if self._is_last else None, return_outputs=False)
         self.optimizer.step(self._reducer.finish(self.bad))
         self.optimizer.decay()
-        parts = [gradients_of(part, [table.grad for table in part]) for part in self._tables]
-        self._tables.clear()
-        return self._report(batch), [joined(table) for table in zip(*parts, strict=True)]
+        grads = [zeros_where_unused(tables, [table.grad for table in tables]) for tables in self._embeddings]
+        return StepResult(self._share_results(batch), concatenated_by_table(grads))
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:
-        group, rank = self._pipe.process_group, self._pipe.rank
-        for part, columns in zip(
-            micro_batches(batch, self._count), self._columns(batch, batch.weight).chunk(self._count), strict=True
-        ):
-            inputs = part.embeddings if self._first else [columns.new_empty(shape) for shape in self._stage.inputs]
-            for tensor in () if self._first else inputs:
-                dist.recv(tensor, group_src=rank - 1, group=group)
-            outputs = self._micro_step(*inputs, columns=columns)
-            for tensor in () if self._last else _as_tuple(outputs):
-                dist.send(tensor, group_dst=rank + 1, group=group)
-        self._tables.clear()
-        return self._report(batch)
+        packed_parts = self._from_first_stage(batch, share=batch.weight).chunk(self._micro_batches)
+        for part, packed in zip(batch.split(self._micro_batches), packed_parts, strict=True):
+            inputs = part.embeddings if self._is_first else self._receive_inputs()
+            outputs = self._micro_step(*inputs, packed=packed)
+            if not self._is_last:
+                for tensor in as_tuple(outputs):
+                    self._stages.send(tensor, to=self._stages.rank + 1)
+        return self._share_results(batch)
 
-    def _columns(self, batch: Batch, share: Tensor) -> Tensor:
-        columns = torch.column_stack([share, batch.label, batch.weight, batch.dense])
-        self._pipe.broadcast(columns)
-        return columns
+    def _new_schedule(self, plan: StepPlan) -> Any:
+        from torch.distributed import pipelining  # it takes a second
 
-    def _micro_step(self, *inputs: Tensor, columns: Tensor) -> Tensor | tuple[Tensor, ...]:
-        run = self._run if torch.is_grad_enabled() else self._stage.run
-        if self._first:
-            self._tables.append(tuple(table.detach().requires_grad_() for table in inputs))
-            outputs = self._call(run, _batch(columns, self._tables[-1]))
+        def examples(shapes: Sequence[torch.Size], requires_grad: bool) -> tuple[Tensor, ...]:
+            return tuple(torch.empty(shape, device=self._device, requires_grad=requires_grad) for shape in shapes)
+
+        stage = pipelining.PipelineStage(
+            _FunctionModule(self._micro_step),
+            stage_index=self._stages.rank,
+            num_stages=self._stages.size,
+            device=self._device,
+            input_args=examples(self._stage.input_shapes, requires_grad=not self._is_first),
+            output_args=examples(self._stage.output_shapes, requires_grad=True),
+            group=self._stages.process_group,
+        )
+        schedule_class = pipelining.ScheduleGPipe if plan.pipeline_schedule == "fthenb" else pipelining.Schedule1F1B
+        # Each loss is already its share of the global mean. The schedule's own scaling would miss the embeddings.
+        return schedule_class(stage, self._micro_batches, loss_fn=self._micro_loss, scale_grads=False)
+
+    @contextlib.contextmanager
+    def _reaching_other_stages(self) -> Iterator[None]:
+        """Like `reaching_peers`, around a schedule, which runs the model as well as the transfers.
+
+        torch raises a failure of a stage's forward or backward as the cause of an error of its own. What has no cause,
+        and does not come from the loss, is a failed transfer.
+        """
+        try:
+            yield
+        except (JobError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            if error.__cause__ or self._loss_failed:
+                raise
+            raise lost_peer(error) from error
+
+    def _from_first_stage(self, batch: Batch, share: Tensor) -> Tensor:
+        """Return the first stage's batch, packed."""
+        packed = batch.pack(share)
+        self._stages.broadcast(packed)
+        return packed
+
+    def _receive_inputs(self) -> tuple[Tensor, ...]:
+        inputs = tuple(torch.empty(shape, device=self._device) for shape in self._stage.input_shapes)
+        for tensor in inputs:
+            self._stages.receive(tensor, source=self._stages.rank - 1)
+        return inputs
+
+    def _micro_step(self, *inputs: Tensor, packed: Tensor) -> Tensor | tuple[Tensor, ...]:
+        """Run this stage's forward on one micro-batch."""
+        run = self._run_for_training if torch.is_grad_enabled() else self._stage.run
+        batch, _ = Batch.unpack(packed)
+        if self._is_first:
+            batch = batch.with_embeddings(table.detach().requires_grad_() for table in inputs)
+            self._embeddings.append(batch.embeddings)
+            outputs = self._call_in_precision(run, batch)
         else:
-            outputs = self._call(run, _batch(columns), *inputs)
+            outputs = self._call_in_precision(run, batch, *inputs)
         self._capture.collect()
-        results = tuple(output.float().contiguous() for output in _as_tuple(outputs))
-        if not self._last:
+        results = tuple(output.float().contiguous() for output in as_tuple(outputs))
+        if not self._is_last:
             return results
-        self._logits_kept.append(results[0].detach())
+        self._micro_logits.append(results[0].detach())
         return results[0]
 
-    def _micro_loss(self, logits: Tensor, columns: Tensor) -> Tensor:
-        return self._own_loss(logits, _batch(columns), columns[:, 0])
+    def _micro_loss(self, logits: Tensor, packed: Tensor) -> Tensor:
+        batch, share = Batch.unpack(packed)
+        try:
+            return self._share_of_loss(logits, batch, share)
+        except RuntimeError:
+            self._loss_failed = True
+            raise
 
-    def _report(self, batch: Batch) -> Tensor:
-        """The logits, on every stage."""
-        report = torch.cat([self.bad[None], *(self._logits_kept or [torch.zeros_like(batch.label)])])
-        self._logits_kept.clear()
-        self.bad.copy_(self._pipe.sum(report)[0])
-        if self._dumps_later:
-            own = {} if self._first else {name: tensor.cpu() for name, tensor in self._capture.take_own().items()}
-            everyone = self._control.gather_objects(own)
-            self._capture.foreign = {
-                name: tensor.to(self._device) for part in everyone for name, tensor in part.items()
-            }
-        return report[1:]
+    def _share_results(self, batch: Batch) -> Tensor:
+        """End the step. Gives every stage the `bad` flag and the dumped tensors, and returns the logits."""
+        own_logits = self._micro_logits if self._is_last else [torch.zeros_like(batch.label)]
+        flag_and_logits = self._stages.sum(torch.cat([self.bad[None], *own_logits]))
+        self.bad.copy_(flag_and_logits[0])
+        self._micro_logits = []
+        self._embeddings = []
+        if self._later_stages_dump:
+            self._gather_captured()
+        return flag_and_logits[1:]
+
+    def _gather_captured(self) -> None:
+        own = {} if self._is_first else {name: tensor.cpu() for name, tensor in self._capture.take_own().items()}
+        everyone = self._commands.gather_objects(own)
+        self._capture.from_later_stages = {
+            name: tensor.to(self._device) for captured in everyone for name, tensor in captured.items()
+        }
 
 
-def _batch(columns: Tensor, embeddings: tuple[Tensor, ...] = ()) -> Batch:
-    return Batch(embeddings, columns[:, 3:], columns[:, 1], columns[:, 2])
+class _FunctionModule(nn.Module):
+    """torch's pipeline stage wants a module."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = forward

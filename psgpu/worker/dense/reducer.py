@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psgpu.distributed.collectives import Group
+from psgpu.distributed.collectives import Group, reaching_peers
 from psgpu.distributed.device import Device
+from psgpu.system.private_apis import for_each_tensor
 from psgpu.worker.dense import hooks
 
 BUCKET_BYTES = 4 << 20
@@ -17,98 +18,146 @@ BUCKET_BYTES = 4 << 20
 
 @dataclass
 class _Bucket:
-    members: list[int]
-    buffer: Tensor
-    views: list[Tensor]
+    members: list[int]  # the parameters' numbers
+    buffer: Tensor  # their gradients, one after another; in the last bucket, the flags follow
+    views: list[Tensor]  # each member's part of it
     hook: hooks.Hook
+
+
+@dataclass
+class _Started:
+    """A bucket whose hook has been run up to its first collective."""
+
+    rest_of_hook: Iterator[Any]
+    work: Any  # None if the hook has ended
 
 
 class Reducer:
     """The buckets follow from the model alone, so every run adds in the same order, also after a resume.
 
-    The last one carries the bad-step flag, and a flag for each parameter that got a gradient.
+    Flags travel with the last bucket, to save a collective. The first is the `bad` scalar of the step. The others are
+    1 for each parameter that got a gradient, and 0 for the rest.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], hook: hooks.Hook, group: Group, device: Device) -> None:
-        self._parameters, self._group, self._device = parameters, group, device
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        hook: hooks.Hook,
+        group: Group,
+        device: Device,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> None:
+        self._parameters = parameters
+        self._group = group
+        self._device = device
+        self._copy_each = for_each_tensor("copy_")
         self._buckets: list[_Bucket] = []
-        self._flying: list[tuple[Iterator[Any], Any]] = []
-        self._awaited: set[int] = set()
+        self._started: list[_Started] = []  # the first buckets, in order
+        self._awaited: set[int] = set()  # the parameters that the last backward has not reached yet
         if group.size == 1:
             return
-        layout = _fill_buckets(parameters)
-        exact = hook in hooks.BUILT_IN.values()  # a user's hook might not keep the flags
-        layout += [] if exact else [[]]
-        for members in layout:
-            sizes, last = [parameters[i].numel() for i in members], members is layout[-1]
-            buffer = torch.zeros(sum(sizes) + last * (1 + len(parameters)), device=device.torch)
-            *pieces, self._flags = buffer.split([*sizes, len(buffer) - sum(sizes)])
-            views = [piece.view_as(parameters[i]) for i, piece in zip(members, pieces, strict=True)]
-            self._buckets.append(_Bucket(members, buffer, views, hook if members else hooks.allreduce))
-        for i, parameter in enumerate(parameters):
-            parameter.register_post_accumulate_grad_hook(partial(self._arrived, i))
 
-    def overlap(self) -> None:
-        """The next backward is the step's last: start each bucket as soon as it is whole."""
+        memberships = _fill_buckets(parameters, bucket_bytes)
+        if hook not in hooks.BUILT_IN.values():  # a user's hook might change the flags, so they travel alone
+            memberships.append([])
+        flag_count = 1 + len(parameters)
+        self._buckets = [self._new_bucket(members, hook, extra=0) for members in memberships[:-1]]
+        self._buckets.append(self._new_bucket(memberships[-1], hook, extra=flag_count))
+        self._flags = self._buckets[-1].buffer[-flag_count:]
+        for number, parameter in enumerate(parameters):
+            parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, number))
+
+    def overlap_next_backward(self) -> None:
+        """The next backward is the step's last, so start each bucket as soon as it has all of its gradients."""
         self._awaited = set(range(len(self._parameters)))
 
     def finish(self, bad: Tensor) -> list[Tensor | None]:
-        """Takes each parameter's `grad`. Returns the sums, with None where no worker had one, and sums `bad`."""
-        grads = [self._grad(i) for i in range(len(self._parameters))]
+        """Return each parameter's summed gradient, or None if no worker has one, and clear its `grad`.
+
+        `bad` is summed in place. The sums are valid until the next backward.
+        """
+        grads = [self._grad(number) for number in range(len(self._parameters))]
         if self._buckets:
-            grads = self._reduce([i for i, grad in enumerate(grads) if grad is None], bad)
+            unused = [number for number, grad in enumerate(grads) if grad is None]
+            grads = self._sum_all(unused, bad)
         for parameter in self._parameters:
             parameter.grad = None
         return grads
 
-    def _reduce(self, unused: list[int], bad: Tensor) -> list[Tensor | None]:
-        self._flags.fill_(1)[0].copy_(bad)
-        for i in unused:
-            self._flags[1 + i].zero_()
-        for bucket in self._buckets[len(self._flying) :]:
-            self._start(bucket)
-        with self._device.on("callbacks"), torch.no_grad():
-            for steps, work in self._flying:
-                while work is not None:
-                    work.wait()  # under NCCL it is this stream that waits, not the host
-                    work = next(steps, None)
-        self._device.wait_for("callbacks")
-        self._flying, self._awaited = [], set()
-        bad.copy_(self._flags[0])
-        sums = {i: view for bucket in self._buckets for i, view in zip(bucket.members, bucket.views, strict=True)}
-        used = self._flags[1:].tolist() if unused else [1.0] * len(sums)  # a host sync, which only such a step pays
-        return [sums[i] if flag else None for i, flag in enumerate(used)]
+    def _new_bucket(self, members: list[int], hook: hooks.Hook, extra: int) -> _Bucket:
+        sizes = [self._parameters[number].numel() for number in members]
+        buffer = torch.zeros(sum(sizes) + extra, device=self._device.torch)
+        *pieces, _ = buffer.split([*sizes, extra])
+        views = [piece.view_as(self._parameters[number]) for number, piece in zip(members, pieces, strict=True)]
+        return _Bucket(members, buffer, views, hook if members else hooks.allreduce)
 
-    def _arrived(self, number: int, _: Tensor) -> None:
-        if number in self._awaited:
-            self._awaited.remove(number)
-            for bucket in self._buckets[len(self._flying) : -1]:
-                if self._awaited.intersection(bucket.members):
-                    break
-                self._start(bucket)
+    def _sum_all(self, unused: list[int], bad: Tensor) -> list[Tensor | None]:
+        self._flags.fill_(1)
+        self._flags[0].copy_(bad)
+        for number in unused:
+            self._flags[1 + number].zero_()
+        for bucket in self._buckets[len(self._started) :]:
+            self._start(bucket)
+        self._complete_hooks()
+        bad.copy_(self._flags[0])
+
+        sums: list[Tensor | None] = [None] * len(self._parameters)
+        for bucket in self._buckets:
+            for number, view in zip(bucket.members, bucket.views, strict=True):
+                sums[number] = view
+        if unused:  # reading the flags is a host sync, which only such a step pays
+            workers_with_gradient = self._flags[1:].tolist()
+            for number in unused:
+                if not workers_with_gradient[number]:
+                    sums[number] = None
+        return sums
+
+    def _complete_hooks(self) -> None:
+        with self._device.on("callbacks"), torch.no_grad():
+            for started in self._started:
+                work = started.work
+                while work is not None:
+                    with reaching_peers():
+                        work.wait()  # under NCCL it is this stream that waits, not the host
+                    work = next(started.rest_of_hook, None)
+        self._device.wait_for("callbacks")
+        self._started = []
+        self._awaited = set()
+
+    def _gradient_arrived(self, number: int, _: Tensor) -> None:
+        """Start the buckets that are complete now. They start in order on every worker, and the last in `finish`."""
+        if number not in self._awaited:
+            return
+        self._awaited.remove(number)
+        for bucket in self._buckets[len(self._started) : -1]:
+            if self._awaited.intersection(bucket.members):
+                break
+            self._start(bucket)
 
     @torch.no_grad()
     def _start(self, bucket: _Bucket) -> None:
-        grads = [self._grad(i) for i in bucket.members]
+        grads = []
+        for number, view in zip(bucket.members, bucket.views, strict=True):
+            grad = self._grad(number)
+            grads.append(torch.zeros_like(view) if grad is None else grad)
         if grads:
-            filled = [torch.zeros_like(v) if g is None else g for v, g in zip(bucket.views, grads, strict=True)]
-            torch._foreach_copy_(bucket.views, filled)
-        steps = bucket.hook(bucket.buffer, self._group.process_group)
-        self._flying.append((steps, next(steps, None)))
+            self._copy_each(bucket.views, grads)
+        hook = bucket.hook(bucket.buffer, self._group.process_group)
+        self._started.append(_Started(hook, work=next(hook, None)))
 
     def _grad(self, number: int) -> Tensor | None:
         grad = self._parameters[number].grad
         return grad.to_dense() if grad is not None and grad.is_sparse else grad
 
 
-def _fill_buckets(parameters: Sequence[Tensor]) -> list[list[int]]:
-    """From the last parameter to the first, which is roughly the order of backward."""
+def _fill_buckets(parameters: Sequence[Tensor], bucket_bytes: int) -> list[list[int]]:
+    """Group the parameters' numbers, from the last to the first, which is roughly the order of backward."""
     buckets: list[list[int]] = [[]]
     size = 0
-    for i in reversed(range(len(parameters))):
-        if size >= BUCKET_BYTES:
+    for number in reversed(range(len(parameters))):
+        if size >= bucket_bytes:
             buckets.append([])
             size = 0
-        buckets[-1].append(i)
-        size += parameters[i].nbytes
+        buckets[-1].append(number)
+        size += parameters[number].nbytes
     return buckets

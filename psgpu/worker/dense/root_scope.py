@@ -1,4 +1,4 @@
-"""The root scope: the job's one copy of the dense variables and the statistics."""
+"""The root scope: the job's one copy of the dense variables and the statistic variables."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,22 +11,49 @@ from psgpu.errors import InputError, listing, nearest
 
 
 class RootScope:
-    """Every worker keeps it, alike. Its statistic variables are zero on the workers when a pass starts."""
+    """Every worker keeps it, and all keep the same.
+
+    A *statistic variable* is a buffer that the model adds to. It is zero on the workers when a pass starts, and after
+    the pass the workers' values are added to its total here. Parameters need no merging, as each step sums their
+    gradients.
+    """
 
     def __init__(self, model: nn.Module, stat_vars: Sequence[str], group: Group, own: Collection[str] | None) -> None:
         """`own` names the variables of this process, if it is one stage of several."""
-        self._model, self._group, self._own = model, group, own
+        self._model = model
+        self._group = group
+        self._own = own
         buffers = dict(model.named_buffers())
         for name in stat_vars:
             if name not in buffers:
-                known = listing(list(buffers)) or "none"
+                known = listing(buffers) or "none"
                 raise InputError(
                     f'--stat-vars: the model has no buffer "{name}".{nearest(name, buffers)} Buffers: {known}'
                 )
         for tensor in self._only_own(dict(model.named_parameters()) | buffers).values():
-            self._copy_from_first(tensor)
-        self.totals = self._only_own({name: buffers[name].clone() for name in stat_vars})
-        self.discard()
+            self._copy_from_first_worker(tensor)
+        self._totals = self._only_own({name: buffers[name].clone() for name in stat_vars})
+        self.zero_statistics()
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """After a training pass: add the workers' statistic variables in, and take other buffers from worker 0."""
+        for name, buffer in self._only_own(dict(self._model.named_buffers())).items():
+            if name in self._totals:
+                self._totals[name] += self._group.sum(buffer.contiguous())
+            else:
+                self._copy_from_first_worker(buffer)
+        self.zero_statistics()
+
+    @torch.no_grad()
+    def zero_statistics(self) -> None:
+        """Zero the statistic variables on this worker. Their totals stay."""
+        for name in self._totals:
+            self._model.get_buffer(name).zero_()
+
+    def variables(self) -> dict[str, Tensor]:
+        buffers = dict(self._model.named_buffers())  # a state_dict lacks those that are not persistent
+        return self._only_own(buffers | self._model.state_dict() | self._totals)
 
     def _only_own(self, named: Mapping[str, Any]) -> dict[str, Tensor]:
         return {
@@ -36,25 +63,7 @@ class RootScope:
         }
 
     @torch.no_grad()
-    def merge(self) -> None:
-        """Add the workers' statistic variables in, and take other buffers from worker 0."""
-        for name, buffer in self._only_own(dict(self._model.named_buffers())).items():
-            if name in self.totals:
-                self.totals[name] += self._group.sum(buffer.contiguous())
-            else:
-                self._copy_from_first(buffer)
-        self.discard()
-
-    @torch.no_grad()
-    def discard(self) -> None:
-        for name in self.totals:
-            self._model.get_buffer(name).zero_()
-
-    def variables(self) -> dict[str, Tensor]:
-        return self._only_own(dict(self._model.named_buffers()) | self._model.state_dict() | self.totals)
-
-    @torch.no_grad()
-    def _copy_from_first(self, tensor: Tensor) -> None:
+    def _copy_from_first_worker(self, tensor: Tensor) -> None:
         if self._group.size > 1:
             shared = tensor.detach().contiguous()
             self._group.broadcast(shared)

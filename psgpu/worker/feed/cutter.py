@@ -1,13 +1,15 @@
 """Cutting the files into passes, when each worker has parsed only its share of them.
 
-Unit i of the files belongs to worker i mod W. In rounds, the workers tell each other the size of their next
-block, so that all keep the same ledger and agree where every block lies in the pass and in its file.
+The files are divided into units, and unit i belongs to worker i mod W. A unit is parsed into one or more blocks. In
+rounds, the workers tell each other the size of their next block. So all know every block's size, and agree where it
+lies in the pass and in its file, although its samples stay with its owner.
 """
 
 import itertools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from psgpu.data.detect.file_format import too_many
 from psgpu.data.formats.parser import Parser
@@ -17,125 +19,202 @@ from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
 from psgpu.errors import warn
 from psgpu.system.timers import StageTimers
-from psgpu.worker.job_plan import Place, Position, Task
+from psgpu.worker.job_plan import DataPlan
+from psgpu.worker.job_state import Place, Position
 
-_REPORTED = 10  # bad lines that are named
+_NAMED_BAD_LINES = 10
+
+
+class Piece(NamedTuple):
+    """Consecutive samples of a pass."""
+
+    start: int  # the number of samples before them in the pass, on any worker
+    samples: Samples
+
+
+class _BlockSize(NamedTuple):
+    """What a block's owner tells the other workers."""
+
+    samples: int
+    lines: int
+    bad_lines: int
+    ends_unit: int  # 0 or 1
+    failed: int  # 0 or 1
+
+
+_NO_BLOCK = _BlockSize(samples=-1, lines=0, bad_lines=0, ends_unit=0, failed=0)
 
 
 @dataclass
-class _Entry:
-    samples: int
-    lines: int
-    bad: int
-    ends_unit: bool
-    failed: bool
-    block: Block | None  # at its owner
-    used: int = 0
-    counted: bool = False
+class _Pending:
+    """A block that has not been used up."""
+
+    size: _BlockSize
+    block: Block | None  # only its owner has it
+    used: int = 0  # samples
+    checked: bool = False
+    too_many_bad_lines: bool = False  # its own take the phase past the limit
+
+    @property
+    def faulty(self) -> bool:
+        return bool(self.size.failed) or self.too_many_bad_lines
+
+    @property
+    def left(self) -> int:
+        return self.size.samples - self.used
 
 
 class Cutter:
-    """One walk through a phase's files. All workers make the same calls."""
+    """One walk through a phase's files, from a position. All workers make the same calls."""
 
     def __init__(
-        self, task: Task, place: Place, start: Position, parser: Parser, group: Group, stages: StageTimers
+        self,
+        data: DataPlan,
+        place: Place,
+        start: Position,
+        *,
+        parser: Parser,
+        group: Group,
+        readers: int,
+        most_readers: int,
+        timeout: float,
+        timers: StageTimers,
     ) -> None:
-        self._files, self._group, self._pass_size = task.files[place.phase], group, task.pass_size
-        self._timeout, self._most_bad, self._reports = task.config.timeout, parser.most_bad, place.epoch == 1
-        ours, everyones = (units(self._files, task.format, task.readers * group.size, start[:2]) for _ in range(2))
-        share = itertools.islice(ours, group.rank, None, group.size)
-        self._reader = Reader(self._files, share, parser, task.config.readers or 1, task.pass_size, stages)
-        self._units = enumerate(everyones)
-        self._unit = next(self._units, None)
-        self._ledger: list[deque[_Entry]] = [deque() for _ in range(group.size)]
-        self._lines, self.bad_lines = start.lines, start.bad_lines  # before the current block, and with it
-        self._skip, self.position = start.samples, start._replace(samples=0)
+        """This worker has `readers` threads. The size of the units follows `most_readers`, on which all agree."""
+        self._files = data.files[place.phase]
+        self._pass_size = data.pass_size
+        self._max_bad_lines = data.max_bad_lines
+        self._names_bad_lines = place.epoch == 1
+        self._group = group
+        self._timeout = timeout
+
+        def all_units() -> Iterator[Unit]:
+            return units(self._files, data.format, most_readers * group.size, (start.file, start.start))
+
+        own_units = itertools.islice(all_units(), group.rank, None, group.size)
+        self._reader = Reader(self._files, own_units, parser, readers, data.pass_size, timers)
+        self._later_units = all_units()
+        self._unit = next(self._later_units, None)
+        self._owner = 0  # of that unit
+        self._pending: list[deque[_Pending]] = [deque() for _ in range(group.size)]  # by owner
+        self._lines_before = start.lines  # in the file, before the current block
+        self._samples_to_skip = start.samples
         self._total_bytes = sum(file.size for file in self._files)
-        self._bytes = float(sum(file.size for file in self._files[: start.file]) + start.start)
-        self.size = 0  # of the pass cut last
+        self._bytes_before = float(sum(file.size for file in self._files[: start.file]) + start.start)
+
+        self.position = start._replace(samples=0)  # of the next sample
+        self.bad_lines = start.bad_lines  # in the phase, up to the end of the current block
+        self.size = 0  # samples in the pass that was cut last, over all workers
 
     @property
     def fraction(self) -> float:
-        return self._bytes / self._total_bytes
+        """The part of the phase's bytes that has been cut."""
+        return self._bytes_before / self._total_bytes
 
     def close(self) -> None:
         self._reader.close()
 
-    def cut(self) -> Iterator[tuple[int, Samples]]:
-        """This worker's pieces of the next pass, each with the position of its first sample."""
+    def cut(self) -> Iterator[Piece]:
+        """Yield this worker's pieces of the next pass."""
         self.size = 0
-        while self.size < self._pass_size and (found := self._current()):
-            unit, entry = found
-            if entry.failed:
-                raise self._fault(unit, entry)
-            count = min(entry.samples - entry.used, self._pass_size - self.size)
-            if entry.block:
-                piece = entry.block.samples[entry.used : entry.used + count]
-                yield self.size, replace(piece, origin=piece.origin + (unit.file << LINE_BITS | self._lines))
-            self._use(entry, count)
+        while self.size < self._pass_size:
+            pending = self._next_pending()
+            if pending is None:
+                return
+            if pending.faulty:
+                raise self._shared_fault(pending)
+            count = min(pending.left, self._pass_size - self.size)
+            if pending.block:
+                yield Piece(self.size, self._with_origin(pending.block.samples[pending.used : pending.used + count]))
+            self._use(pending, count)
             self.size += count
 
     def finished(self) -> bool:
-        return self._current() is None
+        """Whether no sample is left. This moves `position` past any blocks without samples."""
+        return self._next_pending() is None
 
-    def _current(self) -> tuple[Unit, _Entry] | None:
-        """The first block that has samples left or has failed."""
+    def _next_pending(self) -> _Pending | None:
+        """Return the first block that has samples left or is faulty, or None at the end of the files."""
         while self._unit:
-            number, unit = self._unit
-            owner = number % self._group.size
-            if not self._ledger[owner]:
-                self._round(owner)
-            entry = self._ledger[owner][0]
-            if not entry.counted:
-                self._count_bad(unit, entry)
-                skipped = min(self._skip, entry.samples)
-                self._use(entry, skipped)
-                self._skip -= skipped
-            if entry.used < entry.samples or entry.failed:
-                return unit, entry
-            self._ledger[owner].popleft()
-            self._lines += entry.lines
-            if entry.ends_unit:
-                self._bytes += unit.size
-                self._unit = next(self._units, None)
-                if self._unit:
-                    self._lines *= self._unit[1].file == unit.file
-                    self.position = Position(*self._unit[1][:2], self._lines, self.bad_lines)
+            queue = self._pending[self._owner]
+            if not queue:
+                self._exchange_sizes()
+            pending = queue[0]
+            if not pending.checked:
+                self._check(pending)
+            if pending.left or pending.faulty:
+                return pending
+            queue.popleft()
+            self._lines_before += pending.size.lines
+            if pending.size.ends_unit:
+                self._go_to_next_unit(self._unit)
         return None
 
-    def _use(self, entry: _Entry, count: int) -> None:
-        entry.used += count
+    def _go_to_next_unit(self, finished: Unit) -> None:
+        self._bytes_before += finished.size
+        self._owner = (self._owner + 1) % self._group.size
+        self._unit = next(self._later_units, None)
+        if self._unit is None:
+            return
+        if self._unit.file != finished.file:
+            self._lines_before = 0
+        self.position = Position(
+            file=self._unit.file, start=self._unit.start, lines=self._lines_before, bad_lines=self.bad_lines
+        )
+
+    def _exchange_sizes(self) -> None:
+        """Have every worker announce its next block. The current unit's owner certainly has one."""
+        rank = self._group.rank
+        # A worker that holds a later compressed file gets ahead, but by no more than a pass.
+        samples_ahead = sum(pending.size.samples for pending in self._pending[rank])
+        block = None
+        if rank == self._owner or samples_ahead < self._pass_size:
+            block = self._reader.next(self._timeout)
+        own = _NO_BLOCK
+        if block:
+            own = _BlockSize(len(block.samples), block.lines, len(block.bad), block.ends_unit, block.fault is not None)
+        for worker, numbers in enumerate(self._group.gather_integers(own)):
+            size = _BlockSize(*numbers)
+            if size != _NO_BLOCK:
+                self._pending[worker].append(_Pending(size, block if worker == rank else None))
+
+    def _check(self, pending: _Pending) -> None:
+        """On first reaching a block: count its bad lines, and skip the samples that a resumed job has had."""
+        pending.checked = True
+        bad_lines_before = self.bad_lines
+        self.bad_lines += pending.size.bad_lines
+        pending.too_many_bad_lines = pending.size.bad_lines > 0 and self.bad_lines > self._max_bad_lines
+        if pending.block and self._names_bad_lines and not pending.too_many_bad_lines:
+            for fault in pending.block.bad[: max(0, _NAMED_BAD_LINES - bad_lines_before)]:
+                warn(f"skipped {self._located(fault)}")
+        skipped = min(self._samples_to_skip, pending.left)
+        self._use(pending, skipped)
+        self._samples_to_skip -= skipped
+
+    def _use(self, pending: _Pending, count: int) -> None:
+        pending.used += count
         self.position = self.position._replace(samples=self.position.samples + count)
 
-    def _count_bad(self, unit: Unit, entry: _Entry) -> None:
-        room, entry.counted = self._most_bad - self.bad_lines, True
-        if entry.bad > max(room, 0):
-            entry.failed = True
-            entry.block = entry.block and entry.block._replace(
-                fault=too_many(entry.block.bad[max(room, 0)], self._most_bad)
-            )
-        elif entry.block and self._reports:
-            for fault in entry.block.bad[: max(0, _REPORTED - self.bad_lines)]:
-                warn(f"skipped {fault.at(self._files[unit.file], self._lines)}")
-        self.bad_lines += entry.bad
+    def _with_origin(self, samples: Samples) -> Samples:
+        """Turn line numbers within the block into the file's number and line numbers within the file."""
+        assert self._unit
+        before = (self._unit.file << LINE_BITS) + self._lines_before
+        return replace(samples, origin=samples.origin + before)
 
-    def _round(self, needed: int) -> None:
-        own = self._ledger[self._group.rank]
-        # A worker that holds a later compressed file gets ahead, but by no more than a pass.
-        has_room = self._group.rank == needed or sum(entry.samples for entry in own) < self._pass_size
-        block = self._reader.next(self._timeout) if has_room else None
-        report = (
-            [len(block.samples), block.lines, len(block.bad), block.ends_unit, bool(block.fault)] if block else [-1] * 5
-        )
-        for worker, (samples, lines, bad, ends_unit, failed) in enumerate(self._group.gather_integers(report)):
-            if samples >= 0:
-                held = block if worker == self._group.rank else None
-                self._ledger[worker].append(_Entry(samples, lines, bad, bool(ends_unit), bool(failed), held))
+    def _located(self, fault: BadLine) -> Exception:
+        assert self._unit
+        return fault.at(self._files[self._unit.file], self._lines_before)
 
-    def _fault(self, unit: Unit, entry: _Entry) -> Exception:
-        """The same error on every worker."""
-        fault = entry.block.fault if entry.block else None
-        if isinstance(fault, BadLine):
-            fault = fault.at(self._files[unit.file], self._lines)
-        shared: Exception = next(error for error in self._group.gather_objects(fault) if error)
-        return fault or shared
+    def _shared_fault(self, pending: _Pending) -> Exception:
+        """Return the block's error on every worker, although only its owner knows it."""
+        own = None
+        if pending.block:
+            own = pending.block.fault
+            if pending.too_many_bad_lines:
+                allowed = max(0, self._max_bad_lines - (self.bad_lines - pending.size.bad_lines))
+                own = too_many(pending.block.bad[allowed], self._max_bad_lines)
+            if isinstance(own, BadLine):
+                own = self._located(own)
+        shared = self._group.gather_objects(own)[self._owner]
+        assert shared
+        return own or shared  # the owner's still has its traceback

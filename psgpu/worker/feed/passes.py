@@ -5,52 +5,51 @@ waits for that write-back, and leaves out the keys of N, whose final rows are ca
 A key always has the same owner, so a worker waits only for its own write-backs.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from psgpu.client.connection import Shards
-from psgpu.client.row_transfer import write_rows
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, check_room
-from psgpu.embedding.backend import Kernels
-from psgpu.embedding.cache import PulledRows
-from psgpu.embedding.plan import Planner
-from psgpu.errors import InputError, JobError
+from psgpu.embedding.backend import Cache
+from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.plan import Plan
+from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
-from psgpu.protos.service_pb2 import Lease
 from psgpu.system.timers import StageTimers
 from psgpu.table.layout import Keys
-from psgpu.table.store.packed_rows import all_finite
 from psgpu.worker.feed import deal
-from psgpu.worker.feed.cutter import Cutter
-from psgpu.worker.job_plan import Place, Position, Task
+from psgpu.worker.feed.cutter import Cutter, Piece
+from psgpu.worker.feed.steps import make_steps
+from psgpu.worker.feed.write_back import WriteBack
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import Phase, Place, Position
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Pass:
-    place: Place
-    following: Place | None
-    position: Position  # where that one begins
-    bad_lines: int  # in the phase so far
-    stored_keys: int  # of its keys, those that the servers had; counted where that is reported
-    fraction: float  # of the phase's bytes, at its end
-    steps: list[Any]  # each Step, staged for the device
-    rows: list[Any]  # each table's PulledRows, likewise
-    keys: list[Keys]
-    samples: Samples  # with only the keys that are dumped
-    order: deal.Positions  # [steps, local size] into `samples`
+    """One worker's part of a pass, ready to be stepped through."""
 
-    @property
-    def last(self) -> bool:
-        """Of its phase and epoch."""
-        return not (self.following and self.following.number)
+    place: Place
+    ends_phase: bool
+    next_position: Position  # where the following pass begins
+    fraction: float  # of the phase's bytes, at its end
+    bad_lines: int  # in the phase so far
+    steps: list[Any]  # each Step, staged for the device
+    rows: list[Any]  # each table's PulledRows, staged likewise
+    keys: list[Keys]  # of those rows
+    stored_keys: int  # how many of them the servers had, where the plan counts that; else 0
+    samples: Samples  # with only the keys that are dumped
+    order: deal.Order  # into `samples`
+
+    def caches(self, device: Device, carried_from: Sequence[Cache]) -> list[Cache]:
+        """Put the rows on the device. `carried_from` are the previous pass's caches, if there was one."""
+        previous: Sequence[Cache | None] = carried_from or [None] * len(self.rows)
+        return [rows.to_cache(before) for rows, before in zip(device.upload(self.rows), previous, strict=True)]
 
     def release(self) -> None:
         """Free the plans now: the loop still refers to this pass while it waits for the next."""
@@ -61,149 +60,170 @@ class Pass:
 class Passes:
     def __init__(
         self,
-        task: Task,
-        kernels: Sequence[Kernels],
-        shards: Shards,
-        lease: Lease,
+        *,
+        plan: JobPlan,
+        readers: int,
+        prefetch: bool,
+        embeddings: Embeddings,
+        write_back: WriteBack,
         group: Group,
         device: Device,
-        stages: StageTimers,
+        timers: StageTimers,
     ) -> None:
         """`group` is for this object's thread alone."""
-        self._task, self._kernels, self._shards, self._lease = task, kernels, shards, lease
-        self._group, self._device, self._stages = group, device, stages
-        self.parser = task.format.parser(task.columns, task.config.max_bad_lines)
-        self._preparer, self._writer = ThreadPoolExecutor(1, "prepare"), ThreadPoolExecutor(1, "write-back")
-        self._written = self._writer.submit(lambda: None)
-        self._previous = [KeyIndex() for _ in kernels]
-        self._cutter: Cutter | None = None
-        self._planners = [self._planner(number) for number in range(len(kernels))]
+        self._plan = plan
+        self._data = plan.data
+        self._readers = readers
+        self._prefetch = prefetch
+        self._embeddings = embeddings
+        self._write_back = write_back
+        self._group = group
+        self._device = device
+        self._timers = timers
+        self.parser = plan.data.format.parser(plan.data.columns, plan.data.max_bad_lines)
         self._no_samples = self.parser.empty()
+        self._planners = embeddings.planners(readers, timers)
+        self._dumped_slots = [plan.data.columns.keys.index(name) for name in plan.dumped_slots]
+        self._thread = ThreadPoolExecutor(1, "prepare")
+        self._cutter: Cutter | None = None
+        self._previous_keys = self._no_keys()  # those whose rows carry over
 
     def __iter__(self) -> Iterator[Pass]:
-        """A training pass must be given to `write_back` before the next pass is asked for."""
-        place, coming, config = self._task.state.place, None, self._task.config
+        """The write-back of a training pass must be started before the next pass is asked for."""
+        schedule = self._plan.schedule
+        place = self._plan.state.place
+        coming = None
         while place:
-            with self._stages.time("wait"):
-                current = (coming or self._preparer.submit(self._prepare, place, self._written)).result()
-            place, coming = current.following, None
-            shrinks = config.end_of_day and current.last and current.place[:2] == ("train", config.epochs)
-            if shrinks:  # its rows are about to change on the servers
-                self._previous = [KeyIndex() for _ in self._kernels]
-            elif place and config.prefetch:
-                coming = self._preparer.submit(self._prepare, place, self._written)
+            with self._timers.time("wait"):
+                current = (coming or self._start_preparing(place)).result()
+            place = schedule.after(current.place, current.ends_phase)
+            coming = None
+            if schedule.ends_day(current.place, current.ends_phase):  # its rows are about to change on the servers
+                self._previous_keys = self._no_keys()
+            elif place and self._prefetch:
+                coming = self._start_preparing(place)
             yield current
 
     def close(self) -> None:
         if self._cutter:
             self._cutter.close()
-        for pool in (self._preparer, self._writer):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def write_back(self, keys: Sequence[Keys], fetch: Callable[[], Sequence[Tensor]]) -> None:
-        """Send each table's rows, which `fetch` gives on the host, to the servers in the background."""
-        self.flush()
-        self._written = self._writer.submit(self._write, keys, fetch)
+    def _no_keys(self) -> Sequence[KeyIndex]:
+        return [KeyIndex() for _ in self._planners]
 
-    def flush(self) -> None:
-        """Wait until the servers have this worker's rows."""
-        with self._stages.time("wait"):
-            self._written.result()
+    def _start_preparing(self, place: Place) -> Future[Pass]:
+        return self._thread.submit(self._prepare, place, self._write_back.latest)
 
-    def _write(self, keys: Sequence[Keys], fetch: Callable[[], Sequence[Tensor]]) -> None:
-        with self._stages.time("write-back"):
-            tables = [
-                *zip(
-                    self._task.schema.tables,
-                    self._kernels,
-                    keys,
-                    (rows.numpy() for rows in fetch()),
-                    strict=True,
-                )
-            ]
-            for table, kernels, _, rows in tables:
-                if not all_finite(kernels.layout, rows):
-                    raise JobError(
-                        f"a row of table {table.id} overflowed to NaN or Inf, and was not stored. Lower the rates."
-                    )
-            for table, _, own_keys, rows in tables:
-                write_rows(self._shards, self._lease, table.id, own_keys, rows)
-
-    def _after(self, place: Place, last: bool) -> Place | None:
-        phase, epoch, number = place
-        if not last:
-            return Place(phase, epoch, number + 1)
-        if phase == "train" and "eval" in self._task.files:
-            return Place("eval", epoch, 0)
-        return Place("train", epoch + 1, 0) if epoch < self._task.config.epochs else None
-
-    def _prepare(self, place: Place, written: Future[None]) -> Pass:
-        task = self._task
-        first = self._cutter is None
-        if place.number == 0 or self._cutter is None:
-            start = task.state.position if first else Position()
-            self._cutter = Cutter(task, place, start, self.parser, self._group, self._stages)
-        planners = self._planners
-        for planner in planners:
+    def _prepare(self, place: Place, earlier_rows_written: Future[None]) -> Pass:
+        cutter = self._cutter_for(place)
+        for planner in self._planners:
             planner.start()
-        samples, order = self._deal(self._cutter, place, planners)
-        indexes, plans = zip(*(planner.finish(samples, order, self._group) for planner in planners), strict=True)
-        with self._stages.time("deal"):
-            sizes = self._cutter.size, task.batch_size, task.schema.dense_dim
-            made = deal.make_steps(samples, order, *sizes, list(zip(*plans, strict=True)))
-            steps = [self._device.stage(step) for step in made]
+        samples, order = self._deal(cutter, place)
+        indexes, plans = self._plan_batches(samples, order)
+        with self._timers.time("deal"):
+            steps = make_steps(
+                samples,
+                order,
+                plans,
+                pass_samples=cutter.size,
+                batch_size=self._data.batch_size,
+                dense_dim=self._plan.schema.dense_dim,
+            )
+            staged_steps = [self._device.stage(step) for step in steps]
+        check_room(self._device.room, self._cache_bytes(indexes), cutter.size, self._data.batch_size)
 
-        widths = (8 + 4 * kernels.layout.words for kernels in self._kernels)
-        cache_bytes = sum(len(index) * width for index, width in zip(indexes, widths, strict=True))
-        check_room(self._device.room, cache_bytes, self._cutter.size, task.batch_size)
-        written.result()
-        with self._stages.time("build"):
-            pulled = [
-                PulledRows.pull(self._shards, table.id, index.keys, previous)
-                for table, index, previous in zip(task.schema.tables, indexes, self._previous, strict=True)
-            ]
-            counted = zip(pulled, self._kernels, strict=True) if task.predicting or (first and task.parts) else ()
-            stored = sum(rows.stored(kernels.layout) for rows, kernels in counted)
-            rows = list(map(self._device.stage, pulled))
-        if not task.predicting:
-            self._previous = list(indexes)
-        self._stages.count("rows", sum(map(len, indexes)))
-        cutter, keys = self._cutter, [index.keys for index in indexes]
-        last = cutter.finished()
-        ahead = self._after(place, last), Position() if last else cutter.position
-        return Pass(place, *ahead, cutter.bad_lines, stored, cutter.fraction, steps, rows, keys, samples, order)
-
-    def _planner(self, number: int) -> Planner:
-        task, names = self._task, self._task.schema.tables[number].slots
-        slots, numbers = (
-            [task.columns.keys.index(name) for name in names],
-            [task.schema.slot_numbers()[name] for name in names],
+        earlier_rows_written.result()
+        staged_rows, stored_keys = self._pull(place, indexes)
+        ends_phase = cutter.finished()
+        return Pass(
+            place=place,
+            ends_phase=ends_phase,
+            next_position=Position() if ends_phase else cutter.position,
+            fraction=cutter.fraction,
+            bad_lines=cutter.bad_lines,
+            steps=staged_steps,
+            rows=staged_rows,
+            keys=[index.keys for index in indexes],
+            stored_keys=stored_keys,
+            samples=samples,
+            order=order,
         )
-        return Planner(self._kernels[number], slots, numbers, task.config.readers or 1, self._stages)
 
-    def _deal(self, cutter: Cutter, place: Place, planners: list[Planner]) -> tuple[Samples, deal.Positions]:
-        task, group = self._task, self._group
-        dumped = [task.columns.keys.index(name) for name in task.dumped_slots]
+    def _cutter_for(self, place: Place) -> Cutter:
+        if self._cutter is None or place.number == 0:
+            is_first_of_run = self._cutter is None
+            self._cutter = Cutter(
+                self._data,
+                place,
+                start=self._plan.state.position if is_first_of_run else Position(),
+                parser=self.parser,
+                group=self._group,
+                readers=self._readers,
+                most_readers=self._plan.topology.readers,
+                timeout=self._plan.timeout,
+                timers=self._timers,
+            )
+        return self._cutter
 
-        def keep(piece: Samples) -> Samples:
-            for planner in planners:
-                planner.add(piece)
-            return piece.with_slots(dumped)
-
-        # One worker keeps every sample, so it numbers a piece's keys while later pieces are being parsed.
-        pieces = [(0, self._no_samples)]
-        pieces = [
-            (start, piece if group.size > 1 else keep(piece)) for start, piece in itertools.chain(pieces, cutter.cut())
-        ]
+    def _deal(self, cutter: Cutter, place: Place) -> tuple[Samples, deal.Order]:
+        """Return this worker's samples of the pass and their order. Their keys have gone to the planners."""
+        # A lone worker keeps every sample, so it numbers a piece's keys while later pieces are being parsed.
+        is_alone = self._group.size == 1
+        pieces = []
+        for start, samples in self._cut(cutter):
+            pieces.append(Piece(start, self._hand_keys_over(samples) if is_alone else samples))
         if not cutter.size:
-            raise InputError(f"no samples in the --{'data' if task.predicting else place.phase} files")
-        with self._stages.time("deal"):
-            shuffle = task.config.shuffle and place.phase == "train"
-            everyone = deal.shuffled(cutter.size, (task.config.seed, place.epoch, place.number) if shuffle else None)
-            places = np.concatenate([everyone[start : start + len(piece)] for start, piece in pieces])
-            samples = Samples.concatenate([piece for _, piece in pieces])
-            pieces.clear()
-            if group.size > 1:
-                samples, places = deal.exchange(samples, places, task.batch_size, group)
-            order = deal.arrange(places, cutter.size, task.batch_size, task.local_size, group)
-        return keep(samples) if group.size > 1 else samples, order
+            raise InputError(f"no samples in the {place.phase.flag} files")
+
+        with self._timers.time("deal"):
+            shuffles = self._data.shuffle and place.phase is Phase.TRAIN
+            all_places = deal.shuffled(cutter.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
+            places = np.concatenate([all_places[piece.start : piece.start + len(piece.samples)] for piece in pieces])
+            samples = Samples.concatenate([piece.samples for piece in pieces])
+            pieces.clear()  # frees their memory before the exchange takes more
+            if not is_alone:
+                samples, places = deal.exchange(samples, places, self._data.batch_size, self._group)
+            order = deal.arrange(places, cutter.size, self._data.batch_size, self._plan.local_size, self._group)
+        if not is_alone:
+            samples = self._hand_keys_over(samples)
+        return samples, order
+
+    def _cut(self, cutter: Cutter) -> Iterator[Piece]:
+        yield Piece(0, self._no_samples)  # so that a worker that has read none still has the columns
+        yield from cutter.cut()
+
+    def _hand_keys_over(self, samples: Samples) -> Samples:
+        """Give the samples' keys to the planners, and return the samples with only the keys that are dumped."""
+        for planner in self._planners:
+            planner.add(samples)
+        return samples.with_slots(self._dumped_slots)
+
+    def _plan_batches(self, samples: Samples, order: deal.Order) -> tuple[list[KeyIndex], list[tuple[Plan, ...]]]:
+        """Return each table's keys that this worker owns, and for each batch a plan for each table."""
+        indexes = []
+        plans_by_table = []
+        for planner in self._planners:
+            index, plans = planner.finish(samples, order, self._group)
+            indexes.append(index)
+            plans_by_table.append(plans)
+        return indexes, list(zip(*plans_by_table, strict=True))
+
+    def _cache_bytes(self, indexes: Sequence[KeyIndex]) -> int:
+        """A key takes 8 bytes on the device, and each word of its row 4."""
+        layouts = self._embeddings.layouts
+        return sum(len(index) * (8 + 4 * layout.words) for index, layout in zip(indexes, layouts, strict=True))
+
+    def _pull(self, place: Place, indexes: Sequence[KeyIndex]) -> tuple[list[Any], int]:
+        """Return each table's staged rows and, where the plan counts them, how many of them were stored."""
+        stored_keys = 0
+        with self._timers.time("build"):
+            pulled = self._embeddings.pull(indexes, self._previous_keys)
+            if self._plan.counts_found_keys(place):
+                for rows, layout in zip(pulled, self._embeddings.layouts, strict=True):
+                    stored_keys += rows.count_stored(layout)
+            staged = [self._device.stage(rows) for rows in pulled]
+        if place.phase is not Phase.PREDICT:  # that counts the stored rows of every pass, and so has to pull them all
+            self._previous_keys = indexes
+        self._timers.count("rows", sum(map(len, indexes)))
+        return staged, stored_keys

@@ -5,105 +5,124 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.data.columns import LABEL
 from psgpu.data.samples import Samples
-from psgpu.dump import dump_writer, lines
+from psgpu.dump import lines
+from psgpu.dump.dump_writer import AppendedFiles, WholeFiles, file_count, parquet_sink, text_sink
 from psgpu.errors import LeaseError
-from psgpu.system.storage import Local, writing
+from psgpu.system.storage import Local, Location, writing
 from psgpu.worker.dense.capture import Capture
-from psgpu.worker.job_plan import Place, Seat, Start, Task
+from psgpu.worker.feed.deal import Order
+from psgpu.worker.job_plan import DumpPlan, JobPlan, Rank
+from psgpu.worker.job_state import Place
+from psgpu.worker.messages import Start
 
 
-class Dump:
-    """One worker's part of the dump of one phase and epoch. Used off the step's path."""
+class Dumper:
+    """One worker's part of the dump of one phase and epoch. It writes on the recorder's thread."""
 
     def __init__(
-        self, task: Task, seat: Seat, start: Start, capture: Capture, place: Place, finished: Mapping[str, int]
+        self, plan: JobPlan, rank: Rank, start: Start, capture: Capture, place: Place, finished: Mapping[str, int]
     ) -> None:
-        config, self._folder = task.config, place.phase + (f"/epoch-{place.epoch}" if task.config.epochs > 1 else "")
-        directory, machine = task.output / "dump" / self._folder, f"{seat.machine[0]:03d}"
-        name = "-".join(
-            filter(None, [config.dump_name, machine if seat.machine[1] > 1 or not config.dump_name else ""])
-        )
-        share = name, dump_writer.file_count(config.dump_file_num, *seat.machine), *seat.on_machine
-        self._task, self._stamp = task, start.stamp
-        self._check_newest()
-        self._files: dump_writer.AppendedFiles | dump_writer.WholeFiles
-        if config.dump_format == "parquet":
-            self._files = dump_writer.WholeFiles(directory, *share, dump_writer.parquet_sink, ".parquet")
-        elif isinstance(directory, Local) and not config.dump_converter:
-            self._files = dump_writer.AppendedFiles(directory, *share)
-        else:
-            self._files = dump_writer.WholeFiles(
-                directory, *share, partial(dump_writer.text_sink, config.dump_converter), ""
-            )
-        self.go_on(finished)
-        self._capture, self._names = capture, lines.file_names(task.files[place.phase])
-        self._batches = place.number * (task.pass_size // task.batch_size)
+        """`finished` has the sizes of the dump files that a checkpoint lists, by their path under dump/."""
+        self._plan = plan
+        self._job_file = start.job_file
+        self._capture = capture
+        self._file_names = lines.file_names(plan.data.files[place.phase])
+        self._batches_before = place.number * (plan.data.pass_size // plan.data.batch_size)
+        self._folder: str = place.phase.label
+        if plan.schedule.epochs > 1:
+            self._folder += f"/epoch-{place.epoch}"
+        self._check_run_is_newest()
+        self._files = _open_files(plan.dump, plan.output / "dump" / self._folder, rank)
+        self.continue_after(finished)
+
+    def write(self, samples: Samples, order: Order, predictions: Tensor, captured: Sequence[Tensor]) -> None:
+        """Dump some batches. Each captured tensor has them as its first dimension, as `order` has."""
+        modules = self._capture.modules
+        if self._capture.fields:
+            outputs = dict(zip(modules, captured[: len(modules)], strict=True))
+            self._write_fields(samples, order.reshape(-1), {"prediction": predictions, **outputs})
+        if self._capture.parameters:
+            parameters = dict(zip(self._capture.parameters, captured[len(modules) :], strict=True))
+            self._write_parameters(len(order), parameters)
+        self._batches_before += len(order)
 
     def finish(self) -> dict[str, int]:
-        """The sizes of this worker's files, by their path under dump/."""
+        """Make this worker's files durable. Returns their sizes by their path under dump/."""
         return {f"{self._folder}/{name}": size for name, size in self._files.finish().items()}
 
-    def _check_newest(self) -> None:
-        """With --servers, a new run of the job may take over while this one is still alive."""
-        with writing(path := self._task.output / "job.id"):
-            if self._task.config.servers and path.read() != self._stamp:
-                raise LeaseError("this job no longer holds the lease: a newer run has taken over its output")
-
-    def _put(self, data: Any) -> None:
-        self._check_newest()
-        self._files.write(data)
-
-    def go_on(self, finished: Mapping[str, int]) -> None:
+    def continue_after(self, finished: Mapping[str, int]) -> None:
+        """Tell the writer of all workers' finished files, so that a new file gets a new name."""
         self._files.go_on({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
 
-    def write(self, samples: Samples, order: np.ndarray, predictions: Tensor, captured: Sequence[Tensor]) -> None:
-        """`order` is [batches, local size]; each captured tensor has a leading dimension of batches too."""
-        outputs, parameters = captured[: len(self._capture.modules)], captured[len(self._capture.modules) :]
-        if self._capture.fields:
-            computed = dict(zip(["prediction", *self._capture.modules], [predictions, *outputs], strict=True))
-            self._write_fields(samples, order.reshape(-1), computed)
-        if parameters:
-            named = [*zip(self._capture.parameters, parameters, strict=True)]
-            batches = range(len(order))
-            self._put(
-                b"".join(
-                    lines.parameter_line(self._batches + i, name, values.numpy()[i])
-                    for i in batches
-                    for name, values in named
-                )
-            )
-        self._batches += len(order)
+    def _write_parameters(self, batches: int, parameters: Mapping[str, Tensor]) -> None:
+        text = []
+        for batch in range(batches):
+            for name, values in parameters.items():
+                text.append(lines.parameter_line(self._batches_before + batch, name, values.numpy()[batch]))
+        self._put(b"".join(text))
 
-    def _write_fields(self, samples: Samples, order: np.ndarray, computed: dict[str, Tensor]) -> None:
-        config, columns, slots = self._task.config, self._task.columns, self._task.dumped_slots
-        places = np.flatnonzero(order >= 0)
-        samples = samples[order[places]]
-        ids = lines.instance_ids(samples, self._names)
-        if config.dump_interval > 1:
-            kept = lines.select(
-                samples, ids, config.dump_interval, config.seed if config.dump_sampling == "random" else None
-            )
-            samples, ids, places = samples[kept], ids[kept], places[kept]
+    def _write_fields(self, samples: Samples, order: NDArray[np.int64], computed: Mapping[str, Tensor]) -> None:
+        dump = self._plan.dump
+        rows = np.flatnonzero(order >= 0)  # of the computed tensors; the others are padding
+        samples = samples[order[rows]]
+        ids = lines.instance_ids(samples, self._file_names)
+        if dump.interval > 1:
+            kept = lines.select(samples, ids, dump.interval, self._plan.seed if dump.sampling == "random" else None)
+            samples = samples[kept]
+            ids = ids[kept]
+            rows = rows[kept]
 
-        def field(name: str) -> lines.Field:
+        fields: dict[str, lines.Field] = {}
+        for name in self._capture.fields:
             if name in computed:
-                values: np.ndarray = computed[name].numpy()
-                return values.reshape(len(order), -1).take(places, axis=0)
-            if name in slots and name not in columns.values:
-                return samples.with_slots([slots.index(name)]).keys
-            place = range(LABEL, LABEL + 1) if name == "label" else columns.values[name]
-            return samples.values[:, place.start : place.stop]
+                fields[name] = computed[name].numpy().reshape(len(order), -1).take(rows, axis=0)
+            else:
+                fields[name] = self._input_field(samples, name)
 
-        fields = {name: field(name) for name in self._capture.fields}
-        if config.dump_format == "values":
-            self._put(lines.value_lines(len(ids), fields, config.dump_decimals))
+        if dump.format == "values":
+            self._put(lines.value_lines(len(ids), fields, dump.decimals))
+        elif dump.format == "parquet":
+            self._put(lines.field_table(ids, samples.content, fields))
         else:
-            self._put(
-                (lines.field_table if config.dump_format == "parquet" else lines.field_lines)(
-                    ids, samples.content, fields
-                )
-            )
+            self._put(lines.field_lines(ids, samples.content, fields))
+
+    def _input_field(self, samples: Samples, name: str) -> lines.Field:
+        """Return a slot of the data: its numbers if it has been read as numbers, and else its keys."""
+        value_columns = self._plan.data.columns.values
+        key_slots = self._plan.dumped_slots
+        if name in key_slots and name not in value_columns:
+            return samples.with_slots([key_slots.index(name)]).keys
+        columns = range(LABEL, LABEL + 1) if name == "label" else value_columns[name]
+        return samples.values[:, columns.start : columns.stop]
+
+    def _put(self, data: Any) -> None:
+        self._check_run_is_newest()
+        self._files.write(data)
+
+    def _check_run_is_newest(self) -> None:
+        """With --servers, a new run of the job may take over while this one is still alive."""
+        if not self._plan.uses_running_servers:
+            return
+        path = self._plan.output / "job.id"
+        with writing(path):
+            if path.read() != self._job_file:
+                raise LeaseError("this job no longer holds the lease: a newer run has taken over its output")
+
+
+def _open_files(dump: DumpPlan, directory: Location, rank: Rank) -> AppendedFiles | WholeFiles:
+    name = f"{rank.machine:03d}"
+    if dump.name:
+        name = dump.name if rank.machines == 1 else f"{dump.name}-{name}"
+    count = file_count(dump.file_count, rank.machine, rank.machines)
+    worker = rank.worker_on_machine
+    workers = rank.workers_on_machine
+    if dump.format == "parquet":
+        return WholeFiles(directory, name, count, worker, workers, parquet_sink, ".parquet")
+    if isinstance(directory, Local) and not dump.converter:
+        return AppendedFiles(directory, name, count, worker, workers)
+    return WholeFiles(directory, name, count, worker, workers, partial(text_sink, dump.converter), "")

@@ -1,4 +1,4 @@
-"""What follows from a step's logits: statistics, dumps and progress.
+"""What follows from a step's logits: statistics, dumps, predictions and progress.
 
 A step only keeps its tensors. They are handled a chunk of steps at a time, on the device as far as
 possible and then on another thread, so the steps pay neither many small operations nor a host sync.
@@ -6,30 +6,36 @@ possible and then on another thread, so the steps pay neither many small operati
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from psgpu.analysis import metrics
-from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device
-from psgpu.dump import lines
 from psgpu.errors import JobError
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
-from psgpu.worker.feed.deal import Positions, Step
+from psgpu.worker.feed.deal import Order
 from psgpu.worker.feed.passes import Pass
-from psgpu.worker.job_plan import JobState, Place, Progress, Seat, Start, Task
-from psgpu.worker.record.dumper import Dump
+from psgpu.worker.feed.steps import Step
+from psgpu.worker.job_plan import JobPlan, Rank
+from psgpu.worker.job_state import JobState, Phase, Place
+from psgpu.worker.messages import Progress, Start
+from psgpu.worker.record.dumper import Dumper
 from psgpu.worker.record.statistics import Statistics
 
-_CHUNK_SAMPLES, _CHUNK_STEPS, _CHUNK_VALUES = 1 << 15, 64, 1 << 24
+# A chunk ends at the first of these limits. The values are those that a dump captures from the model.
+_CHUNK_STEPS = 64
+_CHUNK_SAMPLES = 1 << 15
+_CHUNK_VALUES = 1 << 24
 _PROGRESS_SECONDS = 0.5
+_PROGRESS_AUC_BUCKETS = 4096  # enough for a running figure, and quick to fetch
 
 
 def not_finite(place: Place) -> JobError:
-    if place.phase != "train":
+    if place.phase is not Phase.TRAIN:
         return JobError(f"a prediction is NaN in the evaluation of epoch {place.epoch}")
     return JobError(
         f"the loss or a gradient became NaN or Inf in epoch {place.epoch}, pass {place.number + 1}. "
@@ -37,112 +43,140 @@ def not_finite(place: Place) -> JobError:
     )
 
 
+class _HeldStep(NamedTuple):
+    logits: Tensor
+    label: Tensor
+    real: Tensor
+    captured: list[Tensor]
+
+
 class Recorder:
-    """For one phase of one epoch."""
+    """One worker's, for one phase of one epoch."""
 
     def __init__(
         self,
-        task: Task,
-        seat: Seat,
+        *,
+        plan: JobPlan,
+        rank: Rank,
         start: Start,
         state: JobState,
         capture: Capture,
         device: Device,
-        stages: StageTimers,
+        timers: StageTimers,
         report: Callable[[Progress], None],
     ) -> None:
         """It begins at the state's place."""
-        assert state.place
-        self.statistics, self._labelled = Statistics(device.torch), task.columns.labelled
-        self._reported = time.perf_counter()
-        self._started = self._reported - state.seconds
-        dumps = task.config.dump_fields or task.config.dump_param
-        self.dump = Dump(task, seat, start, capture, state.place, state.dumps) if dumps else None
-        self._part = None
-        if task.predicting:
-            from psgpu.dump.predictions import PredictionPart  # pyarrow is slow to import
+        place = state.place
+        assert place
+        self.statistics = Statistics(device.torch)
+        self.dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
+        self._predictions = None
+        if place.phase is Phase.PREDICT:
+            from psgpu.worker.record.prediction_writer import PredictionWriter  # pyarrow is slow to import
 
-            self._part = PredictionPart(task.output, seat.process // (task.config.pipeline_stages or 1))
-            self._names = lines.file_names(task.files["eval"])
-        self._capture, self._device, self._stages = capture, device, stages
-        self._report = report if seat.process == 0 else None
+            self._predictions = PredictionWriter(plan, rank)
+        self._capture = capture
+        self._device = device
+        self._timers = timers
         self._thread = ThreadPoolExecutor(1, "dump")
-        self._pending = self._thread.submit(lambda: None)
-        self._held: list[list[Tensor]] = []
-        self._samples, self._fraction = state.place.number * task.pass_size, 0.0
+        self._last_chunk: Future[None] | None = None
+        self._held: list[_HeldStep] = []
 
-    def add(self, current: Pass, number: int, step: Step, logits: Tensor, bad: Tensor) -> None:
-        """After step `number` of a pass."""
-        self._held.append([logits, step.label, step.real, *self._capture.take()])
-        self._samples += step.samples
-        steps, last = len(self._held), number + 1 == len(current.steps)
-        values = sum(tensor.numel() for tensor in self._held[0][3:])
-        if last or steps == _CHUNK_STEPS or steps * len(logits) >= _CHUNK_SAMPLES or steps * values >= _CHUNK_VALUES:
-            self._flush(current, number + 1, bad)
-        if last:
-            self._fraction = current.fraction
+        self._report = report
+        self._reports_progress = rank.process == 0
+        self._labelled = plan.data.columns.labelled
+        self._reported_at = time.perf_counter()
+        self._phase_began = self._reported_at - state.seconds
+        self._samples = place.number * plan.data.pass_size  # in the phase so far
+        self._fraction_before_pass = 0.0
+
+    def add(self, current: Pass, index: int, step: Step, logits: Tensor, bad: Tensor) -> None:
+        """Take in the pass's step of that index. `bad` is NaN if any step so far was not finite."""
+        self._held.append(_HeldStep(logits, step.batch.label, step.real, self._capture.take()))
+        self._samples += step.global_samples
+        ends_pass = index + 1 == len(current.steps)
+        if ends_pass or self._chunk_is_full():
+            self._handle_chunk(current, index + 1, bad)
+        if ends_pass:
+            self._fraction_before_pass = current.fraction
 
     def wait(self) -> None:
-        with self._stages.time("wait"):
-            self._pending.result()
+        """Wait until all chunks have been written, or raise why one was not."""
+        if self._last_chunk:
+            with self._timers.time("wait"):
+                self._last_chunk.result()
 
     def close(self) -> None:
         self.wait()
         self._thread.shutdown()
-        if self._part:
-            self._part.close()
+        if self._predictions:
+            self._predictions.close()
 
-    def _flush(self, current: Pass, stop: int, bad: Tensor) -> None:
-        order = current.order[stop - len(self._held) : stop]
-        logits, labels, real, *captured = (torch.stack(column) for column in zip(*self._held, strict=True))
-        self._held.clear()
-        logits = logits.float().view(-1)
+    def _chunk_is_full(self) -> bool:
+        steps = len(self._held)
+        first = self._held[0]
+        samples = steps * len(first.logits)
+        values = steps * sum(tensor.numel() for tensor in first.captured)
+        return steps >= _CHUNK_STEPS or samples >= _CHUNK_SAMPLES or values >= _CHUNK_VALUES
+
+    def _handle_chunk(self, current: Pass, steps_done: int, bad: Tensor) -> None:
+        held = self._held
+        self._held = []
+        order = current.order[steps_done - len(held) : steps_done]
+        logits = torch.cat([step.logits for step in held]).float()
+        labels = torch.cat([step.label for step in held])
+        real = torch.cat([step.real for step in held])
+        captured = [torch.stack(tensors) for tensors in zip(*(step.captured for step in held), strict=True)]
         predictions = logits.sigmoid()
-        self.statistics.add(logits, predictions, labels.view(-1), real.view(-1))
+        self.statistics.add(logits, predictions, labels, real)
 
-        state = self._device.fetch([bad.clone(), self.statistics.sums.clone()])
-        dumped = self._device.fetch([predictions, *captured]) if self.dump or self._part else None
-        progress = self._progress(current, stop)
+        fetch_checks = self._device.fetch([bad.clone(), self.statistics.sums.clone()])
+        fetch_outputs = self._device.fetch([predictions, *captured]) if self.dumper or self._predictions else None
+        send_progress = self._progress_sender(current, steps_done)
 
-        def finish() -> None:
-            if any(tensor.isnan().any() for tensor in state()):
+        def finish_on_host() -> None:
+            host_bad, sums = fetch_checks()
+            if host_bad.isnan() or sums.isnan().any():
                 raise not_finite(current.place)
-            if dumped:
-                with self._stages.time("dump"):
-                    self._write(current.samples, order, *dumped())
-            if progress:
-                progress(state())
+            if fetch_outputs:
+                with self._timers.time("dump"):
+                    self._write(current, order, fetch_outputs())
+            if send_progress:
+                send_progress(sums)
 
         self.wait()
-        self._pending = self._thread.submit(finish)
+        self._last_chunk = self._thread.submit(finish_on_host)
 
-    def _write(self, samples: Samples, order: Positions, predictions: Tensor, *captured: Tensor) -> None:
-        if self.dump:
-            self.dump.write(samples, order, predictions, captured)
-        if self._part:
-            own, real = samples[order[order >= 0]], order.reshape(-1) >= 0
-            self._part.write(lines.instance_ids(own, self._names), predictions.numpy()[real], own.origin)
+    def _write(self, current: Pass, order: Order, outputs: Sequence[Tensor]) -> None:
+        predictions, *captured = outputs
+        if self.dumper:
+            self.dumper.write(current.samples, order, predictions, captured)
+        if self._predictions:
+            self._predictions.write(current.samples, order, predictions)
 
-    def _progress(self, current: Pass, steps: int) -> Callable[[Sequence[Tensor]], None] | None:
-        now, report = time.perf_counter(), self._report
-        if not report or now - self._reported < _PROGRESS_SECONDS:
+    def _progress_sender(self, current: Pass, steps_done: int) -> Callable[[Tensor], None] | None:
+        """If a report is due, return a function that sends it, given the statistics' sums on the host."""
+        now = time.perf_counter()
+        if not self._reports_progress or now - self._reported_at < _PROGRESS_SECONDS:
             return None
-        self._reported, samples = now, self._samples
-        coarse = self._device.fetch([self.statistics.auc_buckets.view(4096, -1, 2).sum(1)])
-        fraction = self._fraction + (current.fraction - self._fraction) * steps / len(current.steps)
+        self._reported_at = now
+        samples = self._samples
+        pass_fraction = current.fraction - self._fraction_before_pass
+        fraction = self._fraction_before_pass + pass_fraction * steps_done / len(current.steps)
+        fetch_buckets = self._device.fetch([self.statistics.auc_buckets.view(_PROGRESS_AUC_BUCKETS, -1, 2).sum(1)])
 
-        def send(state: Sequence[Tensor]) -> None:
-            logloss, auc = float(state[1][1] / state[1][0]), metrics.auc(coarse()[0].numpy())
-            report(
-                Progress(
-                    current.place.phase,
-                    current.place.epoch,
-                    samples,
-                    now - self._started,
-                    fraction,
-                    logloss if self._labelled else None,
-                    auc,
-                )
+        def send(sums: Tensor) -> None:
+            named = dict(zip(metrics.SUMS, sums, strict=True))
+            (buckets,) = fetch_buckets()
+            progress = Progress(
+                phase=current.place.phase,
+                epoch=current.place.epoch,
+                samples=samples,
+                seconds=now - self._phase_began,
+                fraction=fraction,
+                logloss=float(named["logloss"] / named["samples"]) if self._labelled else None,
+                auc=metrics.auc(buckets.numpy()),
             )
+            self._report(progress)
 
         return send

@@ -8,7 +8,7 @@ from psgpu.distributed.collectives import Group
 
 
 class Statistics:
-    """One worker's, for one phase of one epoch."""
+    """One worker's, for one phase of one epoch. A bucket counts its samples without and with a click."""
 
     def __init__(self, device: torch.device) -> None:
         self.auc_buckets = torch.zeros(AUC_BUCKETS, 2, dtype=torch.int64, device=device)
@@ -16,29 +16,44 @@ class Statistics:
         self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
 
     def add(self, logits: Tensor, predictions: Tensor, labels: Tensor, real: Tensor) -> None:
-        counted, clicked = real.long(), labels > 0
-        fine = (logits + AUC_LOGIT_LIMIT) * (AUC_BUCKETS / (2 * AUC_LOGIT_LIMIT))
-        for buckets, position in (
-            (self.auc_buckets, fine),
-            (self.calibration, predictions * (CALIBRATION_BUCKETS - 1)),
-        ):
-            bucket = position.nan_to_num().clamp_(0, len(buckets) - 1).long()
-            buckets.view(-1).index_add_(0, 2 * bucket + clicked, counted)
-        losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        """Each argument is [samples]. Those that are not `real` are padding, and count nothing."""
+        counts = real.long()
+        clicked = labels > 0
+        _count(self.auc_buckets, (logits + AUC_LOGIT_LIMIT) * (AUC_BUCKETS / (2 * AUC_LOGIT_LIMIT)), clicked, counts)
+        _count(self.calibration, predictions * (CALIBRATION_BUCKETS - 1), clicked, counts)
         errors = (predictions - labels).abs()
-        terms = torch.stack([torch.ones_like(labels), losses, errors, errors * errors, labels, predictions])
-        self.sums += terms.where(real, 0).sum(1, dtype=torch.float64)
+        terms = {
+            "samples": torch.ones_like(labels),
+            "logloss": torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none"),
+            "absolute_error": errors,
+            "squared_error": errors * errors,
+            "label": labels,
+            "prediction": predictions,
+        }
+        self.sums += torch.stack([terms[name] for name in SUMS]).where(real, 0).sum(1, dtype=torch.float64)
 
     def summed(self, group: Group) -> dict[str, Tensor]:
-        """Over all workers, on the host."""
-        return {name: group.sum(tensor.clone()).cpu() for name, tensor in vars(self).items()}
+        """Return the totals over all workers, on the host."""
+        variables = {"auc_buckets": self.auc_buckets, "calibration": self.calibration, "sums": self.sums}
+        return {name: group.sum(tensor.clone()).cpu() for name, tensor in variables.items()}
 
-    def saved(self, group: Group) -> dict[str, Tensor]:
-        """Each worker's sums are kept apart, so that the same workers go on adding in the same order."""
+    def for_checkpoint(self, group: Group) -> dict[str, Tensor]:
+        """Like `summed`, but each worker's float sums stay apart, so that a resumed job rounds as this one would."""
         return self.summed(group) | {"sums": torch.stack(group.gather_objects(self.sums.cpu()))}
 
     def restore(self, saved: dict[str, Tensor], group: Group) -> None:
-        for name, tensor in vars(self).items() if group.rank == 0 else ():
-            tensor.copy_(saved[name].sum(0) if name == "sums" else saved[name])
+        """Go on from `for_checkpoint`. The first worker takes whatever cannot be given back to its own worker."""
+        if group.rank == 0:
+            self.auc_buckets.copy_(saved["auc_buckets"])
+            self.calibration.copy_(saved["calibration"])
         if len(saved["sums"]) == group.size:
             self.sums.copy_(saved["sums"][group.rank])
+        elif group.rank == 0:
+            self.sums.copy_(saved["sums"].sum(0))
+
+
+def _count(buckets: Tensor, positions: Tensor, clicked: Tensor, counts: Tensor) -> None:
+    """Add to buckets [n, 2]. A NaN lands in a bucket too: the sums show it, without a host sync here."""
+    bucket = positions.nan_to_num().clamp_(0, len(buckets) - 1).long()
+    column = clicked.long()
+    buckets.view(-1).index_add_(0, 2 * bucket + column, counts)

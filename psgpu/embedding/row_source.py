@@ -1,0 +1,42 @@
+"""Where the rows of a pass or of a request come from: tables in this process, or servers."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.client.connection import Shards
+from psgpu.client.row_transfer import read_rows
+from psgpu.table.layout import Keys, Rows
+from psgpu.table.store.memory_table import Table
+
+
+class RowSource(Protocol):
+    def seed(self, table: int) -> int:
+        """Return the seed of the table's initial values."""
+
+    def read(self, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
+        """Fill `rows`, or `rows[places]`, with a whole row for each key. An absent key gives its initial row."""
+
+
+class LocalRows:
+    def __init__(self, tables: Mapping[int, Table]) -> None:
+        self._tables = tables
+
+    def seed(self, table: int) -> int:
+        return self._tables[table].seed
+
+    def read(self, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
+        rows[slice(None) if places is None else places] = self._tables[table].read(keys)
+
+
+class RemoteRows:
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+
+    def seed(self, table: int) -> int:
+        return self._shards.table(table).seed
+
+    def read(self, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
+        read_rows(self._shards, table, keys, rows, places)

@@ -1,0 +1,40 @@
+"""The content of summary.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from psgpu.errors import warn
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import JobState, best_epoch
+
+_VERSION = 1
+_FEW_KEYS = 0.1
+
+
+def make_summary(
+    plan: JobPlan, state: JobState, *, profiles: list[dict[str, Any]], table_sizes: Mapping[int, dict[str, int]]
+) -> dict[str, Any]:
+    """Its `train` and `eval` are those of the epoch that the job has kept: the best one, or the last."""
+    epochs: list[dict[str, Any]] = [{} for _ in range(state.ended[-1].epoch)]
+    for end in state.ended:
+        epochs[end.epoch - 1][end.phase.label] = end.metrics
+    stops_early = plan.schedule.patience > 0
+    kept = best_epoch(state.ended) if stops_early else len(epochs)
+
+    summary = {"version": _VERSION, **epochs[kept - 1]}
+    summary["tables"] = {str(table.id): table_sizes[table.id] for table in plan.descriptor.tables}
+    if stops_early:
+        summary["best_epoch"] = kept
+    if state.keys_found is not None:
+        summary["keys_found"] = state.keys_found
+    summary["epochs"] = epochs
+    summary["workers"] = profiles
+    return summary
+
+
+def warn_if_few_keys_were_found(state: JobState) -> None:
+    if state.keys_found is not None and state.keys_found < _FEW_KEYS:
+        warn(
+            f"only {state.keys_found:.1%} of the data's keys are in the checkpoint. "
+            "Are its values written as in training?"
+        )

@@ -1,0 +1,49 @@
+"""The start and the end of every child process. Its arguments are a module, a socket's descriptor and a directory."""
+
+import gc
+import importlib
+import signal
+import sys
+import threading
+import traceback
+
+from psgpu.errors import InputError, JobError
+from psgpu.process.channel import Failed, SocketChannel
+from psgpu.system.machine import keep_freed_memory
+
+# These often hit all processes of a job. Children ignore them, and the launcher decides what follows.
+LAUNCHERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_child(module_name: str, descriptor: int, directory: str) -> None:
+    """Call the module's `main(channel)`, report any failure, and wait to be ended."""
+    for number in LAUNCHERS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, LAUNCHERS_SIGNALS)
+    keep_freed_memory()
+    channel = SocketChannel(descriptor, directory)
+    try:
+        gc.disable()  # imports make no garbage, and collecting costs a fifth of their time
+        module = importlib.import_module(module_name)
+        gc.freeze()
+        gc.enable()
+        module.main(channel)
+    except BaseException as error:
+        channel.send(Failed(reportable(error)))
+    # Leaving now would break the peers' collectives, and bury the cause under their errors.
+    threading.Event().wait()
+
+
+def reportable(error: BaseException) -> InputError | JobError:
+    """Return the error that the launcher raises. One that psgpu did not raise on purpose keeps its traceback."""
+    if isinstance(error, InputError | JobError):
+        return error
+    torch = sys.modules.get("torch")  # a server has none
+    if isinstance(error, (MemoryError, getattr(torch, "OutOfMemoryError", MemoryError))):
+        first_sentence = str(error).split(". ")[0]
+        return JobError(f"out of memory: {first_sentence}. Lower --pass-size or --batch-size.")
+    return JobError("".join(traceback.format_exception(error)).rstrip())
+
+
+if __name__ == "__main__":
+    run_child(module_name=sys.argv[1], descriptor=int(sys.argv[2]), directory=sys.argv[3])

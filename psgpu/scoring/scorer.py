@@ -1,0 +1,63 @@
+"""The one way from samples to predictions. It plans, pools and normalises with the code that training uses."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from psgpu.data.samples import Samples
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.backend import Cache
+from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.plan import Plan
+from psgpu.models.batch import Batch
+from psgpu.models.data_norm import DataNorm
+from psgpu.native.key_index import KeyIndex
+from psgpu.schema import Schema
+from psgpu.system.timers import StageTimers
+
+
+class Scorer:
+    """Its rows come from the embeddings' source, in this process or on servers. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        embeddings: Embeddings,
+        norm: DataNorm | None,
+        model: Callable[[Batch], Tensor],
+        timers: StageTimers,
+    ) -> None:
+        """`model` returns float32 logits [batch]."""
+        self._schema = schema
+        self._embeddings = embeddings
+        self._norm = norm
+        self._model = model
+        self._timers = timers
+
+    def score(self, samples: Samples) -> NDArray[np.float32]:
+        """Return the samples' probabilities. They are planned and pulled as one batch, on the CPU."""
+        one_batch = np.arange(len(samples)).reshape(1, -1)
+        indexes = []
+        plans = []
+        for planner in self._embeddings.planners(threads=1, timers=self._timers):
+            planner.add(samples)
+            index, (plan,) = planner.finish(samples, one_batch, Group())
+            indexes.append(index)
+            plans.append(plan)
+        pulled = self._embeddings.pull(indexes, previous=[KeyIndex() for _ in indexes])
+        caches = [rows.to_cache(carried_from=None) for rows in pulled]
+        batch = Batch.of_values(torch.from_numpy(samples.values), self._schema)
+        return self.logits(batch, plans, caches).sigmoid().numpy()
+
+    @torch.no_grad()
+    def logits(self, batch: Batch, plans: Sequence[Plan], caches: Sequence[Cache]) -> Tensor:
+        """Return the logits of a batch without embeddings. A worker has planned and pulled its whole pass ahead."""
+        with self._timers.time("gather"):
+            batch = batch.with_embeddings(self._embeddings.pool(caches, plans, len(batch.label)))
+        with self._timers.time("dense"):
+            if self._norm:
+                batch = self._norm.forward(batch)
+            return self._model(batch).clone()  # a model may return a view of the embeddings, whose buffer is reused

@@ -1,0 +1,91 @@
+"""What a launcher and its worker processes tell each other, in the order of a job."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from psgpu.worker.job_plan import JobPlan, Rank
+from psgpu.worker.job_state import JobState, Phase, PhaseEnd
+
+if TYPE_CHECKING:  # a launcher starts its children before it imports gRPC
+    from numpy.typing import NDArray
+
+    from psgpu.rpc.access import Credentials
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Under torchrun, to a launcher's first worker: exchange this value with the other launchers."""
+
+    value: Any
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Gathered:
+    values: list[Any]  # every launcher's
+    rendezvous_prefix: str
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """To a worker: find the others, and build and check the model."""
+
+    plan: JobPlan
+    rank: Rank
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The answer to Prepare. Nothing has been written yet."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """To a worker: the launcher holds the lease and has prepared the output."""
+
+    servers: tuple[str, ...]
+    credentials: "Credentials"
+    job: str
+    generation: int  # of the lease
+    keep_tables: bool  # train on the servers' rows as they are, and load none
+
+    @property
+    def job_file(self) -> bytes:
+        """The content of job.id for as long as this run is the job's newest."""
+        return f"{self.job}\n{self.generation}\n".encode()
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To a worker: save a checkpoint at the end of this pass, and be done."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    phase: Phase
+    epoch: int
+    samples: int  # in the phase so far, over all workers
+    seconds: float
+    fraction: float
+    logloss: float | None  # this and the AUC are of worker 0's samples
+    auc: float | None
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the user."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    """The answer to Start."""
+
+    profile: dict[str, Any]
+    state: JobState | None  # from a worker's first stage
+    root_scope: "dict[str, NDArray[Any]]"  # from the job's first process; empty from the others
+
+
+Command = Gather | Prepare | Start | Stop
+Event = Progress | PhaseEnd | Note  # from worker 0, between Start and Done

@@ -1,0 +1,37 @@
+"""One training step: pool the rows, step the dense model, update the rows."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from psgpu.embedding.backend import Cache
+from psgpu.embedding.embeddings import Embeddings
+from psgpu.models.data_norm import DataNorm
+from psgpu.system.timers import StageTimers
+from psgpu.worker.dense.dense_step import DenseStep
+from psgpu.worker.feed.steps import Step
+
+
+class Trainer:
+    """The counterpart of `Scorer`, which takes the steps that change nothing."""
+
+    def __init__(self, embeddings: Embeddings, norm: DataNorm | None, dense: DenseStep, timers: StageTimers) -> None:
+        self._embeddings = embeddings
+        self._norm = norm
+        self._dense = dense
+        self._timers = timers
+
+    def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
+        """Return the logits from before the update."""
+        with self._timers.time("gather"):
+            batch = step.batch.with_embeddings(self._embeddings.pool(caches, step.plans, len(step.share)))
+        with self._timers.time("dense"):
+            if self._norm:
+                batch = self._norm.forward(batch, step.real, step.global_samples)
+            logits, grads = self._dense.train(batch, step.share)
+            logits = logits.clone()  # a model may return a view of the embeddings, whose buffer is reused
+        with self._timers.time("update"):
+            if self._norm:
+                grads = self._norm.backward(grads)
+            self._embeddings.update(caches, step.plans, grads, step.global_samples, self._dense.bad)
+        return logits
