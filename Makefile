@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := build/uv/bin/uv
+PYTHON_VERSIONS := 3.11 3.12 3.13 3.14 3.15
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28
 
-.PHONY: demo test test-slow bench gpu-check programs protos
+# uv would otherwise fetch an interpreter for each version that it resolves for.
+export UV_PYTHON_DOWNLOADS := never
+
+.PHONY: demo test test-slow check-pins bench gpu-check programs protos
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,6 +28,21 @@ test: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+
+$(UV): constraints.txt
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet --constraint constraints.txt uv
+	touch $@
+
+# Resolves the pins to wheels for each Python and platform, from metadata alone.
+# `torch===` matches the file on PyPI only, whereas `torch==` also matches a CPU build, which has fewer requirements.
+check-pins: $(UV)
+	sed 's/^torch==/torch===/' constraints.txt > build/pypi-constraints.txt
+	@for platform in $(PLATFORMS); do for python in $(PYTHON_VERSIONS); do \
+		echo "Resolving for Python $$python on $$platform"; \
+		$(UV) pip compile --quiet pyproject.toml --all-extras --constraint build/pypi-constraints.txt \
+			--python-version $$python --python-platform $$platform --only-binary :all: > /dev/null || exit 1; \
+	done; done
 
 # An S3 server and grpcurl for two tests, which skip without them, and Redis for the benchmark.
 programs: build/programs
