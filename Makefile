@@ -9,12 +9,18 @@ export UV_PYTHON_DOWNLOADS := never
 
 .PHONY: demo test test-slow check-pins bench gpu-check programs protos
 
-.venv/ready: pyproject.toml constraints.txt
+# The package alone.
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# The package and the development tools.
+.venv/ready: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: .venv/ready
+demo: .venv/installed
 	$(BIN)/python examples/make_clicks.py out/clicks
 	$(BIN)/psgpu-train --fleet-desc examples/adagrad.prototxt --data-feed out/clicks/feed.prototxt \
 		--train out/clicks/train --eval out/clicks/eval --hidden 64,32 \
