@@ -67,4 +67,4 @@ gpu-check:
 protos:
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.62.3 setuptools
-	build/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=. --pyi_out=. protos/psgpu/protos/*.proto
+	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. psgpu/protos/*.proto

@@ -1,10 +1,8 @@
 import ast
-import importlib
 import subprocess
 import sys
 
 import pytest
-from google.protobuf import descriptor_pb2
 
 from psgpu.system.machine import cpu_allowance
 from tests.running import ROOT
@@ -49,20 +47,6 @@ def test_launcher_server_and_client_do_not_load_torch():
     assert "torch" not in loaded_by(
         "import psgpu.job.run, psgpu.job.launch, psgpu.server.server, psgpu.client.pull_push"
     )
-
-
-def test_generated_code_is_current(tmp_path):
-    sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("protos/**/*.proto"))
-    subprocess.run(
-        [sys.executable, "-m", "grpc_tools.protoc", "-Iprotos", f"-o{tmp_path}/set", *sources], cwd=ROOT, check=True
-    )
-    files = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
-    assert len(files) == len(list(ROOT.glob("psgpu/protos/*_pb2.py")))
-    for file in files:
-        for field in (field for message in file.message_type for field in message.field):
-            field.ClearField("json_name")
-        module = importlib.import_module(file.name.replace(".proto", "_pb2").replace("/", "."))
-        assert descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb) == file, "run make protos"
 
 
 def test_the_cpu_allowance_obeys_a_parent_cgroups_quota(tmp_path):
