@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := build/uv/bin/uv
-PYTHON_VERSIONS := 3.11 3.12 3.13 3.14 3.15
+OLDEST_PYTHON := 3.11
+PYTHON_VERSIONS := $(OLDEST_PYTHON) 3.12 3.13 3.14 3.15
 PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28
 
 # uv would otherwise fetch an interpreter for each version that it resolves for.
 export UV_PYTHON_DOWNLOADS := never
 
-.PHONY: demo test test-slow check-pins bench gpu-check programs protos
+.PHONY: demo test test-slow test-floors check-pins bench gpu-check programs protos
 
 # The package alone.
 .venv/installed: pyproject.toml constraints.txt
@@ -40,7 +41,7 @@ $(UV): constraints.txt
 	build/uv/bin/pip install --quiet --constraint constraints.txt uv
 	touch $@
 
-# Resolves the pins to wheels for each Python and platform, from metadata alone.
+# Resolves the pins to wheels for each Python and platform, and then the floors, from metadata alone.
 # `torch===` matches the file on PyPI only, whereas `torch==` also matches a CPU build, which has fewer requirements.
 check-pins: $(UV)
 	sed 's/^torch==/torch===/' constraints.txt > build/pypi-constraints.txt
@@ -49,6 +50,17 @@ check-pins: $(UV)
 		$(UV) pip compile --quiet pyproject.toml --all-extras --constraint build/pypi-constraints.txt \
 			--python-version $$python --python-platform $$platform --only-binary :all: > /dev/null || exit 1; \
 	done; done
+	$(UV) pip compile --quiet pyproject.toml --all-extras --constraint constraints-floors.txt \
+		--python-version $(OLDEST_PYTHON) --only-binary :all: > /dev/null
+
+build/floors/ready: pyproject.toml constraints-floors.txt | $(UV)
+	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) build/floors
+	$(UV) pip install --quiet --python build/floors --constraint constraints-floors.txt --editable '.[dev,report,tensorboard]'
+	touch $@
+
+# Every test, with every dependency at the oldest version that pyproject.toml allows.
+test-floors: build/floors/ready
+	build/floors/bin/pytest --numprocesses 2 --dist loadgroup
 
 # An S3 server and grpcurl for two tests, which skip without them, and Redis for the benchmark.
 programs: build/programs

@@ -4,10 +4,14 @@ import importlib
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
 from google.protobuf import descriptor_pb2
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 import psgpu
 from tests.running import ROOT
@@ -15,6 +19,36 @@ from tests.running import ROOT
 
 def source_files(pattern):
     return {str(path.relative_to(ROOT)) for path in (ROOT / "psgpu").rglob(pattern)}
+
+
+def versions(requirements, operator):
+    """For each package, the version that follows the operator in its requirement, if it has one."""
+    found = {}
+    for requirement in map(Requirement, requirements):
+        for specifier in requirement.specifier:
+            if specifier.operator == operator:
+                found[canonicalize_name(requirement.name)] = Version(specifier.version)
+    return found
+
+
+def pins(file_name):
+    lines = [line.partition("#")[0].strip() for line in (ROOT / file_name).read_text().splitlines()]
+    return versions(filter(None, lines), "==")
+
+
+def declared_requirements():
+    """Those of pyproject.toml, in two lists: what users install or build with, and the development tools."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = settings["project"]["optional-dependencies"]
+    for_developers = extras.pop("dev")
+    for_users = settings["build-system"]["requires"] + settings["project"]["dependencies"]
+    for requirements in extras.values():
+        for_users += requirements
+    return for_users, for_developers
+
+
+def names(requirements):
+    return {canonicalize_name(Requirement(text).name) for text in requirements}
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +89,21 @@ def test_generated_code_is_current(tmp_path):
             field.ClearField("json_name")
         module = importlib.import_module(file.name.replace(".proto", "_pb2").replace("/", "."))
         assert descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb) == file, "run make protos"
+
+
+def test_every_dependency_is_pinned():
+    for_users, for_developers = declared_requirements()
+    unpinned = names(for_users + for_developers) - set(pins("constraints.txt"))
+    assert not unpinned
+
+
+def test_every_dependency_of_users_has_a_floor():
+    for_users, _ = declared_requirements()
+    assert set(versions(for_users, ">=")) == names(for_users)
+
+
+def test_the_floors_that_are_tested_are_those_that_are_declared():
+    for_users, for_developers = declared_requirements()
+    declared = versions(for_users + for_developers, ">=")
+    tested = pins("constraints-floors.txt")
+    assert {name: tested.get(name) for name in declared} == declared
