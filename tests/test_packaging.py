@@ -8,7 +8,7 @@ import tomllib
 import zipfile
 
 import pytest
-from google.protobuf import descriptor_pb2
+from google.protobuf import descriptor_pb2, descriptor_pool
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -88,7 +88,10 @@ def test_generated_code_is_current(tmp_path):
         for field in (field for message in file.message_type for field in message.field):
             field.ClearField("json_name")
         module = importlib.import_module(file.name.replace(".proto", "_pb2").replace("/", "."))
-        assert descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb) == file, "run make protos"
+        # Load both the same way: protobuf 5 respells a default of 0.05 as 0.050000000000000003 when it loads a file.
+        current = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+        parse = descriptor_pb2.FileDescriptorProto.FromString
+        assert parse(module.DESCRIPTOR.serialized_pb) == parse(current.serialized_pb), "run make protos"
 
 
 def test_every_dependency_is_pinned():
