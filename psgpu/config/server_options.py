@@ -9,18 +9,27 @@ from psgpu.config.options import Options, option
 from psgpu.config.sections import MAX_SEED
 from psgpu.errors import InputError
 
+_LARGEST_PORT = 65535
+_UNIT_BYTES = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
 
 def check_address(address: str) -> None:
-    match = re.fullmatch(r"unix:.+|(?:\[[^\]]+\]|[^\s:/,]+):(\d{1,5})", address)
-    if not match or int(match[1] or 0) > 65535:
+    """Raise unless it is HOST:PORT, [IPV6]:PORT or unix:PATH."""
+    if re.fullmatch(r"unix:.+", address):
+        return
+    match = re.fullmatch(r"(\[[^\]]+\]|[^\s:/,]+):(?P<port>\d{1,5})", address)
+    if not match or int(match["port"]) > _LARGEST_PORT:
         raise InputError(f'"{address}" is not an address; write HOST:PORT or unix:PATH')
 
 
 def is_loopback(address: str) -> bool:
+    """Whether only this machine can reach the address."""
     host = address.rpartition(":")[0].strip("[]")
+    if address.startswith("unix:") or host == "localhost":
+        return True
     try:
-        return address.startswith("unix:") or host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # a host name
         return False
 
 
@@ -74,27 +83,34 @@ class ServerConfig(_Server, _Access):
         check_address(self.listen)
         if self.metrics_listen:
             check_address(self.metrics_listen)
-        if self.data_dir and (self.read_only or self.follow):
+        if self.data_dir and self.refuses_writes:
             raise InputError("--data-dir keeps writes, and with --read-only or --follow there are none")
         if self.fsync != "second" and not self.data_dir:
             raise InputError("--fsync has no effect without --data-dir")
-        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+        uses_tls = self.tls_cert or self.tls_key or self.tls_client_ca
+        if uses_tls and not (self.tls_cert and self.tls_key):
             raise InputError("TLS needs both --tls-cert and --tls-key")
-        if self.memory_limit and (self.read_only or self.follow):
+        if self.memory_limit and self.refuses_writes:
             raise InputError("--max-memory refuses writes, and with --read-only or --follow there are none")
         if self.load and self.seed is not None:
             raise InputError("--seed has no effect with --load: a checkpoint keeps its tables' seeds")
-        if not re.fullmatch(r"\d{1,6}/\d{1,6}", self.shard) or self.position[0] >= self.position[1]:
+        match = re.fullmatch(r"(?P<shard>\d{1,6})/(?P<shards>\d{1,6})", self.shard)
+        if not match or int(match["shard"]) >= int(match["shards"]):
             raise InputError(f'--shard is "{self.shard}"; write I/N with I from 0 to N-1, such as 0/2')
 
     @property
+    def refuses_writes(self) -> bool:
+        return self.read_only or bool(self.follow)
+
+    @property
     def memory_limit(self) -> int | None:
+        """`max_memory` in bytes."""
         if self.max_memory is None:
             return None
-        match = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)I?B?", self.max_memory.upper())
-        if not match or not float(match[1]):
+        match = re.fullmatch(r"(?P<amount>\d+\.?\d*) ?(?P<unit>[KMGT]?)I?B?", self.max_memory.upper())
+        if not match or float(match["amount"]) == 0:
             raise InputError(f'--max-memory is "{self.max_memory}"; write a size such as 512M or 40G')
-        return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+        return int(float(match["amount"]) * _UNIT_BYTES[match["unit"]])
 
     @property
     def position(self) -> tuple[int, int]:

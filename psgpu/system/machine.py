@@ -17,20 +17,37 @@ driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 print(0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value)
 """
 
+# The numbers of two of mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def cpu_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """CPUs that this process may use: its affinity, capped by the quota of every cgroup above it."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cpus = len(os.sched_getaffinity(0))
     for line in _words(membership):
-        own = Path(line.split(":", 2)[-1].lstrip("/"))
-        for group in (own, *own.parents):
-            old = cgroups / "cpu" / group
-            quota = _words(cgroups / group / "cpu.max") or (
-                _words(old / "cpu.cfs_quota_us") + _words(old / "cpu.cfs_period_us")
-            )
-            if len(quota) == 2 and quota[0].isdigit():
-                cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+        own_group = Path(line.split(":", 2)[-1].lstrip("/"))  # a line is NUMBER:CONTROLLERS:PATH
+        for group in (own_group, *own_group.parents):
+            quota = _cpu_quota(cgroups, group)
+            if quota is not None:
+                cpus = min(cpus, quota)
     return cpus
+
+
+def _cpu_quota(cgroups: Path, group: Path) -> int | None:
+    """A cgroup's quota, rounded up to whole CPUs, or None if it has none."""
+    words = _words(cgroups / group / "cpu.max")
+    if not words:
+        version_1 = cgroups / "cpu" / group
+        words = _words(version_1 / "cpu.cfs_quota_us") + _words(version_1 / "cpu.cfs_period_us")
+    if len(words) != 2:
+        return None
+    quota, period = words
+    if not quota.isdigit():  # "max" in version 2, and -1 in version 1
+        return None
+    return math.ceil(int(quota) / int(period))
 
 
 def _words(path: Path) -> list[str]:
@@ -41,8 +58,12 @@ def _words(path: Path) -> list[str]:
 
 
 def torch_has_cuda() -> bool:
+    """Whether the installed torch is a CUDA build. Only its version.py is run, as importing it takes seconds."""
     spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])
+    if spec is None or spec.origin is None:
+        return False
+    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    return bool(version["cuda"])
 
 
 def gpu_count() -> int:
@@ -63,20 +84,22 @@ def keep_freed_memory() -> None:
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 256 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # smaller buffers come from the heap
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)  # this much may stay free at the heap's end
 
 
 def return_freed_memory() -> None:
     """Give the holes in glibc's heaps back to the system. Passes differ in size, so those would only add up."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim is not None:
+        malloc_trim(0)
 
 
 def server_threads(cpus: int) -> int:
+    """The default number of calls that a server answers at once."""
     return max(8, min(32, 2 * cpus))
 
 
 def memory_bytes() -> int:
+    """The size of the machine's physical memory."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

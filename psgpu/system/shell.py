@@ -11,28 +11,36 @@ from typing import IO, Any
 
 from psgpu.errors import JobError
 
+_QUOTED_STDERR_BYTES = 2000
+
 
 @contextlib.contextmanager
 def filtered(command: str, subject: str, pump: Callable[[Any], None], timeout: float = 300) -> Iterator[Any]:
-    """Gives the process. `pump` gets it too, on another thread, and serves the pipe that the caller does not.
+    """Run a command in bash, with pipes on its stdin and stdout, and yield the process.
 
-    The caller must close stdin or drain stdout. A failure is raised with the exit status and stderr.
+    The caller serves one pipe: it writes and closes stdin, or it reads stdout to the end. `pump(process)` serves the
+    other, on a thread of its own. A failure is raised as a JobError with `subject`, the exit status and stderr.
     """
-    faults: list[Exception] = []
+    pump_errors: list[Exception] = []
 
-    def run() -> None:
+    def run_pump() -> None:
         try:
             pump(process)
         except BrokenPipeError:
             pass  # the command stopped reading; its status says whether that is a fault
-        except Exception as fault:
-            faults.append(fault)
-            _end(process)
+        except Exception as error:
+            pump_errors.append(error)
+            _kill(process)
 
-    with tempfile.TemporaryFile() as errors:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-        process = subprocess.Popen(["bash", "-o", "pipefail", "-c", command], process_group=0, **pipes)
-        thread = threading.Thread(target=run, name="pipe", daemon=True)
+    with tempfile.TemporaryFile() as stderr:
+        process = subprocess.Popen(
+            ["bash", "-o", "pipefail", "-c", command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            process_group=0,  # a group of its own, so that a whole pipeline can be killed
+        )
+        thread = threading.Thread(target=run_pump, name="pipe", daemon=True)
         thread.start()
         try:
             with contextlib.suppress(BrokenPipeError):
@@ -42,20 +50,22 @@ def filtered(command: str, subject: str, pump: Callable[[Any], None], timeout: f
         except subprocess.TimeoutExpired:
             raise JobError(f"{subject}: `{command}` did not end in {timeout:g} s") from None
         finally:
-            _end(process)
-        if faults:
-            raise faults[0]
+            _kill(process)
+        if pump_errors:
+            raise pump_errors[0]
         if process.returncode:
-            raise JobError(f"{subject}: `{command}` exited with status {process.returncode}: {_last_words(errors)}")
+            raise JobError(f"{subject}: `{command}` exited with status {process.returncode}: {_tail(stderr)}")
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """Kill the process and its group, unless it has ended."""
     if process.poll() is None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def _last_words(errors: IO[bytes]) -> str:
-    errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
-    return errors.read().decode(errors="replace").strip() or "(nothing on stderr)"
+def _tail(stderr: IO[bytes]) -> str:
+    size = stderr.seek(0, os.SEEK_END)
+    stderr.seek(max(0, size - _QUOTED_STDERR_BYTES))
+    return stderr.read().decode(errors="replace").strip() or "(nothing on stderr)"

@@ -19,12 +19,12 @@ from psgpu.errors import InputError, JobError
 class Status(NamedTuple):
     kind: str  # "file", "directory" or "other"
     size: int
-    modified: int
+    modified: int  # nanoseconds since the epoch
 
 
 @contextlib.contextmanager
 def writing(path: object) -> Iterator[None]:
-    """Name the file in a failure such as a full disk."""
+    """Turn an OSError, such as a full disk, into a JobError that names the file."""
     try:
         yield
     except OSError as error:
@@ -33,6 +33,7 @@ def writing(path: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[None]:
+    """Turn an OSError into an InputError that names the file."""
     try:
         yield
     except OSError as error:
@@ -40,6 +41,7 @@ def reading(path: object) -> Iterator[None]:
 
 
 def locate(path: "str | os.PathLike[str] | Location") -> "Location":
+    """The location that a path or a URI names. Nothing need be there."""
     if isinstance(path, Location):
         return path
     text = os.fspath(path)
@@ -49,14 +51,18 @@ def locate(path: "str | os.PathLike[str] | Location") -> "Location":
         return Local(text.rstrip("/") or text)
     if re.match(r"[^/]+//[^/@]*:[^@]*@", text):  # it would end up in job.toml and in messages
         raise InputError("a URI must not hold a password. Give it in the environment, as AWS_SECRET_ACCESS_KEY.")
-    base, mark, query = text.partition("?") if "=" in text.partition("?")[2] else (text, "", "")
-    return Remote(base.rstrip("/"), mark + query)
+    base, _, query = text.partition("?")
+    if "=" in query:
+        return Remote(base.rstrip("/"), f"?{query}")
+    return Remote(text.rstrip("/"))  # any "?" in it is a wildcard
 
 
 @dataclass(frozen=True)
 class Location(abc.ABC):
+    """The name of a file or a directory, with the operations that every kind of storage has."""
+
     path: str
-    query: str = ""
+    query: str = ""  # a URI's options, such as "?region=eu-west-1"
 
     def __str__(self) -> str:
         return self.path + self.query
@@ -74,8 +80,9 @@ class Location(abc.ABC):
 
     @property
     def kind(self) -> str | None:
+        """As in `Status`, or None if nothing is there."""
         status = self.status()
-        return status and status.kind
+        return status.kind if status else None
 
     def read(self) -> bytes:
         with self.open() as file:
@@ -85,10 +92,13 @@ class Location(abc.ABC):
         """The size of every file below, by relative path."""
         found: dict[str, int] = {}
         for name in self.names():
-            status = (self / name).status()
-            if status and status.kind == "directory":
-                found |= {f"{name}/{inner}": size for inner, size in (self / name).files().items()}
-            elif status:
+            entry = self / name
+            status = entry.status()
+            if status is None:
+                continue
+            if status.kind == "directory":
+                found |= {f"{name}/{inner}": size for inner, size in entry.files().items()}
+            else:
                 found[name] = status.size
         return found
 
@@ -100,44 +110,49 @@ class Location(abc.ABC):
         return self.path
 
     def free_bytes(self) -> int | None:
+        """The room that is left for writing here, or None if the storage does not tell."""
         return None
 
     def staging(self) -> Self:
-        """Where to fill this directory, so that `reveal` can make it appear."""
+        """Where to write this file or directory until it is whole. Storage without renames writes in place."""
         return self
 
     def reveal(self) -> None:
+        """Move what was written at `staging()` here, in one step."""
         return
 
     @abc.abstractmethod
     def status(self) -> Status | None:
-        """None if nothing is there."""
+        """Return None if nothing is there."""
 
     @abc.abstractmethod
     def names(self) -> list[str]:
-        """Of a directory's entries; none if it is absent."""
+        """List the names in this directory, in any order. An absent directory has none."""
 
     @abc.abstractmethod
     def open(self) -> Any:
-        """A binary file to read and seek in."""
+        """Open a binary file to read and seek in."""
 
     @abc.abstractmethod
     def create(self) -> contextlib.AbstractContextManager[Any]:
-        """A binary file whose content survives a power cut once the context has ended."""
+        """Open a binary file to write, whose content survives a power cut once the context has ended."""
 
     @abc.abstractmethod
     def replace(self, data: bytes) -> None:
         """Write a file that appears whole or not at all."""
 
     @abc.abstractmethod
-    def make_directory(self) -> None: ...
+    def make_directory(self) -> None:
+        """Make this directory and its parents, unless they exist."""
 
     @abc.abstractmethod
     def remove(self) -> None:
-        """A file or a whole directory, if it is there."""
+        """Remove a file or a whole directory, if it is there."""
 
 
 class Local(Location):
+    """A path on this machine."""
+
     def absolute(self) -> Self:
         return type(self)(os.path.abspath(self.path))
 
@@ -156,7 +171,7 @@ class Local(Location):
         self.parent.sync()
 
     def sync(self) -> int:
-        """Returns the size."""
+        """Flush this file or directory to the disk, and return its size."""
         handle = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(handle)
@@ -169,8 +184,13 @@ class Local(Location):
             found = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        kind = "file" if stat.S_ISREG(found.st_mode) else "directory" if stat.S_ISDIR(found.st_mode) else "other"
-        return Status(kind, found.st_size, found.st_mtime_ns)
+        if stat.S_ISREG(found.st_mode):
+            kind = "file"
+        elif stat.S_ISDIR(found.st_mode):
+            kind = "directory"
+        else:
+            kind = "other"
+        return Status(kind=kind, size=found.st_size, modified=found.st_mtime_ns)
 
     def names(self) -> list[str]:
         return os.listdir(self.path) if self.kind == "directory" else []
@@ -202,6 +222,7 @@ class Local(Location):
 
 @functools.cache
 def _file_system(root: str) -> tuple[Any, str]:
+    """pyarrow's file system for the URI of a bucket or a host, and the path of that root within it."""
     import pyarrow.fs
 
     try:
@@ -214,20 +235,12 @@ def _file_system(root: str) -> tuple[Any, str]:
 class Remote(Location):
     """A store without renames or appends, in which a file appears when it is closed."""
 
-    def _call(self, method: str, **options: Any) -> Any:
-        system, path = self._resolve()
-        return getattr(system, method)(path, **options)
-
-    def _resolve(self) -> tuple[Any, str]:
-        scheme, _, host, *rest = self.path.split("/", 3)
-        system, root = _file_system(f"{scheme}//{host}/{self.query}")
-        return system, "/".join([root.rstrip("/"), *rest])
-
     def status(self) -> Status | None:
-        info = self._call("get_file_info")
+        system, path = self._resolve()
+        info = system.get_file_info(path)
         if info.type.name == "NotFound":
             return None
-        return Status(info.type.name.lower(), info.size or 0, info.mtime_ns or 0)
+        return Status(kind=info.type.name.lower(), size=info.size or 0, modified=info.mtime_ns or 0)
 
     def names(self) -> list[str]:
         from pyarrow.fs import FileSelector
@@ -236,24 +249,39 @@ class Remote(Location):
         return [info.base_name for info in system.get_file_info(FileSelector(path, allow_not_found=True))]
 
     def open(self) -> Any:
-        return io.BufferedReader(self._call("open_input_file"), 1 << 16)
+        system, path = self._resolve()
+        return io.BufferedReader(system.open_input_file(path), buffer_size=1 << 16)
 
     def create(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.closing(self._call("open_output_stream", compression=None))
+        system, path = self._resolve()
+        return contextlib.closing(system.open_output_stream(path, compression=None))
 
     def replace(self, data: bytes) -> None:
-        if self._resolve()[0].type_name == "hdfs":  # the one that shows a file while it is written
+        system, path = self._resolve()
+        if system.type_name == "hdfs":  # unlike the others, it shows a file while it is written, and can rename
             partial = self.parent / f".{self.name}.partial"
             with partial.create() as file:
                 file.write(data)
-            partial._call("move", dest=self._resolve()[1])
-            return
-        with self.create() as file:
-            file.write(data)
+            _, partial_path = partial._resolve()
+            system.move(partial_path, path)
+        else:
+            with self.create() as file:
+                file.write(data)
 
     def make_directory(self) -> None:
-        self._call("create_dir")
+        system, path = self._resolve()
+        system.create_dir(path)
 
     def remove(self) -> None:
-        if kind := self.kind:
-            self._call("delete_dir" if kind == "directory" else "delete_file")
+        system, path = self._resolve()
+        kind = self.kind
+        if kind == "directory":
+            system.delete_dir(path)
+        elif kind:
+            system.delete_file(path)
+
+    def _resolve(self) -> tuple[Any, str]:
+        """pyarrow's file system, and this location's path within it."""
+        scheme, _, host, *rest = self.path.split("/", 3)
+        system, root = _file_system(f"{scheme}//{host}/{self.query}")
+        return system, "/".join([root.rstrip("/"), *rest])

@@ -16,10 +16,12 @@ class StageTimers:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.counts: Counter[str] = Counter()
-        self.label: Callable[[str], contextlib.AbstractContextManager[Any]] | None = None  # a profiler's
+        # While a profiler runs, this marks each timed stage in its trace.
+        self.label: Callable[[str], contextlib.AbstractContextManager[Any]] | None = None
         self._lock = threading.Lock()
 
     def time(self, stage: str) -> "_Timer":
+        """A context that adds the time spent in it to the stage."""
         return _Timer(self, stage)
 
     def count(self, name: str, amount: int) -> None:
@@ -32,9 +34,12 @@ class StageTimers:
 
 
 class _Timer:
-    def __init__(self, stages: StageTimers, stage: str) -> None:
-        self._stages, self._stage = stages, stage
-        self._label = stages.label(stage) if stages.label else None
+    """A class, because a generator's context costs more, and every step enters several."""
+
+    def __init__(self, timers: StageTimers, stage: str) -> None:
+        self._timers = timers
+        self._stage = stage
+        self._label = timers.label(stage) if timers.label else None
 
     def __enter__(self) -> None:
         if self._label:
@@ -42,6 +47,6 @@ class _Timer:
         self._start = time.perf_counter()
 
     def __exit__(self, *error: Any) -> None:
-        self._stages.add(self._stage, time.perf_counter() - self._start)
+        self._timers.add(self._stage, time.perf_counter() - self._start)
         if self._label:
             self._label.__exit__(*error)
