@@ -11,14 +11,19 @@ from psgpu.checkpoint.records import FileRecord
 from psgpu.errors import InputError, JobError
 from psgpu.system.storage import Location, reading, writing
 
+_VERIFIED_AT_ONCE = 4 << 20  # bytes
 
-class Sink:
-    """A binary file that keeps the checksum of what it is given."""
 
-    closed = False
+class ChecksumWriter:
+    """A binary file that keeps the checksum of what is written to it."""
+
+    closed = False  # pyarrow asks every file
 
     def __init__(self, file: Any, name: str) -> None:
-        self._file, self._name, self._hash, self._size = file, name, xxhash.xxh3_64(), 0
+        self._file = file
+        self._name = name
+        self._hash = xxhash.xxh3_64()
+        self._size = 0
 
     def write(self, data: Any) -> int:
         self._hash.update(data)
@@ -26,80 +31,91 @@ class Sink:
         self._size += written
         return written
 
-    def stored(self) -> FileRecord:
+    def record(self) -> FileRecord:
+        """The manifest's entry for what has been written so far."""
         return FileRecord(name=self._name, size=self._size, xxh3=self._hash.hexdigest())
 
 
 @contextlib.contextmanager
-def create(path: Location) -> Iterator[Sink]:
+def create_checked(path: Location) -> Iterator[ChecksumWriter]:
     with writing(path), path.create() as file:
-        yield Sink(file, path.name)
+        yield ChecksumWriter(file, path.name)
 
 
 def write_file(path: Location, data: bytes) -> FileRecord:
-    with create(path) as sink:
-        sink.write(data)
-    return sink.stored()
+    with create_checked(path) as file:
+        file.write(data)
+    return file.record()
 
 
 def replace_file(path: Location, data: bytes) -> None:
+    """Write a file that appears whole or not at all. No checksum is kept."""
     with writing(path):
         path.replace(data)
 
 
 def check_space(directory: Location, needed: int) -> None:
+    """Raise if fewer bytes than `needed` are known to be free."""
     with writing(directory):
         free = directory.free_bytes()
     if free is not None and free < needed:
         raise JobError(f"{directory}: cannot write: it needs about {needed:,} bytes, and {free:,} are free")
 
 
-class Source:
+class ChecksumReader:
     """A binary file that keeps the checksum of what is read from it."""
 
-    closed = False
+    closed = False  # pyarrow asks every file
 
     def __init__(self, file: Any, size: int) -> None:
-        self._file, self._left, self.hash = file, size, xxhash.xxh3_64()
+        self._file = file
+        self._bytes_left = size
+        self._hash = xxhash.xxh3_64()
 
     def read(self, size: int = -1) -> bytes:
-        # A damaged length field must not become a huge allocation.
-        data = bytes(self._file.read(self._left if size < 0 else min(size, self._left)))
-        self._left -= len(data)
-        self.hash.update(data)
+        if size < 0 or size > self._bytes_left:  # a damaged length field must not become a huge allocation
+            size = self._bytes_left
+        data = bytes(self._file.read(size))
+        self._bytes_left -= len(data)
+        self._hash.update(data)
         return data
+
+    def checksum(self) -> str:
+        """Read what is left, and return the checksum of the whole file."""
+        while self.read(_VERIFIED_AT_ONCE):
+            pass
+        return self._hash.hexdigest()
 
 
 @contextlib.contextmanager
-def open_checked(directory: Location, stored: FileRecord) -> Iterator[Source]:
+def open_checked(directory: Location, record: FileRecord) -> Iterator[ChecksumReader]:
     """Read a file once. On leaving, a wrong checksum is raised in place of any error that the damage caused."""
-    path = directory / stored.name
+    path = directory / record.name
     with reading(path), path.open() as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        if size != stored.size:
-            raise InputError(f"{path}: damaged: it has {size:,} bytes, and was written with {stored.size:,}")
-        source = Source(file, size)
+        if size != record.size:
+            raise InputError(f"{path}: damaged: it has {size:,} bytes, and was written with {record.size:,}")
+        reader = ChecksumReader(file, size)
 
         def check() -> None:
-            while source.read(1 << 22):
-                pass
-            if source.hash.hexdigest() != stored.xxh3:
+            if reader.checksum() != record.xxh3:
                 raise InputError(f"{path}: damaged: its checksum is not the one it was written with") from None
 
         try:
-            yield source
+            yield reader
         except Exception:
             check()
             raise
         check()
 
 
-def read_file(directory: Location, stored: FileRecord) -> bytes:
-    with open_checked(directory, stored) as source:
-        return source.read()
+def read_file(directory: Location, record: FileRecord) -> bytes:
+    with open_checked(directory, record) as file:
+        return file.read()
 
 
-def verify_file(directory: Location, stored: FileRecord) -> None:
-    with open_checked(directory, stored):
+def verify_file(directory: Location, record: FileRecord) -> None:
+    """Raise unless the file has the recorded size and checksum."""
+    with open_checked(directory, record):
         pass

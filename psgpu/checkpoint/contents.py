@@ -1,11 +1,11 @@
 """Whole checkpoints, read into this process or written from it."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import write_file
-from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
 from psgpu.checkpoint.row_files import Written, read_shard, write_rows
 from psgpu.config.paddle.descriptor import Descriptor
@@ -15,22 +15,47 @@ from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.store.memory_table import Table
 
 
+@dataclass(frozen=True, kw_only=True)
+class TableFiles:
+    """The files that were written for one table. In both sequences, file i holds the keys of shard i."""
+
+    id: int
+    seed: int
+    rows: Sequence[Written]
+    deleted: Sequence[Written] = ()
+
+    def record(self) -> TableRecord:
+        return TableRecord(
+            id=self.id,
+            seed=self.seed,
+            keys=sum(written.keys for written in self.rows),
+            shards=tuple(written.file.name for written in self.rows),
+            deleted=tuple(written.file.name for written in self.deleted),
+        )
+
+
 def rows_of(checkpoint: Checkpoint, table: TableConfig, position: tuple[int, int] = (0, 1)) -> Iterator[StoredRows]:
-    """Those of shard I of N."""
-    for stored in checkpoint.manifest.tables:
-        if stored.id == table.id:
-            yield from read_shard(checkpoint, stored, Layout.of(table), *position)
+    """Read a table's rows in batches. With a position (I, N), read only those that belong to shard I of N."""
+    shard, shards = position
+    for record in checkpoint.manifest.tables:
+        if record.id == table.id:
+            yield from read_shard(checkpoint, record, Layout.of(table), shard, shards)
 
 
 def seeds_of(checkpoint: Checkpoint) -> dict[int, int]:
+    """The seed of each table's initial values, by table id."""
     return {table.id: table.seed for table in checkpoint.manifest.tables}
 
 
 def load_tables(checkpoint: Checkpoint, descriptor: Descriptor, position: tuple[int, int] = (0, 1)) -> dict[int, Table]:
-    tables = {table.id: Table(table, seeds_of(checkpoint).get(table.id, table.id)) for table in descriptor.tables}
-    for table in tables.values():
-        for rows in rows_of(checkpoint, table.config, position):
+    """Build the descriptor's tables in memory, by id, from `rows_of`. One that the checkpoint lacks is empty."""
+    seeds = seeds_of(checkpoint)
+    tables = {}
+    for config in descriptor.tables:
+        table = Table(config, seeds.get(config.id, config.id))
+        for rows in rows_of(checkpoint, config, position):
             table.restore(rows)
+        tables[config.id] = table
     return tables
 
 
@@ -38,30 +63,36 @@ def rows_name(table: int, shard: int) -> str:
     return f"table-{table}-shard-{shard}.arrow"
 
 
+def deleted_name(table: int, shard: int) -> str:
+    return f"table-{table}-shard-{shard}-deleted.arrow"
+
+
 def finish(
     directory: Location,
     descriptor: Descriptor,
-    tables: Iterable[tuple[int, int, list[Written], list[Written]]],
+    *,
+    tables: Sequence[TableFiles],
     others: Mapping[str, bytes],
-    **fields: Any,
+    metadata: Metadata,
 ) -> Checkpoint:
-    """Add the small files, and commit. Each table is its id, its seed, its row files and its files of deleted keys."""
+    """Add the descriptor and `others`, by file name, to the tables' files in the staging directory, and commit."""
     files: list[FileRecord] = []
-    stored = []
-    for number, seed, rows, deleted in tables:
-        files += [part.file for part in (*rows, *deleted)]
-        stored.append(
-            TableRecord(
-                id=number,
-                seed=seed,
-                keys=sum(part.keys for part in rows),
-                shards=tuple(part.file.name for part in rows),
-                deleted=tuple(part.file.name for part in deleted),
-            )
-        )
-    for name, data in {**others, manifest.DESCRIPTOR: descriptor.text.encode()}.items():
+    for table in tables:
+        files += [written.file for written in (*table.rows, *table.deleted)]
+    small_files = {**others, manifest.DESCRIPTOR: descriptor.text.encode()}
+    for name, data in small_files.items():
         files.append(write_file(directory.staging() / name, data))
-    return manifest.commit(directory, Manifest(tables=tuple(stored), files=tuple(files), **fields))
+    record = Manifest(
+        tables=tuple(table.record() for table in tables),
+        files=tuple(files),
+        kind=metadata.kind,
+        sequence=metadata.sequence,
+        parent=metadata.parent,
+        model=metadata.model,
+        progress=metadata.progress,
+        shard=metadata.shard,
+    )
+    return manifest.commit(directory, record)
 
 
 def write_checkpoint(
@@ -69,17 +100,17 @@ def write_checkpoint(
     descriptor: Descriptor,
     seeds: Mapping[int, int],
     rows: Mapping[int, Iterable[StoredRows]],
-    others: Mapping[str, bytes],
-    **fields: Any,
+    others: Mapping[str, bytes] | None = None,
+    metadata: Metadata | None = None,
 ) -> Checkpoint:
-    """With one file for each table."""
+    """Write a whole directory with one row file for each table, or nothing. `seeds` and `rows` are by table id."""
     staging = manifest.begin(directory)
     try:
         tables = []
         for table in descriptor.tables:
-            written = write_rows(staging / rows_name(table.id, 0), Layout.of(table), rows[table.id])
-            tables.append((table.id, seeds[table.id], [written], list[Written]()))
-        return finish(directory, descriptor, tables, others, **fields)
+            written = write_rows(staging / rows_name(table.id, shard=0), Layout.of(table), rows[table.id])
+            tables.append(TableFiles(id=table.id, seed=seeds[table.id], rows=[written]))
+        return finish(directory, descriptor, tables=tables, others=others or {}, metadata=metadata or Metadata())
     except BaseException:
         manifest.discard(staging)
         raise

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow.parquet
 
 from psgpu.checkpoint.contents import rows_of, seeds_of, write_checkpoint
-from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, discard
-from psgpu.checkpoint.row_files import to_arrow
+from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, Metadata, discard
+from psgpu.checkpoint.row_files import row_schema, to_arrow
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
@@ -18,6 +18,7 @@ from psgpu.table.layout import Layout, StoredRows
 
 
 def check_new(output: Location) -> None:
+    """Raise if the output is a file, or a directory that is not empty."""
     with reading(output):
         if output.kind == "file" or output.names():
             raise InputError(f"{output} exists already; choose another --output")
@@ -25,7 +26,7 @@ def check_new(output: Location) -> None:
 
 @contextlib.contextmanager
 def appearing(output: Location) -> Iterator[Location]:
-    """Where to write, so that the output appears only when it is whole."""
+    """Yield a staging location, which becomes the output when the block ends without an error."""
     check_new(output)
     with writing(output):
         output.parent.make_directory()
@@ -39,23 +40,31 @@ def appearing(output: Location) -> Iterator[Location]:
 
 
 def export_parquet(checkpoint: Checkpoint, output: Location) -> None:
-    """One file for one table; for several, a directory of them."""
+    """Write the rows without optimizer state: a file for a single table, or a directory with a file for each."""
     tables = checkpoint.descriptor().tables
-    if len(tables) > 1:
-        output.make_directory()
+    if len(tables) == 1:
+        _export_table(checkpoint, tables[0], output)
+        return
+    output.make_directory()
     for table in tables:
-        layout, path = Layout.of(table), output / f"table-{table.id}.parquet" if len(tables) > 1 else output
-        serving = checkpoint.manifest.kind in ("base", "delta")
-        schema = to_arrow(layout, StoredRows.empty(layout), serving).schema
-        names = [name for name in schema.names if not name.endswith("_state")]
-        kept = pyarrow.schema([schema.field(name) for name in names], {"psgpu-table": "1"})
-        with path.create() as file, pyarrow.parquet.ParquetWriter(file, kept, use_dictionary=False) as writer:
-            for batch in rows_of(checkpoint, table):
-                writer.write(to_arrow(layout, batch, serving).select(names))
+        _export_table(checkpoint, table, output / f"table-{table.id}.parquet")
+
+
+def _export_table(checkpoint: Checkpoint, table: TableConfig, path: Location) -> None:
+    layout = Layout.of(table)
+    serving = checkpoint.manifest.kind in ("base", "delta")
+    columns = [column for column in row_schema(layout, serving) if not column.name.endswith("_state")]
+    schema = pyarrow.schema(columns, metadata={"psgpu-table": "1"})
+    with path.create() as file, pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
+        for batch in rows_of(checkpoint, table):
+            writer.write(to_arrow(layout, batch, serving).select(schema.names))
 
 
 def shrink_checkpoint(checkpoint: Checkpoint, descriptor: Descriptor, output: Location | None) -> dict[int, int]:
-    """Returns the number of keys deleted from each table. Without `output` it only counts them."""
+    """Write a copy with decayed counts and without the stale keys, and return the number of those by table id.
+
+    Without `output`, only count them.
+    """
     deleted = {table.id: 0 for table in descriptor.tables}
 
     def shrunk(table: TableConfig) -> Iterator[StoredRows]:
@@ -68,11 +77,15 @@ def shrink_checkpoint(checkpoint: Checkpoint, descriptor: Descriptor, output: Lo
 
     rows = {table.id: shrunk(table) for table in descriptor.tables}
     if output is None:
-        for _ in (batch for batches in rows.values() for batch in batches):
-            pass
+        for batches in rows.values():
+            for _ in batches:  # `shrunk` counts as it is read
+                pass
         return deleted
     check_new(output)
-    names = [file.name for file in checkpoint.manifest.files if not file.name.endswith(".arrow")]
-    others = {name: checkpoint.read(name) for name in names if name not in (DESCRIPTOR, STATISTICS)}
-    write_checkpoint(output, descriptor, seeds_of(checkpoint), rows, others, model=checkpoint.manifest.model)
+    others = {}
+    for file in checkpoint.manifest.files:
+        if not file.name.endswith(".arrow") and file.name not in (DESCRIPTOR, STATISTICS):
+            others[file.name] = checkpoint.read(file.name)
+    metadata = Metadata(model=checkpoint.manifest.model)
+    write_checkpoint(output, descriptor, seeds=seeds_of(checkpoint), rows=rows, others=others, metadata=metadata)
     return deleted

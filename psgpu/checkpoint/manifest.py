@@ -8,7 +8,16 @@ from typing import Any
 import xxhash
 
 from psgpu.checkpoint.checked_files import read_file, replace_file, verify_file
-from psgpu.checkpoint.records import FileRecord, Kind, Manifest, manifest_from_json, manifest_to_json
+from psgpu.checkpoint.records import (
+    FileRecord,
+    Kind,
+    Manifest,
+    ModelRecord,
+    ProgressRecord,
+    ShardRecord,
+    manifest_from_json,
+    manifest_to_json,
+)
 from psgpu.checkpoint.versions import MANIFEST_FORMAT
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
@@ -21,10 +30,25 @@ ROOT_SCOPE = "root_scope.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
+_OWN_SUFFIXES = (".arrow", ".safetensors", ".prototxt", ".partial")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """The fields of a `Manifest` that its writer chooses. The rest follow from the files."""
+
+    kind: Kind = "checkpoint"
+    sequence: int = 0
+    parent: str = ""
+    model: ModelRecord | None = None
+    progress: ProgressRecord | None = None
+    shard: ShardRecord | None = None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A complete directory of any kind. Its files are checked against their checksums when they are read."""
+
     directory: Location
     manifest: Manifest
 
@@ -48,10 +72,10 @@ class Checkpoint:
             verify_file(self.directory, file)
 
     def require(self, *kinds: Kind) -> "Checkpoint":
+        """Return this checkpoint if it is of one of these kinds, and raise if not."""
         if self.manifest.kind not in kinds:
-            raise InputError(
-                f"{self.directory} is a {self.manifest.kind}, and this needs a {' or a '.join(dict.fromkeys(kinds))}"
-            )
+            wanted = " or a ".join(dict.fromkeys(kinds))
+            raise InputError(f"{self.directory} is a {self.manifest.kind}, and this needs a {wanted}")
         return self
 
 
@@ -60,18 +84,18 @@ def numbered(root: Location, number: int) -> Location:
 
 
 def complete_numbers(root: Location, after: int = -1) -> list[int]:
-    """Of the numbered directories that have a manifest, rising."""
+    """List, in rising order, the numbers above `after` whose directory under `root` has a manifest."""
     with reading(root):
         numbers = sorted(int(name) for name in root.names() if name.isdecimal() and int(name) > after)
         return [number for number in numbers if (numbered(root, number) / MANIFEST).kind]
 
 
 def begin(directory: Location) -> Location:
-    """An empty directory for the files that `commit` turns into this one."""
+    """Make and return an empty staging directory. Once it is filled, `commit` turns it into `directory`."""
     with writing(directory):
         if (directory / MANIFEST).kind:
             raise InputError(f"{directory} exists already, and is never rewritten")
-        if any(not name.endswith((".arrow", ".safetensors", ".prototxt", ".partial")) for name in directory.names()):
+        if any(not name.endswith(_OWN_SUFFIXES) for name in directory.names()):
             raise InputError(f"{directory} is in the way, and is not psgpu's")
         directory.remove()  # what is left of one that was being discarded
         directory.staging().remove()
@@ -80,8 +104,10 @@ def begin(directory: Location) -> Location:
 
 
 def commit(directory: Location, manifest: Manifest) -> Checkpoint:
+    """Add the manifest to the files in the staging directory, and make them appear as `directory`."""
     content = {"format": _FORMAT, "version": MANIFEST_FORMAT.version, **manifest_to_json(manifest)}
-    replace_file(directory.staging() / MANIFEST, json.dumps(content | {"xxh3": _checksum(content)}, indent=1).encode())
+    content["xxh3"] = _checksum(content)
+    replace_file(directory.staging() / MANIFEST, json.dumps(content, indent=1).encode())
     with writing(directory):
         directory.reveal()
     return Checkpoint(directory, manifest)
@@ -94,15 +120,17 @@ def discard(directory: Location) -> None:
 
 
 def open_checkpoint(path: str | os.PathLike[str] | Location) -> Checkpoint:
-    """One checkpoint, or the newest complete one under a directory or under its `checkpoint/`."""
+    """Open one checkpoint, or the newest complete one under a directory or under its `checkpoint/`."""
     root = locate(path)
     with reading(root):
         if (root / MANIFEST).kind:
             return _open(root)
         for parent in (root, root / "checkpoint"):
-            if numbers := complete_numbers(parent):
+            numbers = complete_numbers(parent)
+            if numbers:
                 return _open(numbered(parent, numbers[-1]))
-        raise InputError(f"{root}: {'holds no complete checkpoint' if root.kind else 'no such directory'}")
+        reason = "holds no complete checkpoint" if root.kind else "no such directory"
+        raise InputError(f"{root}: {reason}")
 
 
 def _open(directory: Location) -> Checkpoint:
@@ -114,7 +142,8 @@ def _open(directory: Location) -> Checkpoint:
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise InputError(f"{file}: not the manifest of a psgpu checkpoint")
     version = MANIFEST_FORMAT.check(content.get("version"), file)
-    if content.pop("xxh3", None) != _checksum(content):
+    stored_checksum = content.pop("xxh3", None)
+    if stored_checksum != _checksum(content):
         raise InputError(f"{file}: damaged: its checksum is not the one it was written with")
     return Checkpoint(directory, manifest_from_json(MANIFEST_FORMAT.upgrade(content, version), file))
 

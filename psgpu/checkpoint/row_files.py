@@ -1,14 +1,15 @@
 """Table rows as Arrow IPC streams, a bounded batch at a time. The columns are in docs/checkpoints.md."""
 
+import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.checkpoint.checked_files import create, open_checked
+from psgpu.checkpoint.checked_files import create_checked, open_checked
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import FileRecord, TableRecord
 from psgpu.data.arrow_arrays import to_array, to_numbers
@@ -20,14 +21,15 @@ from psgpu.table.store.packed_rows import all_finite
 
 
 class Written(NamedTuple):
+    """A file that was written, and the number of keys in it."""
+
     file: FileRecord
     keys: int
 
 
 def write_rows(path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False) -> Written:
-    """For `serving`, without what only training needs."""
-    schema = to_arrow(layout, StoredRows.empty(layout), serving).schema
-    return _write(path, schema, (to_arrow(layout, batch, serving) for batch in batches))
+    """Write a row file. One for `serving` lacks what only training needs: the history and the optimizer state."""
+    return _write(path, row_schema(layout, serving), (to_arrow(layout, batch, serving) for batch in batches))
 
 
 def write_keys(path: Location, batches: Iterable[Keys]) -> Written:
@@ -36,29 +38,36 @@ def write_keys(path: Location, batches: Iterable[Keys]) -> Written:
 
 
 def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
-    count = 0
-    with create(path) as sink, pa.ipc.new_stream(sink, schema) as writer, ThreadPoolExecutor(1, "save") as pool:
-        writing = pool.submit(lambda: None)
-        for batch in filter(len, batches):
-            writing.result()
-            writing, count = pool.submit(writer.write_batch, batch), count + len(batch)
-        writing.result()
-    return Written(sink.stored(), count)
+    """Write each batch on another thread, while this one makes the next."""
+    keys = 0
+    in_flight: Future[None] | None = None
+    with create_checked(path) as file, pa.ipc.new_stream(file, schema) as writer, ThreadPoolExecutor(1, "save") as pool:
+        for batch in batches:
+            if len(batch) == 0:
+                continue
+            if in_flight:
+                in_flight.result()
+            in_flight = pool.submit(writer.write_batch, batch)
+            keys += len(batch)
+        if in_flight:
+            in_flight.result()
+    return Written(file.record(), keys)
 
 
 def _read(directory: Location, file: FileRecord) -> Iterator[pa.RecordBatch]:
     with open_checked(directory, file) as source:
         for batch in pa.ipc.open_stream(source):
-            batch.validate(full=True)
+            batch.validate(full=True)  # the checksum is known only at the end, and wrong offsets would crash before
             yield batch
 
 
 def read_keys(directory: Location, file: FileRecord) -> Iterator[Keys]:
-    return (to_numbers(batch["key"], np.uint64) for batch in _read(directory, file))
+    for batch in _read(directory, file):
+        yield to_numbers(batch["key"], np.uint64)
 
 
 def read_rows(directory: Location, file: FileRecord, layout: Layout) -> Iterator[StoredRows]:
-    """Damage is raised at the latest after the last batch: discard what came before."""
+    """Read a row file in batches. Damage may be raised as late as after the last one: discard what came before."""
     for batch in _read(directory, file):
         try:
             rows = _from_arrow(layout, batch)
@@ -72,63 +81,94 @@ def read_rows(directory: Location, file: FileRecord, layout: Layout) -> Iterator
 def read_shard(
     checkpoint: Checkpoint, table: TableRecord, layout: Layout, shard: int, shards: int
 ) -> Iterator[StoredRows]:
-    """The rows that one shard holds, whatever number of shards wrote them."""
-    common = np.gcd(shards, len(table.shards))  # a key's two shard numbers agree modulo this
-    for name in table.shards[shard % common :: common]:
+    """Read the rows that belong to one of `shards` shards, whatever number of shards wrote them."""
+    # A key's shard is its hash modulo the number of shards. Its old and its new shard therefore agree modulo any common
+    # divisor of the two numbers, and the other files need not be read.
+    divisor = math.gcd(shards, len(table.shards))
+    files_hold_other_shards = divisor < shards
+    for name in table.shards[shard % divisor :: divisor]:
         for batch in read_rows(checkpoint.directory, checkpoint.file(name), layout):
-            yield (batch if shards == common else batch.take(np.flatnonzero(shard_of(batch.keys, shards) == shard)))
+            if files_hold_other_shards:
+                yield batch.take(np.flatnonzero(shard_of(batch.keys, shards) == shard))
+            else:
+                yield batch
+
+
+def row_schema(layout: Layout, serving: bool) -> pa.Schema:
+    return to_arrow(layout, StoredRows.empty(layout), serving).schema
 
 
 def to_arrow(layout: Layout, batch: StoredRows, serving: bool = False) -> pa.RecordBatch:
-    rows, counts = batch.rows, layout.counts(batch.rows)
-    columns = {"key": batch.keys, "show": counts[:, 0], "click": counts[:, 1], "slot": rows[:, layout.slot]}
+    """Copy rows into the columns of a row file."""
+    rows = batch.rows
+    counts = layout.counts(rows)
+    numbers = {"key": batch.keys, "show": counts[:, 0], "click": counts[:, 1], "slot": rows[:, layout.slot]}
     if not serving:
-        columns |= {"delta_score": batch.history[:, 0], "unseen_days": batch.history[:, 1]}
+        numbers["delta_score"] = batch.history[:, 0]
+        numbers["unseen_days"] = batch.history[:, 1]
     if layout.embed_dim:
-        columns["embed_w"] = rows[:, layout.weights]
-    arrays = {name: to_array(column) for name, column in columns.items()}
-    everyone, present = np.ones(len(rows), bool), rows[:, layout.has_embedx] != 0
-    with_embedx = rows if present.all() else rows.compress(present, axis=0)
-    for name, words in _lists(layout, serving).items():
-        held, source = (everyone, rows) if name == "embed_state" else (present, with_embedx)
-        offsets = np.zeros(len(rows) + 1, np.int32)
-        np.cumsum(held * np.int32(words.stop - words.start), out=offsets[1:])
-        arrays[name] = pa.ListArray.from_arrays(
-            to_array(offsets),
-            to_array(_records(source, words).copy().view(np.float32) if words.stop > words.start else source[:0, 0]),
-        )
-    return pa.RecordBatch.from_arrays(list(arrays.values()), names=list(arrays))
+        numbers["embed_w"] = rows[:, layout.weights]
+    columns = {name: to_array(values) for name, values in numbers.items()}
+
+    has_embedx = rows[:, layout.has_embedx] != 0
+    rows_with_embedx = rows if has_embedx.all() else rows.compress(has_embedx, axis=0)
+    for name, words in _list_columns(layout, serving).items():
+        if name == "embed_state":
+            columns[name] = _to_lists(rows, words, filled=np.ones(len(rows), bool))
+        else:
+            columns[name] = _to_lists(rows_with_embedx, words, filled=has_embedx)
+    return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def _to_lists(rows: Rows, words: slice, filled: NDArray[np.bool_]) -> pa.Array:
+    """Make a list for each of `filled`. Where that is true it holds `words` of the next row, and else it is empty."""
+    width = words.stop - words.start
+    offsets = np.zeros(len(filled) + 1, np.int32)
+    np.cumsum(filled * np.int32(width), out=offsets[1:])
+    values = _as_items(rows, words).copy().view(np.float32) if width else np.empty(0, np.float32)
+    return pa.ListArray.from_arrays(to_array(offsets), to_array(values))
 
 
 def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
+    """The inverse of `to_arrow`. What a file for serving lacks is zero."""
+    serving = "delta_score" not in batch.schema.names
     rows = np.zeros((len(batch), layout.words), np.float32)
     counts = layout.counts(rows)
-    counts[:, 0], counts[:, 1] = to_numbers(batch["show"], counts.dtype), to_numbers(batch["click"], counts.dtype)
+    counts[:, 0] = to_numbers(batch["show"], counts.dtype)
+    counts[:, 1] = to_numbers(batch["click"], counts.dtype)
     rows[:, layout.slot] = to_numbers(batch["slot"])
     if layout.embed_dim:
         rows[:, layout.weights] = to_numbers(batch["embed_w"])
-    present = np.diff(to_numbers(batch["embedx"].offsets, np.int32)) > 0
-    rows[:, layout.has_embedx] = present
-    serving = "delta_score" not in batch.schema.names
-    for name, words in _lists(layout, serving).items():
-        if words.stop > words.start:
-            held = slice(None) if name == "embed_state" or present.all() else present
-            records = _records(rows, words)
-            records[held] = to_numbers(batch[name].values).view(records.dtype)
+
+    has_embedx = np.diff(to_numbers(batch["embedx"].offsets, np.int32)) > 0
+    rows[:, layout.has_embedx] = has_embedx
+    for name, words in _list_columns(layout, serving).items():
+        if words.stop == words.start:
+            continue
+        items = _as_items(rows, words)
+        values = to_numbers(batch[name].values).view(items.dtype)
+        if name == "embed_state" or has_embedx.all():
+            items[:] = values
+        else:
+            items[has_embedx] = values
+
     history = np.zeros((len(batch), 2), np.float32)
     if not serving:
-        history[:, 0], history[:, 1] = to_numbers(batch["delta_score"]), to_numbers(batch["unseen_days"])
+        history[:, 0] = to_numbers(batch["delta_score"])
+        history[:, 1] = to_numbers(batch["unseen_days"])
     return StoredRows(to_numbers(batch["key"], np.uint64), rows, history)
 
 
-def _lists(layout: Layout, serving: bool) -> dict[str, slice]:
-    state = {
-        "embed_state": slice(layout.embed_state, layout.embedx_state),
-        "embedx_state": slice(layout.embedx_state, layout.end),
-    }
-    return {"embedx": slice(layout.embedx, layout.embed_state)} | ({} if serving else state)
+def _list_columns(layout: Layout, serving: bool) -> dict[str, slice]:
+    """The words of a row that each column of lists holds. Every row has embed_state; the others come with embedx."""
+    columns = {"embedx": slice(layout.embedx, layout.embed_state)}
+    if not serving:
+        columns["embed_state"] = slice(layout.embed_state, layout.embedx_state)
+        columns["embedx_state"] = slice(layout.embedx_state, layout.end)
+    return columns
 
 
-def _records(rows: Rows, words: slice) -> NDArray[np.void]:
-    """A view of some columns as one item for each row, which NumPy copies several times as fast."""
-    return rows[:, words].view(f"V{4 * (words.stop - words.start)}")[:, 0]
+def _as_items(rows: Rows, words: slice) -> NDArray[np.void]:
+    """View those words of each row as one opaque item, which NumPy copies several times as fast as single floats."""
+    item_bytes = rows.itemsize * (words.stop - words.start)
+    return rows[:, words].view(f"V{item_bytes}")[:, 0]

@@ -7,6 +7,7 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import BinaryIO
 
 import xxhash
 
@@ -16,73 +17,114 @@ from psgpu.checkpoint.versions import LOG_FORMAT
 from psgpu.errors import InputError, JobError
 from psgpu.system.storage import Location, reading, writing
 
-_MAGIC = b"psgpu-log %d\n" % LOG_FORMAT.version
-_HEAD = struct.Struct("<QQ")  # the length and checksum of the body; the checksum of these two follows
-_HEAD_BYTES = _HEAD.size + 8
+_FIRST_LINE = b"psgpu-log %d\n" % LOG_FORMAT.version
+_LONGEST_FIRST_LINE = 32
+
+# A record's head is the length and the checksum of its body, and then the checksum of these two.
+_HEAD_FIELDS = struct.Struct("<QQ")
+_HEAD_BYTES = _HEAD_FIELDS.size + 8
 
 
 class Log:
+    """A new log file on this machine, open for appending. `size` is its length up to the last whole record."""
+
     def __init__(self, path: Location) -> None:
-        """Starts a new file."""
-        replace_file(path, _MAGIC)
-        self.path, self.size, self._torn = path, len(_MAGIC), False
+        replace_file(path, _FIRST_LINE)
+        self.path = path
+        self.size = len(_FIRST_LINE)
+        self._may_end_in_partial_record = False
         with writing(path):
             self._handle = os.open(path.path, os.O_WRONLY | os.O_APPEND)
 
     def append(self, entry: LogEntry, *parts: bytes, sync: bool) -> None:
-        """If this raises, the record is not in the log."""
+        """Add a record, whose data is the parts joined. If this raises, the record is not in the log."""
         body = b"".join([json.dumps(asdict(entry)).encode(), b"\n", *parts])
-        head = _HEAD.pack(len(body), xxhash.xxh3_64_intdigest(body))
-        left = memoryview(head + xxhash.xxh3_64_digest(head) + body)
+        head_fields = _HEAD_FIELDS.pack(len(body), xxhash.xxh3_64_intdigest(body))
+        unwritten = memoryview(head_fields + xxhash.xxh3_64_digest(head_fields) + body)
         try:
-            self._mend()
-            self._torn = True
-            while left:
-                left = left[os.write(self._handle, left) :]
+            self._cut_partial_record()
+            self._may_end_in_partial_record = True
+            while unwritten:
+                written = os.write(self._handle, unwritten)
+                unwritten = unwritten[written:]
             if sync:
                 os.fsync(self._handle)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                self._mend()
+            with contextlib.suppress(OSError):  # the next append or sync tries again
+                self._cut_partial_record()
             raise JobError(f"{self.path}: cannot write: {error.strerror}; nothing was changed") from None
-        self.size, self._torn = self.size + _HEAD_BYTES + len(body), False
+        self.size += _HEAD_BYTES + len(body)
+        self._may_end_in_partial_record = False
 
     def sync(self) -> None:
         with writing(self.path):
-            self._mend()
+            self._cut_partial_record()
             os.fsync(self._handle)
 
     def close(self) -> None:
         os.close(self._handle)
 
-    def _mend(self) -> None:
-        if self._torn:
+    def _cut_partial_record(self) -> None:
+        if self._may_end_in_partial_record:
             os.ftruncate(self._handle, self.size)
-            self._torn = False
+            self._may_end_in_partial_record = False
+
+
+class _BadRecord(Exception):
+    """A record is not whole. It is `unfinished` if it looks as a crash would leave it, and else it was damaged."""
+
+    def __init__(self, unfinished: bool) -> None:
+        self.unfinished = unfinished
 
 
 def read_log(path: Location, last: bool) -> Iterator[tuple[LogEntry, bytes]]:
-    """The `last` log may end in a record that a crash cut short, which was never acknowledged. That is cut off."""
+    """Yield the entry and the data of each record.
+
+    The `last` log may end in a record that a crash cut short, which was never acknowledged. The file is truncated
+    before it. Any other damage raises.
+    """
     with reading(path), path.open() as file:
-        first_line = file.readline(32)
-        magic = re.fullmatch(rb"psgpu-log (\d+)\n", first_line)
-        if not magic:
-            raise InputError(f"{path}: damaged: it begins with {first_line!r}, and a log with {_MAGIC!r}")
-        version = LOG_FORMAT.check(int(magic[1]), path)
-        while head := file.read(_HEAD_BYTES):
-            start, cut_short = file.tell() - len(head), len(head) < _HEAD_BYTES
-            if xxhash.xxh3_64_digest(head[: _HEAD.size]) == head[_HEAD.size :]:
-                size, checksum = _HEAD.unpack_from(head)
-                body = file.read(size)
-                if xxhash.xxh3_64_intdigest(body) == checksum:
-                    fields, _, data = body.partition(b"\n")
-                    yield log_entry_from_json(LOG_FORMAT.upgrade(json.loads(fields), version), path), data
-                    continue
-                cut_short = len(body) < size
-            if not last or not (cut_short or not (head + file.read()).strip(b"\0")):
+        version = _read_version(file, path)
+        while True:
+            start = file.tell()
+            try:
+                body = _read_body(file)
+            except _BadRecord as bad:
+                if last and bad.unfinished:
+                    os.truncate(path.path, start)
+                    return
                 raise InputError(
                     f"{path}: damaged at byte {start}. To give up every write from there on, "
                     "truncate the file to that size and remove any later log."
-                )
-            os.truncate(path.path, start)
-            return
+                ) from None
+            if body is None:
+                return
+            entry_json, _, data = body.partition(b"\n")
+            yield log_entry_from_json(LOG_FORMAT.upgrade(json.loads(entry_json), version), path), data
+
+
+def _read_version(file: BinaryIO, path: Location) -> int:
+    first_line = file.readline(_LONGEST_FIRST_LINE)
+    match = re.fullmatch(rb"psgpu-log (\d+)\n", first_line)
+    if not match:
+        raise InputError(f"{path}: damaged: it begins with {first_line!r}, and a log with {_FIRST_LINE!r}")
+    return LOG_FORMAT.check(int(match[1]), path)
+
+
+def _read_body(file: BinaryIO) -> bytes | None:
+    """Read the next record and return its body, or None at the end of the file."""
+    head = file.read(_HEAD_BYTES)
+    if not head:
+        return None
+    if len(head) < _HEAD_BYTES:
+        raise _BadRecord(unfinished=True)
+    head_fields = head[: _HEAD_FIELDS.size]
+    if xxhash.xxh3_64_digest(head_fields) != head[_HEAD_FIELDS.size :]:
+        # After a power cut, a file may have its new length and zeros in place of its new bytes.
+        only_zeros_left = not (head + file.read()).strip(b"\0")
+        raise _BadRecord(unfinished=only_zeros_left)
+    size, checksum = _HEAD_FIELDS.unpack(head_fields)
+    body = file.read(size)
+    if xxhash.xxh3_64_intdigest(body) != checksum:
+        raise _BadRecord(unfinished=len(body) < size)
+    return body

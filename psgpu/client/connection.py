@@ -18,15 +18,23 @@ from psgpu.rpc import wire
 from psgpu.rpc.access import Credentials
 
 Keys = NDArray[np.uint64]
-_Code = grpc.StatusCode
-_ERRORS = {_Code.NOT_FOUND: InputError, _Code.INVALID_ARGUMENT: InputError, _Code.FAILED_PRECONDITION: LeaseError}
-_CONNECT_SECONDS = 10
+
+_ERROR_BY_STATUS = {
+    grpc.StatusCode.NOT_FOUND: InputError,
+    grpc.StatusCode.INVALID_ARGUMENT: InputError,
+    grpc.StatusCode.FAILED_PRECONDITION: LeaseError,
+}
+_RETRIED_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.5
+_CONNECT_SECONDS = 10  # how long the first call is retried, so that a wrong address is soon reported
+_MOST_THREADS = 32
 _OPTIONS = [
     *wire.OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.use_local_subchannel_pool", 1),  # channels to one address do not share a TCP connection
 ]
 
 
@@ -36,8 +44,11 @@ class Connection:
     def __init__(self, address: str, timeout: float, credentials: Credentials, retry: bool) -> None:
         """With `retry`, a call that lost its server is repeated until its deadline."""
         check_address(address)
-        self.address, self._timeout, self._retry = address, timeout, retry
-        self._metadata, self._channel = credentials.metadata, credentials.channel(address, _OPTIONS)
+        self.address = address
+        self._timeout = timeout
+        self._retry = retry
+        self._metadata = credentials.metadata
+        self._channel = credentials.channel(address, _OPTIONS)
         self._methods = {
             name: self._channel.unary_unary(
                 f"/{wire.SERVICE.full_name}/{name}", request.SerializeToString, reply.FromString
@@ -46,54 +57,70 @@ class Connection:
         }
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        left = timeout = timeout or self._timeout
-        deadline, pause = time.monotonic() + timeout, 0.02
+        """Return the reply. A refusal or a failure raises InputError, LeaseError or ServiceError."""
+        timeout = timeout or self._timeout
+        deadline = time.monotonic() + timeout
+        seconds_left = timeout
+        pause = _FIRST_PAUSE_SECONDS
         while True:
             try:
-                return self._methods[method](request, timeout=left, metadata=self._metadata)
+                return self._methods[method](request, timeout=seconds_left, metadata=self._metadata)
             except grpc.RpcError as error:
-                code, reason = error.code(), error.details()
-            left = deadline - time.monotonic() - pause
-            if not (self._retry and code in (_Code.UNAVAILABLE, _Code.CANCELLED) and left > pause):
+                status = error.code()
+                reason = error.details()
+            seconds_left = deadline - time.monotonic() - pause
+            try_again = self._retry and status in _RETRIED_STATUSES and seconds_left > pause
+            if not try_again:
                 break
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, 0.5)
-        if code == _Code.DEADLINE_EXCEEDED:
+            time.sleep(pause * random.uniform(0.5, 1))  # so that clients do not all return at once
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        if status == grpc.StatusCode.DEADLINE_EXCEEDED:
             reason = f"no answer to {method} in {timeout:g} s"
-        elif code == _Code.UNAVAILABLE:
-            reason = f"cannot be reached ({reason.rpartition('last error: ')[2]})"
-        raise _ERRORS.get(code, ServiceError)(f"server {self.address}: {reason}")
+        elif status == grpc.StatusCode.UNAVAILABLE:
+            _, _, last_error = reason.rpartition("last error: ")
+            reason = f"cannot be reached ({last_error})"
+        error_class = _ERROR_BY_STATUS.get(status, ServiceError)
+        raise error_class(f"server {self.address}: {reason}")
 
     def close(self) -> None:
         self._channel.close()
 
 
 class Part(NamedTuple):
-    """The keys of one message, and their places among the caller's."""
+    """The keys of one message: where it goes, and their places among the caller's keys."""
 
     connection: Connection
     places: slice | NDArray[np.int64]
 
     def of(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array[self.places] if isinstance(self.places, slice) else array.take(self.places, axis=0)
+        """Select this message's rows from an array with a row for each of the caller's keys."""
+        if isinstance(self.places, slice):
+            return array[self.places]
+        return array.take(self.places, axis=0)
 
 
 class Shards:
-    """Checks that the servers are all the shards of one service, in order. Safe from any thread."""
+    """A connection to each server. Checks that they are all the shards of one service, in order.
+
+    Safe from any thread. `descriptions` holds each server's last reply to Describe.
+    """
 
     def __init__(
         self, servers: str | Sequence[str], timeout: float, credentials: Credentials | None = None, retry: bool = False
     ) -> None:
-        addresses = [address.strip() for address in (servers.split(",") if isinstance(servers, str) else servers)]
+        if isinstance(servers, str):
+            servers = servers.split(",")
+        addresses = [address.strip() for address in servers]
         if not addresses:
             raise InputError("no server address was given")
-        self.connections = [Connection(address, timeout, credentials or Credentials(), retry) for address in addresses]
-        self._pool = ThreadPoolExecutor(min(32, 1 + 2 * len(addresses)), "transfer")
+        credentials = credentials or Credentials()
+        self.connections = [Connection(address, timeout, credentials, retry) for address in addresses]
+        threads = min(_MOST_THREADS, 1 + 2 * len(addresses))  # about two messages in flight for each server
+        self._pool = ThreadPoolExecutor(threads, "transfer")
+        first_timeout = min(timeout, _CONNECT_SECONDS) if retry else timeout
         try:
-            self.descriptions = self.call_all(
-                "Describe", pb.DescribeRequest(), min(timeout, _CONNECT_SECONDS) if retry else None
-            )
-            self._check()
+            self.descriptions = self.call_all("Describe", pb.DescribeRequest(), first_timeout)
+            self._check_one_service()
         except BaseException:
             self.close()
             raise
@@ -110,13 +137,16 @@ class Shards:
             connection.close()
 
     def describe(self) -> list[pb.DescribeReply]:
+        """Ask the servers anew, and update `descriptions`."""
         self.descriptions = self.call_all("Describe", pb.DescribeRequest())
         return self.descriptions
 
     def call_all(self, method: str, request: Any, timeout: float | None = None) -> list[Any]:
+        """Send one request to all servers at once, and return their replies in shard order."""
         return list(self._pool.map(lambda connection: connection.call(method, request, timeout), self.connections))
 
     def table(self, number: int) -> pb.TableInfo:
+        """The first shard's description of a table. Its widths and its seed hold for all shards."""
         for table in self.descriptions[0].tables:
             if table.id == number:
                 return table
@@ -127,48 +157,51 @@ class Shards:
         return parse_descriptor(self.descriptions[0].fleet_desc, f"server {self.connections[0].address}")
 
     def sizes(self) -> dict[int, dict[str, int]]:
-        """Of each table, over all shards, as they are now."""
-        parts = [table for reply in self.describe() for table in reply.tables]
-        return {
-            table.id: {
-                name: sum(getattr(part, name) for part in parts if part.id == table.id)
-                for name in ("keys", "keys_with_embedx", "bytes")
-            }
-            for table in parts
-        }
+        """Ask for each table's "keys", "keys_with_embedx" and "bytes", summed over the shards, by table id."""
+        sizes: dict[int, dict[str, int]] = {}
+        for reply in self.describe():
+            for table in reply.tables:
+                total = sizes.setdefault(table.id, {"keys": 0, "keys_with_embedx": 0, "bytes": 0})
+                total["keys"] += table.keys
+                total["keys_with_embedx"] += table.keys_with_embedx
+                total["bytes"] += table.bytes
+        return sizes
 
     def for_each_part(self, keys: Keys, words: int, send: Callable[[Part], None]) -> None:
-        """Split keys, with `words` floats each, into bounded messages by shard, and keep a few in flight."""
+        """Split keys, with `words` floats each, into bounded messages by shard, and call `send` on a few at a time."""
         parts = list(self._split(keys, wire.keys_per_message(words)))
-        if len(parts) == 1:
+        if len(parts) == 1:  # a small call saves the hand-over to another thread
             send(parts[0])
         else:
             list(self._pool.map(send, parts))
 
-    def _split(self, keys: Keys, most: int) -> Iterator[Part]:
-        if len(self.connections) == 1:
-            yield from (Part(self.connections[0], slice(start, start + most)) for start in range(0, len(keys), most))
+    def _split(self, keys: Keys, most_keys: int) -> Iterator[Part]:
+        """Yield the shards' parts in turns, so that all servers work at once."""
+        shards = len(self.connections)
+        if shards == 1:
+            for start in range(0, len(keys), most_keys):
+                yield Part(self.connections[0], slice(start, start + most_keys))
             return
         from psgpu.table.sharding import group_by, shard_of  # a client of one server never loads numba
 
-        order, sizes = group_by(shard_of(keys, len(self.connections)), len(self.connections))
-        groups = np.split(order, np.cumsum(sizes)[:-1])
-        for start in range(0, sizes.max(), most):
-            for connection, places in zip(self.connections, groups, strict=True):
+        order, sizes = group_by(shard_of(keys, shards), shards)
+        places_by_shard = np.split(order, np.cumsum(sizes)[:-1])
+        for start in range(0, sizes.max(), most_keys):
+            for connection, places in zip(self.connections, places_by_shard, strict=True):
                 if start < len(places):
-                    yield Part(connection, places[start : start + most])
+                    yield Part(connection, places[start : start + most_keys])
 
-    def _check(self) -> None:
-        def identity(reply: pb.DescribeReply) -> object:
-            return reply.fleet_desc, [table.seed for table in reply.tables]
-
-        for number, (connection, reply) in enumerate(zip(self.connections, self.descriptions, strict=True)):
-            if (reply.shard, reply.shards) != (number, len(self.connections)):
+    def _check_one_service(self) -> None:
+        shards = len(self.connections)
+        first = self.descriptions[0]
+        for shard, (connection, reply) in enumerate(zip(self.connections, self.descriptions, strict=True)):
+            if reply.shard != shard or reply.shards != shards:
                 raise InputError(
                     f"server {connection.address} is shard {reply.shard}/{reply.shards}, but is listed as "
-                    f"{number}/{len(self.connections)}. List every shard once, in order."
+                    f"{shard}/{shards}. List every shard once, in order."
                 )
-            if identity(reply) != identity(self.descriptions[0]):
+            same_seeds = [table.seed for table in reply.tables] == [table.seed for table in first.tables]
+            if reply.fleet_desc != first.fleet_desc or not same_seeds:
                 raise InputError(
                     f"servers {self.connections[0].address} and {connection.address} differ in descriptor or --seed"
                 )

@@ -11,14 +11,24 @@ from psgpu.client.connection import Shards
 from psgpu.errors import JobError
 from psgpu.protos import service_pb2 as pb
 
+_LONGEST_RENEWAL_SECONDS = 2.0
+_RENEWALS_PER_LEASE = 5
+
 
 class HeldLease:
+    """Acquires the lease, and renews it on a thread until it is released. Writes must carry `lease`."""
+
     def __init__(self, shards: Shards, job: str, purpose: str, fleet_desc: str) -> None:
-        self._shards, described = shards, shards.describe()
-        now = time.time_ns() // 10**6  # so that a restarted server does not see an old trainer's generation again
-        self.lease = pb.Lease(job=job, generation=max(now, *(1 + reply.generation for reply in described)))
-        self._interval = min(2.0, min(reply.lease_seconds for reply in described) / 5)
-        self._ended = threading.Event()
+        """Servers name the `purpose` to those whom they refuse, and use the rates and thresholds of `fleet_desc`."""
+        self._shards = shards
+        descriptions = shards.describe()
+        # A restarted server has forgotten its generation. The clock keeps it from seeing an old trainer's again.
+        milliseconds = time.time_ns() // 1_000_000
+        highest_generation = max(reply.generation for reply in descriptions)
+        self.lease = pb.Lease(job=job, generation=max(milliseconds, highest_generation + 1))
+        lease_seconds = min(reply.lease_seconds for reply in descriptions)
+        self._renewal_seconds = min(_LONGEST_RENEWAL_SECONDS, lease_seconds / _RENEWALS_PER_LEASE)
+        self._released = threading.Event()
         self._error: Exception | None = None
         holder = f"job {job[:8]} ({purpose}, process {os.getpid()} on {socket.gethostname()})"
         request = pb.AcquireLeaseRequest(lease=self.lease, holder=holder, fleet_desc=fleet_desc)
@@ -26,7 +36,7 @@ class HeldLease:
             for connection in shards.connections:  # in order, so that of two rivals one wins them all
                 connection.call("AcquireLease", request)
         except BaseException:
-            self.__exit__()
+            self.release()
             raise
         threading.Thread(target=self._renew, name="lease", daemon=True).start()
 
@@ -34,17 +44,21 @@ class HeldLease:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._ended.set()
+        self.release()
+
+    def release(self) -> None:
+        self._released.set()
         for connection in self._shards.connections:
             with contextlib.suppress(JobError):  # it runs out by itself
                 connection.call("ReleaseLease", self.lease, timeout=1)
 
     def check(self) -> None:
+        """Raise the error of a failed renewal, if there was one."""
         if self._error:
             raise self._error
 
     def _renew(self) -> None:
-        while not self._ended.wait(self._interval):
+        while not self._released.wait(self._renewal_seconds):
             try:
                 self._shards.call_all("RenewLease", self.lease)
             except Exception as error:

@@ -1,186 +1,243 @@
 """Saving, loading, shrinking and publishing the tables of running servers, under their lease."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import check_space, verify_file
-from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.manifest import Checkpoint, Metadata
+from psgpu.checkpoint.records import ModelRecord, ProgressRecord
 from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import scan_deleted, scan_rows, write_rows
+from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.protos import service_pb2 as pb
+from psgpu.rpc import wire
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout
 from psgpu.table.lifecycle import Selection
 
+if TYPE_CHECKING:  # pyarrow is slow to import, so the modules that need it are imported where they are used
+    from psgpu.checkpoint.row_files import Written
+
 Operation = pb.MaintainRequest
-Result = TypeVar("Result")
+
+_BATCHES_IN_FLIGHT = 3  # while a file is loaded
+_SMALL_FILES_BYTES = 1 << 16  # allowed for the manifest and the descriptor
 
 
-class Team(Protocol):
-    rank: int
-    size: int
+class _ShardFiles(NamedTuple):
+    """What was written for one shard of one table."""
 
-    def gather_objects(self, own: Any) -> list[Any]: ...
-
-
-class Alone:
-    rank, size = 0, 1
-
-    def gather_objects(self, own: Any) -> list[Any]:
-        return [own]
+    table: int
+    rows: "Written"
+    deleted: "Written | None"  # only a publication has deleted keys
 
 
 class HeldTables:
-    """The members of a team make the same calls, with no write of their own in flight, and share the files."""
+    """Every member of the team makes the same calls, with no write of its own in flight.
+
+    They divide the files among them, so all must see the same storage. Arguments that go into a manifest, and the
+    `others` (further files' contents, by name), are taken from the first member.
+    """
 
     def __init__(self, shards: Shards, lease: pb.Lease, descriptor: Descriptor, team: Team | None = None) -> None:
-        self._shards, self._lease, self._descriptor, self._team = shards, lease, descriptor, team or Alone()
+        self._shards = shards
+        self._lease = lease
+        self._descriptor = descriptor
+        self._team = team or Alone()
 
     def shrink(self, dry_run: bool = False) -> dict[int, int]:
-        """The number of keys deleted from each table."""
-        replies = self._maintain(Operation.COUNT_STALE if dry_run else Operation.SHRINK)
+        """Decay show and click, and delete the stale keys. Returns their number by table id."""
+        operation = Operation.COUNT_STALE if dry_run else Operation.SHRINK
+        replies = self._maintain(pb.MaintainRequest(operation=operation))
         return {table.id: sum(reply.deleted[i] for reply in replies) for i, table in enumerate(self._descriptor.tables)}
 
     def age(self) -> None:
-        self._maintain(Operation.AGE)
+        """Add a day to every key's unseen_days."""
+        self._maintain(pb.MaintainRequest(operation=Operation.AGE))
 
     def load(self, checkpoint: Checkpoint | None) -> bool:
         """Make the tables the checkpoint's, or empty. Returns False if they hold it already."""
-        described, stored = self._once(self._shards.describe), checkpoint.manifest.tables if checkpoint else ()
-        if checkpoint and all(reply.checkpoint == checkpoint.manifest.id for reply in described):
-            return False
-        filled = any(table.keys for reply in described for table in reply.tables)
-        if checkpoint and filled:  # before they lose their rows
-            self._share([partial(verify_file, checkpoint.directory, file) for file in checkpoint.manifest.files])
-        if checkpoint or filled:
-            seeds = {table.id: table.seed for table in described[0].tables} | {table.id: table.seed for table in stored}
-            self._maintain(Operation.CLEAR, seeds=[seeds[table.id] for table in self._descriptor.tables])
+        descriptions = self._describe()
+        has_rows = any(table.keys for reply in descriptions for table in reply.tables)
+        seeds = {table.id: table.seed for table in descriptions[0].tables}
         if checkpoint:
-            configs = {table.id: table for table in self._descriptor.tables}
-            self._share(
-                [partial(self._load, checkpoint, configs[table.id], name) for table in stored for name in table.shards]
-            )
-            self._maintain(Operation.SAVED, checkpoint=checkpoint.manifest.id, publication=checkpoint.manifest.parent)
-        self._shards.describe()
+            if all(reply.checkpoint == checkpoint.manifest.id for reply in descriptions):
+                return False
+            if has_rows:  # a damaged checkpoint must not cost the servers their rows
+                files = checkpoint.manifest.files
+                run_shared(self._team, [partial(verify_file, checkpoint.directory, file) for file in files])
+            self._clear(seeds | {table.id: table.seed for table in checkpoint.manifest.tables})
+            self._load_rows(checkpoint)
+        elif has_rows:
+            self._clear(seeds)
+        self._shards.describe()  # every member needs the new seeds
         return True
 
-    def save(self, root: Location, others: Mapping[str, bytes], **fields: Any) -> Checkpoint:
-        """As the next numbered checkpoint under `root`. `others` and `fields` count on the first member."""
-        number = self._once(lambda: max(manifest.complete_numbers(root), default=0) + 1)
-        described = self._once(self._shards.describe)
-        deleted = any(table.deleted for reply in described for table in reply.tables)
-        parent = "" if deleted else _publication(described)
-        saved = self._write(root, number, "all", others, parent=parent, **fields)
-        self._maintain(Operation.SAVED, checkpoint=saved.manifest.id)
+    def save(
+        self,
+        root: Location,
+        others: Mapping[str, bytes],
+        *,
+        model: ModelRecord | None = None,
+        progress: ProgressRecord | None = None,
+    ) -> Checkpoint:
+        """Write all rows as the next numbered checkpoint under `root`."""
+        number = run_once(self._team, lambda: max(manifest.complete_numbers(root), default=0) + 1)
+        descriptions = self._describe()
+        # A checkpoint lacks the deleted keys, so no delta may follow it while there are any.
+        has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
+        parent = "" if has_deleted else _common_publication(descriptions)
+        metadata = Metadata(sequence=number, parent=parent, model=model, progress=progress)
+        saved = self._write(root, "all", others, metadata)
+        self._maintain(pb.MaintainRequest(operation=Operation.SAVED, checkpoint=saved.manifest.id))
         return saved
 
     def follows(self, root: Location) -> bool:
         """Whether the newest publication there is the last one that these tables gave."""
-        newest = self._once(lambda: newest_publication(root))
-        return newest is not None and newest.manifest.id == _publication(self._once(self._shards.describe))
+        newest = run_once(self._team, partial(newest_publication, root))
+        return newest is not None and newest.manifest.id == _common_publication(self._describe())
 
-    def publish(self, root: Location, selection: Selection, others: Mapping[str, bytes], **fields: Any) -> Checkpoint:
-        """The "eligible" rows make a base that changes nothing in the tables. A delta is preceded by one if need be."""
+    def publish(
+        self, root: Location, selection: Selection, others: Mapping[str, bytes], *, model: ModelRecord | None = None
+    ) -> Checkpoint:
+        """Write the selected rows as the next publication under `root`.
+
+        The "eligible" rows make a base that changes nothing in the tables. One goes before a delta that could not
+        follow the newest publication.
+        """
         if selection == "delta" and not self.follows(root):
-            self.publish(root, "eligible", others, **fields)
-        newest = self._once(lambda: newest_publication(root))
-        number, parent = (newest.manifest.sequence + 1, newest.manifest.id) if newest else (1, "")
-        kind = "delta" if selection == "delta" else "base"
-        published = self._write(root, number, selection, others, kind=kind, parent=parent, **fields)
-        self._maintain(Operation.PUBLISHED, selection=selection.upper(), publication=published.manifest.id)
+            self.publish(root, "eligible", others, model=model)
+        newest = run_once(self._team, partial(newest_publication, root))
+        metadata = Metadata(
+            kind="delta" if selection == "delta" else "base",
+            sequence=newest.manifest.sequence + 1 if newest else 1,
+            parent=newest.manifest.id if newest else "",
+            model=model,
+        )
+        published = self._write(root, selection, others, metadata)
+        request = pb.MaintainRequest(
+            operation=Operation.PUBLISHED, selection=selection.upper(), publication=published.manifest.id
+        )
+        self._maintain(request)
         return published
 
-    def _load(self, checkpoint: Checkpoint, table: TableConfig, name: str) -> None:
-        from psgpu.checkpoint.row_files import read_rows  # pyarrow is slow to import
+    def _clear(self, seeds: Mapping[int, int]) -> None:
+        in_order = [seeds[table.id] for table in self._descriptor.tables]
+        self._maintain(pb.MaintainRequest(operation=Operation.CLEAR, seeds=in_order))
 
-        flying: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(3, "load") as pool:
+    def _load_rows(self, checkpoint: Checkpoint) -> None:
+        """Fill the empty tables, and tell the servers which checkpoint they then equal."""
+        configs = {table.id: table for table in self._descriptor.tables}
+        tasks = [
+            partial(self._load_file, checkpoint, configs[table.id], name)
+            for table in checkpoint.manifest.tables
+            for name in table.shards
+        ]
+        run_shared(self._team, tasks)
+        request = pb.MaintainRequest(
+            operation=Operation.SAVED, checkpoint=checkpoint.manifest.id, publication=checkpoint.manifest.parent
+        )
+        self._maintain(request)
+
+    def _load_file(self, checkpoint: Checkpoint, table: TableConfig, name: str) -> None:
+        from psgpu.checkpoint.row_files import read_rows
+
+        send = partial(write_rows, self._shards, self._lease, table.id)
+        in_flight: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "load") as pool:
             for batch in read_rows(checkpoint.directory, checkpoint.file(name), Layout.of(table)):
-                flying.append(pool.submit(write_rows, self._shards, self._lease, table.id, *batch))
-                if len(flying) > 3:
-                    flying.popleft().result()
-            for future in flying:
+                in_flight.append(pool.submit(send, batch.keys, batch.rows, batch.history))
+                if len(in_flight) > _BATCHES_IN_FLIGHT:
+                    in_flight.popleft().result()
+            for future in in_flight:
                 future.result()
 
     def _write(
-        self, root: Location, number: int, selection: Selection, others: Mapping[str, bytes], **fields: Any
+        self, root: Location, selection: Selection, others: Mapping[str, bytes], metadata: Metadata
     ) -> Checkpoint:
-        from psgpu.checkpoint import contents, row_files
+        """Write the directory of the metadata's number. The first member begins and commits it, and all fill it."""
+        from psgpu.checkpoint import contents
 
-        directory, tables = manifest.numbered(root, number), self._descriptor.tables
-        shards = range(len(self._shards.connections))
+        directory = manifest.numbered(root, metadata.sequence)
 
         def begin() -> Location:
             staging = manifest.begin(directory)  # first, as it frees what a killed save has left
-            check_space(directory, self._estimate(selection) + sum(map(len, others.values())))
+            check_space(directory, self._estimate_bytes(selection) + sum(map(len, others.values())))
             return staging
 
-        def write(table: TableConfig, shard: int) -> list[row_files.Written]:
-            batches, serving = scan_rows(self._shards, shard, table.id, selection), selection != "all"
-            written = [
-                row_files.write_rows(staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving)
-            ]
-            if serving:
-                path = staging / f"table-{table.id}-shard-{shard}-deleted.arrow"
-                written.append(row_files.write_keys(path, scan_deleted(self._shards, shard, table.id)))
-            return written
-
-        def finish() -> Checkpoint:
+        def commit(written: list[_ShardFiles]) -> Checkpoint:
             self._shards.call_all("RenewLease", self._lease)  # it is still ours, so nobody wrote during the scan
-            listed = []
-            for i, table in enumerate(tables):
-                own = files[i * len(shards) : (i + 1) * len(shards)]
-                deleted = [file for part in own for file in part[1:]]
-                listed.append((table.id, self._shards.table(table.id).seed, [part[0] for part in own], deleted))
-            return contents.finish(directory, self._descriptor, listed, others, sequence=number, **fields)
+            tables = []
+            for table in self._descriptor.tables:
+                own = [files for files in written if files.table == table.id]
+                rows = [files.rows for files in own]
+                deleted = [files.deleted for files in own if files.deleted]
+                seed = self._shards.table(table.id).seed
+                tables.append(contents.TableFiles(id=table.id, seed=seed, rows=rows, deleted=deleted))
+            return contents.finish(directory, self._descriptor, tables=tables, others=others, metadata=metadata)
 
-        staging = self._once(begin)
-        files = self._share([partial(write, table, shard) for table in tables for shard in shards])
-        return self._once(finish)
+        staging = run_once(self._team, begin)
+        tasks = [
+            partial(self._write_shard, staging, table, shard, selection)
+            for table in self._descriptor.tables
+            for shard in range(len(self._shards.connections))
+        ]
+        written = run_shared(self._team, tasks)
+        return run_once(self._team, partial(commit, written))
 
-    def _estimate(self, selection: Selection) -> int:
-        """Bytes of the row files. How many rows a delta takes is not known beforehand."""
-        total, sizes = 1 << 16, self._shards.sizes()
-        for table in self._descriptor.tables if selection != "delta" else ():
-            layout, state = Layout.of(table), selection == "all"
-            head = layout.weights + layout.embed_dim + 2 + state * (4 + layout.embedx_state - layout.embed_state)
-            tail = layout.embedx_dim + state * (layout.end - layout.embedx_state)
-            total += 4 * (sizes[table.id]["keys"] * head + sizes[table.id]["keys_with_embedx"] * tail)
+    def _write_shard(self, staging: Location, table: TableConfig, shard: int, selection: Selection) -> _ShardFiles:
+        from psgpu.checkpoint import contents, row_files
+
+        serving = selection != "all"
+        batches = scan_rows(self._shards, shard, table.id, selection)
+        rows = row_files.write_rows(staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving)
+        deleted = None
+        if serving:
+            keys = scan_deleted(self._shards, shard, table.id)
+            deleted = row_files.write_keys(staging / contents.deleted_name(table.id, shard), keys)
+        return _ShardFiles(table=table.id, rows=rows, deleted=deleted)
+
+    def _estimate_bytes(self, selection: Selection) -> int:
+        """The size of the row files. A delta's rows count as nothing, as their number is not known beforehand."""
+        sizes = self._shards.sizes()
+        total = _SMALL_FILES_BYTES
+        if selection == "delta":
+            return total
+        for table in self._descriptor.tables:
+            layout = Layout.of(table)
+            # The key takes two words. So do the slot and the offset of the list of embedx.
+            key_words = 4 + 2 * layout.count_words + layout.embed_dim
+            embedx_words = layout.embedx_dim
+            if selection == "all":  # with the history, and the two lists of optimizer state and their offsets
+                key_words += wire.HISTORY_WORDS + 2 + (layout.embedx_state - layout.embed_state)
+                embedx_words += layout.end - layout.embedx_state
+            size = sizes[table.id]
+            total += wire.WORD_BYTES * (size["keys"] * key_words + size["keys_with_embedx"] * embedx_words)
         return total
 
-    def _maintain(self, operation: Any, **fields: Any) -> list[pb.MaintainReply]:
-        request = pb.MaintainRequest(lease=self._lease, operation=operation, **fields)
-        return self._once(lambda: self._shards.call_all("Maintain", request))
+    def _describe(self) -> list[pb.DescribeReply]:
+        """Ask the servers once, so that all members decide on the same answers."""
+        return run_once(self._team, self._shards.describe)
 
-    def _once(self, job: Callable[[], Result]) -> Result:
-        return self._share([job])[0]
-
-    def _share(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
-        """Run each job on one member, once all have arrived. They stay in touch, so a long job is no silence."""
-        team, pool = self._team, ThreadPoolExecutor(4, "tables")
-        team.gather_objects(None)
-        own = {i: pool.submit(jobs[i]) for i in range(team.rank, len(jobs), team.size)}
-        try:
-            while True:
-                done, pending = wait(own.values(), 0.5, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                parts = team.gather_objects(None if pending else {i: future.result() for i, future in own.items()})
-                if None not in parts:
-                    return [parts[i % team.size][i] for i in range(len(jobs))]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def _maintain(self, request: pb.MaintainRequest) -> list[pb.MaintainReply]:
+        """Add the lease to the request, and send it to every server once."""
+        request.lease.CopyFrom(self._lease)
+        return run_once(self._team, partial(self._shards.call_all, "Maintain", request))
 
 
 def newest_publication(root: Location) -> Checkpoint | None:
-    return manifest.open_checkpoint(root).require("base", "delta") if manifest.complete_numbers(root) else None
+    if not manifest.complete_numbers(root):
+        return None
+    return manifest.open_checkpoint(root).require("base", "delta")
 
 
-def _publication(described: Sequence[pb.DescribeReply]) -> str:
-    return described[0].publication if len({reply.publication for reply in described}) == 1 else ""
+def _common_publication(descriptions: Sequence[pb.DescribeReply]) -> str:
+    """The id of the publication that all shards gave last, or "" if they differ."""
+    publications = {reply.publication for reply in descriptions}
+    return publications.pop() if len(publications) == 1 else ""

@@ -2,14 +2,14 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.client.connection import Shards
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.config.paddle.descriptor import check_layouts
-from psgpu.rpc.access import Credentials, FilePath, find_token
+from psgpu.rpc.access import Credentials, FilePath
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 
@@ -28,12 +28,15 @@ class Tables:
         tls_cert: FilePath | None = None,
         tls_key: FilePath | None = None,
     ) -> None:
-        self._shards = Shards(
-            servers, timeout, Credentials(token or find_token(token_file, "PSGPU_TOKEN"), tls_ca, tls_cert, tls_key)
+        credentials = Credentials.find(
+            token=token, token_file=token_file, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key
         )
+        self._shards = Shards(servers, timeout, credentials)
         try:
             self._descriptor = self._shards.descriptor()
-            self._held = HeldLease(self._shards, uuid.uuid4().hex, "maintenance", self._descriptor.text)
+            self._held = HeldLease(
+                self._shards, job=uuid.uuid4().hex, purpose="maintenance", fleet_desc=self._descriptor.text
+            )
         except BaseException:
             self._shards.close()
             raise
@@ -46,7 +49,7 @@ class Tables:
         self.close()
 
     def close(self) -> None:
-        self._held.__exit__()
+        self._held.release()
         self._shards.close()
 
     def shrink(self, dry_run: bool = False) -> dict[int, int]:
@@ -58,27 +61,33 @@ class Tables:
         self._tables.age()
 
     def publish_base(self, directory: FilePath) -> str:
-        """Returns its path."""
+        """Add a publication of all rows that are worth serving to the directory. Returns its path."""
         return self._publish(directory, "base")
 
     def publish_delta(self, directory: FilePath) -> str:
-        """Returns its path. If the directory's newest publication is not these tables' last, a base goes first."""
+        """Add a publication of what has changed since the last one to the directory. Returns its path.
+
+        If the directory's newest publication is not these tables' last, a base goes first.
+        """
         return self._publish(directory, "delta")
 
     def save(self, directory: FilePath) -> str:
         """Add a numbered checkpoint of the tables to the directory. Returns its path."""
-        return str(self._tables.save(locate(directory), {}).directory)
+        return str(self._tables.save(locate(directory), others={}).directory)
 
     def load(self, checkpoint: FilePath) -> None:
-        """Replace all rows."""
+        """Replace all rows by the checkpoint's."""
         stored = open_checkpoint(checkpoint).require("checkpoint")
         check_layouts(stored.descriptor(), self._descriptor, str(stored.directory), "the servers")
         self._tables.load(stored)
 
     def _publish(self, directory: FilePath, selection: Selection) -> str:
-        """The dense weights are those of the previous publication."""
-        root, others = locate(directory), {}
-        fields: dict[str, Any] = {}
-        if (newest := newest_publication(root)) and newest.has(ROOT_SCOPE):
-            others, fields = {ROOT_SCOPE: newest.read(ROOT_SCOPE)}, {"model": newest.manifest.model}
-        return str(self._tables.publish(root, selection, others, **fields).directory)
+        """Publish the tables together with the dense model of the previous publication, if that has one."""
+        root = locate(directory)
+        previous = newest_publication(root)
+        others = {}
+        model = None
+        if previous and previous.has(ROOT_SCOPE):
+            others[ROOT_SCOPE] = previous.read(ROOT_SCOPE)
+            model = previous.manifest.model
+        return str(self._tables.publish(root, selection, others, model=model).directory)

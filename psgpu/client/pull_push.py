@@ -3,18 +3,30 @@
 import sys
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from psgpu.client.connection import Keys, Part, Shards
+from psgpu.client.connection import Connection, Keys, Part, Shards
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
-from psgpu.rpc.access import Credentials, FilePath, find_token
+from psgpu.rpc.access import Credentials, FilePath
 
 Floats = NDArray[np.float32]
+
+
+@dataclass
+class _Sender:
+    """A name under which pushes are numbered, so that a server applies a repeated one only once.
+
+    It has at most one push in flight.
+    """
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    last_sequence: int = 0
 
 
 class Client:
@@ -32,9 +44,11 @@ class Client:
         tls_key: FilePath | None = None,
     ) -> None:
         """A message is retried for `timeout` seconds while its server is away. The token defaults to $PSGPU_TOKEN."""
-        credentials = Credentials(token or find_token(token_file, "PSGPU_TOKEN"), tls_ca, tls_cert, tls_key)
+        credentials = Credentials.find(
+            token=token, token_file=token_file, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key
+        )
         self._shards = Shards(servers, timeout, credentials, retry=True)
-        self._idle: list[tuple[str, int]] = []  # senders without a push in flight, with their last sequence
+        self._idle_senders: list[_Sender] = []
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +60,7 @@ class Client:
         self._shards.close()
 
     def width(self, table: int = 0) -> int:
-        """Weights per key."""
+        """The number of weights that each key has."""
         return self._shards.table(table).width
 
     @overload
@@ -60,14 +74,18 @@ class Client:
     ) -> tuple[Floats, NDArray[np.bool_]]: ...
 
     def pull(self, keys: ArrayLike, table: int = 0, counts: bool = False, *, found: bool = False) -> Any:
-        """Weights [*keys.shape, width]: embed_w, then embedx. `counts` puts show and click in front.
+        """Return weights [*keys.shape, width]: embed_w, then embedx. `counts` puts show and click in front.
 
         A key that was never pushed gives its initial values, and no row is created. With `found`, the
         result is a pair, whose second part says which keys are stored.
         """
         shaped = as_keys(keys)
-        flat, width = shaped.reshape(-1), self.width(table) + 2 * bool(counts)
-        values, stored = np.empty((len(flat), width), np.float32), np.empty(len(flat), bool)
+        flat = shaped.reshape(-1)
+        width = self.width(table)
+        if counts:
+            width += 2
+        values = np.empty((len(flat), width), np.float32)
+        stored = np.empty(len(flat), bool)
 
         def send(part: Part) -> None:
             request = pb.PullRequest(table=table, keys=part.of(flat).tobytes(), counts=counts, found=found)
@@ -89,68 +107,100 @@ class Client:
         slot: ArrayLike | None = None,
         table: int = 0,
     ) -> None:
-        """One merged update per key. `grads` is shaped like a pull; the others like `keys`, or are scalars.
+        """Apply one merged update per key. `grads` is shaped like a pull; the others like `keys`, or are scalars.
 
         `show` is 1 and `click` 0 unless given. Without `slot`, a row keeps its slot.
         """
-        shaped, width = as_keys(keys), self.width(table)
-        gradients = _floats("grads", grads)
-        if gradients.shape != (*shaped.shape, width) and (shaped.size or gradients.size):
-            raise InputError(f"grads has shape {gradients.shape}; these keys need {(*shaped.shape, width)}")
-        flat, gradients = shaped.reshape(-1), np.ascontiguousarray(gradients).reshape(-1, width)
-        counts = np.empty((len(flat), 3), np.float32)
-        for column, (name, given, default) in enumerate([("show", show, 1), ("click", click, 0), ("slot", slot, -1)]):
-            values = _floats(name, default if given is None else given)
-            if values.shape not in ((), shaped.shape):
-                raise InputError(f"{name} has shape {values.shape}; these keys need {shaped.shape} or one number")
-            counts[:, column] = values.reshape(-1)
+        shaped = as_keys(keys)
+        width = self.width(table)
+        gradients = _gradients(grads, shaped, width)
+        counts = _counts({"show": show, "click": click, "slot": slot}, shaped)
+        flat = shaped.reshape(-1)
+        words = width + counts.shape[1]
 
-        if len(flat) > wire.keys_per_message(width + 3) or len(self._shards.connections) > 1:
-            from psgpu.table.pushes import merge_pushes
+        several_messages = len(flat) > wire.keys_per_message(words) or len(self._shards.connections) > 1
+        if several_messages:
+            from psgpu.table.pushes import merge_pushes  # it loads numba
 
-            # With several messages, a key's duplicates must meet here, and a fault must stop them all.
+            # A server sees one message at a time. So a key's duplicates must meet here, and a fault must stop them all.
             wire.check_push(flat, counts, gradients)
             flat, counts, gradients = merge_pushes(flat, counts, gradients)
 
         def send(part: Part) -> None:
-            shows, clicks, slots = (column.tobytes() for column in part.of(counts).T)
-            request = pb.PushRequest(table=table, show=shows, click=clicks, slot=slots)
-            request.keys, request.grads = part.of(flat).tobytes(), part.of(gradients).tobytes()
-            try:
-                sender, sequence = self._idle.pop()
-            except IndexError:
-                sender, sequence = uuid.uuid4().hex, 0
-            request.sender, request.sequence = sender, sequence + 1
-            try:
-                part.connection.call("Push", request)
-            finally:
-                self._idle.append((sender, sequence + 1))
+            shows, clicks, slots = part.of(counts).T
+            request = pb.PushRequest(table=table, show=shows.tobytes(), click=clicks.tobytes(), slot=slots.tobytes())
+            request.keys = part.of(flat).tobytes()
+            request.grads = part.of(gradients).tobytes()
+            self._send_push(part.connection, request)
 
-        self._shards.for_each_part(flat, width + 3, send)
+        self._shards.for_each_part(flat, words, send)
 
-
-def _to_numpy(values: Any) -> Any:
-    torch = sys.modules.get("torch")
-    return values.detach().cpu() if torch and isinstance(values, torch.Tensor) else values
+    def _send_push(self, connection: Connection, request: pb.PushRequest) -> None:
+        """Number the request under a sender that no other thread is using, and send it."""
+        try:
+            sender = self._idle_senders.pop()
+        except IndexError:
+            sender = _Sender()
+        sender.last_sequence += 1
+        request.sender = sender.name
+        request.sequence = sender.last_sequence
+        try:
+            connection.call("Push", request)
+        finally:
+            self._idle_senders.append(sender)
 
 
 def as_keys(keys: ArrayLike) -> Keys:
-    """Integers as uint64. A negative one is an int64 bit pattern. Nothing passes through a float."""
+    """Convert integers to uint64, in the same shape and never through a float. A negative one is an int64's bits."""
     if not hasattr(keys, "dtype"):
-        boxed = np.array(keys, dtype=object)
-        for key in boxed.flat:
-            if isinstance(key, bool) or not isinstance(key, (int, np.integer)) or not -(2**63) <= int(key) < 2**64:
-                raise InputError(f"keys must be 64-bit integers, and {key!r} is not")
-        return np.array([int(key) % 2**64 for key in boxed.flat], np.uint64).reshape(boxed.shape)
-    array = np.asarray(_to_numpy(keys))
+        objects = np.array(keys, dtype=object)  # NumPy would make floats of a list with both -1 and 2**63
+        return np.array([_as_key(key) for key in objects.flat], np.uint64).reshape(objects.shape)
+    array = np.asarray(_on_cpu(keys))
     if array.dtype.kind not in "iu" and array.size:
         raise InputError(f"keys must be integers, not {array.dtype}")
     return array.astype(np.uint64, order="C", copy=False)
 
 
+def _as_key(key: Any) -> int:
+    is_integer = isinstance(key, (int, np.integer)) and not isinstance(key, bool)
+    if not is_integer or not -(2**63) <= int(key) < 2**64:
+        raise InputError(f"keys must be 64-bit integers, and {key!r} is not")
+    return int(key) % 2**64
+
+
+def _gradients(grads: ArrayLike, keys: Keys, width: int) -> Floats:
+    """Check the gradients' shape, and return them as [keys.size, width]."""
+    gradients = _floats("grads", grads)
+    needed = (*keys.shape, width)
+    both_empty = keys.size == 0 and gradients.size == 0
+    if gradients.shape != needed and not both_empty:
+        raise InputError(f"grads has shape {gradients.shape}; these keys need {needed}")
+    return np.ascontiguousarray(gradients).reshape(-1, width)
+
+
+def _counts(given: dict[str, ArrayLike | None], keys: Keys) -> Floats:
+    """Check the shapes of show, click and slot, and return them as [keys.size, 3]."""
+    counts = np.empty((keys.size, len(wire.PUSH_DEFAULTS)), np.float32)
+    for column, (name, default) in enumerate(wire.PUSH_DEFAULTS.items()):
+        argument = given[name]
+        values = _floats(name, default if argument is None else argument)
+        if values.shape not in ((), keys.shape):
+            raise InputError(f"{name} has shape {values.shape}; these keys need {keys.shape} or one number")
+        counts[:, column] = values.reshape(-1)
+    return counts
+
+
+def _on_cpu(values: Any) -> Any:
+    """Make a tensor readable for NumPy, and leave anything else alone. Without torch loaded, nothing is a tensor."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(values, torch.Tensor):
+        return values.detach().cpu()
+    return values
+
+
 def _floats(name: str, values: ArrayLike) -> NDArray[np.float32]:
     try:
-        with np.errstate(over="ignore"):
-            return np.asarray(_to_numpy(values), np.float32)
+        with np.errstate(over="ignore"):  # the resulting Inf is refused later, with its key
+            return np.asarray(_on_cpu(values), np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be an array of numbers: {error}") from None

@@ -6,26 +6,31 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.client.connection import Part, Shards
+from psgpu.client.connection import Connection, Part, Shards
 from psgpu.protos import service_pb2 as pb
+from psgpu.rpc import wire
 from psgpu.table.layout import Keys, Rows, StoredRows
 
 
 def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
-    """Fill `rows`, or `rows[places]`, with one row for each key."""
-
-    records = rows.view(f"V{4 * rows.shape[1]}").reshape(-1)  # NumPy scatters these faster than rows of floats
+    """Fill `rows`, or `rows[places]`, with one row for each key. An absent key gives its initial row."""
+    words = rows.shape[1]
+    # One opaque item for each row, which NumPy scatters faster than rows of floats.
+    items = rows.view(f"V{wire.WORD_BYTES * words}").reshape(-1)
 
     def send(part: Part) -> None:
         reply = part.connection.call("ReadRows", pb.ReadRowsRequest(table=table, keys=part.of(keys).tobytes()))
-        records[part.places if places is None else part.of(places)] = np.frombuffer(reply.rows, records.dtype)
+        targets = part.places if places is None else part.of(places)
+        items[targets] = np.frombuffer(reply.rows, items.dtype)
 
-    shards.for_each_part(keys, rows.shape[1], send)
+    shards.for_each_part(keys, words, send)
 
 
 def write_rows(
     shards: Shards, lease: pb.Lease, table: int, keys: Keys, rows: Rows, history: Rows | None = None
 ) -> None:
+    """Replace or create the keys' rows [n, words]. Without `history` [n, 2], the servers update their own."""
+
     def send(part: Part) -> None:
         request = pb.WriteRowsRequest(
             table=table, keys=part.of(keys).tobytes(), rows=part.of(rows).tobytes(), lease=lease
@@ -34,31 +39,38 @@ def write_rows(
             request.history = part.of(history).tobytes()
         part.connection.call("WriteRows", request)
 
-    shards.for_each_part(keys, rows.shape[1] + 2, send)
+    shards.for_each_part(keys, rows.shape[1] + wire.HISTORY_WORDS, send)
 
 
 def scan_rows(shards: Shards, shard: int, table: int, selection: str = "all") -> Iterator[StoredRows]:
-    """The rows of one shard. They are of one instant only if nothing writes meanwhile."""
+    """Yield the selected rows of one shard in batches. They are of one instant only if nothing writes meanwhile."""
     words = shards.table(table).row_words
-    for reply in _scan(shards, shard, "ScanRows", table, selection):
-        rows, history = np.frombuffer(reply.rows, np.float32), np.frombuffer(reply.history, np.float32)
-        yield StoredRows(np.frombuffer(reply.keys, np.uint64), rows.reshape(-1, words), history.reshape(-1, 2))
+    for reply in _scan(shards.connections[shard], "ScanRows", table, selection):
+        yield StoredRows(
+            keys=np.frombuffer(reply.keys, np.uint64),
+            rows=np.frombuffer(reply.rows, np.float32).reshape(-1, words),
+            history=np.frombuffer(reply.history, np.float32).reshape(-1, wire.HISTORY_WORDS),
+        )
 
 
 def scan_deleted(shards: Shards, shard: int, table: int) -> Iterator[Keys]:
-    return (np.frombuffer(reply.keys, np.uint64) for reply in _scan(shards, shard, "ScanDeleted", table, "all"))
+    """Yield, in batches, the keys that one shard has deleted since its last publication."""
+    for reply in _scan(shards.connections[shard], "ScanDeleted", table, selection="all"):
+        yield np.frombuffer(reply.keys, np.uint64)
 
 
-def _scan(shards: Shards, shard: int, method: str, table: int, selection: str) -> Iterator[pb.ScanRowsReply]:
+def _scan(connection: Connection, method: str, table: int, selection: str) -> Iterator[pb.ScanRowsReply]:
+    """Yield the replies of a scan. The next one is fetched while the caller works on the last."""
+
     def ask(start: int) -> pb.ScanRowsReply:
         request = pb.ScanRowsRequest(table=table, start=start, selection=selection.upper())
-        reply: pb.ScanRowsReply = shards.connections[shard].call(method, request)
+        reply: pb.ScanRowsReply = connection.call(method, request)
         return reply
 
-    with ThreadPoolExecutor(1, "scan") as ahead:
+    with ThreadPoolExecutor(1, "scan") as pool:
         reply = ask(0)
         while reply.next:
-            coming = ahead.submit(ask, reply.next)
+            next_reply = pool.submit(ask, reply.next)
             yield reply
-            reply = coming.result()
+            reply = next_reply.result()
         yield reply

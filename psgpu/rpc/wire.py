@@ -1,51 +1,59 @@
 """What both ends of a connection agree on: methods, limits, arrays as bytes, and errors as status codes."""
 
-from typing import Any
+import math
 
 import grpc
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from psgpu.errors import InputError, JobError, LeaseError, ServiceError
 from psgpu.protos import service_pb2
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["ParameterServer"]
+# The classes of each method's request and reply, by its name.
 METHODS = {
     method.name: (getattr(service_pb2, method.input_type.name), getattr(service_pb2, method.output_type.name))
     for method in SERVICE.methods
 }
 
-READS = frozenset({"Describe", "Pull", "ReadRows", "ScanRows", "ScanDeleted"})
+READS = frozenset({"Describe", "Pull", "ReadRows", "ScanRows", "ScanDeleted"})  # the methods that change nothing
+
+# The columns of a push's counts, in order, with the value that each has if it is not given.
+PUSH_DEFAULTS = {"show": 1, "click": 0, "slot": -1}
+
+KEY_BYTES = 8
+WORD_BYTES = 4
+HISTORY_WORDS = 2  # delta_score and unseen_days
 
 MAX_MESSAGE_BYTES = 64 << 20
 MESSAGE_BYTES = 2 << 20  # what psgpu itself sends: fastest, and within other gRPC clients' default limit
 OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 1024),
-    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 1024),  # with room for the fields around the arrays
+    ("grpc.max_send_message_length", -1),  # no limit
 ]
 
 
 class UnknownTable(InputError):
-    pass
+    """The server has no table with the request's id."""
 
 
 class TooLarge(InputError):
-    pass
+    """The reply would not fit into a message."""
 
 
 class Unauthenticated(ServiceError):
-    pass
+    """The token is missing or wrong."""
 
 
 class Busy(ServiceError):
-    pass
+    """Nothing was changed, and the call may be repeated."""
 
 
 class Forbidden(ServiceError):
-    pass
+    """The call would write, which this token or this server does not allow."""
 
 
-# The first match counts.
+# The status code that a server answers each error with. Subclasses come before their bases.
 STATUS = {
     UnknownTable: grpc.StatusCode.NOT_FOUND,
     TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -59,24 +67,33 @@ STATUS = {
 }
 
 
+def status_of(error: Exception) -> grpc.StatusCode:
+    """The status code for an error of one of the classes in STATUS."""
+    return next(code for kind, code in STATUS.items() if isinstance(error, kind))
+
+
 def keys_per_message(words: int) -> int:
-    return MESSAGE_BYTES // (8 + 4 * words)
+    """How many keys psgpu puts into one message, if each comes with that many 32-bit words."""
+    return MESSAGE_BYTES // (KEY_BYTES + WORD_BYTES * words)
 
 
 def to_keys(data: bytes) -> NDArray[np.uint64]:
-    if len(data) % 8:
+    """View a message's keys, without a copy."""
+    if len(data) % KEY_BYTES:
         raise InputError(f"keys has {len(data)} bytes, which is not a whole number of uint64")
     return np.frombuffer(data, np.uint64)
 
 
-def to_array(name: str, data: bytes, *shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    values = len(data) / np.dtype(dtype).itemsize
-    if values != shape[0] * (shape[1] if len(shape) > 1 else 1):
-        raise InputError(f"{name} has {values:.12g} values; {shape[0]} keys need {' x '.join(map(str, shape))}")
-    return np.frombuffer(data, dtype).reshape(shape)
+def to_floats(field: str, data: bytes, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """View a message's field in a shape, [keys] or [keys, width], without a copy. Raise if its size differs."""
+    if len(data) != WORD_BYTES * math.prod(shape):
+        needed = " x ".join(map(str, shape))
+        raise InputError(f"{field} has {len(data) / WORD_BYTES:.12g} values; {shape[0]} keys need {needed}")
+    return np.frombuffer(data, np.float32).reshape(shape)
 
 
 def check_push(keys: NDArray[np.uint64], counts: NDArray[np.float32], grads: NDArray[np.float32]) -> None:
+    """Raise, naming a key, if counts [n, 3] or gradients [n, width] hold a value that no push may have."""
     faults = {
         "the gradient is NaN or Inf": ~np.isfinite(grads),
         "show, click or slot is NaN or Inf": ~np.isfinite(counts),
@@ -84,4 +101,5 @@ def check_push(keys: NDArray[np.uint64], counts: NDArray[np.float32], grads: NDA
     }
     for reason, wrong in faults.items():
         if wrong.any():
-            raise InputError(f"key {keys[wrong.any(axis=1).argmax()]}: {reason}; nothing was changed")
+            first_row = wrong.any(axis=1).argmax()
+            raise InputError(f"key {keys[first_row]}: {reason}; nothing was changed")

@@ -1,26 +1,33 @@
-"""Long work beside the serving of pulls."""
+"""The pace of long work that runs beside the serving of pulls."""
 
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 Item = TypeVar("Item")
 
+_LEAST_ROWS = 16
 
+
+@dataclass(frozen=True, kw_only=True)
 class Pace:
     """Work in short turns with pauses between them, so that no pull waits long for a lock or the interpreter."""
 
-    def __init__(self, share: float | None) -> None:
-        """`share` is the part of the time to work in. None is full speed."""
-        self._share = share
+    turn_words: int  # the size of the rows that one turn handles
+    pause_factor: float  # a pause lasts this many times the CPU time of the turn before it
 
-    def rows(self, words: int) -> int:
-        """For one turn."""
-        return max(16, (1 << 16 if self._share else 1 << 19) // words)
+    def rows_per_turn(self, row_words: int) -> int:
+        return max(_LEAST_ROWS, self.turn_words // row_words)
 
     def over(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yield the items, and pause after the caller's work on each."""
         for item in items:
             began = time.thread_time()
             yield item
-            if self._share:
-                time.sleep((time.thread_time() - began) * (1 / self._share - 1))
+            if self.pause_factor:
+                time.sleep(self.pause_factor * (time.thread_time() - began))
+
+
+FULL_SPEED = Pace(turn_words=1 << 19, pause_factor=0)  # before the server answers calls
+BACKGROUND = Pace(turn_words=1 << 16, pause_factor=2)  # works a third of the time

@@ -11,7 +11,7 @@ from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descr
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, warn
 from psgpu.rpc import wire
-from psgpu.rpc.access import Gate
+from psgpu.server.gate import Gate
 from psgpu.server.shard import Shard
 from psgpu.server.shard_state import ShardState
 from psgpu.system.machine import cpu_allowance, server_threads
@@ -20,13 +20,14 @@ from psgpu.table.store.memory_table import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
     from psgpu.server.data_directory import DataDirectory
+    from psgpu.server.follower import Follower
     from psgpu.server.monitor import Monitor
 
 DRAIN_SECONDS = 10
 
 
 class Server:
-    """Serves from the moment it is made. `address` has the real port."""
+    """Serves from the moment it is made. `address` has the port that was picked, if port 0 was asked for."""
 
     def __init__(
         self,
@@ -35,17 +36,22 @@ class Server:
         private: bool = False,
         token: str | None = None,
     ) -> None:
-        """`descriptor` stands in for the file that `config` names. A job's `private` server has no other clients."""
+        """`descriptor` stands in for the file that `config` names.
+
+        A job's `private` server has no other clients. It asks for the job's `token`, if there is one, and starts
+        sooner, as it leaves out the standard services and the kernels for pulls and pushes.
+        """
         self._gate = Gate(config, token, private)
         directory = _data_directory(config)
-        stored = _stored(config, directory)
+        stored = _starting_point(config, directory)
         state = ShardState(descriptor or _descriptor(config, stored), config.position, config.seed or 0)
 
         # Without this option a second server would share a port that is in use, and half of its calls.
         options = [*wire.OPTIONS, ("grpc.so_reuseport", 0)]
         threads = config.threads or server_threads(cpu_allowance())
         self._grpc = grpc.server(ThreadPoolExecutor(threads), options=options)
-        self.address = self._bind(config.listen)
+        self.address = self._bind(config.listen)  # before the slow steps, so that a wrong address fails at once
+
         for table in state.tables.values():
             Table(table.config, table.seed).warm_up(clients=not private)
         if directory and stored and stored.manifest.kind == "snapshot":
@@ -55,9 +61,12 @@ class Server:
             state.load(stored)
         if directory:
             directory.start(state)
-        self._shard, self._health = Shard(state, config, directory), None if private else self._add_standard_services()
-        self.monitor = self._watch(config, stored)
-        handlers = {name: self._handler(name, *types) for name, types in wire.METHODS.items()}
+
+        self._shard = Shard(state, config, directory)
+        self._health = None if private else self._add_standard_services()
+        follower = _start_follower(config, state, stored)
+        self.monitor = _start_monitor(config, self._shard, follower)
+        handlers = {name: self._handler(name) for name in wire.METHODS}
         self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)])
         self._grpc.start()
 
@@ -72,19 +81,23 @@ class Server:
         self._shard.close()
 
     def _bind(self, listen: str) -> str:
+        """Take the port, and return the address that clients can use."""
         try:
-            port = (
-                self._grpc.add_secure_port(listen, self._gate.tls)
-                if self._gate.tls
-                else self._grpc.add_insecure_port(listen)
-            )
+            if self._gate.tls:
+                port = self._grpc.add_secure_port(listen, self._gate.tls)
+            else:
+                port = self._grpc.add_insecure_port(listen)
         except RuntimeError:
             raise InputError(
                 f"cannot listen on {listen}: the port is in use, or the address is not this machine's"
             ) from None
-        return listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
+        if listen.startswith("unix:"):
+            return listen
+        host, _, _ = listen.rpartition(":")
+        return f"{host}:{port}"
 
     def _add_standard_services(self) -> Any:
+        """Add gRPC's health and reflection services, and return the health servicer."""
         from grpc_health.v1 import health, health_pb2, health_pb2_grpc
         from grpc_reflection.v1alpha import reflection
 
@@ -96,40 +109,51 @@ class Server:
         )
         return servicer
 
-    def _watch(self, config: ServerConfig, stored: Checkpoint | None) -> "Monitor | None":
-        follower = None
-        if config.follow and stored:
-            from psgpu.server.follower import Follower
-
-            follower = Follower(locate(config.follow), self._shard.state, stored)
-            follower.start()
-        if not config.metrics_listen:
-            return None
-        from psgpu.server.monitor import Monitor
-
-        return Monitor(config.metrics_listen, self._shard, follower)
-
-    def _handler(self, name: str, request_type: Any, reply_type: Any) -> Any:
-        method, gate, monitor = getattr(self._shard, name), self._gate, self.monitor
+    def _handler(self, name: str) -> grpc.RpcMethodHandler:
+        """Wrap the shard's method of that name in the access checks, the status codes and the metrics."""
+        method = getattr(self._shard, name)
+        gate = self._gate
+        monitor = self.monitor
         forbidden = self._shard.read_only and name not in wire.READS
 
-        def handle(request: Any, context: Any) -> Any:
-            began, code = time.perf_counter(), grpc.StatusCode.UNKNOWN
+        def handle(request: Any, context: grpc.ServicerContext) -> Any:
+            began = time.perf_counter()
+            status = grpc.StatusCode.UNKNOWN  # what gRPC answers to any other exception
             try:
                 if gate.has_tokens:
                     gate.check(name, context.invocation_metadata())
                 if forbidden:
                     raise wire.Forbidden("this server is read-only")
-                reply, code = method(request), grpc.StatusCode.OK
+                reply = method(request)
+                status = grpc.StatusCode.OK
                 return reply
             except tuple(wire.STATUS) as error:
-                code = next(code for kind, code in wire.STATUS.items() if isinstance(error, kind))
-                context.abort(code, str(error))
+                status = wire.status_of(error)
+                context.abort(status, str(error))
             finally:
                 if monitor:
-                    monitor.observe(name, code.name, time.perf_counter() - began)
+                    monitor.observe(name, status.name, time.perf_counter() - began)
 
+        request_type, reply_type = wire.METHODS[name]
         return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, reply_type.SerializeToString)
+
+
+def _start_follower(config: ServerConfig, state: ShardState, loaded: Checkpoint | None) -> "Follower | None":
+    if not config.follow or loaded is None:
+        return None
+    from psgpu.server.follower import Follower
+
+    follower = Follower(locate(config.follow), state, loaded)
+    follower.start()
+    return follower
+
+
+def _start_monitor(config: ServerConfig, shard: Shard, follower: "Follower | None") -> "Monitor | None":
+    if not config.metrics_listen:
+        return None
+    from psgpu.server.monitor import Monitor
+
+    return Monitor(config.metrics_listen, shard, follower)
 
 
 def _data_directory(config: ServerConfig) -> "DataDirectory | None":
@@ -140,21 +164,23 @@ def _data_directory(config: ServerConfig) -> "DataDirectory | None":
     return DataDirectory(config.data_dir, config.fsync)
 
 
-def _stored(config: ServerConfig, directory: "DataDirectory | None") -> Checkpoint | None:
-    """What the tables start from."""
-    if directory and (snapshot := directory.snapshot()):
+def _starting_point(config: ServerConfig, directory: "DataDirectory | None") -> Checkpoint | None:
+    """Find what the tables start from: the data directory's snapshot, else --load, else the newest base to follow."""
+    snapshot = directory.snapshot() if directory else None
+    if snapshot:
         if config.load or config.seed is not None:
             warn(f"{config.data_dir} holds tables already, so --load and --seed have no effect")
         return snapshot
     if config.load:
         stored = open_checkpoint(config.load).require("checkpoint", "base")
-        if stored.manifest.kind == "base" and not (config.read_only or config.follow):
+        if stored.manifest.kind == "base" and not config.refuses_writes:
             raise InputError(f"{stored.directory} is a base, which has no optimizer state. Pass --read-only.")
         return stored
     if config.follow:
         from psgpu.server.follower import newest_base
 
-        if not (base := newest_base(locate(config.follow))):
+        base = newest_base(locate(config.follow))
+        if base is None:
             raise InputError(
                 f"--follow {config.follow}: no base has been published there. Wait for one, or give --load."
             )

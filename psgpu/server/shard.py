@@ -2,7 +2,7 @@
 
 import threading
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
-from psgpu.server.shard_state import Operation, ShardState, selection_of
+from psgpu.server.shard_state import CLIENT, Operation, ShardState, selection_of
 from psgpu.server.writer_lease import WriterLease
-from psgpu.table.layout import Keys, StoredRows
+from psgpu.table.layout import Keys, Rows, StoredRows
 from psgpu.table.sharding import shard_of
 from psgpu.table.store.memory_table import Table
 from psgpu.table.store.packed_rows import tail_words
@@ -23,13 +23,25 @@ if TYPE_CHECKING:
     from psgpu.server.data_directory import DataDirectory
 
 
+_LONGEST_SENDER = 64
+
+
 class Shard:
+    """Decodes and checks each request, and raises one of the errors in `wire.STATUS` before anything has changed.
+
+    Any number of reads run beside one write. service.proto describes the calls.
+    """
+
     def __init__(self, state: ShardState, config: ServerConfig, directory: "DataDirectory | None") -> None:
-        self.state, self._directory, self._memory_limit = state, directory, config.memory_limit
-        self.read_only = config.read_only or bool(config.follow)
-        self.pulled, self.found = dict.fromkeys(state.tables, 0), dict.fromkeys(state.tables, 0)
+        self.state = state
+        self.read_only = config.refuses_writes
+        self.pulled = dict.fromkeys(state.tables, 0)  # by table, the number of keys asked for
+        self.found = dict.fromkeys(state.tables, 0)  # and of those that were stored
+        self._directory = directory
+        self._memory_limit = config.memory_limit
         self._number, self._shards = state.position
-        self._lease, self._holders_descriptor = WriterLease(config.lease_seconds), ""
+        self._lease = WriterLease(config.lease_seconds)
+        self._lease_fleet_desc = ""  # the descriptor of the job that acquired the lease last
         self._writing = threading.Lock()
 
     def close(self) -> None:
@@ -41,16 +53,16 @@ class Shard:
         state = self.state
         tables = [
             pb.TableInfo(
-                id=number,
+                id=table_id,
                 width=table.layout.width,
                 row_words=table.layout.words,
                 seed=table.seed,
                 keys=len(table),
                 keys_with_embedx=table.keys_with_embedx,
                 bytes=table.nbytes(),
-                deleted=len(state.deleted[number]),
+                deleted=len(state.deleted[table_id]),
             )
-            for number, table in state.tables.items()
+            for table_id, table in state.tables.items()
         ]
         return pb.DescribeReply(
             shard=self._number,
@@ -66,33 +78,37 @@ class Shard:
         )
 
     def Pull(self, request: pb.PullRequest) -> pb.PullReply:
-        table, keys = self._table(request), self._keys(request)
-        _check_size(keys, table.layout.width + 2 * request.counts)
+        table = self._table(request.table)
+        keys = self._own_keys(request.keys)
+        width = table.layout.width
+        if request.counts:
+            width += 2  # show and click
+        _check_reply_size(keys, width)
         values, found = table.pull(keys, request.counts)
-        hits = int(np.count_nonzero(found))
+        found_count = int(np.count_nonzero(found))  # first, as it lets other threads run, and `+=` must not
         self.pulled[table.config.id] += len(keys)
-        self.found[table.config.id] += hits
+        self.found[table.config.id] += found_count
         return pb.PullReply(values=values.tobytes(), found=found.tobytes() if request.found else b"")
 
     def Push(self, request: pb.PushRequest) -> pb.PushReply:
-        keys = self._keys(request)
-        grads = wire.to_array("grads", request.grads, len(keys), self._table(request).layout.width)
-        counts = np.empty((len(keys), 3), np.float32)
-        for column, (name, default) in enumerate({"show": 1, "click": 0, "slot": -1}.items()):
-            data = getattr(request, name)
-            counts[:, column] = wire.to_array(name, data, len(keys)) if data else default
+        keys = self._own_keys(request.keys)
+        width = self._table(request.table).layout.width
+        grads = wire.to_floats("grads", request.grads, (len(keys), width))
+        counts = _push_counts(request, len(keys))
         wire.check_push(keys, counts, grads)
-        if len(request.sender) > 64:
-            raise InputError("a sender's name has at most 64 characters")
-        if self._applied(request):  # even if a job has taken the lease since
+        if len(request.sender) > _LONGEST_SENDER:
+            raise InputError(f"a sender's name has at most {_LONGEST_SENDER} characters")
+        if self._was_applied(request):  # it is acknowledged again, even if a job has taken the lease since
             return pb.PushReply()
-        if self._directory and self._directory.behind(self.state):  # waiting here would take a thread from the pulls
+        if self._directory and self._directory.snapshot_is_behind(self.state):
+            # Waiting here would take a thread from the pulls.
             raise wire.Busy("pushes are ahead of the snapshot; nothing was changed, try again")
         with self._lease.free(), self._writing:
-            if not self._applied(request):
-                origin = WriteOrigin(writer="client", sender=request.sender, sequence=request.sequence)
-                self._table(request).push(keys, counts, grads, partial(self._admit, request.table, origin))
-                self.state.note_write("client", request.sender, request.sequence)
+            if not self._was_applied(request):  # its first attempt may have held the lock until now
+                table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
+                origin = WriteOrigin(writer=CLIENT, sender=request.sender, sequence=request.sequence)
+                table.push(keys, counts, grads, partial(self._admit, request.table, origin))
+                self.state.note_write(CLIENT, request.sender, request.sequence)
         return pb.PushReply()
 
     def AcquireLease(self, request: pb.AcquireLeaseRequest) -> pb.LeaseReply:
@@ -100,7 +116,7 @@ class Shard:
         check_layouts(descriptor, self.state.descriptor, "the trainer's descriptor", "the server's")
         tables = {table.id: table for table in descriptor.tables}
         self._lease.acquire(request.lease.job, request.lease.generation, request.holder, tables)
-        self._holders_descriptor = descriptor.text
+        self._lease_fleet_desc = descriptor.text
         return pb.LeaseReply()
 
     def RenewLease(self, request: pb.Lease) -> pb.LeaseReply:
@@ -112,81 +128,110 @@ class Shard:
         return pb.LeaseReply()
 
     def ReadRows(self, request: pb.ReadRowsRequest) -> pb.ReadRowsReply:
-        table, keys = self._table(request), self._keys(request)
-        _check_size(keys, table.layout.words)
+        table = self._table(request.table)
+        keys = self._own_keys(request.keys)
+        _check_reply_size(keys, table.layout.words)
         return pb.ReadRowsReply(rows=table.read(keys).tobytes())
 
     def WriteRows(self, request: pb.WriteRowsRequest) -> pb.WriteRowsReply:
-        keys, job, history = self._keys(request), request.lease.job, request.history
-        rows = wire.to_array("rows", request.rows, len(keys), self._table(request).layout.words)
+        keys = self._own_keys(request.keys)
+        words = self._table(request.table).layout.words
+        rows = wire.to_floats("rows", request.rows, (len(keys), words))
+        history_bytes = request.history  # protobuf copies a field each time it is read
+        job = request.lease.job
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
-            table, admit = self._table(request), partial(self._admit, request.table, WriteOrigin(writer=job))
-            if history:
-                table.restore(StoredRows(keys, rows, wire.to_array("history", history, len(keys), 2)), admit)
+            table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
+            admit = partial(self._admit, request.table, WriteOrigin(writer=job))
+            if history_bytes:
+                history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
+                table.restore(StoredRows(keys, rows, history), admit)
             else:
                 table.write(keys, rows, settings.get(request.table, table.config), admit)
             self.state.note_write(job)
         return pb.WriteRowsReply()
 
     def ScanRows(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
-        table = self._table(request)
-        size, settings = wire.keys_per_message(table.layout.words + 2), self._lease.tables.get(request.table)
-        keys, rows, history = table.scan(request.start, size, selection_of(request.selection), settings)
-        stop = request.start + size
+        table = self._table(request.table)
+        count = wire.keys_per_message(table.layout.words + wire.HISTORY_WORDS)
+        settings = self._lease.tables.get(request.table)
+        keys, rows, history = table.scan(request.start, count, selection_of(request.selection), settings)
+        stop = request.start + count
         return pb.ScanRowsReply(
             keys=keys.tobytes(), rows=rows.tobytes(), history=history.tobytes(), next=stop if stop < len(table) else 0
         )
 
     def ScanDeleted(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
-        keys, stop = self.state.deleted[self._table(request).config.id], request.start + wire.keys_per_message(0)
+        table = self._table(request.table)
+        keys = self.state.deleted[table.config.id]
+        stop = request.start + wire.keys_per_message(words=0)
         return pb.ScanRowsReply(keys=keys[request.start : stop].tobytes(), next=stop if stop < len(keys) else 0)
 
     def Maintain(self, request: pb.MaintainRequest) -> pb.MaintainReply:
-        selection_of(request.selection)
+        selection_of(request.selection)  # a wrong one must raise before the request is logged
         if not Operation.NONE < request.operation <= Operation.SAVED:
             raise InputError(f"no operation {request.operation}")
         with self._lease.held_by(request.lease.job, request.lease.generation) as settings, self._writing:
             if request.operation == Operation.CLEAR and len(request.seeds) != len(settings):
                 raise InputError(f"CLEAR needs a seed for each of {len(settings)} tables")
             if self._directory and request.operation != Operation.COUNT_STALE:
-                self._directory.log_operation(request, self._holders_descriptor)
+                self._directory.log_operation(request, self._lease_fleet_desc)
             return pb.MaintainReply(deleted=self.state.maintain(request, settings))
 
-    def _applied(self, request: pb.PushRequest) -> bool:
-        return request.sequence <= self.state.senders.get(request.sender, -1)
+    def _was_applied(self, request: pb.PushRequest) -> bool:
+        last_sequence = self.state.senders.get(request.sender)
+        return last_sequence is not None and request.sequence <= last_sequence
 
-    def _admit(self, table: int, origin: WriteOrigin, rows: StoredRows, new_keys: int) -> None:
+    def _admit(self, table_id: int, origin: WriteOrigin, rows: StoredRows, new_keys: int) -> None:
+        """Refuse or log a write. A table calls this with the resulting rows, just before it stores them."""
         if new_keys and self._memory_limit:
-            needed = sum(held.nbytes(new_keys * (number == table)) for number, held in self.state.tables.items())
-            layout = self.state.tables[table].layout
-            needed += 4 * tail_words(layout) * min(new_keys, int(np.count_nonzero(rows.rows[:, layout.has_embedx])))
+            needed = self._bytes_after(table_id, rows, new_keys)
             if needed > self._memory_limit:
                 raise MemoryError(
                     f"{new_keys:,} new keys would take the tables to {needed:,} bytes, and --max-memory is "
                     f"{self._memory_limit:,}. Nothing was changed; stored keys can still be read and updated."
                 )
         if self._directory:
-            self._directory.log_rows(self.state, table, rows, origin)
+            self._directory.log_rows(self.state, table_id, rows, origin)
 
-    def _table(self, request: Any) -> Table:
+    def _bytes_after(self, table_id: int, rows: StoredRows, new_keys: int) -> int:
+        """The memory of all tables after a write, if as many as possible of its rows with embedx are new."""
+        table = self.state.tables[table_id]
+        other_tables = sum(other.nbytes() for other in self.state.tables.values() if other is not table)
+        with_embedx = int(np.count_nonzero(rows.rows[:, table.layout.has_embedx]))
+        embedx_bytes = wire.WORD_BYTES * tail_words(table.layout) * min(new_keys, with_embedx)
+        return other_tables + table.nbytes(new_keys) + embedx_bytes
+
+    def _table(self, table_id: int) -> Table:
         tables = self.state.tables
-        if request.table not in tables:
-            raise wire.UnknownTable(f"no sparse table {request.table}; the server has {list(tables)}")
-        return tables[request.table]
+        if table_id not in tables:
+            raise wire.UnknownTable(f"no sparse table {table_id}; the server has {list(tables)}")
+        return tables[table_id]
 
-    def _keys(self, request: Any) -> Keys:
-        keys = wire.to_keys(request.keys)
+    def _own_keys(self, data: bytes) -> Keys:
+        """Decode a request's keys, and raise if one belongs to another shard."""
+        keys = wire.to_keys(data)
         if self._shards > 1:
             owners = shard_of(keys, self._shards)
-            for i in np.flatnonzero(owners != self._number)[:1]:
+            foreign = np.flatnonzero(owners != self._number)
+            if len(foreign):
+                first = foreign[0]
                 raise InputError(
-                    f"key {keys[i]} belongs to shard {owners[i]}, and this is {self._number}/{self._shards}"
+                    f"key {keys[first]} belongs to shard {owners[first]}, and this is {self._number}/{self._shards}"
                 )
         return keys
 
 
-def _check_size(keys: Keys, words: int) -> None:
-    most = wire.MAX_MESSAGE_BYTES // (4 * words)
+def _push_counts(request: pb.PushRequest, key_count: int) -> Rows:
+    """Decode show, click and slot into [keys, 3]."""
+    counts = np.empty((key_count, len(wire.PUSH_DEFAULTS)), np.float32)
+    for column, (name, default) in enumerate(wire.PUSH_DEFAULTS.items()):
+        data = getattr(request, name)
+        counts[:, column] = wire.to_floats(name, data, (key_count,)) if data else default
+    return counts
+
+
+def _check_reply_size(keys: Keys, words: int) -> None:
+    most = wire.MAX_MESSAGE_BYTES // (wire.WORD_BYTES * words)
     if len(keys) > most:
         raise wire.TooLarge(
             f"the reply to {len(keys)} keys would pass {wire.MAX_MESSAGE_BYTES >> 20} MiB; ask for at most {most}"

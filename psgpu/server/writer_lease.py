@@ -14,9 +14,12 @@ from psgpu.table.store.shared_lock import SharedLock
 class _Grant:
     job: str
     generation: int
-    holder: str
-    tables: dict[int, TableConfig]
-    renewed: float
+    holder: str  # how refusals name the job
+    tables: dict[int, TableConfig]  # the job's own rates and thresholds, by table id
+    renewed: float  # on the monotonic clock
+
+    def belongs_to(self, job: str, generation: int) -> bool:
+        return self.job == job and self.generation == generation
 
 
 class WriterLease:
@@ -27,42 +30,41 @@ class WriterLease:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.generation = 0
+        self.generation = 0  # the highest so far
         self._grant: _Grant | None = None
         self._lock = SharedLock()
 
     def acquire(self, job: str, generation: int, holder: str, tables: dict[int, TableConfig]) -> None:
+        """Grant the lease, unless another job's is live. A job replaces its own earlier generation at once."""
         with self._lock.exclusive():
             if self._grant and self._grant.job != job:
                 self._refuse_while_live(self._grant)
             if generation <= self.generation:
                 raise LeaseError(f"generation {generation} is not above {self.generation}: another trainer came first")
-            self._grant, self.generation = (
-                _Grant(job, generation, holder, tables, time.monotonic()),
-                generation,
-            )
+            self._grant = _Grant(job=job, generation=generation, holder=holder, tables=tables, renewed=time.monotonic())
+            self.generation = generation
 
     def release(self, job: str, generation: int) -> None:
         with self._lock.exclusive():
-            if self._grant and (self._grant.job, self._grant.generation) == (job, generation):
+            if self._grant and self._grant.belongs_to(job, generation):
                 self._grant = None
 
     @property
     def tables(self) -> dict[int, TableConfig]:
-        """The holder's settings, if there is one."""
+        """The holder's table settings by id. Empty if nobody holds the lease."""
         grant = self._grant
         return grant.tables if grant else {}
 
     @contextlib.contextmanager
     def held_by(self, job: str, generation: int) -> Iterator[dict[int, TableConfig]]:
-        """Renew the lease and keep it for a write. Gives the holder's table settings."""
+        """Renew the lease and keep it for a write. Yields the holder's table settings."""
         with self._lock.shared():
             grant = self._grant
             if grant is None:
                 raise LeaseError(
                     "this job no longer holds the lease: somebody else has written, or the server restarted"
                 )
-            if (grant.job, grant.generation) != (job, generation):
+            if not grant.belongs_to(job, generation):
                 raise LeaseError(f"this job no longer holds the lease: it was replaced by {grant.holder}")
             grant.renewed = time.monotonic()
             yield grant.tables
@@ -76,15 +78,16 @@ class WriterLease:
                     yield
                     return
                 self._refuse_while_live(self._grant)
+            # The grant has run out. End it, unless it was renewed between the two locks, and try again.
             with self._lock.exclusive():
                 if self._grant:
                     self._refuse_while_live(self._grant)
                 self._grant = None
 
     def _refuse_while_live(self, grant: _Grant) -> None:
-        left = grant.renewed + self.seconds - time.monotonic()
-        if left > 0:
+        seconds_left = grant.renewed + self.seconds - time.monotonic()
+        if seconds_left > 0:
             raise LeaseError(
                 f"the tables are being trained by {grant.holder}. "
-                f"Its lease ends when it finishes, or in {left:.0f} s if it has died."
+                f"Its lease ends when it finishes, or in {seconds_left:.0f} s if it has died."
             )

@@ -1,0 +1,190 @@
+"""The reader of the text files of one of Paddle's saved sparse tables."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from psgpu.checkpoint.paddle_columns import field_order, field_views
+from psgpu.config.table_config import TableConfig
+from psgpu.data.arrow_arrays import to_array, to_numbers
+from psgpu.data.paths import DataFile
+from psgpu.data.text_blocks import BadLine, Text, read_blocks
+from psgpu.errors import InputError, warn
+from psgpu.native.key_index import KeyIndex
+from psgpu.table.layout import Keys, Layout, StoredRows
+from psgpu.table.store.memory_table import Table
+
+_FLOAT32_LIMIT = 3.4028235e38
+_KEY = re.compile(r"\d+", re.ASCII)
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Lines:
+    """Lines of a block as numbers. Line i has the columns `values[starts[i] : starts[i] + lengths[i]]`."""
+
+    line_numbers: NDArray[np.int64]  # in the block, from 1
+    keys: Keys  # the first column, which `values` holds only rounded
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+    def take(self, places: NDArray[np.int64]) -> "_Lines":
+        return _Lines(
+            line_numbers=self.line_numbers[places],
+            keys=self.keys[places],
+            starts=self.starts[places],
+            lengths=self.lengths[places],
+            values=self.values,
+        )
+
+
+class PaddleTableReader:
+    """Reads one table. A line's length tells which fields it has, and the others keep their initial value."""
+
+    def __init__(self, table: TableConfig, skip_other_widths: bool) -> None:
+        self._table = table
+        self._layout = Layout.of(table)
+        self._empty_table = Table(table, seed=0)  # gives the initial rows
+        self._seen_keys = KeyIndex()
+        self._skip_other_widths = skip_other_widths
+        self._skipped = 0
+        self._fields_by_length = {self._line_length(fields): fields for fields in _line_forms(table)}
+        self._length_without_embedx = self._line_length(field_order(table).always)
+
+    def read(self, files: list[DataFile]) -> Iterator[StoredRows]:
+        """Yield the rows in batches. A fault raises an InputError that names the file and the line."""
+        for file in files:
+            yield from self._read_file(file)
+        if self._skipped:
+            warn(f"table {self._table.id}: skipped {self._skipped:,} rows whose mf_dim is not {self._table.embedx_dim}")
+
+    def _parse(self, text: Text) -> tuple[StoredRows, int]:
+        """Return the rows of a block of whole lines, and its number of lines. A fault raises BadLine."""
+        if not text.all():
+            raise BadLine(1, "not text")
+        texts = text.tobytes().decode(errors="replace").split("\n")[:-1]
+        lines = _to_numbers(texts)
+        if "Dymf" in self._table.accessor:
+            lines = self._of_own_width(lines)
+        self._check_new_keys(lines)
+        return self._to_rows(lines), len(texts)
+
+    def _read_file(self, file: DataFile) -> Iterator[StoredRows]:
+        lines_before = 0
+        try:
+            for text in read_blocks(file, 0, None):
+                batch, line_count = self._parse(text)
+                lines_before += line_count
+                yield batch
+        except BadLine as bad:
+            if re.search("not (UTF-8 )?text", str(bad)):  # a zero byte, found by `_parse` or by `read_blocks`
+                raise InputError(
+                    f"{file.path} is binary, as SSDSparseTable saves in modes 0 to 3. Save it as text, in modes 4 to 7."
+                ) from None
+            raise bad.at(file, lines_before) from None
+
+    def _line_length(self, fields: list[str]) -> int:
+        """The number of columns in a line with the key and these fields."""
+        views = field_views(self._layout, StoredRows.empty(self._layout))
+        return 1 + sum(views[name].shape[1] for name in fields)
+
+    def _of_own_width(self, lines: _Lines) -> _Lines:
+        """Leave out, or refuse, the lines of a Dymf table whose embedx has another width than the descriptor's."""
+        mf_dim_places = lines.starts + self._length_without_embedx - 1  # it is the last column before embedx
+        mf_dims = lines.values[np.minimum(mf_dim_places, len(lines.values) - 1)]  # the last line may be too short
+        has_embedx = lines.lengths > self._length_without_embedx
+        other_width = has_embedx & (mf_dims != self._table.embedx_dim)
+        if other_width.any() and not self._skip_other_widths:
+            first = other_width.argmax()
+            raise BadLine(
+                lines.line_numbers[first],
+                f"key {lines.keys[first]} has mf_dim {mf_dims[first]:g}, "
+                f"and the table's embedx_dim is {self._table.embedx_dim}. "
+                "A table has one width; --skip-other-widths leaves such rows out.",
+            )
+        self._skipped += int(other_width.sum())
+        return lines.take(np.flatnonzero(~other_width))
+
+    def _check_new_keys(self, lines: _Lines) -> None:
+        # The index numbers new keys consecutively, so the first one that breaks the sequence was there before.
+        numbers_if_new = len(self._seen_keys) + np.arange(len(lines.keys))
+        out_of_sequence = self._seen_keys.insert(lines.keys) != numbers_if_new
+        if out_of_sequence.any():
+            first = out_of_sequence.argmax()
+            raise BadLine(lines.line_numbers[first], f"key {lines.keys[first]} comes twice")
+
+    def _to_rows(self, lines: _Lines) -> StoredRows:
+        layout = self._layout
+        history = np.zeros((len(lines.keys), 2), np.float32)
+        batch = StoredRows(lines.keys, self._empty_table.read(lines.keys), history)
+        views = field_views(layout, batch)
+        for length in np.unique(lines.lengths).tolist():
+            places = np.flatnonzero(lines.lengths == length)
+            if length not in self._fields_by_length:
+                wanted = " or ".join(map(str, sorted(self._fields_by_length)))
+                raise BadLine(
+                    lines.line_numbers[places[0]],
+                    f"the line has {length} columns; {self._table.accessor} with these rules has {wanted}",
+                )
+            fields = self._fields_by_length[length]
+            column = 1  # after the key
+            for name in fields:
+                width = views[name].shape[1]
+                views[name][places] = lines.values[lines.starts[places, None] + column + np.arange(width)]
+                column += width
+            batch.rows[places, layout.has_embedx] = "embedx" in fields and layout.embedx_dim > 0
+        return batch
+
+
+def _line_forms(table: TableConfig) -> list[list[str]]:
+    """The lists of fields that a line may have. Of two with the same number of columns, the later one counts."""
+    order = field_order(table)
+    optional = order.with_embedx or ["embedx_state"]  # a table of plain vectors is saved with or without its state
+    forms = [order.always, order.always + optional]
+    if table.accessor == "CtrDoubleAccessor":
+        older_forms = [[name for name in form if name != "slot"] for form in forms]
+        return older_forms + forms
+    return forms
+
+
+def _to_numbers(texts: list[str]) -> _Lines:
+    """Convert the lines that are not blank, all at once."""
+    line_numbers = np.flatnonzero([bool(text.strip()) for text in texts]) + 1
+    stripped = pa.array([texts[number - 1].strip() for number in line_numbers], pa.string())
+    token_lists = pc.ascii_split_whitespace(stripped)
+    tokens = token_lists.flatten()
+    offsets = to_numbers(token_lists.offsets, np.int32)[: len(token_lists) + 1].astype(np.int64)
+    starts = offsets[:-1]
+    try:
+        keys = to_numbers(tokens.take(to_array(starts)).cast(pa.uint64()), np.uint64)
+        values = to_numbers(tokens.cast(pa.float64()), np.float64)
+    except ValueError:
+        raise _first_unreadable(texts) from None
+    if not (np.abs(values) < _FLOAT32_LIMIT).all():  # NaN fails this too
+        raise _first_unreadable(texts)
+    return _Lines(line_numbers=line_numbers, keys=keys, starts=starts, lengths=np.diff(offsets), values=values)
+
+
+def _first_unreadable(texts: list[str]) -> BadLine:
+    """Find the token that made the conversion fail, as Arrow does not tell its place."""
+    for line_number, text in enumerate(texts, 1):
+        for column, token in enumerate(text.split()):
+            if column == 0 and not _is_key(token):
+                return BadLine(line_number, f"{token[:40]!r} is not a 64-bit key")
+            if column > 0 and not _is_float32(token):
+                return BadLine(line_number, f"{token[:40]!r} is not a finite float32")
+    return BadLine(1, "this is not a saved table")
+
+
+def _is_key(token: str) -> bool:
+    return bool(_KEY.fullmatch(token)) and int(token) < 2**64
+
+
+def _is_float32(token: str) -> bool:
+    return bool(_DECIMAL.fullmatch(token)) and abs(float(token)) < _FLOAT32_LIMIT
