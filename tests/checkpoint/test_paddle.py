@@ -17,74 +17,79 @@ from tests.checkpoint.test_rows import filled
 from tests.making import table_text
 from tests.running import refusal, run, saved_history, saved_lines
 
+# Columns after the key in a line of CtrCommonAccessor, with Adagrad and eight numbers of embedx.
+SLOT = 0
+SHOW = 3
+CLICK = 4
+EMBED_W = 5
+EMBEDX = slice(7, 15)
+
 
 def lines_in(directory):
-    texts = [(gzip.open if path.suffix == ".gz" else open)(path, "rt").read() for path in directory.iterdir()]
-    return {
-        int(key): np.float32(values).tolist() for text in texts for key, *values in map(str.split, text.splitlines())
-    }
+    """The numbers after each key in a saved table."""
+    lines = {}
+    for path in directory.iterdir():
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        for line in data.decode().splitlines():
+            key, *values = line.split()
+            lines[int(key)] = np.float32(values).tolist()
+    return lines
 
 
 def imported(tmp_path, data, accessor="CtrCommonAccessor"):
     (tmp_path / "part").write_bytes(data)
-    import_tables(
-        locate(tmp_path / "part"),
-        parse_descriptor(table_text(dim=2, accessor=accessor), ""),
-        locate(tmp_path / "out"),
-        False,
-    )
+    descriptor = parse_descriptor(table_text(dim=2, accessor=accessor), "")
+    import_tables(locate(tmp_path / "part"), descriptor, locate(tmp_path / "out"), skip_other_widths=False)
     return tmp_path / "out"
 
 
+def inspected(*words, **options):
+    return json.loads(run("table", "inspect", *words, **options).stdout)
+
+
 def test_paddles_job_goes_in_and_out(shared, tmp_path):
-    job, checkpoint = shared / "paddle-golden/ctr_job", tmp_path / "imported"
+    job = shared / "paddle-golden/ctr_job"
+    checkpoint = tmp_path / "imported"
     done = run("table", "import", job / "model_mode0", fleet_desc=job / "server.prototxt", output=checkpoint)
-    assert "303 keys" in done.stdout and "model_mode0/001" in done.stderr
+    assert "303 keys" in done.stdout
+    assert "model_mode0/001" in done.stderr  # a dense table
     run("table", "export", checkpoint, to="paddle", output=tmp_path / "paddle")
     theirs = lines_in(job / "model_mode0/000")
     assert lines_in(tmp_path / "paddle/000") == theirs
-    assert {int(line.split()[0]) % 4 for line in (tmp_path / "paddle/000/part-000-00003").open()} == {3}
+    last_part = (tmp_path / "paddle/000/part-000-00003").read_text().splitlines()
+    assert {int(line.split()[0]) % 4 for line in last_part} == {3}
     assert "exists already" in refusal("table", "export", checkpoint, to="paddle", output=tmp_path / "paddle")
 
     run("table", "export", checkpoint, to="parquet", output=tmp_path / "t.parquet")
     table = pyarrow.parquet.read_table(tmp_path / "t.parquet")
     assert table["key"].type == pyarrow.uint64()
-    assert {r["key"]: [r["show"], r["click"], r["embed_w"], *r["embedx"]] for r in table.to_pylist()} == {
-        key: line[3:6] + line[7:15] for key, line in theirs.items()
-    }
+    exported = {row["key"]: [row["show"], row["click"], row["embed_w"], *row["embedx"]] for row in table.to_pylist()}
+    assert exported == {key: [line[SHOW], line[CLICK], line[EMBED_W], *line[EMBEDX]] for key, line in theirs.items()}
+
+    survey = inspected(checkpoint, json=True)
     with psgpu.serve(load=checkpoint) as address:
-        live, stored = (
-            json.loads(run("table", "inspect", *where, json=True).stdout)
-            for where in (["--servers", address], [checkpoint])
-        )
-    assert live == stored and stored["tables"]["0"]["keys_with_embedx"] == sum(
-        len(line) > 7 for line in theirs.values()
-    )
-    assert stored["tables"]["0"]["slots"]["101"]["keys"] == sum(line[0] == 101 for line in theirs.values())
+        assert inspected(servers=address, json=True) == survey
+    assert survey["tables"]["0"]["keys_with_embedx"] == len([line for line in theirs.values() if line[EMBEDX]])
+    assert survey["tables"]["0"]["slots"]["101"]["keys"] == len([line for line in theirs.values() if line[SLOT] == 101])
     key = max(theirs)
-    assert (
-        json.loads(run("table", "inspect", checkpoint, key=[key, 1]).stdout)["tables"]["0"][str(key)]["show"]
-        == theirs[key][3]
-    )
+    assert inspected(checkpoint, key=[key, 1])["tables"]["0"][str(key)]["show"] == theirs[key][SHOW]
 
     after = lines_in(job / "model_mode0_after_mode1_mode2_shrink/000")
     assert f"would delete {303 - len(after)} keys" in run("table", "shrink", checkpoint, dry_run=True).stdout
     run("table", "shrink", checkpoint, output=tmp_path / "shrunk")
-    assert {key: line[1] for key, line in saved_lines(tmp_path / "shrunk").items()} == pytest.approx(
-        {key: line[3] for key, line in after.items()}
+    shows = {key: show for key, (_, show, *_) in saved_lines(tmp_path / "shrunk").items()}
+    assert shows == pytest.approx({key: line[SHOW] for key, line in after.items()})
+
+    config = psgpu.JobConfig(
+        train=job / "input.txt",
+        data_feed=job / "data_feed_desc.prototxt",
+        parse_ins_id=True,
+        hidden=[4],
+        workers=0,
+        init_from=checkpoint,
+        output=tmp_path / "job",
     )
-    options = {
-        "train": job / "input.txt",
-        "data_feed": job / "data_feed_desc.prototxt",
-        "parse_ins_id": True,
-        "hidden": [4],
-    }
-    assert (
-        psgpu.train(psgpu.JobConfig(**options, workers=0, init_from=checkpoint, output=tmp_path / "job")).metrics[
-            "keys_found"
-        ]
-        == 1
-    )
+    assert psgpu.train(config).metrics["keys_found"] == 1
 
 
 def test_dymf_rows_of_another_width_are_refused_or_skipped(shared, tmp_path):
@@ -93,8 +98,10 @@ def test_dymf_rows_of_another_width_are_refused_or_skipped(shared, tmp_path):
     assert "key 102 has mf_dim 4" in refusal("table", "import", folder / "loaded", **options)
     run("table", "import", folder / "loaded", **options, skip_other_widths=True)
     run("table", "export", tmp_path / "in", to="paddle", output=tmp_path / "out")
-    ours, theirs = lines_in(tmp_path / "out/000"), lines_in(folder / "loaded/000")
-    assert sorted(ours) == [100, 101, 103] and [ours[100], ours[101]] == [theirs[100], theirs[101]]
+    ours = lines_in(tmp_path / "out/000")
+    theirs = lines_in(folder / "loaded/000")
+    assert sorted(ours) == [100, 101, 103]
+    assert [ours[100], ours[101]] == [theirs[100], theirs[101]]
 
 
 @pytest.mark.parametrize(
@@ -119,12 +126,16 @@ def test_each_accessor_has_its_column_order(tmp_path, accessor, line, slot):
 )
 def test_an_export_imports_to_the_same_bits(tmp_path, case):
     descriptor = parse_descriptor(table_text(**case).replace("table_id: 0", "shard_num: 300"), "")
-    stored = write_checkpoint(locate(tmp_path / "a"), descriptor, {0: 0}, {0: [filled(**case).scan(0, 1000)]}, {})
+    rows = filled(**case).scan(0, 1000)
+    stored = write_checkpoint(locate(tmp_path / "before"), descriptor, seeds={0: 0}, rows={0: [rows]})
     export_tables(stored, locate(tmp_path / "text"))
-    import_tables(locate(tmp_path / "text"), descriptor, locate(tmp_path / "b"), False)
-    first = 3 * ("Value" in case.get("accessor", ""))  # its lines have no counts
-    ours, theirs = ({key: line[first:] for key, line in saved_lines(tmp_path / name).items()} for name in "ab")
-    assert ours == theirs and len(list((tmp_path / "text/000").iterdir())) == 300
+    import_tables(locate(tmp_path / "text"), descriptor, locate(tmp_path / "after"), skip_other_widths=False)
+    is_plain_vector = descriptor.tables[0].embed is None
+    first = 3 if is_plain_vector else 0  # such a line has no slot, show and click
+    before = {key: line[first:] for key, line in saved_lines(tmp_path / "before").items()}
+    after = {key: line[first:] for key, line in saved_lines(tmp_path / "after").items()}
+    assert after == before
+    assert len(list((tmp_path / "text/000").iterdir())) == 300
 
 
 @pytest.mark.parametrize(

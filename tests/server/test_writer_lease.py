@@ -23,7 +23,8 @@ def test_the_same_job_takes_over_at_once_and_others_wait():
         pass
     lease.acquire("a", 2, "second", {})
     lease.release("a", 1)
-    assert not can_write(lease, "a", 1) and can_write(lease, "a", 2)
+    assert not can_write(lease, "a", 1)
+    assert can_write(lease, "a", 2)
     with pytest.raises(LeaseError, match="not above 2"):
         lease.acquire("a", 2, "twin", {})
 

@@ -1,3 +1,5 @@
+"""The client against real servers."""
+
 import itertools
 import socket
 
@@ -30,34 +32,54 @@ def key_count(servers):
         return sum(table.keys for reply in shards.describe() for table in reply.tables)
 
 
+def push_as_traced(client, operation, table=0):
+    """Repeat a push from one of Paddle's traces."""
+    rows = operation["merged_push"]
+    client.push(
+        keys=[int(row["key"]) for row in rows],
+        grads=[row["grad"] for row in rows],
+        show=[row["show"] for row in rows],
+        click=[row["click"] for row in rows],
+        slot=[row["slot"] for row in rows],
+        table=table,
+    )
+
+
 def test_pushes_reproduce_paddles_rows(shared, tmp_path):
     traces = [read_trace(shared, name) for name in TRACES]
-    text = "".join(text.replace("accessor {", f"table_id: {i} accessor {{") for i, (text, _) in enumerate(traces))
-    (tmp_path / "fleet").write_text(text)
+    tables_text = "".join(
+        text.replace("accessor {", f"table_id: {number} accessor {{") for number, (text, _) in enumerate(traces)
+    )
+    (tmp_path / "fleet").write_text(tables_text)
     with serving(fleet_desc=tmp_path / "fleet") as address, Client(address) as client, Shards(address, 10) as shards:
-        for table, (_, operations) in zip(parse_descriptor(text, "f").tables, traces, strict=True):
-            for push in itertools.takewhile(lambda operation: operation["op"] == "push", operations):
-                columns = {name: [row[name] for row in push["merged_push"]] for name in push["merged_push"][0]}
-                client.push([int(key) for key in columns.pop("key")], columns.pop("grad"), **columns, table=table.id)
-                ((keys, rows, history),) = scan_rows(shards, 0, table.id)
-                assert_same_lines(lines_of(Layout.of(table), keys, rows), paddle_lines(push["table_after"]))
-                scores = {int(line.split()[0]): float(line.split()[3]) for line in push["table_after"]}
-                assert dict(zip(keys.tolist(), history[:, 0], strict=True)) == pytest.approx(scores, rel=2e-5)
+        for table, (_, operations) in zip(parse_descriptor(tables_text, "fleet").tables, traces, strict=True):
+            for operation in itertools.takewhile(lambda operation: operation["op"] == "push", operations):
+                push_as_traced(client, operation, table.id)
+                [stored] = scan_rows(shards, shard=0, table=table.id)
+                saved = operation["table_after"]
+                assert_same_lines(lines_of(Layout.of(table), stored.keys, stored.rows), paddle_lines(saved))
+                delta_scores = dict(zip(stored.keys.tolist(), stored.history[:, 0], strict=True))
+                paddles_scores = {int(line.split()[0]): float(line.split()[3]) for line in saved}
+                assert delta_scores == pytest.approx(paddles_scores, rel=2e-5)
 
 
 def test_sharded_pushes_follow_the_reference_in_any_form_of_keys(servers):
-    reference, rng = ReferenceTable(table_config()), np.random.default_rng(0)
+    reference = ReferenceTable(table_config())
+    rng = np.random.default_rng(0)
     keys = np.array([0, *EDGE_KEYS, 7, 7, 2**63], np.uint64)
     with Client(servers) as client:
         for form in (keys, keys.view(np.int64), keys.tolist(), torch.from_numpy(keys.view(np.int64))):
-            grads, clicks = rng.normal(size=(8, 9)), rng.integers(0, 2, 8)
+            grads = rng.normal(size=(8, 9))
+            clicks = rng.integers(0, 2, 8)
             client.push(form, grads, click=clicks, slot=4)
             reference.push(keys, grads, np.ones(8), clicks, np.full(8, 4))
             np.testing.assert_allclose(client.pull(form), reference.pull(keys), atol=1e-6)
         assert client.pull([7], counts=True)[0, :2].tolist() == [8, reference.rows[7].click]
-        assert client.pull(keys.reshape(2, 4)).shape == (2, 4, 9) and client.pull([]).shape == (0, 9)
+        assert client.pull(keys.reshape(2, 4)).shape == (2, 4, 9)
+        assert client.pull([]).shape == (0, 9)
         before = key_count(servers)
-        assert not client.pull([123456]).any() and key_count(servers) == before
+        assert not client.pull([123456]).any()
+        assert key_count(servers) == before
 
 
 def test_a_call_larger_than_a_message_is_one_update_per_key(servers):
@@ -100,7 +122,7 @@ def test_a_bad_push_changes_nothing(servers, arguments, message):
         ("Push", pb.PushRequest(keys=bytes(8), grads=np.float32([np.inf] * 9).tobytes()), "INVALID_ARGUMENT"),
         ("WriteRows", pb.WriteRowsRequest(keys=bytes(8), rows=bytes(64)), "FAILED_PRECONDITION"),
     ],
-    ids=range(7),
+    ids=["part of a key", "no table", "other shards", "too large", "few gradients", "infinite", "no lease"],
 )
 def test_the_server_checks_what_other_clients_send(servers, method, request_, code):
     with grpc.insecure_channel(servers.split(",")[0]) as channel, pytest.raises(grpc.RpcError) as caught:
