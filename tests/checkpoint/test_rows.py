@@ -1,61 +1,122 @@
-import json
+"""Row files: what comes back from them, and what damage does."""
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from psgpu import InputError
-from psgpu.checkpoint.manifest import begin, commit, open_checkpoint
-from psgpu.checkpoint.records import Manifest
-from psgpu.checkpoint.row_files import read_rows, write_rows
+from psgpu.checkpoint.records import FileRecord
+from psgpu.checkpoint.row_files import read_keys, read_rows, write_keys, write_rows
+from psgpu.config.table_config import RULES
 from psgpu.system.storage import locate
+from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.store.memory_table import Table
+from tests.checkpoint.inputs import mutated, stored_rows
+from tests.guard_page import guarded_allocations
 from tests.making import table_config
-from tests.table.test_store import CASES
+
+CASES = [
+    *({"rule": rule} for rule in RULES),
+    {"rule": "adam", "embed_rule": "naive", "dim": 3, "accessor": "CtrDoubleAccessor"},
+    {"rule": "adagrad", "dim": 19, "accessor": "DownpourSparseValueAccessor"},
+    {"dim": 0},
+    {"score": "show_scale: false zero_init: false nonclk_coeff: 0.3"},
+]
+layouts = st.sampled_from([Layout.of(table_config(**case)) for case in CASES])
 
 
 def filled(**case):
-    table, rng = Table(table_config(threshold=1, **case), 1), np.random.default_rng(0)
+    """A table after some pushes, in which some rows have embedx and some do not."""
+    table = Table(table_config(threshold=1, **case), seed=1)
+    rng = np.random.default_rng(0)
     for _ in range(3):
-        counts, grads = rng.random((200, 3), np.float32), rng.random((200, table.config.width), np.float32)
-        table.push(rng.integers(2**63, 2**63 + 300, 200, np.uint64), counts, grads)
+        keys = rng.integers(2**63, 2**63 + 300, 200, np.uint64)
+        counts = rng.random((200, 3), np.float32)
+        grads = rng.random((200, table.config.width), np.float32)
+        table.push(keys, counts, grads)
     return table
+
+
+def as_bytes(batches):
+    return [b"".join(getattr(batch, name).tobytes() for batch in batches) for name in StoredRows._fields]
+
+
+class SmallFile:
+    """A valid row file of two batches, whose bytes a test may replace."""
+
+    def __init__(self, directory):
+        table = filled()
+        self.path = directory / "rows"
+        self.layout = table.layout
+        self.record = write_rows(locate(self.path), self.layout, [table.scan(0, 3), table.scan(len(table) - 3, 3)]).file
+        self.data = self.path.read_bytes()
+
+    def read(self, data, record):
+        self.path.write_bytes(data)
+        return list(read_rows(locate(self.path.parent), record, self.layout))
+
+
+@pytest.fixture(scope="module")
+def small_file(tmp_path_factory):
+    file = SmallFile(tmp_path_factory.mktemp("rows"))
+    file.read(file.data, file.record)  # compiles the kernel, which must not happen with guarded allocations
+    return file
+
+
+def record_of(data):
+    return FileRecord(name="rows", size=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_rows_come_back_to_the_bit(tmp_path, case):
     table = filled(**case)
-    file, count = write_rows(locate(tmp_path / "rows"), table.layout, [table.scan(0, 100), table.scan(100, 1000)])
-    copy = Table(table.config, 1)
-    for batch in read_rows(locate(tmp_path), file, table.layout):
+    rows = table.scan(0, 1000)
+    written = write_rows(locate(tmp_path / "rows"), table.layout, [table.scan(0, 100), table.scan(100, 1000)])
+    copy = Table(table.config, seed=1)
+    for batch in read_rows(locate(tmp_path), written.file, table.layout):
         copy.restore(batch)
-    assert [part.tobytes() for part in copy.scan(0, 1000)] == [part.tobytes() for part in table.scan(0, 1000)]
+    assert as_bytes([copy.scan(0, 1000)]) == as_bytes([rows])
     columns = pa.ipc.open_stream(tmp_path / "rows").read_all().to_pydict()
-    assert count == len(table) and columns["key"] == table.scan(0, 1000).keys.tolist()
-    assert sum(map(bool, columns["embedx"])) == table.keys_with_embedx
+    assert written.keys == len(table)
+    assert columns["key"] == rows.keys.tolist()
+    assert len([embedx for embedx in columns["embedx"] if embedx]) == table.keys_with_embedx
+
+
+@settings(max_examples=50)
+@given(layouts, st.data())
+def test_any_batches_of_rows_and_keys_come_back(small_file, layout, data):
+    batches = data.draw(st.lists(stored_rows(layout), max_size=3))
+    directory = locate(small_file.path.parent)
+    rows_file = write_rows(directory / "any", layout, batches).file
+    keys_file = write_keys(directory / "keys", [batch.keys for batch in batches]).file
+    with guarded_allocations():
+        rows = list(read_rows(directory, rows_file, layout))
+    assert as_bytes(rows) == as_bytes(batches)
+    keys = [key for batch in read_keys(directory, keys_file) for key in batch.tolist()]
+    assert keys == [key for batch in batches for key in batch.keys.tolist()]
 
 
 def test_any_damage_names_the_file(tmp_path):
-    table, path = filled(), tmp_path / "rows"
-    file, _ = write_rows(locate(path), table.layout, [table.scan(0, 1000)])
+    table = filled()
+    path = tmp_path / "rows"
+    file = write_rows(locate(path), table.layout, [table.scan(0, 1000)]).file
     whole = path.read_bytes()
-    flipped = [whole[:i] + bytes([whole[i] ^ 0x55]) + whole[i + 1 :] for i in [*range(0, 1500, 7), len(whole) - 99]]
+    places = [*range(0, 1500, 7), len(whole) - 99]  # the schema, the batch's header and a value
+    flipped = [whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :] for place in places]
     for data in [whole[:-1], *flipped]:
         path.write_bytes(data)
         with pytest.raises(InputError, match=f"{path}: damaged"):
             list(read_rows(locate(tmp_path), file, table.layout))
 
 
-def test_the_newest_complete_checkpoint_counts_and_newer_formats_are_refused(tmp_path):
-    for name in ("000009", "000010", "000011"):
-        (tmp_path / name).mkdir()
-    for name in ("000009", "000010"):
-        begin(locate(tmp_path / name))
-        commit(locate(tmp_path / name), Manifest(tables=(), files=()))
-    assert open_checkpoint(tmp_path).directory.name == "000010"
-    path = tmp_path / "000010/manifest.json"
-    content = json.loads(path.read_text())
-    for change, message in (({"version": 2}, "format version 2"), ({"model": {}}, "damaged")):
-        path.write_text(json.dumps(content | change))
-        with pytest.raises(InputError, match=message):
-            open_checkpoint(tmp_path)
+@settings(max_examples=200)
+@given(st.data())
+def test_a_mutated_file_is_refused(small_file, data):
+    changed = data.draw(mutated(small_file.data))
+    changed = changed[: len(small_file.data)].ljust(len(small_file.data), b"\0")  # or its size would give it away
+    if changed != small_file.data:
+        with pytest.raises(InputError, match=f"{small_file.path}: damaged"), guarded_allocations():
+            small_file.read(changed, small_file.record)
