@@ -19,7 +19,7 @@ from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Keys, Layout, StoredRows
 from psgpu.table.store.memory_table import Table
 
-_FLOAT32_LIMIT = 3.4028235e38
+_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # half a step above the largest float32: from here on, a number rounds to Inf
 _KEY = re.compile(r"\d+", re.ASCII)
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
