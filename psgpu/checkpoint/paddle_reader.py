@@ -20,7 +20,8 @@ from psgpu.table.layout import Keys, Layout, StoredRows
 from psgpu.table.store.memory_table import Table
 
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # half a step above the largest float32: from here on, a number rounds to Inf
-_KEY = re.compile(r"\d+", re.ASCII)
+_TOKEN = re.compile(r"\S+", re.ASCII)  # as Arrow splits a line
+_KEY = re.compile(r"0*(?P<digits>\d{1,20})", re.ASCII)  # int() refuses thousands of digits
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -174,7 +175,7 @@ def _to_numbers(texts: list[str]) -> _Lines:
 def _first_unreadable(texts: list[str]) -> BadLine:
     """Find the token that made the conversion fail, as Arrow does not tell its place."""
     for line_number, text in enumerate(texts, 1):
-        for column, token in enumerate(text.split()):
+        for column, token in enumerate(_TOKEN.findall(text.strip())):
             if column == 0 and not _is_key(token):
                 return BadLine(line_number, f"{token[:40]!r} is not a 64-bit key")
             if column > 0 and not _is_float32(token):
@@ -183,7 +184,8 @@ def _first_unreadable(texts: list[str]) -> BadLine:
 
 
 def _is_key(token: str) -> bool:
-    return bool(_KEY.fullmatch(token)) and int(token) < 2**64
+    match = _KEY.fullmatch(token)
+    return match is not None and int(match["digits"]) < 2**64
 
 
 def _is_float32(token: str) -> bool:

@@ -144,6 +144,8 @@ def test_an_export_imports_to_the_same_bits(tmp_path, case):
         (b"8 3 0 1 5 2 0.1", "part:3: the line has 7 columns"),
         (b"8 3 0 1 5 2 nan 0", "part:3: 'nan' is not a finite"),
         (b"-8 3 0 1 5 2 0 0", "part:3: '-8' is not a 64-bit key"),
+        pytest.param(b"9" * 5000 + b" 3 0 1 5 2 0 0", "part:3: '9+' is not a 64-bit key", id="5000 digits"),
+        ("8 3\N{NO-BREAK SPACE}0 1 5 2 0 0".encode(), "part:3: '3.*0' is not a finite"),
         (b"7 3 0 1 5 2 0 0", "part:3: key 7 comes twice"),
         (b"\x2c\0\0\0\x07", "is binary, as SSDSparseTable"),
     ],

@@ -38,6 +38,7 @@ LINE_FORMS = {
     "DownpourSparseValueAccessor": ["embedx embedx", "embedx embedx embedx_state"],
 }
 ODD_TEXT = [b" ", b"\t", b"\r", b"\n", b"\n\n", b"-", b"+", b".", b"e", b"e39", b"0x", b"nan", b"inf", b"9" * 20]
+ODD_TEXT += [b"9" * 5000, b"\x1c", "\N{NO-BREAK SPACE}".encode()]
 accessors = st.sampled_from(list(LINE_FORMS))
 
 
@@ -71,7 +72,7 @@ def path(tmp_path_factory):
 def plain_line(line, accessor):
     """The key and the fields of a line, or ValueError."""
     key, *tokens = line.encode().split()
-    if not (re.fullmatch(rb"\d+", key) and int(key) < 2**64):
+    if not (key.isdigit() and int(key) < 2**64):
         raise ValueError("not a key")
     forms = {len(form.split()): form.split() for form in LINE_FORMS[accessor]}
     if len(tokens) not in forms:
