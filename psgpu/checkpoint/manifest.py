@@ -137,7 +137,7 @@ def _open(directory: Location) -> Checkpoint:
     file = directory / MANIFEST
     try:
         content = json.loads(file.read())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{file}: damaged or unreadable: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise InputError(f"{file}: not the manifest of a psgpu checkpoint")

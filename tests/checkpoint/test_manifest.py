@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 import xxhash
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
@@ -81,6 +81,7 @@ def test_the_newest_complete_checkpoint_counts_and_newer_formats_are_refused(tmp
 
 
 @given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()))
+@example(b"[" * 100_000)
 def test_arbitrary_bytes_are_refused(path, data):
     assert read(path, data) is None
 
