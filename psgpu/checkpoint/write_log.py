@@ -84,11 +84,12 @@ def read_log(path: Location, last: bool) -> Iterator[tuple[LogEntry, bytes]]:
     before it. Any other damage raises.
     """
     with reading(path), path.open() as file:
+        file_size = os.fstat(file.fileno()).st_size
         version = _read_version(file, path)
         while True:
             start = file.tell()
             try:
-                body = _read_body(file)
+                body = _read_body(file, file_size)
             except _BadRecord as bad:
                 if last and bad.unfinished:
                     os.truncate(path.path, start)
@@ -100,7 +101,17 @@ def read_log(path: Location, last: bool) -> Iterator[tuple[LogEntry, bytes]]:
             if body is None:
                 return
             entry_json, _, data = body.partition(b"\n")
-            yield log_entry_from_json(LOG_FORMAT.upgrade(json.loads(entry_json), version), path), data
+            yield _to_entry(entry_json, version, path), data
+
+
+def _to_entry(entry_json: bytes, version: int, path: Location) -> LogEntry:
+    try:
+        content = json.loads(entry_json)
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: damaged: a record begins with {entry_json[:40]!r}, and not with a JSON object")
+    return log_entry_from_json(LOG_FORMAT.upgrade(content, version), path)
 
 
 def _read_version(file: BinaryIO, path: Location) -> int:
@@ -111,7 +122,7 @@ def _read_version(file: BinaryIO, path: Location) -> int:
     return LOG_FORMAT.check(int(match[1]), path)
 
 
-def _read_body(file: BinaryIO) -> bytes | None:
+def _read_body(file: BinaryIO, file_size: int) -> bytes | None:
     """Read the next record and return its body, or None at the end of the file."""
     head = file.read(_HEAD_BYTES)
     if not head:
@@ -124,7 +135,9 @@ def _read_body(file: BinaryIO) -> bytes | None:
         only_zeros_left = not (head + file.read()).strip(b"\0")
         raise _BadRecord(unfinished=only_zeros_left)
     size, checksum = _HEAD_FIELDS.unpack(head_fields)
+    if size > file_size - file.tell():
+        raise _BadRecord(unfinished=True)
     body = file.read(size)
     if xxhash.xxh3_64_intdigest(body) != checksum:
-        raise _BadRecord(unfinished=len(body) < size)
+        raise _BadRecord(unfinished=False)
     return body

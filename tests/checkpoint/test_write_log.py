@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import pytest
 import xxhash
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
@@ -104,6 +104,29 @@ def test_a_mutated_log_gives_its_whole_records_or_names_the_byte(path, log, last
 @given(st.sampled_from([b"", FIRST_LINE]), st.binary() | st.binary(min_size=HEAD_BYTES), st.booleans())
 def test_arbitrary_bytes_give_no_record(path, start, rest, last):
     assert_read_plainly(path, start + rest, last)
+
+
+@given(st.binary() | mutated(b'{"table": 1, "keys": 2, "origin": {"writer": "a", "sender": "", "sequence": 0}}\ndata'))
+@example(b"5\n")
+@example(b"[" * 100_000)
+def test_any_body_under_a_right_checksum_is_read_as_it_is_or_refused(path, body):
+    path.write_bytes(FIRST_LINE + head_of(body) + body)
+    try:
+        [(entry, data)] = read(path)
+    except InputError as error:
+        assert str(error).startswith(f"{path}: damaged: ")
+        return
+    stored_json, _, stored_data = body.partition(b"\n")
+    stored = json.loads(stored_json)
+    assert data == stored_data
+    assert (entry["table"], entry["keys"]) == (stored["table"], stored["keys"])
+    assert entry["origin"]["writer"] == stored["origin"]["writer"]
+
+
+@pytest.mark.parametrize("size", [2**50, 2**64 - 1])
+def test_a_record_that_announces_more_than_the_file_holds_is_unfinished(path, size):
+    for last in (True, False):
+        assert_read_plainly(path, FIRST_LINE + head_of(b"body", size) + b"body", last)
 
 
 def test_a_torn_end_is_cut_off_and_other_damage_is_refused(path):
