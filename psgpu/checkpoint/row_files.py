@@ -19,6 +19,8 @@ from psgpu.table.layout import Keys, Layout, Rows, StoredRows
 from psgpu.table.sharding import shard_of
 from psgpu.table.store.packed_rows import all_finite
 
+_KEY_SCHEMA = pa.schema({"key": pa.uint64()})
+
 
 class Written(NamedTuple):
     """A file that was written, and the number of keys in it."""
@@ -33,8 +35,8 @@ def write_rows(path: Location, layout: Layout, batches: Iterable[StoredRows], se
 
 
 def write_keys(path: Location, batches: Iterable[Keys]) -> Written:
-    schema = pa.schema({"key": pa.uint64()})
-    return _write(path, schema, (pa.RecordBatch.from_arrays([to_array(keys)], schema=schema) for keys in batches))
+    arrow_batches = (pa.RecordBatch.from_arrays([to_array(keys)], schema=_KEY_SCHEMA) for keys in batches)
+    return _write(path, _KEY_SCHEMA, arrow_batches)
 
 
 def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
@@ -54,26 +56,42 @@ def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch])
     return Written(file.record(), keys)
 
 
-def _read(directory: Location, file: FileRecord) -> Iterator[pa.RecordBatch]:
+def _read(directory: Location, file: FileRecord, expected: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Yield valid batches. They have keys, and any of the `expected` columns that they have is of its type."""
     with open_checked(directory, file) as source:
-        for batch in pa.ipc.open_stream(source):
-            batch.validate(full=True)  # the checksum is known only at the end, and wrong offsets would crash before
-            yield batch
+        try:
+            stream = pa.ipc.open_stream(source)
+            _check_columns(stream.schema, expected)
+            for batch in stream:
+                batch.validate(full=True)  # the checksum is known only at the end, and wrong offsets would crash before
+                yield batch
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(f"{directory / file.name}: damaged: {error}") from None
+
+
+def _check_columns(found: pa.Schema, expected: pa.Schema) -> None:
+    """Raise ValueError for a column of another type, whose bytes would be taken for numbers that they are not."""
+    if found.names.count("key") != 1:
+        raise ValueError('it needs one column "key"')
+    types = dict(zip(expected.names, expected.types, strict=True))
+    for column in found:
+        if column.name in types and column.type != types[column.name]:
+            raise ValueError(f'column "{column.name}" is of type {column.type}, not {types[column.name]}')
 
 
 def read_keys(directory: Location, file: FileRecord) -> Iterator[Keys]:
-    for batch in _read(directory, file):
+    for batch in _read(directory, file, _KEY_SCHEMA):
         yield to_numbers(batch["key"], np.uint64)
 
 
 def read_rows(directory: Location, file: FileRecord, layout: Layout) -> Iterator[StoredRows]:
     """Read a row file in batches. Damage may be raised as late as after the last one: discard what came before."""
-    for batch in _read(directory, file):
+    for batch in _read(directory, file, row_schema(layout, serving=False)):
         try:
             rows = _from_arrow(layout, batch)
             if not all_finite(layout, rows.rows):
                 raise ValueError("a row holds NaN or Inf")
-        except (ValueError, KeyError, AttributeError) as error:
+        except (ValueError, KeyError) as error:
             raise InputError(f"{directory / file.name}: damaged: {error}") from None
         yield rows
 

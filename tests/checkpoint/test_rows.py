@@ -120,3 +120,36 @@ def test_a_mutated_file_is_refused(small_file, data):
     if changed != small_file.data:
         with pytest.raises(InputError, match=f"{small_file.path}: damaged"), guarded_allocations():
             small_file.read(changed, small_file.record)
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_any_bytes_under_a_right_checksum_give_what_arrow_reads_or_are_refused(small_file, data):
+    changed = data.draw(mutated(small_file.data) | st.binary())
+    try:
+        with guarded_allocations():
+            batches = small_file.read(changed, record_of(changed))
+    except InputError as error:
+        assert str(error).startswith(f"{small_file.path}: ")
+        return
+    columns = pa.ipc.open_stream(changed).read_all()
+    assert [key for batch in batches for key in batch.keys.tolist()] == columns["key"].to_pylist()
+    if batches:
+        rows = np.concatenate([batch.rows for batch in batches])
+        assert np.isfinite(rows).all()
+        assert rows[:, 0].tolist() == columns["show"].to_pylist()
+        embedx = rows[
+            rows[:, small_file.layout.has_embedx] == 1, small_file.layout.embedx : small_file.layout.embed_state
+        ]
+        assert embedx.ravel().tolist() == [number for row in columns["embedx"].to_pylist() for number in row]
+
+
+def test_a_column_of_another_type_is_refused(small_file):
+    table = pa.ipc.open_stream(small_file.data).read_all()
+    table = table.set_column(table.column_names.index("show"), "show", table["show"].cast(pa.float64()))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    data = sink.getvalue().to_pybytes()
+    with pytest.raises(InputError, match='rows: damaged: column "show" is of type double, not float'):
+        small_file.read(data, record_of(data))
