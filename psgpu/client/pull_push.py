@@ -153,19 +153,21 @@ class Client:
 def as_keys(keys: ArrayLike) -> Keys:
     """Convert integers to uint64, in the same shape and never through a float. A negative one is an int64's bits."""
     if not hasattr(keys, "dtype"):
-        objects = np.array(keys, dtype=object)  # NumPy would make floats of a list with both -1 and 2**63
-        return np.array([_as_key(key) for key in objects.flat], np.uint64).reshape(objects.shape)
+        return _keys_of_objects(keys)
     array = np.asarray(_on_cpu(keys))
     if array.dtype.kind not in "iu" and array.size:
         raise InputError(f"keys must be integers, not {array.dtype}")
     return array.astype(np.uint64, order="C", copy=False)
 
 
-def _as_key(key: Any) -> int:
-    is_integer = isinstance(key, (int, np.integer)) and not isinstance(key, bool)
-    if not is_integer or not -(2**63) <= int(key) < 2**64:
-        raise InputError(f"keys must be 64-bit integers, and {key!r} is not")
-    return int(key) % 2**64
+def _keys_of_objects(keys: ArrayLike) -> Keys:
+    """Convert Python's integers one by one, as NumPy would make floats of a list with both -1 and 2**63."""
+    objects = np.array(keys, dtype=object)
+    for key in objects.flat:
+        is_integer = isinstance(key, (int, np.integer)) and not isinstance(key, bool)
+        if not is_integer or not -(2**63) <= int(key) < 2**64:
+            raise InputError(f"keys must be 64-bit integers, and {key!r} is not")
+    return np.array([int(key) % 2**64 for key in objects.flat], np.uint64).reshape(objects.shape)
 
 
 def _gradients(grads: ArrayLike, keys: Keys, width: int) -> Floats:
