@@ -1,5 +1,6 @@
 """How a shard decodes the bytes of requests. Its methods are called directly, with a guard page behind every array."""
 
+import copy
 import math
 import struct
 from types import SimpleNamespace
@@ -206,13 +207,33 @@ def valid_requests():
     }
 
 
+@st.composite
+def with_one_field_changed(draw, request):
+    """The request's bytes, with another value in one of its arrays, numbers or enums. Protobuf accepts all of these."""
+    names = [field.name for field in request.DESCRIPTOR.fields if type(getattr(request, field.name)) in (bytes, int)]
+    changed = copy.deepcopy(request)
+    if names:
+        name = draw(st.sampled_from(names))
+        value = getattr(request, name)
+        if isinstance(value, bytes):
+            setattr(changed, name, draw(mutated(value, ODD_BYTES)))
+        else:
+            setattr(changed, name, draw(st.integers(0, 7) | st.integers(0, 2**31 - 1)))
+    return changed.SerializeToString()
+
+
 @pytest.mark.parametrize("method", wire.METHODS)
 @settings(max_examples=50)
 @given(data=st.data())
 def test_any_message_is_answered_or_refused_without_a_change(valid_requests, method, data):
     request_type, reply_type = wire.METHODS[method]
     valid = valid_requests[method].SerializeToString()
-    message = data.draw(st.just(valid) | mutated(valid, ODD_BYTES) | st.binary(max_size=12))
+    message = data.draw(
+        st.just(valid)
+        | with_one_field_changed(valid_requests[method])
+        | mutated(valid, ODD_BYTES)
+        | st.binary(max_size=12)
+    )
     try:
         request = request_type.FromString(message)
     except DecodeError:
