@@ -86,8 +86,8 @@ def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = 
 def _rows(checkpoint: str | None, service: Service) -> Iterator[tuple[Any, Any]]:
     from psgpu.checkpoint.contents import rows_of
     from psgpu.client.connection import Shards
+    from psgpu.client.credentials import Credentials
     from psgpu.client.row_transfer import scan_rows
-    from psgpu.rpc.access import Credentials
 
     if checkpoint:
         stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")

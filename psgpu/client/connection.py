@@ -10,12 +10,12 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.client.credentials import Credentials
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.config.server_options import check_address
 from psgpu.errors import InputError, LeaseError, ServiceError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
-from psgpu.rpc.access import Credentials
 
 Keys = NDArray[np.uint64]
 

@@ -6,10 +6,11 @@ from typing import Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.client.connection import Shards
+from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.config.paddle.descriptor import check_layouts
-from psgpu.rpc.access import Credentials, FilePath
+from psgpu.rpc.access import FilePath
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from psgpu.client.connection import Connection, Keys, Part, Shards
+from psgpu.client.credentials import Credentials
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
-from psgpu.rpc.access import Credentials, FilePath
+from psgpu.rpc.access import FilePath
 
 Floats = NDArray[np.float32]
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE
 from psgpu.client.connection import Shards
+from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
@@ -32,7 +33,6 @@ from psgpu.job.resolve.resolution import resolve
 from psgpu.job.resolve.served_rows import keeps_rows
 from psgpu.job.worker_processes import Workers
 from psgpu.process.children import Child, Children
-from psgpu.rpc.access import Credentials
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 from psgpu.worker.messages import Done, Event, Start

@@ -9,7 +9,7 @@ from psgpu.worker.job_state import JobState, Phase, PhaseEnd
 if TYPE_CHECKING:  # a launcher starts its children before it imports gRPC
     from numpy.typing import NDArray
 
-    from psgpu.rpc.access import Credentials
+    from psgpu.client.credentials import Credentials
 
 
 @dataclass(frozen=True)
