@@ -29,7 +29,7 @@ def test_other_clients_pull_the_same_rows_and_sigterm_drains(fleet_desc, tmp_pat
             client.push([5, -1], np.arange(18).reshape(2, 9) + 1, click=1)
             expected = client.pull([5, -1]).tobytes()
         if other == "generated":
-            protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos/psgpu/protos", "service.proto"]
+            protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/psgpu/protos", "service.proto"]
             subprocess.run([*protoc, "--python_out=.", "--grpc_python_out=."], cwd=tmp_path, check=True)
             values = subprocess.check_output([sys.executable, "-c", GENERATED_CLIENT, address], cwd=tmp_path)
         else:
