@@ -16,70 +16,71 @@ from tests.running import ROOT
 
 
 def signature(name, function):
-    parameters = [
-        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"
-    ]
-    return f"{name}{inspect.Signature(parameters)}"
+    """Without `self` and without annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def method_lines(name, cls):
+    methods = {}
+    for base in cls.__mro__:
+        if base.__module__.startswith("psgpu"):
+            methods |= {key: method for key, method in vars(base).items() if not key.startswith("_")}
+    methods.pop("extra_repr", None)  # torch calls it
+    return [signature(f"{name}.{key}", method) for key, method in methods.items()]
+
+
+def lines_of(name, value, with_methods):
+    if value is JobConfig:
+        return [f"{name}: the options of psgpu-train"]
+    if not inspect.isclass(value):
+        return [signature(name, value)]
+    if issubclass(value, Exception):
+        return [f"{name}: a {value.__base__.__name__}"]
+    if dataclasses.is_dataclass(value) or issubclass(value, tuple):
+        return [f"{name}: {' '.join(value.__annotations__)}"]
+    return [signature(name, value), *(method_lines(name, value) if with_methods else [])]
+
+
+def exported_lines(module, with_methods=True):
+    for name in module.__all__:
+        yield from lines_of(f"{module.__name__}.{name}", getattr(module, name), with_methods)
 
 
 def python_lines():
-    public = {name: getattr(psgpu, name) for name in psgpu.__all__} | {"load(...)": Predictor}
-    public |= {
-        f"{module}.{name}": getattr(getattr(psgpu, module), name)
-        for module in ("nn", "models")
-        for name in getattr(psgpu, module).__all__
-    }
-    for name, value in public.items():
-        if value is JobConfig:
-            yield "psgpu.JobConfig: the options of psgpu-train"
-        elif inspect.isclass(value) and issubclass(value, Exception):
-            yield f"psgpu.{name}: a {value.__base__.__name__}"
-        elif dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-            yield f"psgpu.{name}: {' '.join(value.__annotations__)}"
-        else:
-            yield from [signature(f"psgpu.{name}", value)] * (value is not Predictor)
-            owners = [
-                base
-                for base in getattr(value, "__mro__", ())
-                if base.__module__.startswith("psgpu") and "models" not in name
-            ]
-            methods = {
-                key: method
-                for base in owners
-                for key, method in vars(base).items()
-                if key[0] != "_" and key != "extra_repr"
-            }
-            yield from (signature(f"psgpu.{name}.{key}", method) for key, method in methods.items())
+    yield from exported_lines(psgpu)
+    yield from method_lines("psgpu.load(...)", Predictor)
+    yield from exported_lines(psgpu.nn)
+    yield from exported_lines(psgpu.models, with_methods=False)
 
 
 def command_lines():
     for name, options in (("train", JobConfig), ("predict", PredictConfig), ("serve", ServerConfig)):
-        yield f"psgpu-{name} --config " + " ".join(
-            flag(field.name) for fields in options.sections().values() for field in fields
-        )
+        flags = [flag(field.name) for fields in options.sections().values() for field in fields]
+        yield f"psgpu-{name} --config {' '.join(flags)}"
     for name, module in (("table", table), ("dump", dump)):
         for command, parser in module._parser().subcommands.items():
-            words = (
-                action.option_strings[0] if action.option_strings else action.metavar
-                for action in parser._actions[2:]  # after --help and --version
-            )
-            yield f"psgpu-{name} {command} {' '.join(words)}"
+            words = [
+                action.option_strings[0] if action.option_strings else action.metavar for action in parser._actions
+            ]
+            own_words = [word for word in words if word not in ("-h", "--version")]
+            yield f"psgpu-{name} {command} {' '.join(own_words)}"
 
 
 def rpc_lines():
-    for name, messages in wire.METHODS.items():
-        request, reply = (
-            " ".join(f"{field.name}={field.number}" for field in message.DESCRIPTOR.fields) for message in messages
-        )
-        yield f"{name}({request}) -> ({reply})"
+    def numbered_fields(message):
+        return " ".join(f"{field.name}={field.number}" for field in message.DESCRIPTOR.fields)
+
+    for name, (request, reply) in wire.METHODS.items():
+        yield f"{name}({numbered_fields(request)}) -> ({numbered_fields(reply)})"
 
 
-def listings():
+def listing(lines):
     wrapper = textwrap.TextWrapper(116, subsequent_indent="    ", break_on_hyphens=False)
-    return [
-        "".join(f"{wrapper.fill(line)}\n" for line in lines()) for lines in (command_lines, python_lines, rpc_lines)
-    ]
+    return "".join(f"{wrapper.fill(line)}\n" for line in lines)
 
 
 def test_the_documented_interface_is_the_real_one():
-    assert re.findall(r"```text\n(.*?)```", (ROOT / "docs/interface.md").read_text(), re.DOTALL) == listings()
+    documented = re.findall(r"```text\n(.*?)```", (ROOT / "docs/interface.md").read_text(), re.DOTALL)
+    assert documented == [listing(command_lines()), listing(python_lines()), listing(rpc_lines())]

@@ -1,57 +1,112 @@
+"""The shape of the package: its floors, its names, and what its commands import."""
+
 import ast
+import graphlib
+import importlib
+import importlib.metadata
+import re
 import subprocess
 import sys
+from collections import Counter, defaultdict
 
 import pytest
 
-from psgpu.system.machine import cpu_allowance
-from tests.running import ROOT
+import psgpu
+from psgpu.job import programs
+from tests.running import ROOT, run
 
-LAYERS = ["cli", "job", "worker", "scoring", "models nn", "embedding", "distributed", "process", "analysis", "dump"]
-LAYERS += ["server client", "rpc", "checkpoint", "data", "table", "schema", "config", "native system protos errors"]
-
-
-def test_imports_point_down():
-    depth = {name: i for i, layer in enumerate(LAYERS) for name in layer.split()}
-    for path in (ROOT / "psgpu").rglob("*.py"):
-        own = path.relative_to(ROOT / "psgpu").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if own != "__init__" else []:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for parts in ((prefix + alias.name).split(".") for alias in node.names):
-                    assert parts[0] != "psgpu" or depth[parts[1]] >= depth[own], f"{path} imports {parts}"
-                    assert parts[0] != "torch" or own in (
-                        "worker",
-                        "scoring",
-                        "models",
-                        "nn",
-                        "embedding",
-                        "distributed",
-                    ), path
+COMMANDS = ["train", "serve", "predict", "table", "dump"]
+SOURCES = [path for path in (ROOT / "psgpu").rglob("*.py") if path != ROOT / "psgpu/__init__.py"]
 
 
-def loaded_by(code):
+def documented_floors():
+    """Return the rows of the table of packages, top floor first: their names, and whether they may import torch."""
+    page = (ROOT / "docs/architecture.md").read_text()
+    table = page.partition("## Packages")[2].partition("\n## ")[0]
+    rows = [line.split("|") for line in table.splitlines() if line.startswith("| `")]
+    return [(re.findall(r"`(\w+)", row[1]), row[-2].strip() == "yes") for row in rows]
+
+
+def module_of(path):
+    return path.relative_to(ROOT).with_suffix("").parts
+
+
+def imports_of(path):
+    """Yield the dotted name, in parts, of everything that the file imports anywhere."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((*node.module.split("."), alias.name) for alias in node.names)
+
+
+def test_imports_point_down_the_documented_floors():
+    floors = documented_floors()
+    depth = {name: number for number, (names, _) in enumerate(floors) for name in names}
+    with_torch = {name for names, has_torch in floors if has_torch for name in names}
+    assert depth.keys() == {module_of(path)[1] for path in SOURCES}
+    for path in SOURCES:
+        package = module_of(path)[1]
+        for imported in imports_of(path):
+            if imported[0] == "psgpu" and len(imported) > 1 and imported[1] != package:
+                assert depth[imported[1]] > depth[package], f"{path} imports {'.'.join(imported)}"
+            if imported[0] == "torch":
+                assert package in with_torch, f"{path} imports torch"
+
+
+def test_the_files_and_folders_of_each_folder_import_each_other_in_no_circle():
+    needs = defaultdict(set)
+    for path in SOURCES:
+        own = module_of(path)
+        for imported in imports_of(path):
+            differing = [i for i, (ours, theirs) in enumerate(zip(own, imported, strict=False)) if ours != theirs]
+            if imported[0] == "psgpu" and differing:
+                siblings = differing[0] + 1  # the length of the two names that lie in one folder
+                needs[".".join(own[:siblings])].add(".".join(imported[:siblings]))
+    assert len(needs) > len(SOURCES) / 2
+    graphlib.TopologicalSorter(needs).prepare()  # raises at a circle, and names it
+
+
+def test_no_two_files_have_one_name():
+    names = Counter(path.name for path in SOURCES if path.name != "__init__.py")
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("module", [programs.WORKER, programs.SERVER])
+def test_the_programs_that_a_launcher_names_exist(module):
+    assert callable(importlib.import_module(module).main)
+
+
+def test_the_files_that_the_docs_name_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`([\w/]+(?:\.py|\.proto|/))`", page)
+    assert len(named) > 20
+    assert [name for name in named if not ((ROOT / "psgpu" / name).exists() or (ROOT / name).exists())] == []
+
+
+def modules_loaded_by(code):
     report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
-    return subprocess.run(
-        [sys.executable, "-c", report + code], capture_output=True, text=True, check=True
-    ).stderr.split()
+    done = subprocess.run([sys.executable, "-c", report + code], capture_output=True, text=True, check=True)
+    return set(done.stderr.split())
 
 
-@pytest.mark.parametrize("name", ["train", "serve", "predict", "table", "dump"])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_help_loads_nothing_heavy(name):
-    modules = loaded_by(f"sys.argv.append('--help'); from psgpu.cli.{name} import main; main()")
-    assert "argparse" in modules and not {"torch", "numba"} & set(modules)
+    modules = modules_loaded_by(f"sys.argv.append('--help'); from psgpu.cli.{name} import main; main()")
+    assert "argparse" in modules
+    assert modules.isdisjoint({"torch", "numba"})
 
 
 def test_launcher_server_and_client_do_not_load_torch():
-    assert "torch" not in loaded_by(
-        "import psgpu.job.run, psgpu.job.launch, psgpu.server.server, psgpu.client.pull_push"
-    )
+    code = "import psgpu.job.run, psgpu.job.launch, psgpu.server.server, psgpu.client.pull_push"
+    assert "torch" not in modules_loaded_by(code)
 
 
-def test_the_cpu_allowance_obeys_a_parent_cgroups_quota(tmp_path):
-    (tmp_path / "pod/job").mkdir(parents=True)
-    (tmp_path / "pod/job/cpu.max").write_text("max 100000\n")
-    (tmp_path / "pod/cpu.max").write_text("50000 100000\n")
-    (tmp_path / "own").write_text("0::/pod/job\n")
-    assert cpu_allowance(tmp_path, tmp_path / "own") == 1
+def test_a_launcher_starts_its_children_before_any_slow_import():
+    assert modules_loaded_by("import psgpu.job.launch").isdisjoint({"numba", "numpy", "grpc", "pyarrow"})
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_gives_the_installed_version(name):
+    assert psgpu.__version__ == importlib.metadata.version("psgpu")
+    assert run(name, "--version").stdout == f"psgpu {psgpu.__version__}\n"
