@@ -1,6 +1,7 @@
 """Click metrics from statistics that can be summed over workers."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,52 +14,76 @@ AUC_LOGIT_LIMIT = 16.0
 CALIBRATION_BUCKETS = 4096
 SUMS = ("samples", "logloss", "absolute_error", "squared_error", "label", "prediction")
 
+_LEAST_PREDICTED_CTR = 1e-6  # up to here COPC is reported as 0
+# Paddle's constants for the bucket error.
+_WIDEST_WINDOW = 0.01
+_MOST_RELATIVE_ERROR = 0.05
+
 Metrics = dict[str, Any]
 
 
 def summarise(auc_buckets: NDArray[np.int64], calibration: NDArray[np.int64], sums: NDArray[np.float64]) -> Metrics:
-    """Buckets are [n, 2]: samples without and with a click. A metric that is undefined is None."""
-    samples, logloss, absolute, squared, label, prediction = map(float, sums)
+    """Buckets are [n, 2]: samples without and with a click. `sums` are the SUMS. An undefined metric is None."""
+    samples, logloss, absolute_error, squared_error, label, prediction = map(float, sums)
+    predicted_ctr = prediction / samples
     return {
         "samples": round(samples),
         "clicks": int(auc_buckets[:, 1].sum()),
         "auc": auc(auc_buckets),
         "logloss": logloss / samples,
-        "mae": absolute / samples,
-        "rmse": math.sqrt(squared / samples),
+        "mae": absolute_error / samples,
+        "rmse": math.sqrt(squared_error / samples),
         "actual_ctr": label / samples,
-        "predicted_ctr": prediction / samples,
-        "copc": label / prediction if prediction / samples > 1e-6 else 0.0,
+        "predicted_ctr": predicted_ctr,
+        "copc": label / prediction if predicted_ctr > _LEAST_PREDICTED_CTR else 0.0,
         "bucket_error": bucket_error(calibration),
     }
 
 
 def auc(buckets: NDArray[np.integer]) -> float | None:
-    """From counts [n, 2] in rising order of score. Ties count half."""
-    negatives, positives = buckets[:, 0].astype(np.float64), buckets[:, 1].astype(np.float64)
+    """The AUC of counts [n, 2] in rising order of score, or None for one class only. Ties count half."""
+    negatives = buckets[:, 0].astype(np.float64)
+    positives = buckets[:, 1].astype(np.float64)
     pairs = negatives.sum() * positives.sum()
-    return float((positives * (np.cumsum(negatives) - negatives / 2)).sum() / pairs) if pairs else None
+    if not pairs:
+        return None
+    negatives_below = np.cumsum(negatives) - negatives / 2
+    return float((positives * negatives_below).sum() / pairs)
+
+
+@dataclass(slots=True)
+class _Window:
+    """Neighbouring calibration buckets, taken together."""
+
+    first_rate: float
+    samples: int = 0
+    clicks: int = 0
+    expected_clicks: float = 0.0
+
+    def has_enough_samples(self) -> bool:
+        """Whether the relative standard error of its number of clicks is small."""
+        if self.expected_clicks <= 0:
+            return False
+        return math.sqrt((1 - self.expected_clicks / self.samples) / self.expected_clicks) < _MOST_RELATIVE_ERROR
 
 
 def bucket_error(buckets: NDArray[np.integer]) -> float:
-    """Paddle's mean relative gap between actual and predicted clicks, over windows with enough samples."""
-    anchor, samples, expected, clicks = -1.0, 0, 0.0, 0
-    total, weight = 0.0, 0
+    """Paddle's mean relative gap between actual and predicted clicks, from counts [n, 2].
+
+    A window of buckets grows until it has enough samples, and then counts. One that gets too wide first is dropped.
+    """
+    window = None
+    weighted_error = 0.0
+    counted_samples = 0
     for i, (negatives, positives) in enumerate(buckets.tolist()):
         rate = i / len(buckets)
-        if abs(rate - anchor) > 0.01:
-            anchor, samples, expected, clicks = rate, 0, 0.0, 0
-        samples += negatives + positives
-        expected += rate * (negatives + positives)
-        clicks += positives
-        if expected > 0 and math.sqrt((1 - expected / samples) / expected) < 0.05:
-            total += abs(clicks / expected - 1) * samples
-            weight += samples
-            anchor = -1.0
-    return total / weight if weight else 0.0
-
-
-def shown(value: Any) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:.6g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
+        if window is None or rate - window.first_rate > _WIDEST_WINDOW:
+            window = _Window(rate)
+        window.samples += negatives + positives
+        window.clicks += positives
+        window.expected_clicks += rate * (negatives + positives)
+        if window.has_enough_samples():
+            weighted_error += abs(window.clicks / window.expected_clicks - 1) * window.samples
+            counted_samples += window.samples
+            window = None
+    return weighted_error / counted_samples if counted_samples else 0.0

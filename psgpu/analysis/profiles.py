@@ -3,106 +3,162 @@
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.dump.block_parser import Column, Parameter
+from psgpu.analysis.scores import Floats
+from psgpu.dump.dump_block import ABSENT, PARAMETERS, Column, Parameter
 from psgpu.dump.dump_reader import Dump
 
-_SAMPLE = 100_000  # values of a field, for its quantiles
+STATISTICS = ("mean", "std", "min", "p1", "p50", "p99", "max")
+_SAMPLE_SIZE = 100_000  # values of a field, for its percentiles
 
 
-class _Field:
+class _Distribution:
+    """The STATISTICS of finite values that arrive in parts. All but the percentiles are exact."""
+
+    def __init__(self) -> None:
+        self.low = math.inf
+        self.high = -math.inf
+        self._count = 0
+        self._mean = 0.0
+        self._squared_deviations = 0.0
+        self._random = np.random.default_rng(0)
+        self._sample = np.empty(0)
+        self._priorities = np.empty(0)
+
+    def add(self, values: Floats) -> None:
+        if not len(values):
+            return
+        self.low = min(self.low, values.min())
+        self.high = max(self.high, values.max())
+
+        # Chan's formula for the mean and the variance of two parts together.
+        total = self._count + len(values)
+        gap = values.mean() - self._mean
+        self._squared_deviations += values.var() * len(values) + gap * gap * self._count * len(values) / total
+        self._mean += gap * len(values) / total
+        self._count = total
+
+        # Each value gets a random priority. Those with the lowest are a uniform sample of all values so far.
+        priorities = np.concatenate([self._priorities, self._random.random(len(values))])
+        kept = np.argpartition(priorities, min(_SAMPLE_SIZE, len(priorities) - 1))[:_SAMPLE_SIZE]
+        self._sample = np.concatenate([self._sample, values])[kept]
+        self._priorities = priorities[kept]
+
+    def statistics(self) -> dict[str, float | None]:
+        if not self._count:
+            return dict.fromkeys(STATISTICS)
+        p1, p50, p99 = np.percentile(self._sample, [1, 50, 99]).tolist()
+        return {
+            "mean": float(self._mean),
+            "std": math.sqrt(self._squared_deviations / self._count),
+            "min": float(self.low),
+            "p1": p1,
+            "p50": p50,
+            "p99": p99,
+            "max": float(self.high),
+        }
+
+
+class _FieldProfile:
     def __init__(self) -> None:
         self._counts = dict.fromkeys(("instances", "values", "empty", "zeros", "nan", "inf"), 0)
-        self._widths, self._whole = set[int](), True
-        self._finite, self._mean, self._squares = 0, 0.0, 0.0
-        self._low, self._high = math.inf, -math.inf
-        self._sample, self._tickets, self._random = np.empty(0), np.empty(0), np.random.default_rng(0)
-        self._alive: NDArray[np.bool_] | None = None
+        self._widths: set[int] = set()
+        self._whole = True
+        self._distribution = _Distribution()
+        self._ever_nonzero: NDArray[np.bool_] | None = None  # for each unit, as long as the field has one width
 
     def add(self, column: Column) -> None:
-        values, counts = column.values, column.counts[column.counts >= 0]
-        single = column.offsets[:-1][column.counts == 1]
-        finite, nan = values[np.isfinite(values)], int(np.isnan(values).sum())
-        empty = (counts == 0).sum() + (values[single] == 0).sum()
-        for name, count in zip(
-            self._counts,
-            (len(counts), len(values), empty, (values == 0).sum(), nan, len(values) - len(finite) - nan),
-            strict=True,
-        ):
-            self._counts[name] += int(count)
-        self._widths, self._whole = self._widths | set(np.unique(counts).tolist()), self._whole and column.whole
-        if len(self._widths) == 1 and len(values):
-            alive = (values.reshape(len(counts), -1) != 0).any(axis=0)
-            self._alive = alive if self._alive is None else self._alive | alive
-        if len(finite):
-            total, gap = self._finite + len(finite), finite.mean() - self._mean
-            self._squares += finite.var() * len(finite) + gap * gap * self._finite * len(finite) / total
-            self._finite, self._mean = total, self._mean + gap * len(finite) / total
-            self._low, self._high = min(self._low, finite.min()), max(self._high, finite.max())
-            tickets = np.concatenate([self._tickets, self._random.random(len(finite))])
-            kept = np.argpartition(tickets, min(_SAMPLE, len(tickets) - 1))[:_SAMPLE]
-            self._sample, self._tickets = np.concatenate([self._sample, finite])[kept], tickets[kept]
+        values = column.values
+        widths = column.counts[column.counts != ABSENT]
+        single_values = values[column.offsets[:-1][column.counts == 1]]
+        finite = values[np.isfinite(values)]
+        nans = int(np.isnan(values).sum())
+        self._counts["instances"] += len(widths)
+        self._counts["values"] += len(values)
+        self._counts["empty"] += int((widths == 0).sum() + (single_values == 0).sum())
+        self._counts["zeros"] += int((values == 0).sum())
+        self._counts["nan"] += nans
+        self._counts["inf"] += len(values) - len(finite) - nans
 
-    def described(self) -> dict[str, Any]:
-        """A field of whole numbers above 1 is taken for keys, among which a single 0 is an empty slot."""
-        keys, result = self._whole and self._high > 1, dict[str, Any](self._counts)
-        numbers = dict.fromkeys(("mean", "std", "min", "p1", "p50", "p99", "max"))
-        if self._finite:
-            found = (
-                self._mean,
-                math.sqrt(self._squares / self._finite),
-                self._low,
-                *np.percentile(self._sample, [1, 50, 99]),
-                self._high,
-            )
-            numbers = dict(zip(numbers, map(float, found), strict=True))
-        dead = np.flatnonzero(~self._alive).tolist() if self._alive is not None and len(self._widths) == 1 else []
-        result |= {
-            "kind": "keys" if keys else "numbers",
+        self._widths.update(np.unique(widths).tolist())
+        self._whole = self._whole and column.whole
+        self._distribution.add(finite)
+        if len(self._widths) > 1:
+            self._ever_nonzero = None
+        elif len(values):
+            nonzero = (values.reshape(len(widths), -1) != 0).any(axis=0)
+            self._ever_nonzero = nonzero if self._ever_nonzero is None else self._ever_nonzero | nonzero
+
+    def summary(self) -> dict[str, Any]:
+        holds_keys = self._whole and self._distribution.high > 1  # whole numbers up to 1 are labels or flags
+        # A dump writes an empty slot as a single 0. In a field that is no slot, that is a value like any other.
+        may_be_slot = holds_keys or self._distribution.high <= 0 or 0 in self._widths
+        return {
+            **self._counts,
+            "empty": self._counts["empty"] if may_be_slot else 0,
+            "kind": "keys" if holds_keys else "numbers",
             "width": [min(self._widths, default=0), max(self._widths, default=0)],
+            "dead_units": [] if self._ever_nonzero is None else np.flatnonzero(~self._ever_nonzero).tolist(),
+            **self._distribution.statistics(),
         }
-        return (
-            result
-            | {"empty": result["empty"] if keys or self._high <= 0 or 0 in self._widths else 0, "dead_units": dead}
-            | numbers
-        )
 
 
 def profile_fields(dump: Dump) -> dict[str, Any]:
-    fields: dict[str, _Field] = {}
+    """Each field's counts and STATISTICS. A dead unit is a position at which every instance has 0."""
+    profiles: dict[str, _FieldProfile] = {}
     for block in dump.blocks():
         for name, column in block.fields.items():
-            fields.setdefault(name, _Field()).add(column)
-    return {name: field.described() for name, field in fields.items()}
+            if name not in profiles:
+                profiles[name] = _FieldProfile()
+            profiles[name].add(column)
+    return {name: profile.summary() for name, profile in profiles.items()}
+
+
+class _Moment(NamedTuple):
+    """When a parameter was dumped. Each directory, such as an epoch's, counts its batches anew."""
+
+    directory: int
+    batch: int
 
 
 def profile_parameters(dump: Dump) -> dict[str, list[dict[str, Any]]]:
-    """For each parameter and batch its norm, and its distance from the first batch's. Directories follow each other."""
-    folders = {folder: i for i, folder in enumerate(dict.fromkeys(os.path.dirname(file.path) for file in dump.files))}
+    """For each parameter, batch after batch: its norm, and as "drift" its distance from the first batch's values."""
+    # The batches are spread over the files, so one reading finds the first batch, and a second one measures.
+    first_moments: dict[str, _Moment] = {}
+    first_values: dict[str, Floats] = {}
+    for moment, parameter in _parameters(dump):
+        if parameter.name not in first_moments or moment < first_moments[parameter.name]:
+            first_moments[parameter.name] = moment
+            first_values[parameter.name] = parameter.values
+    if not first_values:
+        return {}
 
-    def lines() -> Iterator[tuple[tuple[int, int], Parameter]]:
-        for block in dump.blocks({"(parameters)"}):
-            yield from (((folders[os.path.dirname(block.path)], line.batch), line) for line in block.parameters)
-
-    first: dict[str, tuple[tuple[int, int], NDArray[np.float64]]] = {}
-    for place, line in lines():
-        if line.name not in first or place < first[line.name][0]:
-            first[line.name] = place, line.values
-    series: dict[str, dict[tuple[int, int], dict[str, Any]]] = {name: {} for name in first}
-    for place, (name, batch, values) in lines() if first else ():
-        start = first[name][1]
+    series: dict[str, dict[_Moment, dict[str, Any]]] = {name: {} for name in first_values}
+    for moment, (name, batch, values) in _parameters(dump):
+        first = first_values[name]
         with np.errstate(all="ignore"):
-            sizes = np.linalg.norm(values), np.linalg.norm(values - start) if len(values) == len(start) else math.nan
-        norm, drift = (float(size) if math.isfinite(size) else None for size in sizes)
-        series[name][place] = {
-            "batch": batch,
-            "size": len(values),
-            "norm": norm,
-            "drift": drift,
-            "not_finite": int((~np.isfinite(values)).sum()),
-        }
-    return {name: [points[place] for place in sorted(points)] for name, points in series.items()}
+            series[name][moment] = {
+                "batch": batch,
+                "size": len(values),
+                "norm": _finite_norm(values),
+                "drift": _finite_norm(values - first) if len(values) == len(first) else None,
+                "not_finite": int((~np.isfinite(values)).sum()),
+            }
+    return {name: [points[moment] for moment in sorted(points)] for name, points in series.items()}
+
+
+def _parameters(dump: Dump) -> Iterator[tuple[_Moment, Parameter]]:
+    directories = dict.fromkeys(os.path.dirname(file.path) for file in dump.files)
+    numbers = {directory: number for number, directory in enumerate(directories)}
+    for block in dump.blocks({PARAMETERS}):
+        for parameter in block.parameters:
+            yield _Moment(numbers[os.path.dirname(block.path)], parameter.batch), parameter
+
+
+def _finite_norm(values: Floats) -> float | None:
+    norm = float(np.linalg.norm(values))
+    return norm if math.isfinite(norm) else None

@@ -1,8 +1,14 @@
-"""psgpu-dump"""
+"""psgpu-dump
 
+Each subcommand is a function, whose docstring is its help. It imports what it needs, so that --help is quick.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from psgpu.cli.command import Parser, run_command
+from psgpu.cli.printer import print_json, print_pairs, print_table
 from psgpu.errors import InputError, warn
 from psgpu.system.machine import keep_freed_memory
 from psgpu.system.storage import locate, reading, writing
@@ -43,130 +49,176 @@ def _parser() -> Parser:
     return top
 
 
-def _metrics(paths: list[str], names: list[str], json: bool = False, **fields: Any) -> None:
+def _metrics(
+    paths: list[str],
+    names: list[str],
+    label: str,
+    prediction: str,
+    by: str | None,
+    group: str | None,
+    json: bool = False,
+) -> None:
     """Exact AUC, logloss and the others: in all, by group and by segment."""
     from psgpu.analysis.quality import assess
     from psgpu.analysis.scores import read_scores
-    from psgpu.cli.printer import print_json, print_pairs, print_table
     from psgpu.dump.dump_reader import Dump
 
-    result = assess(read_scores(Dump(paths, names), **fields))
+    result = assess(read_scores(Dump(paths, names), label, prediction, by=by, group=group))
     if result["auc"] is None:
         warn(f"one class only: {'every' if result['clicks'] else 'no'} instance has a click, so AUC is undefined")
-    elif result.get("gauc", 0) is None:
+    elif group and result["gauc"] is None:
         warn("no group has both classes, so GAUC is undefined")
     if json:
-        return print_json(result)
+        print_json(result)
+        return
     print_pairs(result)
-    if segments := result.get("segments"):
-        print()
-        print_table(list(segments[0]), (list(segment.values()) for segment in segments))
+    segments = result.get("segments")
+    if segments:
+        _print_section(list(segments[0]), [list(segment.values()) for segment in segments])
 
 
-def _diff(a: str, b: str, json: bool = False, tolerance: float = 1e-6, top: int = 10, **fields: Any) -> None:
+def _diff(
+    a: str,
+    b: str,
+    label: str,
+    prediction: str,
+    by: str | None,
+    json: bool = False,
+    tolerance: float = 1e-6,
+    top: int = 10,
+) -> None:
     """What changed from run A to run B, instance by instance."""
     from psgpu.analysis.comparison import compare
-    from psgpu.cli.printer import print_json, print_table
     from psgpu.dump.dump_reader import Dump
 
-    if not (0 <= tolerance < float("inf") and top >= 0):
+    if not (0 <= tolerance < math.inf and top >= 0):
         raise InputError("--tolerance and --top must be finite and at least 0")
-    diff = compare((Dump(a), Dump(b)), tolerance=tolerance, top=top, **fields)
+    diff = compare((Dump(a), Dump(b)), label, prediction, by=by, tolerance=tolerance, top=top)
     if diff["auc"] is None:
         warn("the joined instances have one class only, so AUC is undefined")
     if json:
-        return print_json(diff)
+        print_json(diff)
+    else:
+        _print_diff(diff)
 
-    def change(found: Any) -> list[Any]:
-        return [found["a"], found["b"], found["change"], *(found["interval"] or [None] * 2)] if found else [None] * 5
 
-    odd = [[name, found["count"], " ".join(found["examples"])] for name, found in diff["ids"].items() if found["count"]]
-    different = [[name, *field.values()] for name, field in diff["fields"].items() if field["different"]]
-    segments = [[s["segment"], s["samples"], change(s["auc"])[2], *change(s["logloss"])[2:]] for s in diff["segments"]]
-    print(f"{diff['samples']:,} joined instances" + ("" if odd or different else ": no change"))
-    for header, rows in (
-        (
-            ["metric", "A", "B", "change", "95% from", "to"],
-            [[name, *change(diff[name])] for name in ("auc", "logloss")],
-        ),
-        (["ids left out", "count", "examples"], odd),
-        (["segment", "samples", "auc change", "logloss change", "95% from", "to"], segments),
-        (["moved most", "label", "A", "B"], [list(instance.values()) for instance in diff["instances"]]),
-        (["field", "instances that differ", "largest difference", "example"], different),
-    ):
-        if rows:
-            print()
-            print_table(header, rows)
-    if different:
+def _print_diff(diff: dict[str, Any]) -> None:
+    metrics = []
+    for name in ("auc", "logloss"):
+        metric = diff[name]
+        values = [metric["a"], metric["b"]] if metric else [None, None]
+        metrics.append([name, *values, *_change_and_interval(metric)])
+    segments = []
+    for segment in diff["segments"]:
+        auc_change = segment["auc"]["change"] if segment["auc"] else None
+        segments.append([segment["segment"], segment["samples"], auc_change, *_change_and_interval(segment["logloss"])])
+    left_out = [
+        [reason, ids["count"], " ".join(ids["examples"])] for reason, ids in diff["ids"].items() if ids["count"]
+    ]
+    moved = [[instance["ins_id"], instance["label"], instance["a"], instance["b"]] for instance in diff["instances"]]
+    different_fields = [
+        [name, field["different"], field["largest"], field["example"]]
+        for name, field in diff["fields"].items()
+        if field["different"]
+    ]
+
+    verdict = "" if left_out or different_fields else ": no change"
+    print(f"{diff['samples']:,} joined instances{verdict}")
+    _print_section(["metric", "A", "B", "change", "95% from", "to"], metrics)
+    _print_section(["ids left out", "count", "examples"], left_out)
+    _print_section(["segment", "samples", "auc change", "logloss change", "95% from", "to"], segments)
+    _print_section(["moved most", "label", "A", "B"], moved)
+    _print_section(["field", "instances that differ", "largest difference", "example"], different_fields)
+    if different_fields:
         print(f"\nfirst field that differs: {diff['first_different_field']}")
     if diff["fields_in_one_run"]:
         print(f"\nfields in one run only: {', '.join(diff['fields_in_one_run'])}")
 
 
+def _change_and_interval(metric: dict[str, Any] | None) -> list[float | None]:
+    if metric is None:
+        return [None, None, None]
+    low, high = metric["interval"] or (None, None)
+    return [metric["change"], low, high]
+
+
+def _print_section(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Print a blank line and a table, if it has rows."""
+    if rows:
+        print()
+        print_table(header, rows)
+
+
 def _fields(paths: list[str], names: list[str], json: bool = False) -> None:
     """Each field's distribution, NaN, dead units and empty slots."""
-    from psgpu.analysis.profiles import profile_fields
-    from psgpu.cli.printer import print_json, print_table
+    from psgpu.analysis.profiles import STATISTICS, profile_fields
     from psgpu.dump.dump_reader import Dump
 
-    if not (fields := profile_fields(Dump(paths, names))):
-        raise InputError(f"{' '.join(paths)} has no instances")
+    dump = Dump(paths, names)
+    fields = profile_fields(dump)
+    if not fields:
+        raise InputError(f"{dump.name} has no instances")
     if json:
-        return print_json({"fields": fields})
-    counts, numbers = ["kind", "instances", "empty", "nan", "inf"], ["mean", "std", "min", "p1", "p50", "p99", "max"]
-    rows = (
-        [name, "-".join(map(str, dict.fromkeys(f["width"]))), *map(f.get, counts), len(f["dead_units"])]
-        + ["" if f["kind"] == "keys" else f[number] for number in numbers]
-        for name, f in fields.items()
-    )
-    print_table(["field", "width", *counts, "dead units", *numbers], rows)
+        print_json({"fields": fields})
+        return
+    columns = ["kind", "instances", "empty", "nan", "inf"]
+    rows = []
+    for name, field in fields.items():
+        narrowest, widest = field["width"]
+        width = str(widest) if narrowest == widest else f"{narrowest}-{widest}"
+        statistics = ["" if field["kind"] == "keys" else field[statistic] for statistic in STATISTICS]
+        rows.append([name, width, *(field[column] for column in columns), len(field["dead_units"]), *statistics])
+    print_table(["field", "width", *columns, "dead units", *STATISTICS], rows)
 
 
 def _params(paths: list[str], names: list[str], json: bool = False) -> None:
     """Each parameter's norm, and its drift over the batches."""
     from psgpu.analysis.profiles import profile_parameters
-    from psgpu.cli.printer import print_json, print_table
     from psgpu.dump.dump_reader import Dump
 
-    if not (series := profile_parameters(Dump(paths, names))):
-        raise InputError(f"{' '.join(paths)} has no parameter lines. psgpu-train writes them with --dump-param.")
+    dump = Dump(paths, names)
+    series = profile_parameters(dump)
+    if not series:
+        raise InputError(f"{dump.name} has no parameter lines. psgpu-train writes them with --dump-param.")
     if json:
-        return print_json({"params": series})
-    rows = (
-        [
-            name,
-            own[0]["size"],
-            len(own),
-            own[0]["norm"],
-            own[-1]["norm"],
-            own[-1]["drift"],
-            next((p["batch"] for p in own if p["not_finite"]), "none"),
-        ]
-        for name, own in series.items()
-    )
+        print_json({"params": series})
+        return
+    rows = []
+    for name, points in series.items():
+        first = points[0]
+        last = points[-1]
+        first_bad_batch = next((point["batch"] for point in points if point["not_finite"]), "none")
+        rows.append([name, first["size"], len(points), first["norm"], last["norm"], last["drift"], first_bad_batch])
     print_table(["parameter", "size", "batches", "first norm", "last norm", "drift", "first batch with NaN"], rows)
 
 
 def _convert(paths: list[str], names: list[str], output: str, to: str | None = None) -> None:
     """Write the instances as one Parquet or CSV file."""
-    from psgpu.dump.arrow_tables import convert
+    from psgpu.dump.conversion import convert
     from psgpu.dump.dump_reader import Dump
 
-    if (kind := to or locate(output).name.rpartition(".")[2].lower()) not in ("parquet", "csv"):
+    path = locate(output)
+    if to is None:
+        to = path.name.rpartition(".")[2].lower()
+    if to not in ("parquet", "csv"):
         raise InputError(f"--output {output} ends in neither .parquet nor .csv; give --to")
-    print(f"wrote {convert(Dump(paths, names), locate(output), kind):,} instances to {output}")
+    instances = convert(Dump(paths, names), path, to)
+    print(f"wrote {instances:,} instances to {output}")
 
 
-def _report(a: str, b: str | None, names: list[str], output: str, **fields: Any) -> None:
+def _report(
+    a: str, b: str | None, names: list[str], output: str, label: str, prediction: str, by: str | None, group: str | None
+) -> None:
     """One HTML page of metrics, curves, worst segments and parameter drift, for one run or two."""
     from psgpu.analysis.report import is_report, make_report
     from psgpu.dump.dump_reader import Dump
 
-    dumps, path = [Dump(path, names) for path in (a, b) if path], locate(output)
+    dumps = [Dump(run, names) for run in (a, b) if run]
+    path = locate(output)
     with reading(path):
         if path.kind and not is_report(path):
             raise InputError(f"{output} exists already, and is not a report; choose another --output")
-    page = make_report(dumps, **fields)
+    page = make_report(dumps, label, prediction, by=by, group=group)
     with writing(path):
         path.parent.make_directory()
         path.replace(page.encode(errors="backslashreplace"))

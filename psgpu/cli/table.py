@@ -1,14 +1,24 @@
-"""psgpu-table"""
+"""psgpu-table
 
-from collections.abc import Iterator
-from typing import Any
+Each subcommand is a function, whose docstring is its help. It imports what it needs, so that --help is quick.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.cli.command import Parser, run_command
+from psgpu.cli.printer import print_json, print_table
 from psgpu.config.paddle.descriptor import check_layouts, read_descriptor
 from psgpu.config.sections import Service
+from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.system.storage import locate
+
+if TYPE_CHECKING:
+    from psgpu.table.layout import StoredRows
+
+_TIMEOUT_SECONDS = 60  # of one call to a server
 
 
 def main() -> None:
@@ -41,68 +51,70 @@ def _parser() -> Parser:
     return top
 
 
-def _service(checkpoint: str | None, options: dict[str, Any]) -> Service:
-    service = Service(**options)
+def _check_one_source(checkpoint: str | None, service: Service) -> None:
     if bool(checkpoint) == bool(service.servers):
         raise InputError("give either a CHECKPOINT or --servers")
-    return service
 
 
-def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = False, **options: Any) -> None:
+def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = False, **service_options: Any) -> None:
     """Count the keys by slot, score and age, or show single rows."""
-    from psgpu.cli.printer import print_json, print_table
     from psgpu.client.pull_push import as_keys
-    from psgpu.table.survey import AGE_RANGES, SCORE_RANGES, look_up, survey
+    from psgpu.table.survey import look_up, survey
 
-    tables = _rows(checkpoint, _service(checkpoint, options))
-    found = {
-        str(table.id): look_up(table, rows, as_keys(key).tolist()) if key else survey(table, rows)
-        for table, rows in tables
-    }
-    if json or key:
-        return print_json({"tables": found})
-    for number, table in found.items():
-        share = table["keys_with_embedx"] / max(1, table["keys"])
-        print(f"table {number}: {table['keys']:,} keys, {share:.1%} with embedx, {table['bytes']:,} bytes")
-        header = [
-            "slot",
-            "keys",
-            "embedx",
-            f"score {SCORE_RANGES[0]}",
-            *SCORE_RANGES[1:],
-            f"days unseen {AGE_RANGES[0]}",
-            *AGE_RANGES[1:],
-        ]
-        slots = (table["slots"] | {"all": table}).items()
-        print_table(
-            header,
-            (
-                [name, s["keys"], s["keys_with_embedx"], *s["score"].values(), *s["unseen_days"].values()]
-                for name, s in slots
-            ),
-        )
+    service = Service(**service_options)
+    _check_one_source(checkpoint, service)
+    tables = _stored_tables(checkpoint) if checkpoint else _served_tables(service)
+    if key:
+        print_json({"tables": {str(table.id): look_up(table, rows, as_keys(key).tolist()) for table, rows in tables}})
+        return
+    surveys = {str(table.id): survey(table, rows) for table, rows in tables}
+    if json:
+        print_json({"tables": surveys})
+        return
+    for table_id, counts in surveys.items():
+        _print_survey(table_id, counts)
 
 
-def _rows(checkpoint: str | None, service: Service) -> Iterator[tuple[Any, Any]]:
+def _stored_tables(checkpoint: str) -> Iterator[tuple[TableConfig, Iterable["StoredRows"]]]:
     from psgpu.checkpoint.contents import rows_of
+
+    stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")
+    for table in stored.descriptor().tables:
+        yield table, rows_of(stored, table)
+
+
+def _served_tables(service: Service) -> Iterator[tuple[TableConfig, Iterable["StoredRows"]]]:
+    """Each table's rows must be read before the next table is asked for."""
     from psgpu.client.connection import Shards
     from psgpu.client.credentials import Credentials
     from psgpu.client.row_transfer import scan_rows
 
-    if checkpoint:
-        stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")
-        yield from ((table, rows_of(stored, table)) for table in stored.descriptor().tables)
-        return
-    with Shards(service.servers, 60, Credentials.of(service)) as shards:
+    with Shards(service.servers, _TIMEOUT_SECONDS, Credentials.of(service)) as shards:
         for table in shards.descriptor().tables:
             yield table, (rows for shard in range(len(service.servers)) for rows in scan_rows(shards, shard, table.id))
+
+
+def _print_survey(table_id: str, table: dict[str, Any]) -> None:
+    from psgpu.table.survey import AGE_RANGES, SCORE_RANGES
+
+    share = table["keys_with_embedx"] / max(1, table["keys"])
+    print(f"table {table_id}: {table['keys']:,} keys, {share:.1%} with embedx, {table['bytes']:,} bytes")
+    score_header = [f"score {SCORE_RANGES[0]}", *SCORE_RANGES[1:]]
+    age_header = [f"days unseen {AGE_RANGES[0]}", *AGE_RANGES[1:]]
+    slots = table["slots"] | {"all": table}
+    rows = [
+        [name, slot["keys"], slot["keys_with_embedx"], *slot["score"].values(), *slot["unseen_days"].values()]
+        for name, slot in slots.items()
+    ]
+    print_table(["slot", "keys", "embedx", *score_header, *age_header], rows)
 
 
 def _verify(checkpoint: str) -> None:
     """Read every file, and compare it with its checksum."""
     stored = open_checkpoint(checkpoint)
     stored.verify()
-    keys, size = sum(table.keys for table in stored.manifest.tables), sum(file.size for file in stored.manifest.files)
+    keys = sum(table.keys for table in stored.manifest.tables)
+    size = sum(file.size for file in stored.manifest.files)
     print(f"{stored.directory}: a sound {stored.manifest.kind} of {keys:,} keys in {size:,} bytes")
 
 
@@ -111,30 +123,40 @@ def _shrink(
     dry_run: bool = False,
     fleet_desc: str | None = None,
     output: str | None = None,
-    **options: Any,
+    **service_options: Any,
 ) -> None:
     """Decay show and click, and delete stale keys: into a new checkpoint, or on the servers."""
-    from psgpu.checkpoint.copies import shrink_checkpoint
     from psgpu.client.maintenance import Tables
 
-    service = _service(checkpoint, options)
+    service = Service(**service_options)
+    _check_one_source(checkpoint, service)
     if checkpoint:
         if dry_run == bool(output):
             raise InputError("give either --output, for the new checkpoint, or --dry-run")
-        stored = open_checkpoint(checkpoint).require("checkpoint")
-        descriptor = read_descriptor(fleet_desc) if fleet_desc else stored.descriptor()
-        check_layouts(stored.descriptor(), descriptor, checkpoint, str(fleet_desc))
-        check_layouts(descriptor, stored.descriptor(), str(fleet_desc), checkpoint)
-        deleted = shrink_checkpoint(stored, descriptor, locate(output) if output else None)
-    elif output or fleet_desc:
-        raise InputError(
-            "--output and --fleet-desc are for a checkpoint; servers shrink in place, by their own descriptor"
-        )
+        deleted = _shrink_stored(checkpoint, fleet_desc, output)
     else:
+        if output or fleet_desc:
+            raise InputError(
+                "--output and --fleet-desc are for a checkpoint; servers shrink in place, by their own descriptor"
+            )
         with Tables(**vars(service)) as tables:
             deleted = tables.shrink(dry_run)
     for table, count in deleted.items():
         print(f"table {table}: {'would delete' if dry_run else 'deleted'} {count:,} keys")
+
+
+def _shrink_stored(checkpoint: str, fleet_desc: str | None, output: str | None) -> dict[int, int]:
+    """Returns the number of deleted keys by table id. Without an output, it only counts."""
+    from psgpu.checkpoint.copies import shrink_checkpoint
+
+    stored = open_checkpoint(checkpoint).require("checkpoint")
+    if fleet_desc:
+        descriptor = read_descriptor(fleet_desc)
+        check_layouts(stored.descriptor(), descriptor, checkpoint, fleet_desc)
+        check_layouts(descriptor, stored.descriptor(), fleet_desc, checkpoint)
+    else:
+        descriptor = stored.descriptor()
+    return shrink_checkpoint(stored, descriptor, locate(output) if output else None)
 
 
 def _export(checkpoint: str, to: str, output: str) -> None:
@@ -142,9 +164,15 @@ def _export(checkpoint: str, to: str, output: str) -> None:
     from psgpu.checkpoint.copies import appearing, export_parquet
     from psgpu.checkpoint.paddle_tables import export_tables
 
-    stored = open_checkpoint(checkpoint).require("checkpoint", *(("base", "delta") if to == "parquet" else ()))
-    with appearing(locate(output)) as place:
-        (export_parquet if to == "parquet" else export_tables)(stored, place)
+    stored = open_checkpoint(checkpoint)
+    if to == "parquet":
+        stored.require("checkpoint", "base", "delta")
+        with appearing(locate(output)) as place:
+            export_parquet(stored, place)
+    else:
+        stored.require("checkpoint")
+        with appearing(locate(output)) as place:
+            export_tables(stored, place)
     print(f"wrote {sum(table.keys for table in stored.manifest.tables):,} keys to {output}")
 
 
@@ -162,7 +190,8 @@ def _reshard(directories: list[str], output: list[str]) -> None:
     """Copy stopped servers' data into directories for another number of shards."""
     from psgpu.server.reshard import reshard
 
-    print(f"wrote {reshard(directories, output):,} keys into {len(output)} shards")
+    keys = reshard(directories, output)
+    print(f"wrote {keys:,} keys into {len(output)} shards")
 
 
 if __name__ == "__main__":

@@ -1,276 +1,164 @@
-"""A block of a dump's text, to columns."""
+"""A block of a dump's text, to columns.
+
+A line is one of these, with tabs between the cells:
+
+    id  content  name:count:v,v,...  name:count:v,v,...     an instance; older versions of Paddle wrote no content
+    v v ...  v v ...                                        an instance in a dump of values only
+    (device,batch,name)v,v,...                              a parameter
+"""
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.text_blocks import BadLine, Text, count_lines
-from psgpu.native.jit import Pointer, at, inline, kernel, load, signed, trailing_zeros
-from psgpu.native.number_text import NEWLINE, RETURN, SPACE, TAB, read_double, read_unsigned
-from psgpu.native.ragged import Offsets, Ragged, offsets_of
+from psgpu.dump import block_scanner
+from psgpu.dump.block_scanner import BadCell, BadValue, CellIndex, Spans, index_cells, read_column
+from psgpu.dump.dump_block import CONTENT, ID, PARAMETERS, Block, Column, Parameter
+from psgpu.native.number_text import TAB
+from psgpu.native.ragged import Ragged
 
-_NEW_FIELD, _NOT_A_FIELD, _TWICE = range(1, 4)
-_COLON, _COMMA, _OPEN, _MINUS, _U, _ZERO = b":,(-u0"
-_NAN, _INF = (int.from_bytes(word, "little") for word in (b"nan", b"inf"))
-_FIELD = re.compile(rb"([^\t\n]+?):(?:\d+(?::.*|[-+.,\w]*)|\d*:?unsupported type)\r?")
-_PARAMETER = re.compile(rb"\((?:\d+,)?(\d+),([^)\t\n]+)\):?")
+_FIELD = re.compile(
+    rb"""
+    (?P<name> [^\t\n]+? ) :
+    (?: \d+ : .*                    # count:values
+      | \d+ [-+.,\w]*               # the older form, with nothing between the count and the first value
+      | \d* :? unsupported\ type
+    ) \r?
+    """,
+    re.VERBOSE,
+)
+_PARAMETER_HEAD = re.compile(rb"\((?:\d+,)?(?P<batch>\d+),(?P<name>[^)\t\n]+)\):?")  # the device is optional
+_LONGEST_PARAMETER_HEAD = 1000
 _MOST_FIELDS = 4096
-Integers = NDArray[np.int64]
-
-
-class Column(NamedTuple):
-    values: NDArray[np.float64]
-    exact: NDArray[np.uint64]  # a whole number as it was written; any other value as its float64 bits
-    counts: Integers  # in each instance; -1 where the line lacks the field
-    whole: bool  # all values are unsigned whole numbers
-
-    @property
-    def offsets(self) -> Offsets:
-        return offsets_of(np.maximum(self.counts, 0))
-
-
-class Parameter(NamedTuple):
-    name: str
-    batch: int
-    values: NDArray[np.float64]
-
-
-@dataclass
-class Block:
-    lines: Integers  # of each instance, from 1
-    ids: Ragged | None
-    content: Ragged | None
-    fields: dict[str, Column]  # the wanted ones
-    names: list[str]  # of all fields
-    parameters: list[Parameter]
-    line_count: int
-    path: str = ""
+_SAMPLE_BYTES = 1 << 14  # of a block, to tell whether it has the content column
 
 
 def has_content(text: Text) -> bool | None:
-    """Whether instances have the content column; None if there is no instance. A content may look like a field."""
-    cells = [
-        line.split(b"\t", 2)[1]
-        for line in text[: 1 << 14].tobytes().split(b"\n")[:-1] or [text.tobytes()]
-        if b"\t" in line
-    ]
+    """Whether the second cell of an instance is its content, and not a field. None if there is no instance.
+
+    A content may look like a field. So the cell is a field only if most lines have the first line's name there.
+    """
+    lines = text[:_SAMPLE_BYTES].tobytes().split(b"\n")[:-1] or [text.tobytes()]
+    cells = [line.split(b"\t", 2)[1] for line in lines if b"\t" in line]
     if not cells and TAB in text:
         cells = [text.tobytes().split(b"\t", 2)[1].split(b"\n")[0]]
-    names = [match[1] if (match := _FIELD.fullmatch(cell)) else None for cell in cells]
-    return (2 * names.count(names[0]) <= len(names) or names[0] is None) if cells else None
+    if not cells:
+        return None
+    names = [_field_name(cell) for cell in cells]
+    is_field = names[0] is not None and names.count(names[0]) > len(names) / 2
+    return not is_field
 
 
-def parse_block(text: Text, content: bool, wanted: Collection[str] | None, plain: Sequence[str] = ()) -> Block:
-    """`wanted` may name "ins_id", "content" and "(parameters)" too. `plain` names the fields of a values-only dump."""
-    most, names = count_lines(text), [name.encode() for name in plain]
-    while True:
-        spans, lines, known = (
-            np.empty((2 + len(names), 3, most), np.int32),
-            np.empty((3, most), np.int64),
-            Ragged.of_texts(names),
-        )
-        fault, count, others, line, place = _index(text, known.data, known.offsets, content, bool(plain), spans, lines)
-        if not fault:
-            break
-        rest = text[place:].tobytes().split(b"\n", 1)[0]
-        found = [match[1] for cell in rest.split(b"\t") if (match := _FIELD.fullmatch(cell))]
-        new, cell = (
-            [name for name in dict.fromkeys(found) if name not in names],
-            rest.split(b"\t")[0][:60].decode(errors="replace"),
-        )
-        if fault == _NEW_FIELD and new and len(names) + len(new) <= _MOST_FIELDS and not plain:
-            names += new
-        elif plain:
-            raise BadLine(line, f"the line does not have the {len(names)} fields that --names gives")
-        else:
-            hint = " A dump of values only needs --names." * bool(re.fullmatch(r"[-+\d .e]+", cell))
-            raise BadLine(line, f"{cell!r} {'comes twice' if fault == _TWICE else 'is not name:count:values'}.{hint}")
+def parse_block(text: Text, content: bool, wanted: Collection[str] | None, value_names: Sequence[str] = ()) -> Block:
+    """Parse whole lines, as `read_blocks` gives them, or raise BadLine.
 
-    def takes(name: str) -> bool:
+    `content` says whether instances have that column. `wanted` names the fields to read, and may name ID, CONTENT and
+    PARAMETERS; None is everything. `value_names` are the fields of a dump of values only.
+    """
+
+    def is_wanted(name: str) -> bool:
         return wanted is None or name in wanted
 
-    def texts(row: int) -> Ragged:
-        starts, stops = spans[row, :2, :count].astype(np.int64)
-        return Ragged(text, starts[:1]).spans(starts, stops - starts)
+    line_count = count_lines(text)
+    if value_names:
+        raw_names = [name.encode() for name in value_names]
+        index = _index_values(text, line_count, raw_names)
+    else:
+        raw_names, index = _index_named_fields(text, line_count, content)
+    names = [name.decode(errors="backslashreplace") for name in raw_names]
 
-    decoded = [name.decode(errors="backslashreplace") for name in names]
     fields = {
-        name: _column(text, name, spans[2 + i], lines[0, :count]) for i, name in enumerate(decoded) if takes(name)
+        name: _column(text, name, spans, index.instance_lines)
+        for name, spans in zip(names, index.spans[block_scanner.FIRST_FIELD_CELL :], strict=True)
+        if is_wanted(name)
     }
-    parameters = [_parameter(text, line, start, takes("(parameters)")) for line, start in lines[1:, :others].T.tolist()]
-    ids, contents = (
-        texts(0) if takes("ins_id") and not plain else None,
-        texts(1) if content and takes("content") else None,
+    parameters = []
+    for line, start in zip(index.parameter_lines.tolist(), index.parameter_starts.tolist(), strict=True):
+        head = _parameter_head(text, line, start)  # also if it is not wanted: the line may be a damaged instance
+        if is_wanted(PARAMETERS):
+            parameters.append(_parameter(text, line, head, start + head.end()))
+    return Block(
+        lines=index.instance_lines,
+        ids=_texts(text, index, block_scanner.ID_CELL) if is_wanted(ID) and not value_names else None,
+        content=_texts(text, index, block_scanner.CONTENT_CELL) if is_wanted(CONTENT) and content else None,
+        fields=fields,
+        names=names,
+        parameters=parameters,
+        line_count=line_count,
     )
-    return Block(lines[0, :count], ids, contents, fields, decoded, parameters * takes("(parameters)"), most)
 
 
-def _column(text: Text, name: str, spans: NDArray[np.int32], lines: Integers) -> Column:
-    counts = spans[2, : len(lines)].astype(np.int64)
-    total = int(np.maximum(counts, 0).sum())
-    values, exact = np.empty(total), np.empty(total, np.uint64)
-    row, place, whole = _read_values(text, spans[0], spans[1], counts, values, exact)
-    if row >= 0:
-        token = re.split(rb"[,:\s]", text[place : place + 40].tobytes())[0].decode(errors="replace")
-        found = (
-            f"{token!r}, which is not a number" if token else f"other than the {counts[row]} values that it announces"
-        )
-        raise BadLine(lines[row], f'"{name}" has {found}')
-    return Column(values, exact, counts, whole)
+def _field_name(cell: bytes) -> bytes | None:
+    match = _FIELD.fullmatch(cell)
+    return match["name"] if match else None
 
 
-def _parameter(text: Text, line: int, start: int, with_values: bool) -> Parameter:
-    match = _PARAMETER.match(text[start : start + 1000].tobytes())
-    if not match:
-        raise BadLine(line, "the line is neither an instance, which has tabs, nor (device,batch,name) and values")
-    name, values = match[2].decode(errors="backslashreplace"), np.empty(0)
-    if with_values:
-        rest = text[start + match.end() :].tobytes().split(b"\n", 1)[0].rstrip()
-        spans = [
-            [start + match.end()],
-            [start + match.end() + len(rest)],
-            [rest.count(b",") + rest.count(b":") + bool(rest)],
-        ]
-        values = _column(text, name, np.array(spans, np.int32), np.array([line])).values
-    return Parameter(name, int(match[1]), values)
+def _rest_of_line(text: Text, start: int) -> bytes:
+    return text[start:].tobytes().split(b"\n", 1)[0]
 
 
-@inline
-def _cell_end(text: Pointer, i: int) -> int:
-    """The next tab or newline, found eight bytes at a time."""
+def _index_values(text: Text, line_count: int, names: list[bytes]) -> CellIndex:
+    index = index_cells(text, line_count, names, content=False, values_only=True)
+    if isinstance(index, BadCell):
+        raise BadLine(index.line, f"the line does not have the {len(names)} fields that --names gives")
+    return index
+
+
+def _index_named_fields(text: Text, line_count: int, content: bool) -> tuple[list[bytes], CellIndex]:
+    """The names of the block's fields, and its index. Each line with new names starts the scan again."""
+    names: list[bytes] = []
     while True:
-        word = load(at(text, i), np.uint64)
-        low = (word - np.uint64(0x0B0B0B0B0B0B0B0B)) & ~word & np.uint64(0x8080808080808080)
-        i += trailing_zeros(low) >> 3
-        if low:
-            if text[i] >= TAB:
-                return i
-            i += 1
+        index = index_cells(text, line_count, names, content=content, values_only=False)
+        if isinstance(index, CellIndex):
+            return names, index
+        cells = _rest_of_line(text, index.position).split(b"\t")
+        new_names = [name for name in dict.fromkeys(map(_field_name, cells)) if name and name not in names]
+        if index.fault != block_scanner.UNKNOWN_FIELD or not new_names or len(names) + len(new_names) > _MOST_FIELDS:
+            raise _bad_cell(index, cells[0])
+        names += new_names
 
 
-@inline
-def _field_of(text: Pointer, start: int, stop: int, names: Pointer, ends: Offsets, expected: int) -> int:
-    count = len(ends) - 1
-    for turn in range(count):
-        field = expected + turn - (count if expected + turn >= count else 0)
-        first, length = ends[field], ends[field + 1] - ends[field]
-        if length < stop - start and text[start + length] == _COLON:
-            same = 0
-            while same < length and text[start + same] == names[first + same]:
-                same += 1
-            if same == length and (_ZERO <= text[start + length + 1] <= _ZERO + 9 or text[start + length + 1] == _U):
-                return field
-    return -1
+def _bad_cell(bad: BadCell, cell: bytes) -> BadLine:
+    quoted = cell[:60].decode(errors="replace")
+    problem = "comes twice" if bad.fault == block_scanner.REPEATED_FIELD else "is not name:count:values"
+    looks_like_values = re.fullmatch(r"[-+\d .e]+", quoted)
+    hint = " A dump of values only needs --names." if looks_like_values else ""
+    return BadLine(bad.line, f"{quoted!r} {problem}.{hint}")
 
 
-@inline
-def _count_values(text: Pointer, start: int, stop: int) -> tuple[int, int]:
-    """The count after a field's name, or -1 for a type that Paddle did not print; and where its values begin."""
-    announced, end = read_unsigned(text, start)
-    if stop - start >= 16 and text[stop - 16] == _U:
-        return -1, stop
-    if end >= 0 and text[end] == _COLON:
-        return signed(min(announced, np.uint64(stop - start))), end + 1
-    count = 1  # some versions wrote nothing between the count and the first value
-    for i in range(start, stop):
-        count += text[i] == _COMMA
-    digits, rest, written = 0, count, 0
-    while rest:
-        written, digits, rest = written * 10 + (text[start + digits] - _ZERO), digits + 1, rest // 10
-    if end == stop and announced == 0:
-        return 0, stop
-    return (count, start + digits) if written == count else (count + 1, stop)
+def _texts(text: Text, index: CellIndex, cell: int) -> Ragged:
+    instances = len(index.instance_lines)
+    starts = index.spans[cell, block_scanner.START, :instances].astype(np.int64)
+    stops = index.spans[cell, block_scanner.STOP, :instances].astype(np.int64)
+    return Ragged(text, np.array([0, len(text)])).spans(starts, stops - starts)
 
 
-@kernel
-def _index(
-    block: Text, names: Text, ends: Offsets, content: bool, plain: bool, spans: NDArray[np.int32], lines: Integers
-) -> tuple[int, int, int, int, int]:
-    """Note the start, stop and count of the id, the content and each field; and the line and start of other lines.
-
-    Returns the fault, the instances, the other lines, and the line and position where it stopped.
-    """
-    text, fields = at(block, 0), len(ends) - 1
-    i = row = others = line = 0
-    while i < len(block):
-        line += 1
-        start, i = i, _cell_end(text, i)
-        if text[i] == NEWLINE and (not plain or text[start] == _OPEN or i - start <= (text[start] == RETURN)):
-            if i - start > (text[start] == RETURN):
-                if text[start] != _OPEN:
-                    return _NOT_A_FIELD, row, others, line, start
-                lines[1, others], lines[2, others] = line, start
-                others += 1
-            i += 1
-            continue
-        for field in range(fields):
-            spans[2 + field, 2, row] = -2
-        cell, field = 0, -1
-        while True:
-            stop = i - (text[i] == NEWLINE and i > start and text[i - 1] == RETURN)
-            if plain:
-                if cell >= fields:
-                    return _NOT_A_FIELD, row, others, line, start
-                count = signed(stop > start)
-                for j in range(start, stop):
-                    count += text[j] == SPACE
-                spans[2 + cell, 0, row], spans[2 + cell, 1, row], spans[2 + cell, 2, row] = start, stop, count
-            elif cell <= content:
-                spans[cell, 0, row], spans[cell, 1, row] = start, stop
-            elif stop > start:
-                field = _field_of(text, start, stop, at(names, 0), ends, field + 1)
-                if field < 0 or spans[2 + field, 2, row] != -2:
-                    return _NEW_FIELD if field < 0 else _TWICE, row, others, line, start
-                count, first = _count_values(text, start + ends[field + 1] - ends[field] + 1, stop)
-                spans[2 + field, 0, row], spans[2 + field, 1, row], spans[2 + field, 2, row] = first, stop, count
-            cell, start = cell + 1, i + 1
-            if text[i] == NEWLINE:
-                break
-            i = _cell_end(text, start)
-        if plain and cell != fields:
-            return _NOT_A_FIELD, row, others, line, i
-        for field in range(fields):
-            spans[2 + field, 2, row] = max(spans[2 + field, 2, row], -1)
-        lines[0, row], row, i = line, row + 1, start
-    return 0, row, others, line, i
+def _column(text: Text, name: str, spans: Spans, lines: NDArray[np.int64]) -> Column:
+    column = read_column(text, spans, len(lines))
+    if not isinstance(column, BadValue):
+        return column
+    instance, position = column
+    token = re.split(rb"[,:\s]", text[position : position + 40].tobytes())[0].decode(errors="replace")
+    if token:
+        raise BadLine(lines[instance], f'"{name}" has {token!r}, which is not a number')
+    count = spans[block_scanner.COUNT, instance]
+    raise BadLine(lines[instance], f'"{name}" has other than the {count} values that it announces')
 
 
-@kernel
-def _read_values(
-    block: Text,
-    starts: NDArray[np.int32],
-    stops: NDArray[np.int32],
-    counts: Integers,
-    values: NDArray[np.float64],
-    exact: NDArray[np.uint64],
-) -> tuple[int, int, bool]:
-    """Returns the first bad row, or -1, its position, and whether all values are whole."""
-    text, written, whole = at(block, 0), 0, True
-    for row in range(len(counts)):
-        i, stop = signed(starts[row]), signed(stops[row])
-        for left in range(counts[row] - 1, -1, -1):
-            if i >= stop:
-                return row, stop, whole
-            number, end = read_unsigned(text, i)
-            if end == stop or (end >= 0 and (text[end] == _COMMA or text[end] == _COLON or text[end] == SPACE)):
-                values[written], exact[written] = number, number
-            else:
-                value, end = read_double(text, i)
-                if end < 0:
-                    first = i + (text[i] == _MINUS)
-                    word, end = (signed(load(at(text, first), np.uint32)) | 0x202020) & 0xFFFFFF, first + 3
-                    value = np.nan if word == _NAN else -np.inf if first > i else np.inf
-                    if word != _NAN and word != _INF:
-                        return row, i, whole
-                values[written], whole = value, False
-                exact[written] = load(at(values, written), np.uint64)
-                if end != stop and text[end] != _COMMA and text[end] != _COLON and text[end] != SPACE:
-                    return row, i, whole
-            written, i = written + 1, end + (left > 0)
-        if counts[row] >= 0 and i != stop:
-            return row, stop, whole
-    return -1, 0, whole
+def _parameter_head(text: Text, line: int, start: int) -> re.Match[bytes]:
+    head = _PARAMETER_HEAD.match(text[start : start + _LONGEST_PARAMETER_HEAD].tobytes())
+    if not head:
+        raise BadLine(line, "the line is neither an instance, which has tabs, nor (device,batch,name) and values")
+    return head
+
+
+def _parameter(text: Text, line: int, head: re.Match[bytes], start: int) -> Parameter:
+    """Read the values that begin at `start` as a field of one instance."""
+    name = head["name"].decode(errors="backslashreplace")
+    values = _rest_of_line(text, start).rstrip()
+    count = 1 + values.count(b",") + values.count(b":") if values else 0
+    spans = np.array([[start], [start + len(values)], [count]], np.int32)
+    return Parameter(name, int(head["batch"]), _column(text, name, spans, np.array([line])).values)

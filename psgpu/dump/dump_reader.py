@@ -10,78 +10,108 @@ import numpy as np
 
 from psgpu.data.paths import DataFile, find_files
 from psgpu.data.text_blocks import BadLine, read_blocks
-from psgpu.dump.block_parser import Block, has_content, parse_block
+from psgpu.dump.block_parser import has_content, parse_block
+from psgpu.dump.dump_block import Block
 from psgpu.errors import InputError, listing, nearest, warn
 from psgpu.system.machine import cpu_allowance
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+_MOST_THREADS = 8
+
 
 class Dump:
-    """It can be read again and again. `names` are the fields of a dump that has values only."""
+    """The files of a dump, which can be read any number of times. `names` are the fields of a dump of values only."""
 
     def __init__(self, paths: Paths, names: Sequence[str] = ()) -> None:
-        listed = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        self.name, self.files, self._plain = " ".join(listed), find_files(listed), names
-        self.fields: dict[str, None] = {}  # those seen so far, in order
-        self._cut: set[str] = set()
-        folders = list(dict.fromkeys(os.path.dirname(file.name) for file in self.files))
+        if isinstance(paths, str | os.PathLike):
+            paths = [paths]
+        listed = [os.fspath(path) for path in paths]
+        self.name = " ".join(listed)
+        self.files = find_files(listed)
+        self.fields: dict[str, None] = {}  # the names seen so far, as an ordered set
+        self._value_names = names
+        self._warned_paths: set[str] = set()
+
         if any(os.path.basename(file.name) == "job.id" for file in self.files):
             raise InputError(f"{self.name} is a job's output directory. Its dumps are in dump/train and dump/eval.")
+        folders = dict.fromkeys(os.path.dirname(file.name) or "." for file in self.files)
         if len(folders) > 1:
-            warn(f"{self.name}: reading several directories as one dump: {listing([f or '.' for f in folders], 12)}")
+            warn(f"{self.name}: reading several directories as one dump: {listing(folders, 12)}")
 
     def blocks(self, wanted: Collection[str] | None = None) -> Iterator[Block]:
-        """With all instances in order, and the wanted fields. See `parse_block`."""
-        threads, lines, last = min(8, cpu_allowance()), 0, None
+        """All instances in order, with line numbers that count from their file's start. `wanted` is `parse_block`'s."""
+        threads = min(_MOST_THREADS, cpu_allowance())
+        current_file = None
+        lines_before = 0
         with ThreadPoolExecutor(threads, "dump") as pool:
-            ahead: deque[tuple[DataFile, Future[Block]]] = deque()
-            jobs = ((file, future) for file in self.files for future in self._parse(file, wanted, pool))
-            while True:
-                while len(ahead) <= 2 * threads and (job := next(jobs, None)):
-                    ahead.append(job)
-                if not ahead:
-                    return
-                file, future = ahead.popleft()
-                lines, last = lines if file is last else 0, file
+            for file, future in self._parse_ahead(wanted, pool, blocks_ahead=2 * threads):
+                if file is not current_file:
+                    current_file = file
+                    lines_before = 0
                 try:
                     block = future.result()
                 except BadLine as bad:
-                    raise bad.at(file, lines) from None
-                block.lines, block.path, lines = block.lines + lines, file.path, lines + block.line_count
+                    raise bad.at(file, lines_before) from None
+                block.path = file.path
+                block.lines = block.lines + lines_before
+                lines_before += block.line_count
                 self.fields |= dict.fromkeys(block.names)
                 yield block
 
-    def no_field(self, name: str, block: Block | None = None, row: int = 0) -> InputError:
-        place = f"{block.path}:{block.lines[row]}" if block else self.name
-        return InputError(
-            f'{place}: no field "{name}".{nearest(name, set(self.fields) - {name})} Fields: '
-            f"{listing(self.fields) or 'none; a dump of values only needs --names'}"
-        )
+    def missing_field_error(self, name: str, block: Block, row: int = 0) -> InputError:
+        suggestion = nearest(name, set(self.fields) - {name})
+        fields = listing(self.fields) or "none; a dump of values only needs --names"
+        return InputError(f'{block.path}:{block.lines[row]}: no field "{name}".{suggestion} Fields: {fields}')
 
-    def _parse(
+    def _parse_ahead(
+        self, wanted: Collection[str] | None, pool: ThreadPoolExecutor, blocks_ahead: int
+    ) -> Iterator[tuple[DataFile, Future[Block]]]:
+        """Each block in order, while the pool works on those that follow it."""
+        pending: deque[tuple[DataFile, Future[Block]]] = deque()
+        for file in self.files:
+            submit = self._submit_table if file.container else self._submit_text
+            for future in submit(file, wanted, pool):
+                pending.append((file, future))
+                if len(pending) > blocks_ahead:
+                    yield pending.popleft()
+        while pending:
+            yield pending.popleft()
+
+    def _submit_table(
         self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
     ) -> Iterator[Future[Block]]:
-        if file.container:
-            from psgpu.data.formats.tabular import read_binary  # pyarrow is slow to import
-            from psgpu.dump.arrow_tables import from_arrow
+        from psgpu.data.formats.tabular import read_binary  # pyarrow is slow to import
+        from psgpu.dump.arrow_tables import from_arrow
 
-            yield from (pool.submit(from_arrow, rows.table, wanted) for rows in read_binary(file, None, None))
-            return
-        content, held = False if self._plain else None, np.empty(0, np.uint8)
+        for rows in read_binary(file, None, None):
+            yield pool.submit(from_arrow, rows.table, wanted)
+
+    def _submit_text(
+        self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
+    ) -> Iterator[Future[Block]]:
+        # The last block is what follows the file's last newline, and is not parsed. So each block waits for the next.
+        previous = np.empty(0, np.uint8)
+        content = False if self._value_names else None  # None until a block has an instance
         try:
-            for text in read_blocks(file, 0, None):  # the last one is what follows the last newline
-                if len(held):
-                    content = has_content(held) if content is None else content
-                    yield pool.submit(parse_block, held, bool(content), wanted, self._plain)
-                held = text
+            for text in read_blocks(file, 0, None):
+                if len(previous):
+                    if content is None:
+                        content = has_content(previous)
+                    yield pool.submit(parse_block, previous, bool(content), wanted, self._value_names)
+                previous = text
         except BadLine as bad:
-            failed: Future[Block] = Future()
-            failed.set_exception(bad)
-            yield failed
-        if held.tobytes().strip() and file.path not in self._cut:
-            self._cut.add(file.path)
+            yield _failed(bad)
+        if previous.tobytes().strip() and file.path not in self._warned_paths:
+            self._warned_paths.add(file.path)
             warn(f"{file.path}: its last line has no end, as if its writer had been killed, and is left out")
+
+
+def _failed(bad: BadLine) -> Future[Block]:
+    """The error waits for its turn among the blocks, when the number of lines before it is known."""
+    future: Future[Block] = Future()
+    future.set_exception(bad)
+    return future
 
 
 def read_dump(path: Paths, names: Sequence[str] = ()) -> Any:

@@ -1,4 +1,8 @@
-"""The files of one dump."""
+"""The files that one worker writes for a dump, named part-NAME-00000 and so on, as Paddle names them.
+
+`AppendedFiles` and `WholeFiles` have the same methods. Each is worker number `worker`'s share of the `count` files of
+a machine with `workers` workers, and writes to its files in turn.
+"""
 
 import contextlib
 import itertools
@@ -12,18 +16,23 @@ from psgpu.errors import warn
 from psgpu.system.shell import filtered
 from psgpu.system.storage import Local, Location, writing
 
-Sink = Callable[[Location], contextlib.AbstractContextManager[Callable[[Any], Any]]]
+Write = Callable[[Any], Any]  # takes bytes for a text file, and a record batch for Parquet
+Sink = Callable[[Location], contextlib.AbstractContextManager[Write]]  # creates a file, and closes it on exit
 
 
 def file_count(total: int, machine: int, machines: int) -> int:
-    """Paddle's number of files for one machine."""
-    return 1 if total <= machines else total // machines + (machine < total % machines)
+    """One machine's number of files, as in Paddle: an even share of the total, and at least one."""
+    if total <= machines:
+        return 1
+    share, rest = divmod(total, machines)
+    return share + 1 if machine < rest else share
 
 
 class AppendedFiles:
-    """One worker's share of its machine's text files. Workers share a file only if there are too few."""
+    """Local text files. Workers share a file only if there are fewer files than workers."""
 
     def __init__(self, directory: Local, name: str, count: int, worker: int, workers: int) -> None:
+        self._directory = directory
         self._paths = [directory / f"part-{name}-{index:05d}" for index in range(worker % count, count, workers)]
         self._turns = itertools.cycle(self._paths)
         with writing(directory):
@@ -33,87 +42,103 @@ class AppendedFiles:
 
     def write(self, lines: Any) -> None:
         """Append whole lines in one call, which the system does not interleave with another worker's."""
-        path, left = next(self._turns), memoryview(lines)
+        path = next(self._turns)
+        unwritten = memoryview(lines)
+        # Mode "ab" would create the file again if it has been removed meanwhile.
         with writing(path), open(os.open(path.path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
-            while left:
-                left = left[file.write(left) :]
+            while unwritten:
+                written = file.write(unwritten)
+                unwritten = unwritten[written:]
 
     def finish(self) -> dict[str, int]:
         """Make what has been written durable. Returns each file's size by name."""
-        with writing(self._paths[0].parent):
-            self._paths[0].parent.sync()
+        with writing(self._directory):
+            self._directory.sync()
             return {path.name: path.sync() for path in self._paths}
 
     def go_on(self, finished: Mapping[str, int]) -> None:
-        """`finished` names all workers' files in the directory."""
+        """After a checkpoint the same files are appended to, so there is nothing to do."""
 
 
 class WholeFiles:
-    """Files that cannot be appended to once they are closed. After each checkpoint the numbering goes on."""
+    """Files that cannot be appended to once they are closed. Each checkpoint closes them, and new ones follow."""
 
     def __init__(
         self, directory: Location, name: str, count: int, worker: int, workers: int, sink: Sink, suffix: str
     ) -> None:
-        self._directory, self._prefix, self._suffix, self._sink = directory, f"part-{name}-", suffix, sink
-        self._turns, self._first = itertools.cycle(range(worker, max(count, workers), workers)), 0
-        self._open: dict[Location, Callable[[Any], Any]] = {}
+        self._directory = directory
+        self._prefix = f"part-{name}-"
+        self._suffix = suffix
+        self._sink = sink
+        self._first_number = 0
+        self._turns = itertools.cycle(range(worker, max(count, workers), workers))  # workers cannot share a file
+        self._open: dict[Location, Write] = {}
         self._stack = contextlib.ExitStack()
         with writing(directory):
             directory.make_directory()
 
     def write(self, data: Any) -> None:
-        path = self._directory / f"{self._prefix}{self._first + next(self._turns):05d}{self._suffix}"
+        number = self._first_number + next(self._turns)
+        path = self._directory / f"{self._prefix}{number:05d}{self._suffix}"
         with writing(path):
             if path not in self._open:
                 self._open[path] = self._stack.enter_context(self._sink(path))
             try:
                 self._open[path](data)
             except BrokenPipeError:
-                self._stack.close()  # the converter's own error says more
+                self._stack.close()  # raises the converter's own error, which says more
                 raise
 
     def finish(self) -> dict[str, int]:
-        paths, self._open = list(self._open), {}
+        """Close the open files. Returns each one's size by name."""
+        paths = list(self._open)
+        self._open = {}
         with writing(self._directory):
             self._stack.close()
-            return {path.name: status.size for path in paths if (status := path.status())}
+            statuses = {path.name: path.status() for path in paths}
+        return {name: status.size for name, status in statuses.items() if status}
 
     def go_on(self, finished: Mapping[str, int]) -> None:
-        numbers = (re.match(rf"{re.escape(self._prefix)}(\d+)", name) for name in finished)
-        self._first = max((int(number[1]) + 1 for number in numbers if number), default=0)
+        """Number the next files after the finished ones, which are those of all workers in the directory."""
+        matches = (re.match(rf"{re.escape(self._prefix)}(\d+)", name) for name in finished)
+        self._first_number = max((int(match[1]) + 1 for match in matches if match), default=0)
 
 
 @contextlib.contextmanager
-def text_sink(converter: str | None, path: Location) -> Iterator[Callable[[Any], Any]]:
+def text_sink(converter: str | None, path: Location) -> Iterator[Write]:
+    """Write text to a new file, through the converter's shell command if there is one."""
     with path.create() as file:
         if not converter:
             yield file.write
             return
-        with (
-            filtered(converter, str(path), lambda process: shutil.copyfileobj(process.stdout, file)) as process,
-            process.stdin,
-        ):
+
+        def copy_output(process: Any) -> None:
+            shutil.copyfileobj(process.stdout, file)
+
+        with filtered(converter, str(path), copy_output) as process, process.stdin:
             yield process.stdin.write
 
 
 @contextlib.contextmanager
-def parquet_sink(path: Location) -> Iterator[Callable[[Any], Any]]:
+def parquet_sink(path: Location) -> Iterator[Write]:
+    """Write record batches to a new file, whose schema is that of the first."""
     import pyarrow.parquet
 
     with path.create() as file, contextlib.ExitStack() as stack:
-        writers: list[Any] = []
+        writer: Any = None
 
-        def write(table: Any) -> None:
-            if not writers:
-                schema = table.schema.with_metadata({"psgpu-dump": "1"})
-                writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False)))
-            writers[0].write(table)
+        def write(batch: Any) -> None:
+            nonlocal writer
+            if writer is None:
+                schema = batch.schema.with_metadata({"psgpu-dump": "1"})
+                writer = stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False))
+            writer.write(batch)
 
         yield write
 
 
 def cut_back(root: Location, finished: Mapping[str, int]) -> None:
-    """Drop all that a checkpoint does not list."""
+    """Drop the files and lines that were written after a checkpoint, which has the `finished` sizes by path."""
     with writing(root):
         present = root.files()
         for name, size in present.items():

@@ -13,78 +13,98 @@ from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.dump.number_format import format_floats, format_keys
 from psgpu.native.ragged import Ragged
 
-Field = NDArray[Any] | Ragged  # floats or integers [n, width], or keys
+Field = NDArray[Any] | Ragged  # floats or integers [instances, width], or each instance's keys
 
 
 def file_names(files: Sequence[DataFile]) -> Ragged:
+    """The files' names as they stand in instance ids."""
     return Ragged.of_texts([os.fsencode(file.name).replace(b"\t", b" ").replace(b"\n", b" ") for file in files])
 
 
 def instance_ids(samples: Samples, names: Ragged) -> Ragged:
-    """The data's own ids, or else FILE:LINE."""
+    """The data's own ids, or else FILE:LINE. `names` are the `file_names`."""
     if samples.ids is not None:
         return samples.ids
-    lines = Ragged((samples.origin & ((1 << LINE_BITS) - 1)).view(np.uint64), np.arange(len(samples) + 1))
-    return Ragged.join([names[samples.origin >> LINE_BITS], format_keys(b":", lines, counted=False)])
+    files = samples.origin >> LINE_BITS
+    lines = samples.origin & ((1 << LINE_BITS) - 1)
+    line_texts = format_keys(b":", _rows_of(lines.view(np.uint64)[:, None]), counted=False)
+    return Ragged.join([names[files], line_texts])
 
 
 def select(samples: Samples, ids: Ragged, interval: int, random_seed: int | None) -> NDArray[np.int64]:
-    """About one instance in `interval`: by the id's XXH64, or at random but whatever the job's layout."""
+    """The positions of about one instance in `interval`: those whose id's XXH64 it divides, as in Paddle.
+
+    With a seed, the sample's place in the input and the seed are hashed instead, so that the choice is random but does
+    not depend on the job's layout.
+    """
+    hashed = ids
     if random_seed is not None:
-        drawn = np.stack([samples.origin.view(np.uint64), np.full(len(samples), random_seed, np.uint64)], axis=1)
-        ids = Ragged(drawn.reshape(-1).view(np.uint8), np.arange(len(samples) + 1) * 16)
-    return np.flatnonzero(hash_texts(ids) % np.uint64(interval) == 0)
+        seeds = np.full(len(samples), random_seed, np.uint64)
+        hashed = _rows_of(np.stack([samples.origin.view(np.uint64), seeds], axis=1).view(np.uint8))
+    return np.flatnonzero(hash_texts(hashed) % np.uint64(interval) == 0)
 
 
 def field_lines(ids: Ragged, content: Ragged | None, fields: dict[str, Field]) -> NDArray[np.uint8]:
-    def constant(text: bytes) -> Ragged:
-        return Ragged.repeated(text, len(ids))
-
-    ids = Ragged(np.maximum(ids.data, np.uint8(ord(" "))), ids.offsets)  # a table's cell may hold a tab or a line break
-    columns = [ids, constant(b"\t")] if content is None else [ids, constant(b"\t"), content]
+    """Paddle's lines: the id, the content, and `name:count:v,v,...` for each field, with tabs between them."""
+    # An id from a table may hold a tab or a line break. Every control character becomes a space.
+    printable_ids = Ragged(np.maximum(ids.data, np.uint8(ord(" "))), ids.offsets)
+    columns = [printable_ids, Ragged.repeated(b"\t", len(ids))]
+    if content is not None:
+        columns.append(content)
     for name, values in fields.items():
         if isinstance(values, Ragged):
             columns.append(format_keys(f"\t{name}:".encode(), values, counted=True))
         else:
-            columns.append(_format(f"\t{name}:{values.shape[1]}:", values))
-    return Ragged.join([*columns, constant(b"\n")]).data
+            columns.append(_format_rows(f"\t{name}:{values.shape[1]}:", values))
+    columns.append(Ragged.repeated(b"\n", len(ids)))
+    return Ragged.join(columns).data
 
 
 def value_lines(count: int, fields: dict[str, Field], decimals: int) -> bytes:
     """Paddle's simple mode: spaces between values, tabs between fields, and nothing else."""
-    columns = []
-    for i, values in enumerate(fields.values()):
-        prefix = "\t" * bool(i)
-        columns.append(
-            format_keys(prefix.encode(), values, False)
-            if isinstance(values, Ragged)
-            else _format(prefix, values, decimals)
-        )
-    return Ragged.join([*columns, Ragged.repeated(b"\n", count)]).data.tobytes().replace(b",", b" ")
+    columns: list[Ragged] = []
+    for values in fields.values():
+        prefix = "\t" if columns else ""
+        if isinstance(values, Ragged):
+            columns.append(format_keys(prefix.encode(), values, counted=False))
+        else:
+            columns.append(_format_rows(prefix, values, decimals))
+    columns.append(Ragged.repeated(b"\n", count))
+    return Ragged.join(columns).data.tobytes().replace(b",", b" ")
 
 
 def field_table(ids: Ragged, content: Ragged | None, fields: dict[str, Field]) -> Any:
-    """A record batch. A field of one float is a plain column, and any other a list."""
+    """The instances as an Arrow record batch. A field of width 1 is a plain column, and any other a list."""
     import pyarrow
 
     from psgpu.data.arrow_arrays import to_array, to_lists, to_strings
 
-    columns = {"ins_id": to_strings(ids)} | ({} if content is None else {"content": to_strings(content)})
+    columns = {"ins_id": to_strings(ids)}
+    if content is not None:
+        columns["content"] = to_strings(content)
     for name, values in fields.items():
-        if not isinstance(values, Ragged) and values.shape[1] != 1:
-            values = Ragged(values.reshape(-1), np.arange(len(values) + 1) * values.shape[1])
-        columns[f"{name}_field" if name in columns else name] = (
-            to_lists(values) if isinstance(values, Ragged) else to_array(values)
-        )
+        column_name = f"{name}_field" if name in columns else name
+        if isinstance(values, Ragged):
+            columns[column_name] = to_lists(values)
+        elif values.shape[1] == 1:
+            columns[column_name] = to_array(values)
+        else:
+            columns[column_name] = to_lists(_rows_of(values))
     return pyarrow.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
 def parameter_line(batch: int, name: str, values: NDArray[Any]) -> bytes:
-    return _format(f"(0,{batch},{name})", values.reshape(1, -1)).data.tobytes() + b"\n"
+    """Paddle's `(device,batch,name)v,v,...`, with device 0."""
+    return _format_rows(f"(0,{batch},{name})", values.reshape(1, -1)).data.tobytes() + b"\n"
 
 
-def _format(prefix: str, values: NDArray[Any], decimals: int = -1) -> Ragged:
-    if values.dtype.kind == "f" or not values.shape[1]:
+def _rows_of(matrix: NDArray[Any]) -> Ragged:
+    rows, width = matrix.shape
+    return Ragged(matrix.reshape(-1), np.arange(rows + 1) * width)
+
+
+def _format_rows(prefix: str, values: NDArray[Any], decimals: int | None = None) -> Ragged:
+    """Each row of [n, width] as `prefix v,v,...`. Integers keep all their digits."""
+    if values.dtype.kind == "f" or values.shape[1] == 0:  # format_keys would write an empty row as 0
         return format_floats(prefix.encode(), values, decimals)
-    unsigned = Ragged(values.astype(np.uint64).reshape(-1), np.arange(len(values) + 1) * values.shape[1])
-    return format_keys(prefix.encode(), unsigned, counted=False)
+    return format_keys(prefix.encode(), _rows_of(values.astype(np.uint64)), counted=False)

@@ -1,12 +1,70 @@
+"""The text that dumps are written in, against Python's formatting."""
+
+import math
+
 import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from psgpu.dump.dump_writer import file_count
 from psgpu.dump.lines import field_lines
-from psgpu.dump.number_format import format_floats
-from psgpu.native.ragged import Ragged
+from psgpu.dump.number_format import format_floats, format_keys
+from psgpu.native.ragged import Ragged, offsets_of
+from tests.dump.strategies import KEYS, float_matrices
+from tests.guard_page import guarded_allocations
+
+PREFIXES = st.binary(max_size=12)
 
 
-def test_floats_print_like_c():
+@pytest.fixture(scope="module")
+def compiled():
+    format_floats(b"", np.float32([[1]]))
+    format_keys(b"", Ragged(np.uint64([1]), np.array([0, 1])), counted=True)
+
+
+def texts_of(rows):
+    return [rows[i : i + 1].data.tobytes() for i in range(len(rows))]
+
+
+def python_text(value, decimals):
+    if decimals is None or not math.isfinite(value) or abs(value) >= 1e19:
+        return f"{value:g}"
+    if abs(value) < 1e-8:
+        return "0"
+    return f"{value:.{decimals}f}"
+
+
+@settings(max_examples=300)
+@given(PREFIXES, float_matrices(), st.none() | st.integers(0, 12))
+@example(b"", np.full((3, 40), -1.23457e-38, np.float32), None)  # the longest texts
+@example(b"", np.full((3, 40), -9.9e18, np.float32), 12)
+@example(b"", np.float32([[0.99999994, -9.9996, 0.5, 1.5, 2.5, 0.0625]]), 3)  # carries and ties
+@example(b"", np.float32([[0.5, 1.5, 2.5, -0.25]]), 0)
+def test_any_floats_print_like_pythons_within_their_buffer(compiled, prefix, values, decimals):
+    with guarded_allocations():
+        rows = format_floats(prefix, values, decimals)
+    expected = [",".join(python_text(value, decimals) for value in row) for row in values.tolist()]
+    assert texts_of(rows) == [prefix + text.encode() for text in expected]
+
+
+@settings(max_examples=200)
+@given(PREFIXES, st.lists(st.lists(KEYS, max_size=12), max_size=5), st.booleans())
+@example(b"", [[2**64 - 1] * 100], True)  # the longest texts
+@example(b"", [[]] * 100, True)
+def test_any_keys_print_like_pythons_within_their_buffer(compiled, prefix, bags, counted):
+    keys = Ragged(np.array([key for bag in bags for key in bag], np.uint64), offsets_of([len(bag) for bag in bags]))
+    with guarded_allocations():
+        rows = format_keys(prefix, keys, counted)
+    expected = []
+    for bag in bags:
+        written = bag or [0]
+        count = f"{len(written)}:" if counted else ""
+        expected.append(prefix + (count + ",".join(map(str, written))).encode())
+    assert texts_of(rows) == expected
+
+
+def test_a_sweep_of_floats_prints_like_c():
     rng = np.random.default_rng(0)
     bits = rng.integers(0, 2**32, 100_000, np.uint32).view(np.float32)
     tens = np.float32([10.0**power * x for power in range(-44, 38) for x in (1, 0.9999995, 0.9999994, 1.000005)])
