@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 RULES = ("naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam")
 MAX_EMBEDX_DIM = 4096
+DEFAULT_BOUNDS = (-10.0, 10.0)  # of a weight
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Rule:
     name: str
     learning_rate: float
     initial_range: float
-    bounds: tuple[float, float] = (-10.0, 10.0)
+    bounds: tuple[float, float] = DEFAULT_BOUNDS
     initial_g2sum: float = 3.0
     beta1_decay_rate: float = 0.9
     beta2_decay_rate: float = 0.999
@@ -23,6 +24,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class TableConfig:
+    """One sparse table. The settings have the names that they have in Paddle's descriptor."""
+
     id: int
     accessor: str
     embedx_dim: int
@@ -45,18 +48,20 @@ class TableConfig:
 
     @property
     def width(self) -> int:
-        """Weights per key."""
-        return self.embedx_dim + (self.embed is not None)
+        """The number of weights in a row."""
+        return self.embedx_dim if self.embed is None else 1 + self.embedx_dim
 
     @property
     def double_counts(self) -> bool:
+        """Whether show and click are float64."""
         return "Double" in self.accessor
 
     def layout_difference(self, other: "TableConfig") -> str | None:
         """The first setting that makes the two tables' rows differ, as `NAME is OURS, not THEIRS`."""
-        for (name, ours), theirs in zip(self._layout().items(), other._layout().values(), strict=True):
-            if ours != theirs:
-                return f"{name} is {ours}, not {theirs}"
+        theirs = other._layout()
+        for name, ours in self._layout().items():
+            if ours != theirs[name]:
+                return f"{name} is {ours}, not {theirs[name]}"
         return None
 
     def _layout(self) -> dict[str, object]:
@@ -64,6 +69,6 @@ class TableConfig:
         return {
             "the row of accessor_class": f"one {'with' if self.embed else 'without'} embed_w and {counts} counts",
             "embedx_dim": self.embedx_dim,
-            "embed_sgd_param.name": self.embed and self.embed.name,
+            "embed_sgd_param.name": self.embed.name if self.embed else None,
             "embedx_sgd_param.name": self.embedx.name,
         }

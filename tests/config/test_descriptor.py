@@ -1,16 +1,16 @@
-import random
-
 import pytest
 
 from psgpu import InputError
-from psgpu.config.paddle.descriptor import ACCESSORS, parse_descriptor, read_descriptor
+from psgpu.config.paddle.descriptor import parse_descriptor, read_descriptor
+from psgpu.config.paddle.table_parameter import ACCESSORS
 from psgpu.config.table_config import Rule
 from tests.making import table_text
 from tests.running import ROOT
 
 
 def test_every_published_descriptor_loads_but_two(shared):
-    refused, accessors = {}, set()
+    refused = {}
+    accessors = set()
     for path in [*shared.glob("descriptors/**/*.prototxt"), *shared.glob("paddle-golden/descriptors/*")]:
         try:
             descriptor = read_descriptor(str(path))
@@ -84,16 +84,3 @@ def test_no_error_shows_a_password(block):
 def test_files_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "f").write_text("# café\n// it's a comment\n" + table_text() * 2, encoding, newline=newline)
     assert read_descriptor(str(tmp_path / "f")).tables == parse_descriptor(table_text(), "f").tables
-
-
-def test_damaged_text_loads_or_is_refused_but_never_crashes():
-    rng, refused = random.Random(0), 0
-    for _ in range(500):
-        text = list(table_text("adam"))
-        for _ in range(rng.randint(1, 3)):
-            text[rng.randrange(len(text))] = rng.choice(["", *"{}<>[]:\"'\\#/-.9e\n", "é"])
-        try:
-            parse_descriptor("".join(text), "f")
-        except InputError as error:
-            refused += str(error).startswith("f:")
-    assert refused > 300

@@ -11,6 +11,8 @@ from psgpu.protos import feed_pb2
 
 @dataclass(frozen=True)
 class Slot:
+    """A slot of a feed description, or a column that was found in data of another format."""
+
     name: str
     holds_keys: bool
     used: bool = True
@@ -25,9 +27,9 @@ class Slot:
 class Feed:
     slots: tuple[Slot, ...]
     batch_size: int  # per worker
-    warning: str | None
+    warning: str | None  # names every setting that has no effect
     command: str | None  # the pipe_command, if it is to be run
-    text: str
+    text: str  # the description as it was given
 
 
 def read_feed(path: str, allow_command: bool = False) -> Feed:
@@ -35,6 +37,7 @@ def read_feed(path: str, allow_command: bool = False) -> Feed:
 
 
 def parse_feed(text: str, path: str, allow_command: bool) -> Feed:
+    """`path` names the text in messages. The pipe_command is kept only with `allow_command`."""
     feed = feed_pb2.DataFeedDesc()
     parse_message(text, feed, path)
     listed = feed.multi_slot_desc.slots
@@ -53,18 +56,28 @@ def parse_feed(text: str, path: str, allow_command: bool) -> Feed:
     for position, slot in enumerate(listed, 1):
         if not slot.name:
             raise InputError(f"{path}: slot number {position} has no name")
-        if slot.type[:1] not in ("u", "f"):
+        if not slot.type.startswith(("u", "f")):  # Paddle looks at the first letter only
             raise InputError(f'{path}: slot "{slot.name}" has type "{slot.type}"; it must be uint64 or float')
-        sizes = [size for size in slot.shape if size > 0]
-        width = math.prod(sizes) if slot.is_dense and sizes else None
-        slots.append(Slot(slot.name, slot.type[0] == "u", slot.is_used or none_used, width))
+        used = slot.is_used or none_used
+        slots.append(Slot(slot.name, holds_keys=slot.type.startswith("u"), used=used, width=_declared_width(slot)))
 
-    unused = [*other_fields(feed, "name", "batch_size", "multi_slot_desc", "input_type", "pipe_command")]
-    unused += other_fields(feed.multi_slot_desc, "slots")
+    unused = [
+        *other_fields(feed, "name", "batch_size", "multi_slot_desc", "input_type", "pipe_command"),
+        *other_fields(feed.multi_slot_desc, "slots"),
+    ]
     command = None if feed.pipe_command.strip() in ("", "cat") else feed.pipe_command
     if command and not allow_command:
         unused.append("pipe_command (run only with --allow-pipe-command; without it the files must be MultiSlot text)")
-    notes = [f"no slot is marked is_used, so all {len(slots)} are used"] if none_used else []
-    notes += [f"psgpu does not use: {', '.join(unused)}"] if unused else []
+        command = None
+    notes = []
+    if none_used:
+        notes.append(f"no slot is marked is_used, so all {len(slots)} are used")
+    if unused:
+        notes.append(f"psgpu does not use: {', '.join(unused)}")
     warning = f"{path}: {'; '.join(notes)}" if notes else None
-    return Feed(tuple(slots), feed.batch_size, warning, command if allow_command else None, text)
+    return Feed(slots=tuple(slots), batch_size=feed.batch_size, warning=warning, command=command, text=text)
+
+
+def _declared_width(slot: feed_pb2.Slot) -> int | None:
+    sizes = [size for size in slot.shape if size > 0]  # -1 stands for the batch
+    return math.prod(sizes) if slot.is_dense and sizes else None
