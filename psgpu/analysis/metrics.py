@@ -1,7 +1,6 @@
 """Click metrics from statistics that can be summed over workers."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,39 +50,28 @@ def auc(buckets: NDArray[np.integer]) -> float | None:
     return float((positives * negatives_below).sum() / pairs)
 
 
-@dataclass(slots=True)
-class _Window:
-    """Neighbouring calibration buckets, taken together."""
-
-    first_rate: float
-    samples: int = 0
-    clicks: int = 0
-    expected_clicks: float = 0.0
-
-    def has_enough_samples(self) -> bool:
-        """Whether the relative standard error of its number of clicks is small."""
-        if self.expected_clicks <= 0:
-            return False
-        return math.sqrt((1 - self.expected_clicks / self.samples) / self.expected_clicks) < _MOST_RELATIVE_ERROR
-
-
 def bucket_error(buckets: NDArray[np.integer]) -> float:
     """Paddle's mean relative gap between actual and predicted clicks, from counts [n, 2].
 
     A window of buckets grows until it has enough samples, and then counts. One that gets too wide first is dropped.
     """
-    window = None
     weighted_error = 0.0
     counted_samples = 0
+    first_rate = -math.inf  # of the window; this value starts a new one
     for i, (negatives, positives) in enumerate(buckets.tolist()):
         rate = i / len(buckets)
-        if window is None or rate - window.first_rate > _WIDEST_WINDOW:
-            window = _Window(rate)
-        window.samples += negatives + positives
-        window.clicks += positives
-        window.expected_clicks += rate * (negatives + positives)
-        if window.has_enough_samples():
-            weighted_error += abs(window.clicks / window.expected_clicks - 1) * window.samples
-            counted_samples += window.samples
-            window = None
+        if rate - first_rate > _WIDEST_WINDOW:
+            first_rate = rate
+            samples = clicks = 0
+            expected_clicks = 0.0
+        samples += negatives + positives
+        clicks += positives
+        expected_clicks += rate * (negatives + positives)
+        if expected_clicks <= 0:
+            continue
+        relative_standard_error = math.sqrt((1 - expected_clicks / samples) / expected_clicks)
+        if relative_standard_error < _MOST_RELATIVE_ERROR:
+            weighted_error += abs(clicks / expected_clicks - 1) * samples
+            counted_samples += samples
+            first_rate = -math.inf
     return weighted_error / counted_samples if counted_samples else 0.0
