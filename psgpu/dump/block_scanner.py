@@ -25,7 +25,8 @@ _NO_FAULT, UNKNOWN_FIELD, BAD_LINE, REPEATED_FIELD = range(4)
 
 _NOT_SEEN = -2  # the count of a field that has not yet occurred in the current line
 _COLON, _COMMA, _OPEN, _MINUS, _U, _ZERO = b":,(-u0"
-_UNSUPPORTED_LENGTH = len("unsupported type")  # what Paddle writes for the values of a type that it cannot print
+# Paddle writes these 16 bytes in place of the values of a type that it cannot print.
+_UNSUPPORTED_HEAD, _UNSUPPORTED_TAIL = np.frombuffer(b"unsupported type", np.int64).tolist()
 _NAN = int.from_bytes(b"nan", "little")
 _INF = int.from_bytes(b"inf", "little")
 
@@ -141,10 +142,17 @@ def _field_of(text: Pointer, start: int, stop: int, names: Pointer, name_offsets
 
 
 @inline
+def _ends_in_unsupported_type(text: Pointer, start: int, stop: int) -> bool:
+    if stop - start < 16 or load(at(text, stop - 16), np.int64) != _UNSUPPORTED_HEAD:
+        return False
+    return bool(load(at(text, stop - 8), np.int64) == _UNSUPPORTED_TAIL)
+
+
+@inline
 def _count_values(text: Pointer, start: int, stop: int) -> tuple[int, int]:
     """From the text after `name:`, the number of values or ABSENT, and the position of the first one."""
     announced, end = read_unsigned(text, start)
-    if stop - start >= _UNSUPPORTED_LENGTH and text[stop - _UNSUPPORTED_LENGTH] == _U:  # no number holds a "u"
+    if _ends_in_unsupported_type(text, start, stop):
         return ABSENT, stop
     if end >= 0 and text[end] == _COLON:
         # The count sizes an array. One above the cell's length is wrong anyway, and stays wrong when it is cut.
