@@ -41,9 +41,9 @@ def has_content(text: Text) -> bool | None:
 
     A content may look like a field. So the cell is a field only if most lines have the first line's name there.
     """
-    lines = text[:_SAMPLE_BYTES].tobytes().split(b"\n")[:-1] or [text.tobytes()]
+    lines = text[:_SAMPLE_BYTES].tobytes().split(b"\n")[:-1]
     cells = [line.split(b"\t", 2)[1] for line in lines if b"\t" in line]
-    if not cells and TAB in text:
+    if not cells and TAB in text:  # the first instance ends beyond the sample
         cells = [text.tobytes().split(b"\t", 2)[1].split(b"\n")[0]]
     if not cells:
         return None

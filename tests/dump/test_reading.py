@@ -76,6 +76,11 @@ def test_contents_that_look_like_fields_of_several_names_are_contents(tmp_path):
     }
 
 
+def test_a_wide_field_in_place_of_the_content_is_a_field(tmp_path):
+    (tmp_path / "d").write_text(f"a\tv:10000:{','.join(['1'] * 10_000)}\n" * 2)
+    assert read_dump(tmp_path / "d").to_pydict() == {"ins_id": ["a", "a"], "v": [[1] * 10_000] * 2}
+
+
 def test_the_trainers_three_formats_agree(fleet_desc, tmp_path):
     names = ["label", "prediction", "tags", "layers.0"]
     options = write_log(tmp_path, [90]).options | {"dump_fields": ",".join(names), "hidden": [3], "batch_size": 16}
