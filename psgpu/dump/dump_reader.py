@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from psgpu.data.paths import DataFile, find_files
-from psgpu.data.text_blocks import BadLine, read_blocks
+from psgpu.data.text_blocks import BadLine, Text, read_blocks
 from psgpu.dump.block_parser import has_content, parse_block
 from psgpu.dump.dump_block import Block
 from psgpu.errors import InputError, listing, nearest, warn
@@ -93,15 +93,23 @@ class Dump:
         # The last block is what follows the file's last newline, and is not parsed. So each block waits for the next.
         previous = np.empty(0, np.uint8)
         content = False if self._value_names else None  # None until a block has an instance
+
+        def submit(text: Text) -> Future[Block]:
+            nonlocal content
+            if content is None:
+                content = has_content(text)
+            return pool.submit(parse_block, text, bool(content), wanted, self._value_names)
+
         try:
             for text in read_blocks(file, 0, None):
                 if len(previous):
-                    if content is None:
-                        content = has_content(previous)
-                    yield pool.submit(parse_block, previous, bool(content), wanted, self._value_names)
+                    yield submit(previous)
                 previous = text
         except BadLine as bad:
+            if len(previous):
+                yield submit(previous)
             yield _failed(bad)
+            return
         if previous.tobytes().strip() and file.path not in self._warned_paths:
             self._warned_paths.add(file.path)
             warn(f"{file.path}: its last line has no end, as if its writer had been killed, and is left out")

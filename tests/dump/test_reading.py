@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from psgpu import InputError, read_dump
 from psgpu.analysis.profiles import profile_parameters
 from psgpu.analysis.scores import read_scores
+from psgpu.data.text_blocks import MAX_LINE_BYTES
 from psgpu.dump import lines
 from psgpu.dump.dump_reader import Dump
 from psgpu.dump.dump_writer import parquet_sink
@@ -133,3 +134,10 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "d").write_text("x\t\tlabel:1:0\tprediction:1:0.25\n" * 100_000 + line + "\n")
     with pytest.raises(InputError, match=f"d:100001: .*{message}"):
         read_scores(Dump(tmp_path / "d"), "label", "prediction")
+
+
+def test_a_line_that_is_too_long_is_named(tmp_path, caplog):
+    (tmp_path / "d").write_bytes(b"x\t\tlabel:1:0\n" * 2 + b"x" * (MAX_LINE_BYTES + 1))
+    with pytest.raises(InputError, match="d:3: the line is longer than"):
+        read_dump(tmp_path / "d")
+    assert not caplog.records
