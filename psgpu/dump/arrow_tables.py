@@ -11,6 +11,7 @@ from psgpu.dump.dump_block import ABSENT, CONTENT, ID, Block, Column
 from psgpu.native.ragged import Offsets, Ragged
 
 _FIELD_SUFFIX = "_field"  # for a field that has the name of the id's or the content's column
+_RENAMED_FIELDS = {name + _FIELD_SUFFIX: name for name in (ID, CONTENT)}
 
 
 def schema_of(blocks: Iterable[Block]) -> pa.Schema:
@@ -47,10 +48,10 @@ def _array_of(block: Block, field: pa.Field) -> pa.Array:
         texts = block.ids if field.name == ID else block.content
         if texts is not None:
             return to_strings(texts)
-    else:
-        for name in (field.name, field.name.removesuffix(_FIELD_SUFFIX)):
-            if name in block.fields:
-                return _number_array(block.fields[name], field.type)
+    elif field.name in block.fields:
+        return _number_array(block.fields[field.name], field.type)
+    elif _RENAMED_FIELDS.get(field.name) in block.fields:
+        return _number_array(block.fields[_RENAMED_FIELDS[field.name]], field.type)
     return pa.nulls(len(block.lines), field.type)
 
 

@@ -82,6 +82,13 @@ def test_a_wide_field_in_place_of_the_content_is_a_field(tmp_path):
     assert read_dump(tmp_path / "d").to_pydict() == {"ins_id": ["a", "a"], "v": [[1] * 10_000] * 2}
 
 
+def test_only_a_field_with_a_text_columns_name_is_renamed(tmp_path):
+    (tmp_path / "0").write_text("a\t\tins_id:1:1\tx_field:1:2\n")
+    (tmp_path / "1").write_text("b\t\tins_id:1:3\tx:1:4\n")
+    expected = {"ins_id": ["a", "b"], "ins_id_field": [1, 3], "x_field": [2, None], "x": [None, 4]}
+    assert read_dump(tmp_path).to_pydict() == expected
+
+
 def test_the_trainers_three_formats_agree(fleet_desc, tmp_path):
     names = ["label", "prediction", "tags", "layers.0"]
     options = write_log(tmp_path, [90]).options | {"dump_fields": ",".join(names), "hidden": [3], "batch_size": 16}
