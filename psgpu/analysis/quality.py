@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.analysis import metrics
+from psgpu.analysis.field_segments import Segments
 from psgpu.analysis.metrics import Metrics
 from psgpu.analysis.scores import Floats, Scores
-from psgpu.analysis.segments import Segments
 from psgpu.native.jit import kernel
 from psgpu.table.sharding import group_by
 

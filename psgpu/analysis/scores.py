@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.analysis.segments import Segments
+from psgpu.analysis.field_segments import Segments
 from psgpu.data.key_hash import hash_texts
 from psgpu.dump.dump_block import ABSENT, ID, Block
 from psgpu.dump.dump_reader import Dump

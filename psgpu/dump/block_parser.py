@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.text_blocks import BadLine, Text, count_lines
-from psgpu.dump import block_scanner
-from psgpu.dump.block_scanner import BadCell, BadValue, CellIndex, Spans, index_cells, read_column
+from psgpu.dump import cell_index
+from psgpu.dump.cell_index import BadCell, CellIndex, Spans, index_cells
 from psgpu.dump.dump_block import CONTENT, ID, PARAMETERS, Block, Column, Parameter
+from psgpu.dump.field_values import BadValue, read_column
 from psgpu.native.number_text import TAB
 from psgpu.native.ragged import Ragged
 
@@ -72,7 +73,7 @@ def parse_block(text: Text, content: bool, wanted: Collection[str] | None, value
 
     fields = {
         name: _column(text, name, spans, index.instance_lines)
-        for name, spans in zip(names, index.spans[block_scanner.FIRST_FIELD_CELL :], strict=True)
+        for name, spans in zip(names, index.spans[cell_index.FIRST_FIELD_CELL :], strict=True)
         if is_wanted(name)
     }
     parameters = []
@@ -82,8 +83,8 @@ def parse_block(text: Text, content: bool, wanted: Collection[str] | None, value
             parameters.append(_parameter(text, line, head, start + head.end()))
     return Block(
         lines=index.instance_lines,
-        ids=_texts(text, index, block_scanner.ID_CELL) if is_wanted(ID) and not value_names else None,
-        content=_texts(text, index, block_scanner.CONTENT_CELL) if is_wanted(CONTENT) and content else None,
+        ids=_texts(text, index, cell_index.ID_CELL) if is_wanted(ID) and not value_names else None,
+        content=_texts(text, index, cell_index.CONTENT_CELL) if is_wanted(CONTENT) and content else None,
         fields=fields,
         names=names,
         parameters=parameters,
@@ -116,14 +117,14 @@ def _index_named_fields(text: Text, line_count: int, content: bool) -> tuple[lis
             return names, index
         cells = _rest_of_line(text, index.position).split(b"\t")
         new_names = [name for name in dict.fromkeys(map(_field_name, cells)) if name and name not in names]
-        if index.fault != block_scanner.UNKNOWN_FIELD or not new_names or len(names) + len(new_names) > _MOST_FIELDS:
+        if index.fault != cell_index.UNKNOWN_FIELD or not new_names or len(names) + len(new_names) > _MOST_FIELDS:
             raise _bad_cell(index, cells[0])
         names += new_names
 
 
 def _bad_cell(bad: BadCell, cell: bytes) -> BadLine:
     quoted = cell[:60].decode(errors="replace")
-    problem = "comes twice" if bad.fault == block_scanner.REPEATED_FIELD else "is not name:count:values"
+    problem = "comes twice" if bad.fault == cell_index.REPEATED_FIELD else "is not name:count:values"
     looks_like_values = re.fullmatch(r"[-+\d .e]+", quoted)
     hint = " A dump of values only needs --names." if looks_like_values else ""
     return BadLine(bad.line, f"{quoted!r} {problem}.{hint}")
@@ -131,8 +132,8 @@ def _bad_cell(bad: BadCell, cell: bytes) -> BadLine:
 
 def _texts(text: Text, index: CellIndex, cell: int) -> Ragged:
     instances = len(index.instance_lines)
-    starts = index.spans[cell, block_scanner.START, :instances].astype(np.int64)
-    stops = index.spans[cell, block_scanner.STOP, :instances].astype(np.int64)
+    starts = index.spans[cell, cell_index.START, :instances].astype(np.int64)
+    stops = index.spans[cell, cell_index.STOP, :instances].astype(np.int64)
     return Ragged(text, np.array([0, len(text)])).spans(starts, stops - starts)
 
 
@@ -144,7 +145,7 @@ def _column(text: Text, name: str, spans: Spans, lines: NDArray[np.int64]) -> Co
     token = re.split(rb"[,:\s]", text[position : position + 40].tobytes())[0].decode(errors="replace")
     if token:
         raise BadLine(lines[instance], f'"{name}" has {token!r}, which is not a number')
-    count = spans[block_scanner.COUNT, instance]
+    count = spans[cell_index.COUNT, instance]
     raise BadLine(lines[instance], f'"{name}" has other than the {count} values that it announces')
 
 
