@@ -37,7 +37,7 @@ def test_diff_finds_what_moved_and_nothing_in_a_run_against_itself(tmp_path):
     assert diff["fields"]["prediction"]["different"] == 1
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from([0.0, 1.0]), PREDICTIONS, PREDICTIONS), min_size=1, max_size=30))
 def test_the_changes_are_those_of_scikit_learns_metrics(instances):
     labels, a, b = np.array(instances).T

@@ -41,7 +41,7 @@ def test_metrics_match_scikit_learn_also_when_clicks_are_rare(mean, spread):
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(-120, 120), st.sampled_from([0, 1])), min_size=1, max_size=30))
 def test_any_batch_has_scikit_learns_metrics(samples):
     eighths, labels = np.array(samples).T

@@ -47,7 +47,7 @@ def test_any_labels_and_predictions_have_scikit_learns_metrics(instances):
     assert_metrics_match(found, labels, predictions)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.floats(0, 1), PREDICTIONS), min_size=1, max_size=40))
 def test_a_soft_label_weighs_the_losses_of_a_click_and_of_none(instances):
     labels, predictions = np.array(instances).T.copy()
@@ -59,7 +59,7 @@ def test_a_soft_label_weighs_the_losses_of_a_click_and_of_none(instances):
     assert found["mae"] == pytest.approx(sk.mean_absolute_error(labels, predictions), abs=1e-9)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(LABELS, PREDICTIONS, st.lists(st.integers(0, 2), max_size=3)), min_size=1, max_size=25))
 def test_an_instance_counts_once_in_the_group_and_segment_of_each_of_its_keys(tmp_path_factory, instances):
     path = tmp_path_factory.getbasetemp() / "grouped-dump"

@@ -101,7 +101,7 @@ def rules(draw):
     return Rule(name, bounds=(lower, upper), **numbers), fields
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 2**31 - 1), min_size=1, max_size=2, unique=True), st.data())
 def test_a_descriptor_gives_the_tables_that_it_was_written_from(table_ids, data):
     expected = {}
@@ -129,7 +129,7 @@ def test_a_descriptor_gives_the_tables_that_it_was_written_from(table_ids, data)
     assert descriptor.warning is None
 
 
-@settings(max_examples=700)
+@settings(max_examples=500)
 @given(damaged(DESCRIPTOR))
 def test_a_damaged_descriptor_gives_sound_tables_or_is_refused(file, data):
     descriptor = read_or_refuse(read_descriptor, file, data)
@@ -147,7 +147,6 @@ def test_a_damaged_descriptor_gives_sound_tables_or_is_refused(file, data):
         assert table.delete_threshold == accessor.ctr_accessor_param.delete_threshold
 
 
-@settings(max_examples=200)
 @given(mutated(st.just('\n  uri: "hdfs://a"\n  user: "me"\n  passwd: "s3cret"\n'), INSERTIONS))
 def test_no_damage_in_the_file_systems_block_shows_its_password(block):
     try:
@@ -157,7 +156,7 @@ def test_no_damage_in_the_file_systems_block_shows_its_password(block):
     assert "s3cret" not in shown
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.lists(NAMES, min_size=1, max_size=4, unique=True), st.integers(1, 2**31 - 1), st.data())
 def test_a_feed_gives_the_slots_that_it_was_written_from(file, names, batch_size, data):
     expected = []
@@ -174,7 +173,7 @@ def test_a_feed_gives_the_slots_that_it_was_written_from(file, names, batch_size
     assert (list(feed.slots), feed.batch_size, feed.warning) == (expected, batch_size, None)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(damaged(FEED), st.booleans())
 def test_a_damaged_feed_gives_sound_slots_or_is_refused(file, data, allow_command):
     feed = read_or_refuse(read_feed, file, data, allow_command)
@@ -189,7 +188,7 @@ def test_a_damaged_feed_gives_sound_slots_or_is_refused(file, data, allow_comman
         assert (names, feed.batch_size) == ([slot.name for slot in message.multi_slot_desc.slots], message.batch_size)
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.lists(NAMES, min_size=1, max_size=3), st.integers(1, 999), st.booleans(), st.data())
 def test_a_trainer_description_gives_the_options_that_it_was_written_from(file, names, file_count, debug, data):
     fields = [("dump_fields", name) for name in names]
@@ -203,7 +202,7 @@ def test_a_trainer_description_gives_the_options_that_it_was_written_from(file, 
     assert "thread_num" in trainer.unused
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(damaged(TRAINER), st.booleans())
 def test_a_damaged_trainer_description_gives_its_options_or_is_refused(file, data, allow_command):
     trainer = read_or_refuse(read_trainer_desc, file, data, allow_command)

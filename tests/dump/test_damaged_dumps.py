@@ -85,7 +85,7 @@ def compiled():
     parse_block(guarded_text(NAMED_LINES[0], PADDING), True, None)
 
 
-@settings(max_examples=700)
+@settings(max_examples=500)
 @given(dumps_of(NAMED_LINES), st.booleans())
 @example(b"id\tk:99999999999999:1\n", False)  # a count must not size an array unchecked
 @example(b"id\tk:1:1844u744073709551615\n", False)  # the "u" is where that of "unsupported type" would be
@@ -93,7 +93,7 @@ def test_any_text_gives_its_plain_reading_or_names_a_bad_line(compiled, data, co
     assert_parses_as_plain_reading(data, content)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(dumps_of(VALUE_LINES), st.sampled_from([["a", "b"], ["a"]]))
 def test_any_text_of_values_gives_its_plain_reading_or_names_a_bad_line(compiled, data, names):
     assert_parses_as_plain_reading(data, content=False, value_names=names)

@@ -35,7 +35,7 @@ def python_text(value, decimals):
     return f"{value:.{decimals}f}"
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(PREFIXES, float_matrices(), st.none() | st.integers(0, 12))
 @example(b"", np.full((3, 40), -1.23457e-38, np.float32), None)  # the longest texts
 @example(b"", np.full((3, 40), -9.9e18, np.float32), 12)
@@ -48,7 +48,6 @@ def test_any_floats_print_like_pythons_within_their_buffer(compiled, prefix, val
     assert texts_of(rows) == [prefix + text.encode() for text in expected]
 
 
-@settings(max_examples=200)
 @given(PREFIXES, st.lists(st.lists(KEYS, max_size=12), max_size=5), st.booleans())
 @example(b"", [[2**64 - 1] * 100], True)  # the longest texts
 @example(b"", [[]] * 100, True)

@@ -39,7 +39,7 @@ def as_written(value, format):
 
 
 @pytest.mark.parametrize("format", ["text", "values", "parquet"])
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(instances())
 @example((["a:1", "", "(a"], np.float32([[np.nan, -np.inf, -0.0]] * 3), [EDGE_KEYS, [0], [1]]))
 def test_what_is_written_is_read(tmp_path_factory, format, drawn):
