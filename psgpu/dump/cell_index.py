@@ -19,7 +19,7 @@ from psgpu.native.ragged import Offsets, Ragged
 # Spans are [cell, part, instance]. The cells are the id, the content, and then the fields.
 Spans = NDArray[np.int32]
 ID_CELL, CONTENT_CELL, FIRST_FIELD_CELL = range(3)
-START, STOP, COUNT = range(3)  # a field's start and stop are those of its values
+START, STOP, COUNT = range(3)  # a field's start and stop are those of its values; only fields have a count
 
 _NO_FAULT, UNKNOWN_FIELD, BAD_LINE, REPEATED_FIELD = range(4)
 
@@ -179,11 +179,13 @@ def _index_named_line(
     """
     for cell in range(FIRST_FIELD_CELL, len(spans)):
         spans[cell, COUNT, instance] = _NOT_SEEN
-    _set_span(spans, ID_CELL, instance, start, end, 1)
+    spans[ID_CELL, START, instance] = start
+    spans[ID_CELL, STOP, instance] = end
     if content:
         start = end + 1
         end = _cell_end(text, start)
-        _set_span(spans, CONTENT_CELL, instance, start, _cell_stop(text, start, end), 1)
+        spans[CONTENT_CELL, START, instance] = start
+        spans[CONTENT_CELL, STOP, instance] = _cell_stop(text, start, end)
 
     field = -1
     while text[end] != NEWLINE:
