@@ -116,9 +116,12 @@ def _field_of(text: Pointer, start: int, stop: int, names: Pointer, name_offsets
             same = 0
             while same < length and text[start + same] == names[name_start + same]:
                 same += 1
-            after_colon = text[start + length + 1]  # a name may hold a colon, so a count or "unsupported" must follow
-            if same == length and (_ZERO <= after_colon <= _ZERO + 9 or after_colon == _U):
-                return field
+            if same == length:
+                after_colon = text[start + length + 1]  # a name may hold a colon; a count or "unsupported" must follow
+                if _ZERO <= after_colon <= _ZERO + 9:
+                    return field
+                if after_colon == _U:
+                    return field
     return -1
 
 
@@ -177,8 +180,9 @@ def _index_named_line(
 
     Returns the fault and the start of its cell, or else _NO_FAULT and the start of the next line.
     """
-    for cell in range(FIRST_FIELD_CELL, len(spans)):
-        spans[cell, COUNT, instance] = _NOT_SEEN
+    fields = len(name_offsets) - 1
+    for field in range(fields):
+        spans[FIRST_FIELD_CELL + field, COUNT, instance] = _NOT_SEEN
     spans[ID_CELL, START, instance] = start
     spans[ID_CELL, STOP, instance] = end
     if content:
@@ -203,7 +207,8 @@ def _index_named_line(
         count, first_value = _count_values(text, start + name_length + 1, stop)
         _set_span(spans, FIRST_FIELD_CELL + field, instance, first_value, stop, count)
 
-    for cell in range(FIRST_FIELD_CELL, len(spans)):
+    for field in range(fields):
+        cell = FIRST_FIELD_CELL + field
         spans[cell, COUNT, instance] = max(spans[cell, COUNT, instance], ABSENT)  # _NOT_SEEN becomes ABSENT
     return _NO_FAULT, end + 1
 
