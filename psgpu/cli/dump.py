@@ -21,32 +21,61 @@ def main() -> None:
 
 def _parser() -> Parser:
     top = Parser(description="Analyse the dumps of psgpu and of Paddle. A PATH is a file, a directory or a glob.")
-    metrics, diff, fields, params, convert, report = map(
-        top.subcommand, (_metrics, _diff, _fields, _params, _convert, _report)
-    )
-    for command in (metrics, fields, params, convert):
-        command.add_argument("paths", nargs="+", metavar="PATH")
-    for command in (diff, report):
-        command.add_argument("a", metavar="A")
-        command.add_argument("b", metavar="B", nargs="?" if command is report else None, default=None)
-    for command in (metrics, diff, report):
-        command.add_argument("--label", default="label", metavar="FIELD", help="(default: label)")
-        command.add_argument("--prediction", default="prediction", metavar="FIELD", help="(default: prediction)")
-        command.add_argument("--by", default=None, metavar="FIELD", help="also for each of its values; may be content")
-    for command in (metrics, report):
-        command.add_argument("--group", default=None, metavar="FIELD", help="add GAUC over its values, such as users")
-    for command in (metrics, fields, params, convert, report):
-        command.add_argument(
-            "--names", default=[], type=lambda text: text.split(","), metavar="A,B", help="fields of a values-only dump"
-        )
-    for command in (metrics, diff, fields, params):
-        command.add_argument("--json", action="store_true")
-    for command in (convert, report):
-        command.add_argument("--output", required=True, metavar="FILE")
-    convert.add_argument("--to", choices=["parquet", "csv"], help="(default: by the output's name)")
+
+    metrics = top.subcommand(_metrics)
+    _add_paths(metrics)
+    _add_score_fields(metrics)
+    _add_group(metrics)
+    _add_names(metrics)
+    metrics.add_argument("--json", action="store_true")
+
+    diff = top.subcommand(_diff)
+    diff.add_argument("a", metavar="A")
+    diff.add_argument("b", metavar="B")
+    _add_score_fields(diff)
+    diff.add_argument("--json", action="store_true")
     diff.add_argument("--tolerance", type=float, metavar="X", help="largest difference that is none (default: 1e-6)")
     diff.add_argument("--top", type=int, metavar="N", help="segments, instances and ids to list (default: 10)")
+
+    for profile in (top.subcommand(_fields), top.subcommand(_params)):
+        _add_paths(profile)
+        _add_names(profile)
+        profile.add_argument("--json", action="store_true")
+
+    convert = top.subcommand(_convert)
+    _add_paths(convert)
+    _add_names(convert)
+    convert.add_argument("--output", required=True, metavar="FILE")
+    convert.add_argument("--to", choices=["parquet", "csv"], help="(default: by the output's name)")
+
+    report = top.subcommand(_report)
+    report.add_argument("a", metavar="A")
+    report.add_argument("b", metavar="B", nargs="?", default=None)
+    _add_score_fields(report)
+    _add_group(report)
+    _add_names(report)
+    report.add_argument("--output", required=True, metavar="FILE")
     return top
+
+
+def _add_paths(command: Parser) -> None:
+    command.add_argument("paths", nargs="+", metavar="PATH")
+
+
+def _add_score_fields(command: Parser) -> None:
+    command.add_argument("--label", default="label", metavar="FIELD", help="(default: label)")
+    command.add_argument("--prediction", default="prediction", metavar="FIELD", help="(default: prediction)")
+    command.add_argument("--by", default=None, metavar="FIELD", help="also for each of its values; may be content")
+
+
+def _add_group(command: Parser) -> None:
+    command.add_argument("--group", default=None, metavar="FIELD", help="add GAUC over its values, such as users")
+
+
+def _add_names(command: Parser) -> None:
+    command.add_argument(
+        "--names", default=[], type=lambda text: text.split(","), metavar="A,B", help="fields of a values-only dump"
+    )
 
 
 def _metrics(

@@ -27,28 +27,41 @@ def main() -> None:
 
 def _parser() -> Parser:
     top = Parser(description="Look into, convert and maintain stored and served tables.")
-    inspect, verify, shrink, export, imports, reshard = map(
-        top.subcommand, (_inspect, _verify, _shrink, _export, _import, _reshard)
-    )
-    for command in (inspect, shrink):
-        command.add_argument("checkpoint", nargs="?", default=None, metavar="CHECKPOINT", help="or give --servers")
-        command.add_options(Service)
-    for command in (verify, export):
-        command.add_argument("checkpoint", metavar="CHECKPOINT")
+
+    inspect = top.subcommand(_inspect)
+    _add_checkpoint_or_servers(inspect)
     inspect.add_argument("--key", action="extend", nargs="+", type=int, help="show these keys' rows")
     inspect.add_argument("--json", action="store_true")
+
+    verify = top.subcommand(_verify)
+    verify.add_argument("checkpoint", metavar="CHECKPOINT")
+
+    shrink = top.subcommand(_shrink)
+    _add_checkpoint_or_servers(shrink)
     shrink.add_argument("--dry-run", action="store_true", help="only count")
     shrink.add_argument("--fleet-desc", metavar="FILE", help="take the thresholds from here")
     shrink.add_argument("--output", metavar="CHECKPOINT", help="the new checkpoint")
+
+    export = top.subcommand(_export)
+    export.add_argument("checkpoint", metavar="CHECKPOINT")
     export.add_argument("--to", required=True, choices=["paddle", "parquet"])
     export.add_argument("--output", required=True, metavar="PATH")
+
+    imports = top.subcommand(_import)
     imports.add_argument("path", metavar="PATH", help="a saved model, or one table's directory")
     imports.add_argument("--fleet-desc", required=True, metavar="FILE")
     imports.add_argument("--output", required=True, metavar="CHECKPOINT")
     imports.add_argument("--skip-other-widths", action="store_true", help="leave out Dymf rows of another mf_dim")
+
+    reshard = top.subcommand(_reshard)
     reshard.add_argument("directories", nargs="+", metavar="DIR", help="every shard's --data-dir")
     reshard.add_argument("--output", required=True, nargs="+", metavar="DIR", help="one for each new shard, in order")
     return top
+
+
+def _add_checkpoint_or_servers(command: Parser) -> None:
+    command.add_argument("checkpoint", nargs="?", default=None, metavar="CHECKPOINT", help="or give --servers")
+    command.add_options(Service)
 
 
 def _check_one_source(checkpoint: str | None, service: Service) -> None:
