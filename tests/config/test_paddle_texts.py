@@ -199,7 +199,7 @@ def test_a_trainer_description_gives_the_options_that_it_was_written_from(file, 
     options = trainer.options
     assert (options["dump_fields"], options["dump_file_num"]) == (tuple(names), file_count)
     assert options.get("profile", False) == debug
-    assert "thread_num" in trainer.unused
+    assert "thread_num" in trainer.warning
 
 
 @settings(max_examples=150)
@@ -212,3 +212,10 @@ def test_a_damaged_trainer_description_gives_its_options_or_is_refused(file, dat
     message = protobufs_reading(data, trainer_pb2.TrainerDesc(), allow_unknown_field=True)
     if message is not None and message.dump_fields_path:
         assert trainer.options.get("dump_fields", ()) == tuple(message.dump_fields)
+
+
+@pytest.mark.parametrize("gap", ["", " ", " # a: comment\n", "\n// a comment\n  "])
+def test_a_mistyped_name_in_a_trainer_description_is_refused_whatever_follows_it(file, gap):
+    file.write_text(f'debug: true # no: name\ndump_feilds{gap}: "a"')
+    with pytest.raises(InputError, match=':2: TrainerDesc has no field "dump_feilds"'):
+        read_trainer_desc(str(file), False)
