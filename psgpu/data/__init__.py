@@ -1,1 +1,1 @@
-"""File formats to columns."""
+"""Reading data: from a job's paths to files, to blocks of lines or rows, to samples."""

@@ -10,33 +10,41 @@ from psgpu.native.ragged import Ragged
 
 
 def to_array(values: NDArray[Any]) -> pa.Array:
+    """Return the numbers as a flat Arrow array without nulls. It shares their memory if they are contiguous."""
     values = np.ascontiguousarray(values).reshape(-1)
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
 def to_numbers(array: pa.Array, dtype: Any = np.float32) -> NDArray[Any]:
-    """A view of the values. Under a null there may be any."""
-    return np.frombuffer(array.buffers()[1] or b"", dtype, array.offset + len(array))[array.offset :]
+    """Return a view of the array's values as `dtype`, which must have their size. A null's value is undefined."""
+    data = array.buffers()[1] or b""  # an empty array may have no buffer
+    return np.frombuffer(data, dtype, count=array.offset + len(array))[array.offset :]
 
 
 def to_lists(rows: Ragged) -> pa.Array:
+    """Return an Arrow array with a list of numbers for each row."""
     return pa.ListArray.from_arrays(to_array(rows.offsets.astype(np.int32)), to_array(rows.data))
 
 
 def to_strings(texts: Ragged) -> pa.Array:
-    """Bytes that are not UTF-8 become escapes."""
-    buffers = [None, pa.py_buffer(texts.offsets.astype(np.int32)), pa.py_buffer(np.ascontiguousarray(texts.data))]
-    array = pa.Array.from_buffers(pa.string(), len(texts), buffers)
+    """Return an Arrow array with a string for each row of bytes. Bytes that are not UTF-8 become escapes."""
+    offsets = pa.py_buffer(texts.offsets.astype(np.int32))
+    data = pa.py_buffer(np.ascontiguousarray(texts.data))
+    array = pa.Array.from_buffers(pa.string(), len(texts), [None, offsets, data])
     try:
         array.validate(full=True)
     except pa.ArrowInvalid:
         rows = array.view(pa.binary()).to_pylist()
-        return to_strings(Ragged.of_texts([row.decode(errors="backslashreplace").encode() for row in rows]))
+        escaped = [row.decode(errors="backslashreplace").encode() for row in rows]
+        return to_strings(Ragged.of_texts(escaped))
     return array
 
 
 def from_strings(array: pa.Array) -> Ragged:
-    """Of a string or binary array with 32-bit offsets."""
-    _, offsets, data = array.buffers()
-    starts = np.frombuffer(offsets or bytes(4), np.int32)[array.offset : array.offset + len(array) + 1].astype(np.int64)
-    return Ragged(np.frombuffer(data or b"", np.uint8)[starts[0] : starts[-1]], starts - starts[0])
+    """Return a view of the bytes of a string or binary array that has 32-bit offsets."""
+    _, offsets_buffer, data_buffer = array.buffers()
+    # An empty array may have no buffers, and a slice has those of the whole array.
+    all_offsets = np.frombuffer(offsets_buffer or bytes(4), np.int32)
+    all_data = np.frombuffer(data_buffer or b"", np.uint8)
+    offsets = all_offsets[array.offset : array.offset + len(array) + 1].astype(np.int64)
+    return Ragged(all_data[offsets[0] : offsets[-1]], offsets - offsets[0])

@@ -1,4 +1,8 @@
-"""Threads that parse one worker's share of the files, a bounded way ahead of its use."""
+"""Threads that parse one worker's share of the files, a bounded way ahead of its use.
+
+The files are cut into units. A thread takes the next unit and parses it into a queue of blocks of its own. The queues
+are emptied in the units' order, so the order of the samples does not depend on the threads.
+"""
 
 import threading
 from collections import deque
@@ -13,51 +17,66 @@ from psgpu.data.text_blocks import BLOCK_BYTES, BadLine
 from psgpu.errors import JobError
 from psgpu.system.timers import StageTimers
 
+_MIN_RANGE_BYTES = 1 << 14  # a CSV file's header must begin within its first range
+_UNITS_PER_THREAD = 16  # where the data is small, so that the threads finish together
+_QUEUES_PER_THREAD = 3
+
 
 class Unit(NamedTuple):
     """What one thread reads in one go: a byte range, a row group, or without `stop` a whole file."""
 
-    file: int
+    file: int  # its position among the files
     start: int
     stop: int | None
-    size: float  # in bytes
+    size: float  # in bytes, as stored; a row group has an even share of its file's
 
 
 class Block(NamedTuple):
+    """A unit's samples, or some of them. Lines count from 1 within the block."""
+
     samples: Samples
-    lines: int
-    bad: list[BadLine]
+    lines: int  # with the blank and the bad ones
+    bad: list[BadLine]  # the lines left out, in order
     ends_unit: bool
-    fault: Exception | None = None
+    fault: Exception | None = None  # what kept the rest of the unit from being read
 
 
 def units(files: Sequence[DataFile], format: Format, threads: int, first: tuple[int, int] = (0, 0)) -> Iterator[Unit]:
-    """In file order from `first`, a file's number and a start; small enough that every reader thread gets several."""
-    size = min(BLOCK_BYTES, max(1 << 14, sum(file.size for file in files) // (16 * threads)))
-    for number, file in enumerate(files[first[0] :], first[0]):
-        begin = first[1] if number == first[0] else 0
+    """Yield the files' units in order, small enough that each of the threads gets several.
+
+    `first` is the file and the start of the unit to begin with.
+    """
+    first_file, first_start = first
+    even_share = sum(file.size for file in files) // (_UNITS_PER_THREAD * threads)
+    range_bytes = min(BLOCK_BYTES, max(_MIN_RANGE_BYTES, even_share))
+    for number in range(first_file, len(files)):
+        file = files[number]
+        begin = first_start if number == first_file else 0
         if file.container == "parquet":
-            yield from (
-                Unit(number, group, group + 1, file.size / file.row_groups) for group in range(begin, file.row_groups)
-            )
+            for group in range(begin, file.row_groups):
+                yield Unit(number, start=group, stop=group + 1, size=file.size / file.row_groups)
         elif format.splits(file):
-            yield from (
-                Unit(number, start, start + size, min(size, file.size - start))
-                for start in range(begin, file.size, size)
-            )
+            for start in range(begin, file.size, range_bytes):
+                yield Unit(number, start=start, stop=start + range_bytes, size=min(range_bytes, file.size - start))
         elif file.size:
-            yield Unit(number, 0, None, file.size)
+            yield Unit(number, start=0, stop=None, size=file.size)
 
 
 @dataclass
-class _Output:
+class _Queue:
+    """A unit's blocks that are parsed and not yet taken."""
+
     unit: Unit
     blocks: deque[Block] = field(default_factory=deque)
-    samples: int = 0
+    samples: int = 0  # in those blocks
 
 
 class Reader:
-    """`next()` gives the blocks of the units in order, then None. A fault is a block too."""
+    """Parses the units of `share` on threads, which start at once.
+
+    Two limits bound the memory. Each thread may have begun three units that are not yet used up. And in a unit of many
+    blocks, such as a compressed file, a thread waits once it has queued its part of `ahead` samples.
+    """
 
     def __init__(
         self,
@@ -68,65 +87,86 @@ class Reader:
         ahead: int,
         stages: StageTimers,
     ) -> None:
-        """About `ahead` samples of compressed files may wait to be used."""
-        self._files, self._parser, self._stages = files, parser, stages
-        self._window, self._ahead = 3 * threads, ahead // (2 * threads)
-        self._changed = threading.Condition()
-        self._outputs: deque[_Output] = deque()
+        self._files = files
+        self._parser = parser
+        self._stages = stages
+        self._max_queues = _QUEUES_PER_THREAD * threads
+        self._max_queued_samples = ahead // (2 * threads)  # halved, as finished queues wait beside those being filled
+
+        self._changed = threading.Condition()  # guards all that follows
         self._share = share
-        self._running, self._closed = threads, False
+        self._queues: deque[_Queue] = deque()  # in the units' order
+        self._running_threads = threads
+        self._closed = False
         for _ in range(threads):
             threading.Thread(target=self._work, name="reader", daemon=True).start()
 
     def next(self, timeout: float) -> Block | None:
+        """Return the next block, or None after the last. A fault in reading is not raised, but comes as a block.
+
+        Raises JobError if the block is not there within `timeout` seconds.
+        """
         with self._changed:
-            if not self._changed.wait_for(
-                lambda: self._outputs[0].blocks if self._outputs else not self._running, timeout
-            ):
-                raise JobError(
-                    f"{self._files[self._outputs[0].unit.file].path}: no data could be read in {timeout:g} s"
-                )
-            if not self._outputs:
+            if not self._changed.wait_for(self._has_block_or_ended, timeout):
+                file = self._files[self._queues[0].unit.file]
+                raise JobError(f"{file.path}: no data could be read in {timeout:g} s")
+            if not self._queues:
                 return None
-            output = self._outputs[0]
-            block = output.blocks.popleft()
-            output.samples -= len(block.samples)
+            queue = self._queues[0]
+            block = queue.blocks.popleft()
+            queue.samples -= len(block.samples)
             if block.ends_unit:
-                self._outputs.popleft()
+                self._queues.popleft()
             self._changed.notify_all()
             return block
 
     def close(self) -> None:
+        """Tell each thread to end after the block that it is parsing. Does not wait for that."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
 
+    def _has_block_or_ended(self) -> bool:
+        if self._queues:
+            return bool(self._queues[0].blocks)
+        return self._running_threads == 0
+
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or len(self._outputs) < self._window)
-                unit = None if self._closed else next(self._share, None)
-                if unit is None:
-                    self._running -= 1
-                    self._changed.notify_all()
-                    return
-                self._outputs.append(output := _Output(unit))
-            for block in self._blocks(unit):
-                self._deliver(output, block)
+        while queue := self._begin_unit():
+            for block in self._parse(queue.unit):
+                self._put(queue, block)
                 if self._closed:
-                    output.blocks.append(Block(block.samples, 0, [], True, JobError("the job has ended")))
+                    # Another thread may be waiting in `next` for the rest of this unit.
+                    ended = JobError("the job has ended")
+                    queue.blocks.append(Block(block.samples, lines=0, bad=[], ends_unit=True, fault=ended))
                     break
 
-    def _deliver(self, output: _Output, block: Block) -> None:
+    def _begin_unit(self) -> _Queue | None:
+        """Wait for room and return the next unit's queue. None means that the calling thread must end."""
         with self._changed:
-            output.blocks.append(block)
-            output.samples += len(block.samples)
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._closed or block.ends_unit or output.samples <= self._ahead)
+            self._changed.wait_for(lambda: self._closed or len(self._queues) < self._max_queues)
+            unit = None if self._closed else next(self._share, None)
+            if unit is None:
+                self._running_threads -= 1
+                self._changed.notify_all()
+                return None
+            queue = _Queue(unit)
+            self._queues.append(queue)
+            return queue
 
-    def _blocks(self, unit: Unit) -> Iterator[Block]:
+    def _put(self, queue: _Queue, block: Block) -> None:
+        """Add a block, and wait until there is room for the unit's next."""
+        with self._changed:
+            queue.blocks.append(block)
+            queue.samples += len(block.samples)
+            self._changed.notify_all()
+            if not block.ends_unit:
+                self._changed.wait_for(lambda: self._closed or queue.samples <= self._max_queued_samples)
+
+    def _parse(self, unit: Unit) -> Iterator[Block]:
         file = self._files[unit.file]
-        in_one = unit.stop is not None and not file.container
+        # A byte range is one block. Of other units the end shows only afterwards, so an empty block marks it.
+        is_byte_range = unit.stop is not None and not file.container
         try:
             blocks = self._parser.read(file, unit.start, unit.stop)
             while True:
@@ -135,8 +175,11 @@ class Reader:
                 if parsed is None:
                     break
                 self._stages.count("bytes", parsed.size)
-                yield Block(parsed.samples, parsed.lines, parsed.bad, in_one)
-            if not in_one:
-                yield Block(self._parser.empty(), 0, [], True)
+                yield Block(parsed.samples, lines=parsed.lines, bad=parsed.bad, ends_unit=is_byte_range)
+            if not is_byte_range:
+                yield self._last_block()
         except Exception as fault:
-            yield Block(self._parser.empty(), 0, [], True, fault)
+            yield self._last_block(fault)
+
+    def _last_block(self, fault: Exception | None = None) -> Block:
+        return Block(self._parser.empty(), lines=0, bad=[], ends_unit=True, fault=fault)

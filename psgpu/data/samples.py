@@ -9,28 +9,32 @@ from numpy.typing import NDArray
 
 from psgpu.data.columns import DENSE, LABEL
 from psgpu.native.jit import at, kernel
-from psgpu.native.ragged import Ragged
+from psgpu.native.ragged import Ragged, offsets_of
 
-LINE_BITS = 40
-MAX_KEYS_IN_SLOT = 65535
+LINE_BITS = 40  # the low bits of a sample's origin, which hold its line
+MAX_KEYS_IN_SLOT = 65535  # sizes are uint16
 
 
 @dataclass(frozen=True)
 class Samples:
-    values: NDArray[np.float32]  # [n, label, show, weight, dense features, other dumped numbers]
+    """n samples. `Columns` says which slot lies where in `values` and `sizes`."""
+
+    values: NDArray[np.float32]  # [n, numbers]: label, show, weight, dense features, other dumped numbers
     origin: NDArray[np.int64]  # [n]: the file's number above LINE_BITS, the line below
-    sizes: NDArray[np.uint16]  # [n, slots]: keys in each slot
-    keys: Ragged  # a sample's keys, slot after slot
-    ids: Ragged | None = None
-    content: Ragged | None = None
+    sizes: NDArray[np.uint16]  # [n, slots]: the number of keys in each slot
+    keys: Ragged  # n rows of uint64: a sample's keys, slot after slot
+    ids: Ragged | None = None  # n rows of bytes: instance ids, if the data has them
+    content: Ragged | None = None  # n rows of bytes: MultiSlot's content field, if the data has it
 
     def __len__(self) -> int:
         return len(self.values)
 
     def columns(self) -> dict[str, Any]:
+        """Return the fields that are not None, by name."""
         return {name: column for name, column in vars(self).items() if column is not None}
 
     def __getitem__(self, rows: slice | NDArray[np.integer]) -> "Samples":
+        """A slice shares its memory with these samples; an array of row numbers makes a copy."""
         return Samples(**{name: _select(column, rows) for name, column in self.columns().items()})
 
     @classmethod
@@ -44,27 +48,31 @@ class Samples:
         return cls(**joined)
 
     def with_slots(self, slots: Sequence[int]) -> "Samples":
-        """The same samples with only these slots' keys, in this order."""
-        if list(slots) == list(range(self.sizes.shape[1])):
+        """Return the same samples with only these slots' keys, in this order."""
+        slot_count = self.sizes.shape[1]
+        if list(slots) == list(range(slot_count)):
             return self
         chosen = np.array(slots, np.int64)
         sizes = self.sizes.take(chosen, axis=1)
-        offsets = np.zeros(len(self) + 1, np.int64)
-        np.cumsum(sizes.sum(axis=1, dtype=np.int64), out=offsets[1:])
-        keys, starts = np.empty(offsets[-1], np.uint64), np.empty(self.sizes.shape[1], np.int64)
+        offsets = offsets_of(sizes.sum(axis=1, dtype=np.int64))
+        keys = np.empty(offsets[-1], np.uint64)
+        starts = np.empty(slot_count, np.int64)
         _copy_slots(self.keys.data, self.sizes, chosen, starts, keys)
         return replace(self, sizes=sizes, keys=Ragged(keys, offsets))
 
 
 def value_columns(label: NDArray[Any], dense: NDArray[Any]) -> NDArray[np.float32]:
-    """`values` of samples whose show and weight are 1."""
+    """Return `Samples.values` for labels [n] and dense features [n, width], with shows and weights of 1."""
     values = np.ones((len(label), DENSE + dense.shape[1]), np.float32)
-    values[:, LABEL], values[:, DENSE:] = label, dense
+    values[:, LABEL] = label
+    values[:, DENSE:] = dense
     return values
 
 
 def _select(column: Any, rows: slice | NDArray[np.integer]) -> Any:
-    return column[rows] if isinstance(column, Ragged) or isinstance(rows, slice) else column.take(rows, axis=0)
+    if isinstance(column, Ragged) or isinstance(rows, slice):
+        return column[rows]
+    return column.take(rows, axis=0)  # faster than indexing with an array
 
 
 @kernel
@@ -75,10 +83,13 @@ def _copy_slots(
     starts: NDArray[np.int64],
     out: NDArray[np.uint64],
 ) -> None:
-    read = written = 0
+    """Copy each sample's keys in the chosen slots to `out`. `starts` [slots] is scratch space."""
+    slot_count = len(starts)
+    read = 0
+    written = 0
     for sample in range(len(sizes)):
-        size = at(sizes, sample * len(starts))
-        for slot in range(len(starts)):
+        size = at(sizes, sample * slot_count)
+        for slot in range(slot_count):
             starts[slot] = read
             read += size[slot]
         for i in range(len(chosen)):

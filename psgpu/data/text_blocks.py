@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.paths import DataFile, encoding_of
+from psgpu.data.paths import HEAD_BYTES, DataFile, encoding_of
 from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel, signed
 from psgpu.native.number_text import NEWLINE, PADDING
@@ -20,12 +20,17 @@ from psgpu.system.storage import locate
 
 MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 2 << 20
+_TAIL_BYTES = 1 + PADDING  # after a block's text: a newline, should it lack one, and the padding
+_SPARE_BYTES = 1 << 16  # after a byte range, so that the rest of its last line seldom needs a larger buffer
+_MAX_CHARACTER_BYTES = 4  # in UTF-8
+_CHECKED_BYTES = 64  # at a file's start, where a zero byte means binary data or UTF-16
+_COUNTED_BYTES = 1 << 16  # with one 32-bit counter
 
 Text = NDArray[np.uint8]
 
 
 class BadLine(Exception):
-    """A fault at a line counted from the start of its block, whose place in the file is not yet known."""
+    """A fault in a line. Lines count from 1 within their block, as the block's place in the file is not yet known."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(reason)
@@ -35,15 +40,17 @@ class BadLine(Exception):
         return BadLine, (self.line, str(self))
 
     def at(self, file: DataFile, lines_before: int) -> InputError:
+        """Return the error for the user, given the number of lines in the file before the block."""
         return InputError(f"{file.path}:{lines_before + self.line}: {self}")
 
 
 def read_blocks(
     file: DataFile, start: int, stop: int | None, block_bytes: int = BLOCK_BYTES
 ) -> Generator[Text, None, None]:
-    """The lines that begin in a byte range, as one block; or without `stop`, all lines, in UTF-8.
+    """Yield the lines that begin in a byte range as one block, or without `stop` all lines in several.
 
-    A block ends in a newline, and PADDING bytes after it may be read.
+    A whole file is decompressed and converted to UTF-8 as needed. Its last block is what follows its last newline.
+    A block is empty or ends in a newline, and PADDING bytes after it may be read.
     """
     try:
         with locate(file.path).open() as stream:
@@ -51,25 +58,46 @@ def read_blocks(
                 raise InputError(f"{file.path}: its size changed after the job started")
             stream.seek(0)
             if stop is not None:
-                yield _range(stream, start, min(stop, file.size))
+                yield _read_range(stream, start, min(stop, file.size))
                 return
-            with _converted(stream, file) as text:
-                yield from _streamed_blocks(text, block_bytes)
+            with _as_utf8(stream, file) as text:
+                yield from _read_stream(text, block_bytes)
     except OSError as error:
-        reason = error.strerror or (
-            f"the {file.compression} data is truncated or damaged ({error})" if file.compression else error
-        )
-        raise InputError(f"{file.path}: {reason}") from None
+        raise InputError(f"{file.path}: {_explain(error, file)}") from None
     except UnicodeError as error:
         raise InputError(f"{file.path}: not valid text in its encoding ({error}). Give the right --encoding.") from None
 
 
-@contextlib.contextmanager
-def _converted(stream: Any, file: DataFile) -> Iterator[Any]:
-    if file.compression:
-        import pyarrow
+def first_text(file: DataFile, size: int) -> bytes:
+    """Return whole lines from the file's start: about `size` bytes, and more if all of those are blank."""
+    enough = size / 5  # a block of converted text may be as short as a quarter of `size`
+    text = b""
+    try:
+        with contextlib.closing(read_blocks(file, 0, None, size)) as blocks:
+            for block in blocks:
+                text += block.tobytes()
+                if len(text) > enough and text.strip():
+                    break
+    except BadLine as bad:
+        raise bad.at(file, text.count(b"\n")) from None
+    return text
 
-        stream = io.BufferedReader(pyarrow.CompressedInputStream(stream, file.compression), 1 << 16)
+
+def _explain(error: OSError, file: DataFile) -> str:
+    if error.strerror:  # from the operating system, not from the decompressor
+        return error.strerror
+    if file.compression:
+        return f"the {file.compression} data is truncated or damaged ({error})"
+    return str(error)
+
+
+@contextlib.contextmanager
+def _as_utf8(stream: Any, file: DataFile) -> Iterator[Any]:
+    """Decompress the stream, and pass it through the file's command or decode it. The result has `readinto`."""
+    if file.compression:
+        import pyarrow  # slow to import
+
+        stream = io.BufferedReader(pyarrow.CompressedInputStream(stream, file.compression), HEAD_BYTES)
     if file.command:
 
         def feed(process: Any) -> None:
@@ -78,18 +106,19 @@ def _converted(stream: Any, file: DataFile) -> Iterator[Any]:
 
         with filtered(file.command, file.path, feed) as process, process.stdout:
             yield process.stdout
-    elif encoding := file.encoding or encoding_of(stream.peek(1 << 16)):
-        yield _Recoded(io.TextIOWrapper(stream, encoding))
-    else:
-        yield stream
+        return
+    encoding = file.encoding or encoding_of(stream.peek(HEAD_BYTES))
+    yield _Utf8Stream(io.TextIOWrapper(stream, encoding)) if encoding else stream
 
 
-class _Recoded:
+class _Utf8Stream:
+    """Decoded text as UTF-8 bytes."""
+
     def __init__(self, text: io.TextIOWrapper) -> None:
         self._text = text
 
     def readinto(self, buffer: memoryview) -> int:
-        data = self._text.read(len(buffer) // 4).encode()
+        data = self._text.read(len(buffer) // _MAX_CHARACTER_BYTES).encode()
         buffer[: len(data)] = data
         return len(data)
 
@@ -98,76 +127,73 @@ def _too_long(line: int) -> BadLine:
     return BadLine(line, f"the line is longer than {MAX_LINE_BYTES >> 20} MiB, the limit. Is this a text file?")
 
 
-def _range(stream: Any, start: int, stop: int) -> Text:
+def _read_range(stream: Any, start: int, stop: int) -> Text:
     if start:
+        # A line that began earlier belongs to an earlier range. If none did, this reads only the newline at start - 1.
         stream.seek(start - 1)
         stream.readline(stop - start + 1)
-    buffer = np.empty(stop - stream.tell() + (1 << 16), np.uint8)
-    size = stream.readinto(buffer[: stop - stream.tell()])
+    remaining = stop - stream.tell()
+    buffer = np.empty(remaining + _SPARE_BYTES, np.uint8)
+    size = stream.readinto(buffer[:remaining])
     if size and buffer[size - 1] != NEWLINE:
-        rest = stream.readline(MAX_LINE_BYTES)
-        if len(rest) == MAX_LINE_BYTES:
+        rest_of_line = stream.readline(MAX_LINE_BYTES)
+        if len(rest_of_line) == MAX_LINE_BYTES:
             raise _too_long(count_lines(buffer[:size]) + 1)
-        if size + len(rest) + 1 + PADDING > len(buffer):
-            buffer = np.resize(buffer, size + len(rest) + 1 + PADDING)
-        buffer[size : size + len(rest)] = np.frombuffer(rest, np.uint8)
-        size += len(rest)
-    return _finish(buffer, size, first=not start)
+        end = size + len(rest_of_line)
+        if end + _TAIL_BYTES > len(buffer):
+            buffer = np.resize(buffer, end + _TAIL_BYTES)
+        buffer[size:end] = np.frombuffer(rest_of_line, np.uint8)
+        size = end
+    return _as_block(buffer, size, begins_file=start == 0)
 
 
-def _streamed_blocks(stream: Any, block_bytes: int) -> Iterator[Text]:
-    rest, first = np.empty(0, np.uint8), True
+def _read_stream(stream: Any, block_bytes: int) -> Iterator[Text]:
+    unfinished = np.empty(0, np.uint8)  # the start of a line whose end has not been read
+    begins_file = True
     while True:
-        buffer = np.empty(len(rest) + block_bytes + 1 + PADDING, np.uint8)
-        buffer[: len(rest)] = rest
-        size = len(rest) + stream.readinto(buffer.data[len(rest) : len(rest) + block_bytes])
-        if size == len(rest):
-            yield _finish(buffer, size, first)
+        carried = len(unfinished)
+        buffer = np.empty(carried + block_bytes + _TAIL_BYTES, np.uint8)
+        buffer[:carried] = unfinished
+        size = carried + stream.readinto(buffer.data[carried : carried + block_bytes])
+        if size == carried:
+            yield _as_block(buffer, size, begins_file)
             return
-        end = _after_last_line(buffer[:size])
-        rest = buffer[end:size]
+        end = _after_last_newline(buffer[:size])
+        unfinished = buffer[end:size]
         if end:
-            yield _finish(buffer, end, first)
-            first = False
+            yield _as_block(buffer, end, begins_file)
+            begins_file = False
         elif size > MAX_LINE_BYTES:
             raise _too_long(1)
 
 
-def _finish(buffer: Text, size: int, first: bool) -> Text:
+def _as_block(buffer: Text, size: int, begins_file: bool) -> Text:
+    """Return the buffer's first `size` bytes, with a final newline and without a byte order mark."""
     if size and buffer[size - 1] != NEWLINE:
         buffer[size] = NEWLINE
         size += 1
     text = buffer[:size]
-    if first and not text[:64].all():
+    if not begins_file:
+        return text
+    if not text[:_CHECKED_BYTES].all():
         raise BadLine(1, "this is not UTF-8 text. If it is UTF-16 without a mark, give --encoding utf-16-le.")
-    return text[3:] if first and text[:3].tobytes() == codecs.BOM_UTF8 else text
-
-
-def first_text(file: DataFile, size: int) -> bytes:
-    """Whole lines from the file's start: about `size` bytes, after any blank ones."""
-    text = b""
-    try:
-        with contextlib.closing(read_blocks(file, 0, None, size)) as blocks:
-            for block in blocks:
-                text += block.tobytes()
-                if 5 * len(text) > size and text.strip():
-                    break
-    except BadLine as bad:
-        raise bad.at(file, text.count(b"\n")) from None
-    return text
+    mark = codecs.BOM_UTF8
+    return text[len(mark) :] if text[: len(mark)].tobytes() == mark else text
 
 
 @kernel
 def after_lines(text: Text, lines: int) -> int:
+    """Return the position after the first `lines` lines, or the text's length if it has fewer."""
     i = 0
     while lines and i < len(text):
-        lines -= text[i] == NEWLINE
+        if text[i] == NEWLINE:
+            lines -= 1
         i += 1
     return i
 
 
 @kernel
-def _after_last_line(text: Text) -> int:
+def _after_last_newline(text: Text) -> int:
     end = len(text)
     while end and text[end - 1] != NEWLINE:
         end -= 1
@@ -176,10 +202,16 @@ def _after_last_line(text: Text) -> int:
 
 @kernel
 def count_lines(text: Text) -> int:
+    """Return the number of newlines.
+
+    The inner loop adds comparisons and has no branch, so it vectorises. Its counter is cast back to 32 bits at each
+    step, or numba would widen it to 64, and a vector would take half as many bytes.
+    """
     total = 0
-    for start in range(0, len(text), 1 << 16):
-        part, count = at(text, start), np.int32(0)  # a narrow counter keeps more bytes in each vector
-        for i in range(min(1 << 16, len(text) - start)):
+    for start in range(0, len(text), _COUNTED_BYTES):
+        part = at(text, start)
+        count = np.int32(0)
+        for i in range(min(_COUNTED_BYTES, len(text) - start)):
             count = np.int32(count + (part[i] == NEWLINE))
         total += signed(count)
     return total

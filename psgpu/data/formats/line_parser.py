@@ -1,13 +1,19 @@
-"""What the compiled parsers of one sample a line share: their buffers and their errors."""
+"""What the formats with one sample on each line of text share: their kernels' buffers, and going on after a bad line.
+
+A format's kernel parses a block from `read_blocks` into `Buffers` until the block ends or a line is bad. It checks no
+bounds. Every scan stops at a newline, and the block ends in one; the readers of numbers may look into the padding
+after it; and `LineParser` makes the buffers large enough for any text of the block's length.
+"""
 
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.columns import Columns
 from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.key_hash import column_seed
@@ -15,49 +21,109 @@ from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine, Text, after_lines, count_lines, read_blocks
 from psgpu.errors import InputError
+from psgpu.native.jit import inline
 from psgpu.native.ragged import Ragged
 
-# A row of the slot table that a kernel is given.
-HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED = range(6)
-ID, CONTENT = range(2)
-
-# A kernel returns (fault, samples, lines, slot, position, number). The fault is 0 or its format's code.
-Outcome = tuple[int, int, int, int, int, int]
 Integers = NDArray[np.int64]
+
+NOWHERE = -1  # as a place in the buffers: this is not kept
+ID, CONTENT = range(2)  # the texts that a sample may have
+NO_FAULT = 0  # each format numbers its own faults from 1
+MIN_TOKEN_BYTES = 2  # one character, and the space or newline after it
+_QUOTED_BYTES = 60  # of a bad line, in its message
+
+
+class Role(NamedTuple):
+    """What a kernel is to do with a slot. A slot may be kept in several ways, or in none."""
+
+    holds_keys: bool = False
+    value_at: int = NOWHERE  # its first column in `Buffers.values`
+    width: int = 1  # the number of values that it must have, if it is kept as numbers or as a text
+    key_at: int = NOWHERE  # its column in `Buffers.sizes`
+    text_at: int = NOWHERE  # ID or CONTENT
+    seed: int = 0  # for hashing its values, as an int64
+
+
+# Kernels get the roles as an int64 array [slots, fields of Role]. These are its columns.
+HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED = range(len(Role._fields))
+
+
+class Buffers(NamedTuple):
+    """What a kernel fills, with room for n samples. The first four become the fields of `Samples`."""
+
+    values: NDArray[np.float32]  # [n, numbers]
+    origin: Integers  # [n]: each sample's line, from 1
+    sizes: NDArray[np.uint16]  # [n, slots with keys]
+    keys: NDArray[np.uint64]
+    key_offsets: Integers  # [n + 1]: where each sample's keys begin
+    text_starts: Integers  # [ID or CONTENT, n]: positions in the block
+    text_lengths: Integers  # [ID or CONTENT, n]
+
+
+class Outcome(NamedTuple):
+    """Where and why a kernel stopped."""
+
+    fault: int  # NO_FAULT, or the format's code for what is wrong with the last line read
+    samples: int  # that are complete in the buffers
+    lines: int  # that were read, with the bad one
+    slot: int  # the fault's row of the roles
+    position: int  # the fault's place in the block
+    announced: int  # the number of values that the line promised for the slot
+    found: int  # the number that it has
+
+
+@inline
+def finished(samples: int, lines: int) -> Outcome:
+    return Outcome(NO_FAULT, samples, lines, slot=0, position=0, announced=0, found=0)
+
+
+@inline
+def faulted(
+    fault: int, samples: int, lines: int, slot: int, position: int, announced: int = 0, found: int = 0
+) -> Outcome:
+    """Make an `Outcome` with defaults, which numba allows for a function but not for a named tuple."""
+    return Outcome(fault, samples, lines, slot, position, announced, found)
 
 
 @dataclass(frozen=True)
 class LineFormat(Format):
     has_every_slot: ClassVar[bool] = True  # in each line
-    may_miss: ClassVar[bool] = True  # dense values
+    may_lack_dense: ClassVar[bool] = True  # a dense value may be missing
 
     def parser(self, columns: Columns, most_bad: int = 0) -> "LineParser":
         return LineParser(self, columns, most_bad)
 
-    @abc.abstractmethod
-    def run(self, parser: "LineParser", text: Text, *outputs: NDArray[Any]) -> Outcome:
-        """Fill values, origin, sizes, keys, offsets and spans: the start and length of each id and content."""
-
-    @abc.abstractmethod
-    def explain(self, fault: int, slot: int, number: int, rest: str, columns: Columns) -> str:
-        """The message for a fault; `rest` is the line from that place on."""
-
     def prefixes(self) -> Sequence[int]:
-        """The texts that come before the slots: ID, CONTENT, or -1 for one to pass over."""
+        """Return where each text before a line's slots is kept: ID, CONTENT or NOWHERE."""
         return ()
+
+    @abc.abstractmethod
+    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> Outcome:
+        """Parse the text into `out`, up to its first bad line, and add the names of unlisted slots to `unknown`.
+
+        `roles` has a row for each prefix and then for each slot.
+        """
+
+    @abc.abstractmethod
+    def explain(self, outcome: Outcome, excerpt: str, columns: Columns) -> str:
+        """Return the message for a fault. `excerpt` is the line from the fault's position on, cut short if long."""
+
+
+def quoted_token(excerpt: str) -> str:
+    """Return the excerpt's first token in quotes, for a message."""
+    tokens = excerpt.split()
+    return repr(tokens[0] if tokens else "")
 
 
 class LineParser(Parser):
     def __init__(self, format: LineFormat, columns: Columns, most_bad: int) -> None:
         super().__init__(columns, most_bad)
         self._format = format
-        key_at = {name: i for i, name in enumerate(columns.parsed)}
-        rows = [(0, -1, 1, -1, text, 0) for text in format.prefixes()]
-        for slot in format.slots:
-            values, text = columns.values.get(slot.name, range(-1, 0)), ID if slot.name == columns.ins_id else -1
-            seed = int(np.uint64(column_seed(slot.name)).view(np.int64))
-            rows.append((slot.holds_keys, values.start, len(values), key_at.get(slot.name, -1), text, seed))
-        self.table = np.array(rows, np.int64)
+        key_columns = {name: column for column, name in enumerate(columns.parsed)}
+        roles = [Role(text_at=place) for place in format.prefixes()]
+        roles += [_role_of(slot, columns, key_columns.get(slot.name, NOWHERE)) for slot in format.slots]
+        self._roles = np.array(roles, np.int64)
+        self._kept_texts = {role.text_at for role in roles}
 
     def read(self, file: DataFile, start: int, stop: int | None) -> Iterator[Parsed]:
         if file.container:
@@ -68,35 +134,76 @@ class LineParser(Parser):
         return self.parse(np.empty(0, np.uint8)).samples
 
     def parse(self, text: Text) -> Parsed:
-        parts, bad, done, rest, most = [], list[BadLine](), 0, text, count_lines(text)
+        """Parse a block from `read_blocks`. The kernel is started again after each bad line."""
+        total_lines = count_lines(text)
+        parts = []
+        bad = []
+        lines = 0
+        rest = text
         while True:
-            samples, lines, reason = self._until_fault(rest, most - done)
-            parts.append(replace(samples, origin=samples.origin + done) if done else samples)
-            done += lines
-            if reason:
-                bad.append(BadLine(done, reason))
-            if not reason or len(bad) > self.most_bad:
-                samples, bad = self.finish(Samples.concatenate(parts), bad, self._format.may_miss)
-                return Parsed(samples, done, bad, len(text))
-            rest = rest[after_lines(rest, lines) :]
+            buffers = self._new_buffers(len(rest), total_lines - lines)
+            outcome = self._format.run_kernel(rest, self._roles, buffers, self.unknown)
+            samples = self._collect(rest, buffers, outcome)
+            if lines:
+                samples = replace(samples, origin=samples.origin + lines)
+            parts.append(samples)
+            lines += outcome.lines
+            if outcome.fault == NO_FAULT:
+                break
+            bad.append(BadLine(lines, self._explain(rest, outcome)))
+            if len(bad) > self.most_bad:
+                break
+            rest = rest[after_lines(rest, outcome.lines) :]
+        parsed = Parsed(Samples.concatenate(parts), lines=lines, bad=bad, size=len(text))
+        return self._finish(parsed, self._format.may_lack_dense)
 
-    def _until_fault(self, text: Text, most: int) -> tuple[Samples, int, str | None]:
-        # A sample takes some bytes, so blank lines cannot inflate the buffers.
-        most = min(most, len(text) // (len(self.table) if self._format.has_every_slot else 2) + 1)
-        values, origin, offsets = self.new_values(most), np.empty(most, np.int64), np.zeros(most + 1, np.int64)
-        sizes = np.empty((most, len(self.columns.parsed)), np.uint16)
-        keys, spans = np.empty(len(text) // 2 + 1, np.uint64), np.empty((2, 2, most), np.int64)
-        fault, count, lines, slot, position, number = self._format.run(
-            self, text, values, origin, sizes, keys, offsets, spans
+    def _new_buffers(self, text_bytes: int, lines: int) -> Buffers:
+        # A sample takes some bytes, so blank lines cannot inflate the buffers. A bad line needs a place too.
+        min_sample_bytes = len(self._roles) if self._format.has_every_slot else MIN_TOKEN_BYTES
+        count = min(lines, text_bytes // min_sample_bytes + 1)
+        return Buffers(
+            values=self._new_values(count),
+            origin=np.empty(count, np.int64),
+            sizes=np.empty((count, len(self.columns.parsed)), np.uint16),
+            keys=np.empty(text_bytes // MIN_TOKEN_BYTES + 1, np.uint64),
+            key_offsets=np.zeros(count + 1, np.int64),
+            text_starts=np.empty((2, count), np.int64),
+            text_lengths=np.empty((2, count), np.int64),
         )
-        whole = Ragged(text, offsets[:1])
-        ids, content = (
-            whole.spans(spans[kind, 0, :count], spans[kind, 1, :count]) if kind in self.table[:, TEXT_AT] else None
-            for kind in (ID, CONTENT)
+
+    def _collect(self, text: Text, buffers: Buffers, outcome: Outcome) -> Samples:
+        """Return the complete samples in the buffers. What fills only a small part of its buffer is copied out."""
+        count = outcome.samples
+        key_offsets = buffers.key_offsets[: count + 1]
+        samples = Samples(
+            values=buffers.values[:count],
+            origin=buffers.origin[:count],
+            sizes=buffers.sizes[:count],
+            keys=Ragged(buffers.keys[: key_offsets[-1]].copy(), key_offsets),
+            ids=self._collect_texts(ID, text, buffers, count),
+            content=self._collect_texts(CONTENT, text, buffers, count),
         )
-        kept = Ragged(keys[: offsets[count]].copy(), offsets[: count + 1])
-        samples = Samples(values[:count], origin[:count], sizes[:count], kept, ids, content)
-        if not fault:
-            return samples, lines, None
-        rest = text[position : position + 60].tobytes().split(b"\n")[0].decode(errors="replace")
-        return samples[np.arange(count)], lines, self._format.explain(fault, slot, number, rest, self.columns)
+        return samples if outcome.fault == NO_FAULT else samples[np.arange(count)]
+
+    def _collect_texts(self, kind: int, text: Text, buffers: Buffers, count: int) -> Ragged | None:
+        if kind not in self._kept_texts:
+            return None
+        whole = Ragged(text, np.array([0, len(text)]))
+        return whole.spans(buffers.text_starts[kind, :count], buffers.text_lengths[kind, :count])
+
+    def _explain(self, text: Text, outcome: Outcome) -> str:
+        following = text[outcome.position : outcome.position + _QUOTED_BYTES].tobytes()
+        excerpt = following.split(b"\n")[0].decode(errors="replace")
+        return self._format.explain(outcome, excerpt, self.columns)
+
+
+def _role_of(slot: Slot, columns: Columns, key_at: int) -> Role:
+    values = columns.values.get(slot.name)
+    return Role(
+        holds_keys=slot.holds_keys,
+        value_at=NOWHERE if values is None else values.start,
+        width=1 if values is None else len(values),
+        key_at=key_at,
+        text_at=ID if slot.name == columns.ins_id else NOWHERE,
+        seed=int(np.uint64(column_seed(slot.name)).view(np.int64)),
+    )

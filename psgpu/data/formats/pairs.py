@@ -1,46 +1,63 @@
-"""Lines of `a:b` tokens in any order: PaddleRec's `slot:value` and `feasign:slot`, and libsvm."""
+"""Lines of `a:b` tokens in any order: PaddleRec's `slot:value` and `feasign:slot`, and libsvm.
 
-import fnmatch
+A libsvm line begins with a bare label and may end in a comment. An index that is listed as a slot is dense. Any other
+index must have the value 1, which makes it a key of the first slot, or 0.
+"""
+
 import functools
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
-from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
-from psgpu.config.sections import FormatName
-from psgpu.data.columns import DENSE, LABEL, Columns
-from psgpu.data.detect.roles import spelled_out
+from psgpu.data.columns import DENSE, Columns
 from psgpu.data.formats.line_parser import (
     ID,
     KEY_AT,
+    MIN_TOKEN_BYTES,
     TEXT_AT,
     VALUE_AT,
     WIDTH,
+    Buffers,
     Integers,
     LineFormat,
-    LineParser,
     Outcome,
+    faulted,
+    finished,
+    quoted_token,
 )
-from psgpu.data.key_hash import xxh64
-from psgpu.data.paths import natural
+from psgpu.data.formats.slot_lookup import SlotLookup, find_slot, new_lookup, slot_entries, unknown_names
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import NEWLINE, read_float, read_key, skip_space, skip_token
 
-NAMES = ("slot-value", "feasign-slot", "libsvm")
-_SLOT_VALUE, _FEASIGN_SLOT, _LIBSVM = range(3)
+_TOKEN_SHAPES = {"slot-value": "slot:value", "feasign-slot": "feasign:slot", "libsvm": "index:value"}
+NAMES = tuple(_TOKEN_SHAPES)
+
 _NO_COLON, _BAD_KEY, _BAD_FLOAT, _WRONG_WIDTH, _TOO_MANY, _NOT_BINARY = range(1, 7)
 _COLON, _COMMENT = b":#"
-_FREE, _UNKNOWN, _MOST_UNKNOWN = -1, -2, 4096
-_FEATURES = "features"  # libsvm's one slot of keys
+_NO_SLOT = -1
+_COLUMN, _KEY = range(2)  # the columns of _Scratch.keys
+_MAX_UNKNOWN_SLOTS = 100_000  # that a parser remembers
+
+
+class _Syntax(NamedTuple):
+    """Slots are given as rows of the roles."""
+
+    is_libsvm: bool
+    slot_comes_last: bool  # in a token
+    first_slot: int  # 1 if lines begin with an id, and else 0
+    label_slot: int  # for libsvm's bare label, or _NO_SLOT
+
+
+class _Scratch(NamedTuple):
+    """What the kernel keeps about the line that it is reading."""
+
+    seen: Integers  # [slots]: the number of tokens of each slot
+    keys: Integers  # [keys, column of Buffers.sizes and key], in the line's order
+    next_key: Integers  # [columns of Buffers.sizes]: where each one's next key goes in Buffers.keys
 
 
 @dataclass(frozen=True)
@@ -48,195 +65,175 @@ class Pairs(LineFormat):
     has_every_slot = False
     has_id: bool = False
 
-    @classmethod
-    def discover(cls, name: FormatName, lines: Sequence[bytes], config: JobOptions) -> "Pairs":
-        """The slots of the first lines, and those that the options name."""
-        widths, fractional, labelled = Counter[str](), set(), False
-        for line in lines:
-            tokens = (
-                line.decode(errors="replace").split("#" if name == "libsvm" else "\n")[0].split()[config.parse_ins_id :]
-            )
-            labelled |= bool(tokens) and ":" not in tokens[0]
-            pairs = [token.split(":", 1)[:: -1 if name == "feasign-slot" else 1] for token in tokens if ":" in token]
-            widths |= Counter(slot for slot, _ in pairs)
-            plain_value = r"[01](\.0*)?" if name == "libsvm" else r"[^.]*"
-            fractional |= {slot for slot, value in pairs if not re.fullmatch(plain_value, value)}
-        dense = set(spelled_out(config.dense or ()))
-        dense |= {slot for pattern in config.dense or () for slot in fnmatch.filter(widths, pattern)}
-        if name == "libsvm":
-            numbers = sorted(dense if config.dense is not None else fractional - {"qid"}, key=natural)
-            slots = [
-                Slot(_FEATURES, True),
-                *[Slot("label", False)] * labelled,
-                *(Slot(index, False) for index in numbers),
-            ]
-            return cls(name, (*slots, Slot("qid", True, used=False)), config.parse_ins_id)
-        known = sorted({*widths, *dense, *spelled_out(config.sparse or ())}, key=natural)
-        floats = (dense | fractional) - set(spelled_out(config.sparse or ()))
-        return cls(
-            name, tuple(Slot(slot, slot not in floats, width=widths[slot]) for slot in known), config.parse_ins_id
-        )
-
     def prefixes(self) -> Sequence[int]:
-        return [ID] * self.has_id
+        return [ID] if self.has_id else []
 
     @functools.cached_property
-    def _lookup(self) -> NDArray[np.int64]:
-        """An open-addressed table of (hash of a slot's name, its row), with room for unknown names."""
-        lookup = np.full((1 << (2 * (len(self.slots) + _MOST_UNKNOWN)).bit_length(), 2), _FREE, np.int64)
-        for row, slot in enumerate(self.slots, self.has_id):
-            hashed = xxhash.xxh64_intdigest(slot.name.encode()) >> 1
-            place = hashed % len(lookup)
-            while lookup[place, 1] != _FREE:
-                place = (place + 1) % len(lookup)
-            lookup[place] = hashed, row
-        return lookup
-
-    def run(self, parser: LineParser, text: Text, *outputs: NDArray[Any]) -> Outcome:
-        unknown, counts = np.zeros((1 + _MOST_UNKNOWN, 2), np.int64), np.empty((2, len(parser.table)), np.int64)
-        held = np.empty((len(text) // 2 + 1, 2), np.int64)
-        label = next((row for row, slot in enumerate(self.slots, self.has_id) if slot.name == "label"), -1)
-        outcome = _parse(
-            text,
-            parser.table,
-            (NAMES.index(self.name), int(self.has_id), label),
-            self._lookup.copy(),
-            unknown,
-            counts,
-            held,
-            *outputs,
+    def _syntax(self) -> _Syntax:
+        names = [slot.name for slot in self.slots]
+        first_slot = len(self.prefixes())
+        return _Syntax(
+            is_libsvm=self.name == "libsvm",
+            slot_comes_last=self.name == "feasign-slot",
+            first_slot=first_slot,
+            label_slot=first_slot + names.index("label") if "label" in names else _NO_SLOT,
         )
-        if len(parser.unknown) < 100_000:
-            parser.unknown.update(
-                text[a:b].tobytes().decode(errors="replace") for a, b in unknown[1 : 1 + unknown[0, 0]].tolist()
-            )
+
+    @functools.cached_property
+    def _slot_entries(self) -> Integers:
+        return slot_entries([slot.name for slot in self.slots], self._syntax.first_slot)
+
+    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> Outcome:
+        lookup = new_lookup(self._slot_entries)
+        scratch = _Scratch(
+            seen=np.empty(len(roles), np.int64),
+            keys=np.empty((len(text) // MIN_TOKEN_BYTES + 1, 2), np.int64),
+            next_key=np.empty(out.sizes.shape[1], np.int64),
+        )
+        outcome = _parse(text, roles, self._syntax, lookup, scratch, out)
+        if len(unknown) < _MAX_UNKNOWN_SLOTS:
+            unknown.update(unknown_names(lookup, text))
         return outcome
 
-    def explain(self, fault: int, slot: int, number: int, rest: str, columns: Columns) -> str:
-        name, token = self.slots[max(0, slot - self.has_id)].name, repr((rest.split() or [""])[0])
-        shape = {"slot-value": "slot:value", "feasign-slot": "feasign:slot"}.get(self.name, "index:value")
+    def explain(self, outcome: Outcome, excerpt: str, columns: Columns) -> str:
+        token = quoted_token(excerpt)
+        if outcome.fault == _NO_COLON:
+            advice = "" if self.has_id else " Do the lines begin with an id (--parse-ins-id)?"
+            return f"{token} is not {_TOKEN_SHAPES[self.name]}.{advice}"
+        name = self.slots[outcome.slot - self._syntax.first_slot].name
+        width = len(columns.values[name]) if name in columns.values else 1
         return {
-            _NO_COLON: (
-                f"{token} is not {shape}.{'' if self.has_id else ' Do the lines begin with an id (--parse-ins-id)?'}"
-            ),
             _BAD_KEY: (
                 f'{token} gives slot "{name}" no 64-bit key. Name a slot of floats in --dense; text values need CSV.'
             ),
             _BAD_FLOAT: f'{token} gives slot "{name}" no finite float32',
-            _WRONG_WIDTH: f'slot "{name}" has {number} values, and must have {len(columns.values.get(name, [0]))}',
+            _WRONG_WIDTH: f'slot "{name}" has {outcome.found} values, and must have {width}',
             _TOO_MANY: f'slot "{name}" has more than {MAX_KEYS_IN_SLOT} keys, the limit',
             _NOT_BINARY: (
                 f"{token} has a value other than 0 or 1, which a key cannot carry. Name that index in --dense."
             ),
-        }[fault]
-
-
-@inline
-def _find(lookup: Integers, text: Pointer, start: int, stop: int, unknown: Integers, note: bool) -> int:
-    """The slot's row, or a negative number. An unknown name is noted once."""
-    hashed = signed(xxh64(at(text, start), stop - start, np.uint64(0)) >> np.uint64(1))
-    place = hashed & (len(lookup) - 1)
-    while lookup[place, 1] != _FREE and lookup[place, 0] != hashed:
-        place = (place + 1) & (len(lookup) - 1)
-    if note and lookup[place, 1] == _FREE and unknown[0, 0] < _MOST_UNKNOWN:
-        unknown[0, 0] += 1
-        lookup[place, 0], lookup[place, 1] = hashed, _UNKNOWN
-        unknown[unknown[0, 0], 0], unknown[unknown[0, 0], 1] = start, stop
-    return signed(lookup[place, 1])
+        }[outcome.fault]
 
 
 @kernel
 def _parse(
-    block: Text,
-    table: Integers,
-    settings: tuple[int, int, int],
-    lookup: Integers,
-    unknown: Integers,
-    counts: Integers,
-    held: Integers,
-    values: NDArray[np.float32],
-    origin: Integers,
-    sizes: NDArray[np.uint16],
-    keys: NDArray[np.uint64],
-    offsets: Integers,
-    spans: Integers,
+    block: Text, roles: Integers, syntax: _Syntax, lookup: SlotLookup, scratch: _Scratch, out: Buffers
 ) -> Outcome:
-    """`held` takes a line's (slot, key) until all its slots' sizes are known."""
-    mode, first_slot, label_row = settings
-    text, seen, starts = at(block, 0), at(counts, 0), at(counts, counts.shape[1])
-    i = sample = line = written = 0
+    """Parse lines of pairs. Tokens of slots that are not listed are passed over, and their names noted in `lookup`."""
+    text = at(block, 0)
+    seen = at(scratch.seen, 0)
+    is_libsvm = syntax.is_libsvm
+    i = sample = line = keys_written = 0
     while i < len(block):
         line += 1
         i = skip_space(text, i)
-        if text[i] == NEWLINE or (mode == _LIBSVM and text[i] == _COMMENT):
-            while text[i] != NEWLINE:
-                i += 1
-            i += 1
+        if _ends_tokens(text[i], is_libsvm):
+            i = _next_line(text, i)
             continue
-        value, size, count = at(values, sample * values.shape[1]), at(sizes, sample * sizes.shape[1]), 0
-        for slot in range(len(table)):
+
+        values = at(out.values, sample * out.values.shape[1])
+        sizes = at(out.sizes, sample * out.sizes.shape[1])
+        for slot in range(len(roles)):
             seen[slot] = 0
-        for column in range(sizes.shape[1]):
-            size[column] = 0
-        if first_slot:
-            spans[ID, 0, sample], spans[ID, 1, sample] = i, skip_token(text, i) - i
-            i = skip_space(text, skip_token(text, i))
-        opening = i
-        while text[i] != NEWLINE and not (mode == _LIBSVM and text[i] == _COMMENT):
-            token, colon, end = i, i, skip_token(text, i)
-            i = skip_space(text, end)
-            while colon < end and text[colon] != _COLON:
+        for column in range(out.sizes.shape[1]):
+            sizes[column] = 0
+        if syntax.first_slot > 0:
+            id_end = skip_token(text, i)
+            out.text_starts[ID, sample] = i
+            out.text_lengths[ID, sample] = id_end - i
+            i = skip_space(text, id_end)
+
+        first_token = i
+        key_count = 0
+        while not _ends_tokens(text[i], is_libsvm):
+            token = i
+            token_end = skip_token(text, token)
+            i = skip_space(text, token_end)
+            colon = token
+            while colon < token_end and text[colon] != _COLON:
                 colon += 1
-            if mode == _LIBSVM and token == opening and colon == end and label_row >= 0:
-                slot, start, stop = label_row, token, end
-            elif not token < colon < end - 1:
-                return _NO_COLON, sample, line, 0, token, 0
-            elif mode == _FEASIGN_SLOT:
-                slot, start, stop = _find(lookup, text, colon + 1, end, unknown, True), token, colon
+
+            # Find the token's slot, and its value at text[start:stop].
+            if is_libsvm and token == first_token and colon == token_end and syntax.label_slot != _NO_SLOT:
+                slot = syntax.label_slot
+                start, stop = token, token_end
+            elif not token < colon < token_end - 1:
+                return faulted(_NO_COLON, sample, line, 0, token)
+            elif syntax.slot_comes_last:
+                slot = find_slot(lookup, text, colon + 1, token_end, note_unknown=True)
+                start, stop = token, colon
             else:
-                slot, start, stop = _find(lookup, text, token, colon, unknown, mode != _LIBSVM), colon + 1, end
-            if slot < 0 and mode == _LIBSVM:
-                number, after = read_float(text, start)
-                if after != stop or (number != 0 and number != 1):
-                    return _NOT_BINARY if after == stop else _BAD_FLOAT, sample, line, first_slot, token, 0
-                slot, start, stop = first_slot if number else -1, token, colon
+                slot = find_slot(lookup, text, token, colon, note_unknown=not is_libsvm)
+                start, stop = colon + 1, token_end
+            if slot < 0 and is_libsvm:  # the index itself is a key, if its value is 1
+                number, number_end = read_float(text, start)
+                if number_end != stop:
+                    return faulted(_BAD_FLOAT, sample, line, syntax.first_slot, token)
+                if number != 0 and number != 1:
+                    return faulted(_NOT_BINARY, sample, line, syntax.first_slot, token)
+                slot = syntax.first_slot if number == 1 else _NO_SLOT
+                start, stop = token, colon
             if slot < 0:
                 continue
 
-            role = at(table, slot * table.shape[1])
+            role = at(roles, slot * roles.shape[1])
             seen[slot] += 1
-            if role[VALUE_AT] >= 0 and seen[slot] <= role[WIDTH]:
-                value[role[VALUE_AT] + seen[slot] - 1], after = read_float(text, start)
-                if after != stop:
-                    return _BAD_FLOAT, sample, line, slot, token, 0
+            if role[VALUE_AT] >= 0 and seen[slot] <= role[WIDTH]:  # too many values are refused at the line's end
+                values[role[VALUE_AT] + seen[slot] - 1], number_end = read_float(text, start)
+                if number_end != stop:
+                    return faulted(_BAD_FLOAT, sample, line, slot, token)
             if role[TEXT_AT] >= 0:
-                spans[ID, 0, sample], spans[ID, 1, sample] = start, stop - start
+                out.text_starts[ID, sample] = start
+                out.text_lengths[ID, sample] = stop - start
             if role[KEY_AT] >= 0:
-                key, after = read_key(text, start)
-                if after != stop or size[role[KEY_AT]] == MAX_KEYS_IN_SLOT:
-                    return _BAD_KEY if after != stop else _TOO_MANY, sample, line, slot, token, 0
-                if key or mode == _LIBSVM:  # in Paddle's formats key 0 is padding
-                    held[count, 0], held[count, 1] = role[KEY_AT], signed(key)
-                    size[role[KEY_AT]] += 1
-                    count += 1
+                key, key_end = read_key(text, start)
+                if key_end != stop:
+                    return faulted(_BAD_KEY, sample, line, slot, token)
+                if sizes[role[KEY_AT]] == MAX_KEYS_IN_SLOT:
+                    return faulted(_TOO_MANY, sample, line, slot, token)
+                if key != 0 or is_libsvm:  # in Paddle's formats key 0 is padding
+                    scratch.keys[key_count, _COLUMN] = role[KEY_AT]
+                    scratch.keys[key_count, _KEY] = signed(key)
+                    sizes[role[KEY_AT]] += 1
+                    key_count += 1
 
-        for slot in range(first_slot, len(table)):
-            role = at(table, slot * table.shape[1])
-            if role[VALUE_AT] >= DENSE and not seen[slot]:
+        for slot in range(syntax.first_slot, len(roles)):
+            role = at(roles, slot * roles.shape[1])
+            if role[VALUE_AT] >= DENSE and seen[slot] == 0:
                 for column in range(role[WIDTH]):
-                    value[role[VALUE_AT] + column] = 0 if mode == _LIBSVM else np.nan
-            elif (role[VALUE_AT] >= LABEL or role[TEXT_AT] >= 0) and seen[slot] != role[WIDTH]:
-                return _WRONG_WIDTH, sample, line, slot, i, seen[slot]
-        for column in range(sizes.shape[1]):
-            starts[column] = written
-            written += size[column]
-        for j in range(count):
-            keys[starts[held[j, 0]]] = np.uint64(held[j, 1])
-            starts[held[j, 0]] += 1
-        while text[i] != NEWLINE:
-            i += 1
-        i += 1
-        origin[sample] = line
+                    values[role[VALUE_AT] + column] = 0 if is_libsvm else np.nan  # libsvm leaves out zeros
+            elif (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and seen[slot] != role[WIDTH]:
+                return faulted(_WRONG_WIDTH, sample, line, slot, i, found=seen[slot])
+
+        keys_written = _write_keys_by_slot(scratch, key_count, sizes, at(out.keys, 0), keys_written)
+        i = _next_line(text, i)
+        out.origin[sample] = line
         sample += 1
-        offsets[sample] = written
-    return 0, sample, line, 0, 0, 0
+        out.key_offsets[sample] = keys_written
+    return finished(sample, line)
+
+
+@inline
+def _ends_tokens(byte: int, is_libsvm: bool) -> bool:
+    return byte == NEWLINE or (is_libsvm and byte == _COMMENT)
+
+
+@inline
+def _next_line(text: Pointer, i: int) -> int:
+    while text[i] != NEWLINE:
+        i += 1
+    return i + 1
+
+
+@inline
+def _write_keys_by_slot(scratch: _Scratch, key_count: int, sizes: Pointer, keys: Pointer, written: int) -> int:
+    """Append a line's keys to the `written` ones with a stable counting sort by slot. Return the new total."""
+    next_key = at(scratch.next_key, 0)
+    for column in range(len(scratch.next_key)):
+        next_key[column] = written
+        written += sizes[column]
+    for i in range(key_count):
+        column = scratch.keys[i, _COLUMN]
+        keys[next_key[column]] = np.uint64(scratch.keys[i, _KEY])
+        next_key[column] += 1
+    return written

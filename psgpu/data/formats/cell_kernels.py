@@ -1,0 +1,164 @@
+"""The kernels that make numbers and keys of a column's cells.
+
+Text cells are given as in Arrow: cell i is `data[offsets[i] : offsets[i + 1]]`, and no padding follows the data.
+`states` comes in as MISSING for a null and GOOD for any other cell, and is updated in place.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.data.key_hash import value_key
+from psgpu.data.xxh64 import xxh64
+from psgpu.native.jit import Pointer, at, inline, kernel, signed
+from psgpu.native.number_text import NEWLINE, PADDING, SPACE, read_float, read_key, write_unsigned
+from psgpu.native.ragged import Offsets, Ragged
+
+MISSING, GOOD, BAD = range(3)  # the state of a cell; the first two are the values of Arrow's validity bit
+MISSING_NUMBERS = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower case
+
+States = NDArray[np.uint8]
+Bytes = NDArray[np.uint8]
+
+# The words that may stand for a number. Each is packed into an integer, to be compared in one step.
+_WORD_VALUES = {"false": 0.0, "true": 1.0} | dict.fromkeys(MISSING_NUMBERS, np.nan)
+_PACKED_WORDS = np.array([int.from_bytes(word.encode()) for word in _WORD_VALUES])
+_PACKED_WORD_VALUES = np.array(list(_WORD_VALUES.values()), np.float32)
+_MAX_WORD_BYTES = 7  # so that it fits a positive int64
+
+_MAX_NUMBER_BYTES = 400
+_ZERO, _POINT, _MINUS, _UPPER_A, _UPPER_Z = b"0.-AZ"
+_LOWER_CASE = 0x20  # the bit that makes an ASCII letter lower case
+
+_SPELLED_AT_ONCE = 16
+_SPELLING_BYTES = 32  # a sign and 20 digits, the 7 bytes that write_unsigned may write beyond them, and the length
+_LENGTH_AT = _SPELLING_BYTES - 1
+
+
+def read_numbers(texts: Ragged, states: States) -> NDArray[np.float32]:
+    """Return each cell's number, or NaN. A cell that is neither a number, nor a boolean, nor missing becomes BAD."""
+    numbers = np.empty(len(texts), np.float32)
+    _read_numbers(texts.data, texts.offsets, _number_scratch(), states, numbers)
+    return numbers
+
+
+def read_keys(texts: Ragged, states: States, raw: bool, seed: np.uint64) -> NDArray[np.uint64]:
+    """Return each cell's key: its hash, or if `raw` the integer that it spells. Only a GOOD cell's key is defined.
+
+    An empty cell becomes MISSING, and a raw one that is no 64-bit integer BAD.
+    """
+    keys = np.empty(len(texts), np.uint64)
+    _read_keys(texts.data, texts.offsets, _number_scratch(), raw, seed, states, keys)
+    return keys
+
+
+def hash_integers(values: NDArray[np.uint64], is_signed: bool, seed: np.uint64) -> NDArray[np.uint64]:
+    """Return the key of each value's decimal text. If `is_signed`, the values are the bits of int64s."""
+    keys = np.empty(len(values), np.uint64)
+    _hash_integers(values, is_signed, seed, np.empty((_SPELLED_AT_ONCE, _SPELLING_BYTES), np.uint8), keys)
+    return keys
+
+
+def _number_scratch() -> Bytes:
+    return np.empty(_MAX_NUMBER_BYTES + 1 + PADDING, np.uint8)
+
+
+@inline
+def _trim(text: Pointer, start: int, stop: int) -> tuple[int, int]:
+    """Return the start and the length of `text[start:stop]` without the white space around it."""
+    while start < stop and text[start] <= SPACE:
+        start += 1
+    while start < stop and text[stop - 1] <= SPACE:
+        stop -= 1
+    return start, stop - start
+
+
+@inline
+def _copy_with_newline(cell: Pointer, length: int, scratch: Pointer) -> None:
+    """Copy a cell to where the readers of numbers find the newline and the padding that they need.
+
+    A cell that is too long is cut. Its number then ends before `length`, which makes it bad.
+    """
+    length = min(length, _MAX_NUMBER_BYTES)
+    for i in range(length):
+        scratch[i] = cell[i]
+    scratch[length] = NEWLINE
+
+
+@inline
+def _find_word(cell: Pointer, length: int) -> int:
+    """Return the position in _PACKED_WORDS of the word in the cell, whatever its case, or -1."""
+    if length > _MAX_WORD_BYTES:
+        return -1
+    packed = 0
+    for i in range(length):
+        packed = packed << 8 | cell[i]
+        if _UPPER_A <= cell[i] <= _UPPER_Z:
+            packed |= _LOWER_CASE
+    for word in range(len(_PACKED_WORDS)):
+        if packed == _PACKED_WORDS[word]:
+            return word
+    return -1
+
+
+@kernel
+def _read_numbers(data: Bytes, offsets: Offsets, scratch: Bytes, states: States, out: NDArray[np.float32]) -> None:
+    cell = at(scratch, 0)
+    for i in range(len(out)):
+        start, length = _trim(at(data, 0), offsets[i], offsets[i + 1])
+        out[i] = np.nan
+        if length == 0 or states[i] == MISSING:
+            continue
+        _copy_with_newline(at(data, start), length, cell)
+        value, end = read_float(cell, 0)
+        if end == length:
+            out[i] = value
+            continue
+        word = _find_word(cell, length)
+        if word >= 0:
+            out[i] = _PACKED_WORD_VALUES[word]
+        else:
+            states[i] = BAD
+
+
+@kernel
+def _read_keys(
+    data: Bytes, offsets: Offsets, scratch: Bytes, raw: bool, seed: np.uint64, states: States, out: NDArray[np.uint64]
+) -> None:
+    cell = at(scratch, 0)
+    for i in range(len(out)):
+        start, length = _trim(at(data, 0), offsets[i], offsets[i + 1])
+        if length == 0:
+            states[i] = MISSING
+        elif not raw:
+            out[i] = value_key(at(data, start), length, seed)
+        elif states[i] != MISSING:
+            _copy_with_newline(at(data, start), length, cell)
+            out[i], end = read_key(cell, 0)
+            if end >= 0 and cell[end] == _POINT:  # 260.0 is 260
+                end += 1
+                while cell[end] == _ZERO:
+                    end += 1
+            if end != length:
+                states[i] = BAD
+
+
+@kernel
+def _hash_integers(
+    values: NDArray[np.uint64], is_signed: bool, seed: np.uint64, spellings: Bytes, out: NDArray[np.uint64]
+) -> None:
+    """Spell several values, each in a row of `spellings`, and only then hash them.
+
+    A load that spans several recent stores has to wait until they reach the cache. By then they have.
+    """
+    for first in range(0, len(out), len(spellings)):
+        count = min(len(spellings), len(out) - first)
+        for i in range(count):
+            text = at(spellings, _SPELLING_BYTES * i)
+            value = at(values, first + i)[0]
+            is_negative = is_signed and signed(value) < 0
+            magnitude = np.uint64(0) - value if is_negative else value
+            text[0] = _MINUS  # the digits of a value that is not negative overwrite it
+            text[_LENGTH_AT] = write_unsigned(text, signed(is_negative), magnitude)
+        for i in range(count):
+            text = at(spellings, _SPELLING_BYTES * i)
+            at(out, first + i)[0] = xxh64(text, signed(text[_LENGTH_AT]), seed)

@@ -1,0 +1,142 @@
+"""The columns of one block of a table, to the arrays of `Samples`."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from psgpu.data.arrow_arrays import from_strings
+from psgpu.data.formats import cells
+from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, States
+from psgpu.data.formats.cells import Cells
+from psgpu.data.formats.delimited import Rows, with_decimal_points
+from psgpu.data.samples import MAX_KEYS_IN_SLOT
+from psgpu.data.text_blocks import BadLine
+from psgpu.errors import InputError
+from psgpu.native.jit import at, kernel
+from psgpu.native.ragged import Offsets, Ragged, offsets_of
+
+_QUOTED_CHARACTERS = 60  # of a bad cell, in its message
+
+
+class ColumnConverter:
+    """Converts a block's columns by name, and notes the rows that have a bad cell. Those stay in its results."""
+
+    def __init__(self, rows: Rows, names: Sequence[str], most_bad: int, source: str) -> None:
+        """`names` are those of the rows' columns, in order. `source` says in errors where the rows are from."""
+        self._rows = rows
+        self._columns = dict(zip(names, rows.table.columns, strict=True))
+        self._most_bad = most_bad
+        self._source = source
+        self.is_bad = np.zeros(len(rows.origin), bool)  # for each row
+        self.bad: list[BadLine] = []  # not in order, and for each check no more than it takes to exceed `most_bad`
+
+    def numbers(self, name: str, width: int) -> NDArray[np.float32]:
+        """Return a column as [rows, width] numbers, with NaN for the missing ones."""
+        with self._naming_unreadable_type(name):
+            found = cells.numbers_of(self._column(name, numeric=True))
+        if self._rows.decimal_comma:
+            self._refuse_bad_cells(name, found, "a number with a decimal comma, like the file's others")
+        else:
+            self._refuse_bad_cells(name, found, "a finite number")
+        if not found.has_lists and width == 1:
+            return found.values[:, None]
+
+        lengths = np.diff(found.list_offsets) if found.has_lists else np.where(found.states == MISSING, 0, 1)
+        self._refuse(name, np.flatnonzero((lengths != width) & (lengths != 0)), f"a list of {width} numbers")
+        values = np.full((len(lengths), width), np.nan, np.float32)
+        complete = np.flatnonzero(lengths == width)
+        values[complete] = found.values[found.list_offsets[complete, None] + np.arange(width)]
+        return values
+
+    def keys(
+        self, names: Sequence[str], raw: Collection[str], separator: str | None
+    ) -> tuple[NDArray[np.uint16], Ragged]:
+        """Return `Samples.sizes` and `Samples.keys` with a slot for each of these columns."""
+        slots = [self._column_keys(name, name in raw, separator) for name in names]
+        sizes = np.empty((len(names), len(self.is_bad)), np.uint16)  # transposed, so that a slot's are contiguous
+        for slot, name in enumerate(names):
+            sizes[slot] = self._count_keys(name, slots[slot])
+        offsets = offsets_of(sizes.sum(axis=0, dtype=np.uint32))
+        keys = np.empty(offsets[-1], np.uint64)
+        next_key = offsets[:-1].copy()
+        for found in slots:
+            _append_slot(found.values, found.states, found.list_offsets, next_key, keys)
+        return np.ascontiguousarray(sizes.T), Ragged(keys, offsets)
+
+    def ids(self, name: str) -> Ragged:
+        """Return a column as `Samples.ids`."""
+        column = self._columns[name]
+        if cells.is_list(column.type):
+            raise InputError(f'{self._source}: column "{name}" holds lists, and cannot be the instance id')
+        values, _ = cells.flattened(column)
+        return from_strings(cells.as_text(values))
+
+    def _column(self, name: str, numeric: bool) -> pa.Array:
+        column = self._columns[name]
+        return with_decimal_points(column, numeric) if self._rows.decimal_comma else column
+
+    def _column_keys(self, name: str, raw: bool, separator: str | None) -> Cells:
+        with self._naming_unreadable_type(name):
+            found = cells.keys_of(self._column(name, numeric=False), name, raw, separator)
+        expected = "a 64-bit key" if raw else "exact: a float this large has lost its last digits"
+        self._refuse_bad_cells(name, found, expected)
+        return found
+
+    def _count_keys(self, name: str, found: Cells) -> NDArray[np.integer] | NDArray[np.bool_]:
+        """Return each row's number of keys. A row with too many is refused, and its keys are marked BAD."""
+        is_key: NDArray[np.bool_] = found.states == GOOD
+        if not found.has_lists:
+            return is_key
+        keys_before = offsets_of(is_key.view(np.uint8))
+        counts = np.diff(keys_before[found.list_offsets])
+        too_many = counts > MAX_KEYS_IN_SLOT
+        self._refuse(name, np.flatnonzero(too_many), f"a list of at most {MAX_KEYS_IN_SLOT}")
+        found.states[np.repeat(too_many, np.diff(found.list_offsets))] = BAD
+        return np.where(too_many, 0, counts)
+
+    @contextlib.contextmanager
+    def _naming_unreadable_type(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except pa.ArrowException as error:
+            raise InputError(
+                f'{self._source}: column "{name}" has type {self._columns[name].type}, which cannot be read ({error})'
+            ) from None
+
+    def _refuse_bad_cells(self, name: str, found: Cells, expected: str) -> None:
+        if found.states.max(initial=MISSING) != BAD:  # BAD is the largest state
+            return
+        bad_values = np.flatnonzero(found.states == BAD)
+        if found.has_lists:
+            rows = np.unique(np.searchsorted(found.list_offsets, bad_values, side="right") - 1)
+        else:
+            rows = bad_values
+        self._refuse(name, rows, expected)
+
+    def _refuse(self, name: str, rows: NDArray[np.int64], expected: str) -> None:
+        newly_bad = rows[~self.is_bad[rows]]
+        for row in newly_bad[: self._most_bad + 1].tolist():
+            cell = repr(self._columns[name][row].as_py())[:_QUOTED_CHARACTERS]
+            self.bad.append(BadLine(self._rows.origin[row], f'column "{name}" holds {cell}, which is not {expected}'))
+        self.is_bad[rows] = True
+
+
+@kernel
+def _append_slot(
+    keys: NDArray[np.uint64], states: States, list_offsets: Offsets, next_key: Offsets, out: NDArray[np.uint64]
+) -> None:
+    """Copy each row's GOOD keys to `out` at `next_key[row]`, and move that on. The inputs are those of `Cells`."""
+    has_lists = len(list_offsets) > 0
+    key = at(keys, 0)
+    state = at(states, 0)
+    place = at(next_key, 0)
+    for row in range(len(next_key)):
+        start = list_offsets[row] if has_lists else row
+        stop = list_offsets[row + 1] if has_lists else row + 1
+        for i in range(start, stop):
+            if state[i] == GOOD:
+                at(out, place[row])[0] = key[i]
+                place[row] += 1
