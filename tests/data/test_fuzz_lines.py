@@ -1,0 +1,204 @@
+"""The kernels of the line formats against a plain reading, with guard pages behind their text and their buffers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.columns import Columns
+from psgpu.data.formats.criteo import Criteo
+from psgpu.data.formats.line_parser import LineFormat
+from psgpu.data.formats.multislot import MultiSlot
+from psgpu.data.formats.pairs import Pairs
+from psgpu.data.samples import MAX_KEYS_IN_SLOT
+from psgpu.native.number_text import PADDING
+from tests.data import plain_reading
+from tests.data.fuzzing import (
+    by_line,
+    categories,
+    columns_of,
+    damaged,
+    ending_in_newline,
+    guarded,
+    key_texts,
+    label_texts,
+    noise,
+    number_texts,
+    words,
+)
+from tests.guard_page import guarded_text
+
+SLOTS = (
+    Slot("click", holds_keys=True),
+    Slot("a", holds_keys=True),
+    Slot("old", holds_keys=True, used=False),
+    Slot("x", holds_keys=False, width=2),
+    Slot("b", holds_keys=True),
+)
+LIBSVM_SLOTS = (
+    Slot("features", holds_keys=True),
+    Slot("label", holds_keys=False),
+    Slot("7", holds_keys=False),
+    Slot("qid", holds_keys=True, used=False),
+)
+ANY_NUMBER_OF_BAD_LINES = 10**6
+
+key_lists = st.lists(key_texts, max_size=3)
+ids = words.map(lambda word: b"id" + word)
+
+
+@st.composite
+def spaced(draw, tokens):
+    separator = draw(st.sampled_from([b" ", b" ", b"  ", b"\t"]))
+    return draw(st.sampled_from([b"", b" "])) + separator.join(tokens)
+
+
+@st.composite
+def multislot_lines(draw, format):
+    slots = [[draw(ids)] for _ in format.prefixes()]
+    slots += [[draw(label_texts)], draw(key_lists), draw(st.lists(words, max_size=2))]
+    slots += [[draw(number_texts), draw(number_texts)], draw(key_lists)]
+    return draw(spaced([token for values in slots for token in (b"%d" % len(values), *values)]))
+
+
+@st.composite
+def criteo_lines(draw, format):
+    """Most cells are empty or repeat a value, as drawing forty for each line is slow."""
+    cells = [draw(label_texts)]
+    cells += [draw(number_texts), b"", b" 7 ", draw(number_texts)] * 3 + [b"-3"]
+    cells += [draw(categories), b"", draw(categories), b" a ", draw(categories)] * 5 + [draw(categories)]
+    return b"\t".join(cells)
+
+
+@st.composite
+def pairs_lines(draw, format):
+    pairs = [(b"click", draw(label_texts))]
+    pairs += draw(st.lists(st.tuples(st.sampled_from([b"a", b"b", b"old", b"unlisted"]), key_texts), max_size=6))
+    if draw(st.booleans()):
+        pairs += [(b"x", draw(number_texts)), (b"x", draw(number_texts))]
+    if format.name == "feasign-slot":
+        pairs = [(value, slot) for slot, value in pairs]
+    tokens = [b":".join(pair) for pair in draw(st.permutations(pairs))]
+    return draw(spaced([draw(ids) for _ in format.prefixes()] + tokens))
+
+
+@st.composite
+def libsvm_lines(draw, format):
+    indexes = draw(st.lists(key_texts.filter(lambda index: index != b"7"), max_size=4))
+    tokens = [index + draw(st.sampled_from([b":1", b":1.0", b":0"])) for index in indexes]
+    tokens += draw(st.sampled_from([[], [b"qid:3"]]))
+    tokens += [b"7:" + text for text in draw(st.lists(number_texts, max_size=1))]
+    comment = draw(st.sampled_from([[], [b"#", b"note"], [b"#5:1"]]))
+    return draw(spaced([draw(ids) for _ in format.prefixes()] + [draw(label_texts), *tokens, *comment]))
+
+
+class Case(NamedTuple):
+    format: LineFormat
+    columns: Columns
+    texts: st.SearchStrategy  # valid ones
+    read_line: Callable
+
+
+def case(format, lines, read_line, **options):
+    ended = st.tuples(lines(format), st.sampled_from([b"\n", b"\n", b" \r\n", b"\n\n"])).map(b"".join)
+    texts = st.lists(ended, min_size=1, max_size=3).map(b"".join)
+    return Case(format, columns_of(format, dense_transform="none", **options), texts, read_line)
+
+
+def multislot(**prefixes):
+    return case(MultiSlot("multislot", SLOTS, **prefixes), multislot_lines, plain_reading.multislot_line)
+
+
+CASES = {
+    "multislot": multislot(),
+    "multislot, id and content": multislot(has_id=True, has_content=True),
+    "multislot, id and log key": multislot(has_id=True, has_logkey=True),
+    "criteo": case(Criteo(), criteo_lines, plain_reading.criteo_line, ins_id="C3"),
+    "slot-value": case(Pairs("slot-value", SLOTS), pairs_lines, plain_reading.pairs_line),
+    "feasign-slot, id": case(Pairs("feasign-slot", SLOTS, has_id=True), pairs_lines, plain_reading.pairs_line),
+    "libsvm": case(Pairs("libsvm", LIBSVM_SLOTS), libsvm_lines, plain_reading.pairs_line),
+}
+
+
+def parse(case, text, most_bad=ANY_NUMBER_OF_BAD_LINES):
+    return guarded(case.format.parser(case.columns, most_bad).parse, guarded_text(text, PADDING))
+
+
+def check(case, text):
+    """Assert that the parser and the plain reading agree on every line, and return the numbers of the bad ones."""
+    samples = {}
+    bad = []
+    for number, line in enumerate(text.split(b"\n")[:-1], 1):
+        try:
+            if sample := case.read_line(case.format, case.columns, line):
+                samples[number] = plain_reading.finished(sample, case.columns)
+        except ValueError:
+            bad.append(number)
+    parsed = parse(case, text)
+    assert by_line(parsed.samples) == samples
+    assert [fault.line for fault in parsed.bad] == bad
+    assert parsed.lines == text.count(b"\n")
+    return bad
+
+
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_valid_lines_give_what_was_written(name, data):
+    assert check(CASES[name], data.draw(CASES[name].texts)) == []
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(data=st.data())
+def test_a_damaged_line_is_read_plainly_or_named_as_bad(name, data):
+    text = ending_in_newline(data.draw(damaged(CASES[name].texts)))
+    bad = check(CASES[name], text)
+    first_bad = parse(CASES[name], text, most_bad=0).bad[:1]
+    assert [fault.line for fault in first_bad] == bad[:1]
+
+
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=40)
+@given(text=noise)
+def test_arbitrary_bytes_are_read_plainly_or_named_as_bad(name, text):
+    check(CASES[name], ending_in_newline(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("multislot", b"1 0 0 0 2 0 0 0\n"),
+        ("multislot", b"1 0 500" + b" 1" * 500 + b" 0 2 0 0 0\n"),
+        ("criteo", b"0" + b"\t" * 39 + b"\n"),
+        ("criteo", b"0" + b"\t" * 13 + b"\ta" * 26 + b"\n"),
+        ("slot-value", b"click:0" + b" a:1" * 500 + b"\n"),
+        ("libsvm", b"0\n"),
+    ],
+)
+def test_the_shortest_samples_and_keys_fit_the_buffers(name, line):
+    assert check(CASES[name], line * 50) == []
+    assert check(CASES[name], line * 50 + b"x\n") == [51]
+
+
+@pytest.mark.parametrize("name", ["multislot", "slot-value"])
+def test_a_slot_may_have_keys_up_to_the_limit(name):
+    def line(count):
+        if name == "multislot":
+            return b"1 0 %d" % count + b" 5" * count + b" 0 2 0 0 0\n"
+        return b"click:0" + b" a:5" * count + b"\n"
+
+    parsed = parse(CASES[name], line(MAX_KEYS_IN_SLOT) + line(MAX_KEYS_IN_SLOT + 1))
+    assert parsed.samples.sizes.tolist() == [[MAX_KEYS_IN_SLOT, 0]]
+    [fault] = parsed.bad
+    assert fault.line == 2 and "limit" in str(fault)
+
+
+def test_unlisted_slots_are_noted_until_their_buffer_is_full():
+    case = CASES["slot-value"]
+    parser = case.format.parser(case.columns)
+    text = b"".join(b"click:1 new%d:1 new0:1 a:5\n" % number for number in range(5000))
+    assert len(guarded(parser.parse, guarded_text(text, PADDING)).samples) == 5000
+    assert parser.unknown == {f"new{number}" for number in range(4096)}
