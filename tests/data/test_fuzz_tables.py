@@ -116,6 +116,14 @@ def test_damaged_or_arbitrary_text_is_read_plainly_or_named_as_bad(delimiter, da
     check(ending_in_newline(data.draw(damaged(valid_texts(delimiter)) | noise)), delimiter)
 
 
+def test_an_empty_row_may_have_spaces():
+    assert check(b"1,2,a,3\n , , , \n", ",") == []
+
+
+def test_a_blank_line_does_not_hide_a_stray_carriage_return():
+    assert check(b"1,2,a,3\r0,4,b,5\n\n", ",") == [1]
+
+
 _lists = st.none() | st.lists(st.none() | st.sampled_from([b"", b"5", b"-1", b"a"]), max_size=4)
 
 

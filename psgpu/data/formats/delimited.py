@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from psgpu.data.formats.delimited_header import DECIMAL_COMMA_NUMBER, Header, is_utf8, not_utf8
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, read_blocks
-from psgpu.native.jit import kernel
-from psgpu.native.number_text import NEWLINE, SPACE
+from psgpu.native.jit import at, kernel
+from psgpu.native.number_text import NEWLINE, RETURN, SPACE
 from psgpu.native.ragged import Ragged
 
 _QUOTE = ord('"')
@@ -65,10 +65,9 @@ def read_rows(file: DataFile, header: Header, places: Collection[int], start: in
 def parse_rows(text: Text, header: Header, places: Collection[int], may_continue: bool) -> Rows:
     """Parse whole lines. If the text `may_continue`, a last record with an open quote is left out of the size."""
     lines = count_lines(text)
-    data = text.tobytes()  # bytes can be searched faster than an array
-    if b'"' not in data:
+    if _each_line_is_a_row(text, ord(header.delimiter)):
         table = _split_cells(text, header, places)
-        if table and len(table) == lines and not _may_have_empty_row(data, header):
+        if table is not None and len(table) == lines:
             origin = np.arange(1, lines + 1)
             return Rows(table, origin, lines=lines, bad=[], size=len(text), decimal_comma=header.decimal_comma)
 
@@ -91,7 +90,7 @@ def parse_rows(text: Text, header: Header, places: Collection[int], may_continue
     fitting = Ragged(cleaned, np.array([0, len(cleaned)])).spans(starts, records[fits, _LENGTH])
     table = _split_cells(fitting.data, header, places)
     if table is None or len(table) != len(starts):
-        raise _find_what_arrow_refused(data)
+        raise _find_what_arrow_refused(text.tobytes())
     origin = records[fits, _LINE]
     return Rows(table, origin, lines=whole_lines, bad=bad, size=whole_bytes, decimal_comma=header.decimal_comma)
 
@@ -110,11 +109,6 @@ def with_decimal_points(column: pa.Array, numeric: bool) -> pa.Array:
 
 def _moved_down(fault: BadLine, lines: int) -> BadLine:
     return BadLine(fault.line + lines, str(fault))
-
-
-def _may_have_empty_row(data: bytes, header: Header) -> bool:
-    """Whether a line may have nothing but delimiters, as spreadsheets write for an empty row."""
-    return header.delimiter.encode() * (len(header.names) - 1) in data
 
 
 def _split_cells(text: Text, header: Header, places: Collection[int]) -> pa.Table | None:
@@ -143,6 +137,37 @@ def _find_what_arrow_refused(data: bytes) -> BadLine:
     stray = re.search(rb"\r[^\r\n]", data)
     position = stray.start() if stray else 0
     return BadLine(data.count(b"\n", 0, position) + 1, "the line has a stray carriage return")
+
+
+@kernel
+def _each_line_is_a_row(block: Text, delimiter: int) -> bool:
+    """Whether the block has no quote, no carriage return within a line, and no line of only spaces and delimiters.
+
+    The first loop combines its comparisons as bits, without a branch, so it vectorises. The second is slower, and is
+    needed only if some line begins as a blank one would.
+    """
+    if len(block) == 0:
+        return True
+    text = at(block, 0)
+    separator = np.uint8(delimiter)  # as a byte, so that the vectors are not widened
+    has_quote_or_return = False
+    may_have_blank = (text[0] <= SPACE) | (text[0] == separator)
+    for i in range(len(block) - 1):  # the last byte is a newline
+        byte = text[i]
+        following = text[i + 1]
+        has_quote_or_return |= (byte == _QUOTE) | ((byte == RETURN) & (following != NEWLINE))
+        may_have_blank |= (byte == NEWLINE) & ((following <= SPACE) | (following == separator))
+    if has_quote_or_return:
+        return False
+    if may_have_blank:
+        for i in range(len(block)):
+            if i == 0 or text[i - 1] == NEWLINE:
+                end = i
+                while text[end] != NEWLINE and (text[end] <= SPACE or text[end] == separator):
+                    end += 1
+                if text[end] == NEWLINE:
+                    return False
+    return True
 
 
 @kernel
