@@ -56,7 +56,7 @@ def _libsvm_slots(dense: set[str], has_label: bool) -> list[Slot]:
 
 def _survey(name: FormatName, lines: Sequence[bytes], has_id: bool) -> _Survey:
     widths = Counter[str]()
-    with_floats = set()
+    with_floats: set[str] = set()
     has_bare_label = False
     for line in lines:
         tokens = _tokens(name, line, has_id)
