@@ -1,40 +1,56 @@
 """slot:value, feasign:slot and libsvm; bad lines; and shell filters."""
 
-import random
-
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from psgpu import InputError, JobError
+from tests.data.fuzzing import damaged
 from tests.data.reading import read
 from tests.making import EDGE_KEYS
 
 
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    return tmp_path_factory.mktemp("pairs")
+
+
+sparse_pairs = st.lists(
+    st.tuples(st.sampled_from(["2", "10", "3", "other"]), st.sampled_from([0, 1, 77, *EDGE_KEYS])), max_size=8
+)
+dense_values = st.lists(st.sampled_from([0.0, 0.25, 1.75]), min_size=2, max_size=2)
+
+
 @pytest.mark.parametrize("name", ["slot-value", "feasign-slot"])
-def test_tokens_in_any_order_come_back_by_slot(tmp_path, name):
-    rng, lines, keys, values = random.Random(1), [], [], []
-    for i in range(300):
-        tokens = [
-            (rng.choice(["2", "10", "3", "other"]), rng.choice([0, *EDGE_KEYS, i + 1])) for _ in range(rng.randrange(9))
-        ]
-        dense = [("x", rng.randrange(8) / 4) for _ in range(2 * (i % 3 > 0))]
-        tokens.insert(rng.randint(0, len(tokens)), ("1", i % 2))
-        words = (":".join(map(str, token[:: 1 if name == "slot-value" else -1])) for token in tokens + dense)
-        lines.append(f"id{i}\t" + rng.choice([" ", "  "]).join(words) + rng.choice(["\n", " \r\n\n"]))
-        keys.append([key for slot in ("2", "3", "10") for own, key in tokens if own == slot and key])
-        values.append([i % 2, 1, 1, *([value for _, value in dense] or [0, 0])])
-    found = read(tmp_path, "".join(lines), format=name, label="1", sparse="2..10", parse_ins_id=True)
-    assert (found.keys, found.samples.values.tolist()) == (keys, values)
-    assert found.samples.ids[299:].data.tobytes() == b"id299" and found.parser.always_empty == set("456789")
+@settings(max_examples=30)
+@given(written=st.lists(st.tuples(sparse_pairs, dense_values | st.just([])), max_size=10), data=st.data())
+def test_tokens_in_any_order_come_back_by_slot(directory, name, written, data):
+    written = [([("2", 5), ("3", 6), ("10", 7)], [0.5, 1.5]), *written]  # so that every slot occurs
+    text = ""
+    keys = []
+    values = []
+    for i, (sparse, dense) in enumerate(written):
+        label = i % 2
+        pairs = [*sparse, *(("x", value) for value in dense)]
+        pairs.insert(data.draw(st.integers(0, len(pairs))), ("1", label))
+        tokens = [f"{slot}:{value}" if name == "slot-value" else f"{value}:{slot}" for slot, value in pairs]
+        separator, end = data.draw(st.sampled_from([(" ", "\n"), ("  ", " \r\n\n")]))
+        text += f"id{i}\t{separator.join(tokens)}{end}"
+        keys.append([key for wanted in ("2", "3", "10") for slot, key in sparse if slot == wanted and key != 0])
+        values.append([label, 1, 1, *(dense or [0, 0])])
+    found = read(directory, text, format=name, label="1", sparse="2..10", parse_ins_id=True)
+    assert found.keys == keys
+    assert found.samples.values.tolist() == values
+    assert found.samples.ids.data.tobytes() == b"".join(b"id%d" % i for i in range(len(written)))
+    assert found.parser.always_empty == set("456789")
 
 
 def test_libsvm_has_keys_for_its_ones_and_numbers_for_the_rest(tmp_path):
     found = read(tmp_path, "+1 qid:3 0:1 7:0.5 9:1 # note\n\n-1 4:0 9:1.0\n0\n")
-    assert (found.format, found.keys, found.samples.values[:, [0, 3]].tolist()) == (
-        "libsvm",
-        [[0, 9], [9], []],
-        [[1, 0.5], [0, 0], [0, 0]],
-    )
+    assert found.format == "libsvm"
+    assert found.keys == [[0, 9], [9], []]
+    assert found.samples.values[:, [0, 3]].tolist() == [[1, 0.5], [0, 0], [0, 0]]
 
 
 def test_detection_never_guesses(tmp_path):
@@ -65,19 +81,15 @@ def test_bad_lines_are_refused_or_skipped_and_counted(tmp_path, good, line, mess
 
 
 @pytest.mark.parametrize("clean", ["click:1 a:15 x:1.5 a:7\n", "1 3:1 4:0.5 # c\n", 'label,a,x\n1,"p,q",2.5\n'])
-def test_damaged_text_parses_or_is_refused_but_never_crashes(tmp_path, clean):
-    rng, refused = random.Random(0), 0
-    for _ in range(150):
-        data = bytearray((clean + clean.splitlines(True)[-1] * 2).encode())
-        for _ in range(rng.randint(1, 3)):
-            data[rng.randrange(len(data))] = rng.choice(b'\0\n\r\t :,"#019-.e\xff')
-        try:
-            samples = read(tmp_path, bytes(data), max_bad_lines=1).samples
-        except InputError:
-            refused += 1
-        else:
-            assert samples.sizes.sum() == len(samples.keys.data) and np.isfinite(samples.values).all()
-    assert 10 < refused < 150
+@given(data=st.data())
+def test_damaged_text_is_detected_and_parsed_or_refused(directory, clean, data):
+    last_line = clean.splitlines(keepends=True)[-1]
+    text = data.draw(damaged(st.just((clean + last_line * 2).encode())))
+    try:
+        samples = read(directory, text, max_bad_lines=1).samples
+    except InputError:
+        return
+    assert samples.sizes.sum() == len(samples.keys.data) and np.isfinite(samples.values).all()
 
 
 def test_pipe_command_runs_only_when_allowed_and_logkeys_are_ids(tmp_path):

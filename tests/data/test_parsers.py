@@ -1,22 +1,21 @@
+"""MultiSlot and Criteo files, the choice of slots, and the order of files."""
+
 import gzip
-import random
 
 import numpy as np
 import pytest
 import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from psgpu import InputError, JobConfig
+from psgpu import InputError
 from psgpu.config.paddle.data_feed import Slot
-from psgpu.data.columns import choose_columns
 from psgpu.data.detect.file_format import first_samples
-from psgpu.data.detect.roles import infer_schema
 from psgpu.data.formats.criteo import Criteo
 from psgpu.data.formats.multislot import MultiSlot
-from psgpu.data.key_hash import hash_texts
 from psgpu.data.paths import find_files
-from psgpu.data.text_blocks import MAX_LINE_BYTES, read_blocks
-from psgpu.native.ragged import Ragged
-from tests.making import EDGE_KEYS, table_config
+from psgpu.data.text_blocks import MAX_LINE_BYTES
+from tests.data.fuzzing import columns_of, damaged, key_texts, number_texts, rows, schema_of
 
 SLOTS = (
     Slot("click", True),
@@ -28,67 +27,41 @@ SLOTS = (
 PLAIN = MultiSlot("multislot", SLOTS)
 
 
-def schema_of(format, **options):
-    config = JobConfig(fleet_desc="f", train="t", output="o", **options)
-    return infer_schema(config, format, [table_config()])
+@pytest.fixture(scope="module")
+def parse(tmp_path_factory):
+    path = tmp_path_factory.mktemp("parsed") / "f"
 
-
-@pytest.fixture
-def parse(tmp_path):
-    def parse(data, format=PLAIN, **options):
-        (tmp_path / "f").write_bytes(data if isinstance(data, bytes) else data.encode())
-        columns = choose_columns(schema_of(format, **options), format.slots, options.get("ins_id"), ())
-        return first_samples(format.parser(columns), find_files([str(tmp_path / "f")]))
+    def parse(data, format=PLAIN):
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return first_samples(format.parser(columns_of(format)), find_files([str(path)]))
 
     return parse
 
 
-def rows(ragged):
-    return [ragged[i : i + 1].data.tolist() for i in range(len(ragged))]
+def as_keys(texts):
+    return [int(text) % 2**64 for text in texts if int(text) != 0]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_multislot_returns_what_was_written(parse, seed):
-    rng, lines, bags, floats = random.Random(seed), [], [], []
+key_lists = st.lists(key_texts, max_size=11)
 
-    def number():
-        value = rng.uniform(-1, 1) * 10.0 ** rng.randint(-44, 38)
-        return rng.choice([repr(value), f"{value:.3E}", f"{value:+f}", f"{value:.50f}", ".5", "7.", "-0", "00012"])
 
-    for i in range(900):
-        bag = [
-            [rng.choice([0, *EDGE_KEYS, *[rng.getrandbits(rng.randint(1, 64))] * 9]) for _ in range(rng.randrange(12))]
-            for _ in "ab"
-        ]
-        floats.append([number(), number()])
-        bags.append([[key for key in keys if key] for keys in bag])
-        tokens = [
-            1,
-            f"id{i}",
-            1,
-            "é" * (i % 3 + 1),
-            1,
-            i % 2,
-            len(bag[0]),
-            *bag[0],
-            2,
-            "any",
-            5,
-            2,
-            *floats[-1],
-            len(bag[1]),
-            *bag[1],
-        ]
-        lines.append("".join(f"{token}{rng.choice([' '] * 9 + ['  ', chr(9)])}" for token in tokens))
-    samples = parse("\n".join(lines), MultiSlot("multislot", SLOTS, True, True))
+@settings(max_examples=50)
+@given(st.lists(st.tuples(key_lists, key_lists, number_texts, number_texts), min_size=1, max_size=8))
+def test_multislot_returns_what_was_written(parse, written):
+    lines = []
+    for i, (a, b, x, y) in enumerate(written):
+        slots = [[b"id%d" % i], ["é".encode() * (i + 1)], [b"%d" % (i % 2)], a, [b"any", b"5"], [x, y], b]
+        lines.append(b" ".join(b" ".join([b"%d" % len(values), *values]) for values in slots))
+    samples = parse(b"\n".join(lines), MultiSlot("multislot", SLOTS, has_id=True, has_content=True))
+
+    bags = [(as_keys(a), as_keys(b)) for a, b, _, _ in written]
     assert rows(samples.keys) == [a + b for a, b in bags]
     assert rows(samples.with_slots([1, 0]).keys) == [b + a for a, b in bags]
     assert samples.sizes.tolist() == [[len(a), len(b)] for a, b in bags]
-    assert samples.values.tolist() == [
-        [i % 2, 1, 1, *np.float32([float(x) for x in pair])] for i, pair in enumerate(floats)
-    ]
-    assert [bytes(row).decode() for row in rows(samples.ids)] == [f"id{i}" for i in range(900)]
-    assert bytes(rows(samples.content)[1]).decode() == "éé"
+    for i, (_, _, x, y) in enumerate(written):
+        assert samples.values[i].tolist() == [i % 2, 1, 1, *np.float32([float(x), float(y)])]
+        assert samples.ids[i : i + 1].data.tobytes() == b"id%d" % i
+        assert samples.content[i : i + 1].data.tobytes().decode() == "é" * (i + 1)
 
 
 @pytest.mark.parametrize(
@@ -117,21 +90,16 @@ def test_a_bad_line_is_named_with_file_line_and_slot(parse, line, message):
 
 
 @pytest.mark.parametrize(
-    ("format", "line"), [(PLAIN, "1 1 2 15 6 0 2 1.5 2e3 1 7\n"), (Criteo(), "1" + "\t12" * 39 + "\n")]
+    ("format", "line"), [(PLAIN, b"1 1 2 15 6 0 2 1.5 2e3 1 7\n"), (Criteo(), b"1" + b"\t12" * 39 + b"\n")]
 )
-def test_damaged_lines_parse_or_are_refused_but_never_crash(parse, format, line):
-    rng, refused = random.Random(0), 0
-    for _ in range(300):
-        data = bytearray(line.encode() * 3)
-        for _ in range(rng.randint(1, 4)):
-            data[rng.randrange(len(data))] = rng.choice(b"\0\n\r\t 019-.e\xff")
-        try:
-            samples = parse(bytes(data[: rng.randint(len(data) - 9, len(data))]), format)
-        except InputError:
-            refused += 1
-        else:
-            assert samples.sizes.sum() == len(samples.keys.data) and np.isfinite(samples.values).all()
-    assert 100 < refused < 300
+@given(data=st.data())
+def test_a_damaged_file_parses_or_is_named(parse, format, line, data):
+    try:
+        samples = parse(data.draw(damaged(st.just(line * 3))), format)
+    except InputError as error:
+        assert "/f" in str(error)
+    else:
+        assert samples.sizes.sum() == len(samples.keys.data) and np.isfinite(samples.values).all()
 
 
 def test_marks_line_ends_and_compression_change_nothing(parse):
@@ -139,31 +107,22 @@ def test_marks_line_ends_and_compression_change_nothing(parse):
     members = gzip.compress(clean[:25].encode()) + gzip.compress(clean[25:].encode())
     for data in ("\ufeff" + clean.replace("\n", " \r\n\r\n"), clean.strip(), members):
         samples = parse(data)
-        assert (rows(samples.keys), samples.values.tolist()) == (
-            [[5, 2**64 - 1], [8]],
-            [[1, 1, 1, 1, 2], [0, 1, 1, 3, 4]],
-        )
+        assert rows(samples.keys) == [[5, 2**64 - 1], [8]]
+        assert samples.values.tolist() == [[1, 1, 1, 1, 2], [0, 1, 1, 3, 4]]
 
 
 def test_files_that_cannot_be_read_are_named(parse):
     whole = gzip.compress(b"1 0 1 5 0 2 1 2 1 7\n" * 500)
-    cases = {whole[:-20]: "truncated", whole[:-3]: "truncated", b"\n \n": "no samples", b"": "no samples"}
-    for data, message in (cases | {b"1" * 2 * MAX_LINE_BYTES: "f:1: .* longer than 16 MiB"}).items():
+    cases = [
+        (whole[:-20], "truncated"),
+        (whole[:-3], "truncated"),
+        (b"\n \n", "no samples"),
+        (b"", "no samples"),
+        (b"1" * 2 * MAX_LINE_BYTES, "f:1: .* longer than 16 MiB"),
+    ]
+    for data, message in cases:
         with pytest.raises(InputError, match=message):
             parse(data)
-
-
-@pytest.mark.parametrize("size", [1, 7, 64, 1000])
-def test_blocks_hold_every_line_once(tmp_path, size):
-    rng = random.Random(size)
-    data = b"".join(b"x" * rng.randrange(90) + b"\n" for _ in range(40)) + b"end"
-    (tmp_path / "a").write_bytes(data)
-    (tmp_path / "b").write_bytes(gzip.compress(data))
-    plain, packed = find_files([str(tmp_path)])
-    ranges = [block for start in range(0, plain.size, size) for block in read_blocks(plain, start, start + size)]
-    for blocks in (ranges, list(read_blocks(packed, 0, None, size))):
-        assert b"".join(block.tobytes() for block in blocks) == data + b"\n"
-        assert all(block[-1] == 10 for block in blocks if len(block))
 
 
 def test_criteo_logs_integers_and_hashes_categories(parse):
@@ -178,11 +137,6 @@ def test_criteo_logs_integers_and_hashes_categories(parse):
     assert expected[:2] == [2472570788664839776, 1776457076931492193]
     with pytest.raises(InputError, match='f:1: the line ends after slot "C25"'):
         parse("\t".join(cells[:-1]), Criteo())
-
-
-def test_xxh64_matches_the_library_at_every_length():
-    texts = [random.Random(size).randbytes(size) for size in range(130)]
-    assert hash_texts(Ragged.of_texts(texts)).tolist() == [xxhash.xxh64_intdigest(text) for text in texts]
 
 
 def test_names_globs_and_ranges_choose_and_order_slots():

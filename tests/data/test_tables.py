@@ -12,8 +12,11 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import xxhash
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from psgpu import InputError, hash_keys
+from psgpu.data.text_blocks import BLOCK_BYTES
 from tests.data.reading import read
 
 ROWS = [
@@ -36,7 +39,8 @@ def saved(rows=ROWS, **dialect):
 
 
 def labelled(yes, no):
-    return saved([ROWS[0], *([yes if row[0] == "1" else no, *row[1:]] for row in ROWS[1:])])
+    spelling = {"label": "label", "1": yes, "0": no}
+    return saved([[spelling[label], *others] for label, *others in ROWS])
 
 
 def parquet(**columns):
@@ -118,28 +122,23 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, files, message):
         read(tmp_path, *files, **ROLES)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_any_cells_come_back_with_their_lines(tmp_path, seed):
-    rng = random.Random(seed)
-    texts = ["".join(rng.choices('ab ,"\n;é', k=rng.randrange(9))).strip() for _ in range(40_000)]
-    found = read(
-        tmp_path, saved([["label", "c", "pad"], *([1, text, "x" * 60] for text in texts)]), sparse="c", dense=""
-    )
-    assert found.keys == [[key("c", text)] * bool(text) for text in texts]
-    assert found.samples.origin.tolist() == np.cumsum([2, *(1 + text.count("\n") for text in texts[:-1])]).tolist()
+@settings(max_examples=4)
+@given(st.lists(st.text('ab ,"\n;é', max_size=8).map(str.strip), min_size=20, max_size=40))
+@example(["a\n" * 40 + "b"])  # so that blocks end within a cell
+def test_any_cells_come_back_with_their_lines(tmp_path_factory, texts):
+    filler = "x" * 60
+    round_bytes = len(saved([1, text, filler] for text in texts))
+    texts = texts * (BLOCK_BYTES // round_bytes + 2)  # more than one block
+    content = saved([["label", "c", "filler"], *([1, text, filler] for text in texts)])
+    found = read(tmp_path_factory.mktemp("cells"), content, sparse="c", dense="")
+    assert found.keys == [[key("c", text)] if text else [] for text in texts]
+    line_counts = [1 + text.count("\n") for text in texts]
+    assert found.samples.origin.tolist() == np.cumsum([2, *line_counts[:-1]]).tolist()
 
 
 def test_a_number_has_one_key_however_it_is_stored(tmp_path):
-    numbers = [
-        0,
-        260,
-        -7,
-        10**8,
-        10**16 - 1,
-        2**53,
-        -(2**63),
-        *(random.Random(0).getrandbits(bits) for bits in range(1, 64)),
-    ]
+    numbers = [0, 260, -7, 10**8, 10**16 - 1, 2**53, -(2**63)]
+    numbers += [random.Random(0).getrandbits(bits) for bits in range(1, 64)]
     expected = [key("c", str(number)) for number in numbers]
     for values in (numbers, np.array(numbers), pd.Series(numbers), [str(number) for number in numbers]):
         assert hash_keys(" C", values).tolist() == expected
@@ -176,19 +175,17 @@ def test_roles_are_inferred_alike_from_csv_and_parquet(tmp_path):
         "Label": rng.integers(0, 2, 500),
         "price": rng.random(500),
         "views": rng.integers(0, 900, 500),
-    }
-    columns |= {
         "user_id": rng.integers(0, 900, 500),
         "kind": rng.integers(0, 4, 500),
         "city": rng.choice(["a", "b"], 500),
     }
-    ours, theirs = (read(tmp_path, data) for data in (parquet(**columns), pd.DataFrame(columns).to_csv(index=False)))
-    assert (ours.schema.dense, ours.schema.sparse) == (("price", "views"), ("user_id", "kind", "city"))
-    assert (ours.schema, ours.keys, ours.samples.values.tolist()) == (
-        theirs.schema,
-        theirs.keys,
-        theirs.samples.values.tolist(),
-    )
+    from_parquet = read(tmp_path, parquet(**columns))
+    from_csv = read(tmp_path, pd.DataFrame(columns).to_csv(index=False))
+    assert from_parquet.schema.dense == ("price", "views")
+    assert from_parquet.schema.sparse == ("user_id", "kind", "city")
+    assert from_csv.schema == from_parquet.schema
+    assert from_csv.keys == from_parquet.keys
+    assert from_csv.samples.values.tolist() == from_parquet.samples.values.tolist()
 
 
 def test_the_logarithm_is_float32s_at_every_size(tmp_path):
