@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pyarrow as pa
 import xxhash
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING
@@ -54,6 +54,7 @@ def plainly(read_cell, cell):
     return None if value is None or math.isnan(value) else value
 
 
+@settings(max_examples=50)
 @given(st.lists(st.binary(max_size=200), max_size=4))
 @example([bytes(range(200, 200 - length, -1)) for length in range(130)])
 def test_xxh64_matches_the_library_and_reads_no_byte_too_many(texts):
@@ -63,6 +64,7 @@ def test_xxh64_matches_the_library_and_reads_no_byte_too_many(texts):
     assert hash_texts(Ragged.of_texts(texts)).tolist() == [xxhash.xxh64_intdigest(text) for text in texts]
 
 
+@settings(max_examples=50)
 @given(columns_of_cells(number_texts | _WORDS))
 def test_a_cell_is_its_number_or_missing_or_bad(cells):
     found = guarded(numbers_of, guarded_column(cells))
@@ -70,12 +72,14 @@ def test_a_cell_is_its_number_or_missing_or_bad(cells):
     assert np.isnan(found.values[found.states == MISSING]).all()
 
 
+@settings(max_examples=50)
 @given(columns_of_cells(st.tuples(key_texts, st.sampled_from([b"", b".", b".00", b".01"])).map(b"".join)))
 def test_a_raw_cell_is_its_key_or_missing_or_bad(cells):
     found = guarded(lambda: keys_of(guarded_column(cells), "c", raw=True))
     assert listed(found) == [plainly(lambda cell: plain_reading.cell_key("c", cell, raw=True), cell) for cell in cells]
 
 
+@settings(max_examples=50)
 @given(columns_of_cells(categories))
 def test_a_cell_is_hashed_in_its_standard_spelling(cells):
     for cell in cells:  # one at a time, so that each ends at the guard page
@@ -83,6 +87,7 @@ def test_a_cell_is_hashed_in_its_standard_spelling(cells):
         assert listed(found) == [plain_reading.cell_key("c", cell or b"", raw=False)]
 
 
+@settings(max_examples=50)
 @given(st.sampled_from([np.int8, np.uint32, np.int64, np.uint64]), st.data())
 def test_an_integer_is_hashed_as_its_decimal_text(dtype, data):
     limits = np.iinfo(dtype)

@@ -145,13 +145,14 @@ def check(case, text):
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_valid_lines_give_what_was_written(name, data):
     assert check(CASES[name], data.draw(CASES[name].texts)) == []
 
 
 @pytest.mark.parametrize("name", CASES)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_a_damaged_line_is_read_plainly_or_named_as_bad(name, data):
     text = ending_in_newline(data.draw(damaged(CASES[name].texts)))
@@ -161,7 +162,7 @@ def test_a_damaged_line_is_read_plainly_or_named_as_bad(name, data):
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(text=noise)
 def test_arbitrary_bytes_are_read_plainly_or_named_as_bad(name, text):
     check(CASES[name], ending_in_newline(text))

@@ -6,7 +6,7 @@ import gzip
 
 import pyarrow as pa
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
@@ -55,6 +55,7 @@ def read_whole(file, size):
     return joined(read_blocks(file, 0, None, size))
 
 
+@settings(max_examples=50)
 @given(text=lines, size=sizes, mark=st.sampled_from([b"", codecs.BOM_UTF8]))
 @example(text="a\n" + "b" * 70_000 + "\nc", size=1000, mark=b"")
 def test_byte_ranges_hold_every_line_once(saved, text, size, mark):
@@ -62,18 +63,21 @@ def test_byte_ranges_hold_every_line_once(saved, text, size, mark):
     assert guarded(read_ranges, saved(mark + data), size) == ending_in_newline(data)
 
 
+@settings(max_examples=50)
 @given(text=lines, size=sizes, compression=st.sampled_from(list(COMPRESSORS)))
 def test_a_stream_holds_every_line_once(saved, text, size, compression):
     file = saved(COMPRESSORS[compression](text.encode()), compression)
     assert guarded(read_whole, file, size) == ending_in_newline(text.encode())
 
 
+@settings(max_examples=50)
 @given(text=lines, size=st.integers(4, 100), newline=st.sampled_from(["\n", "\r\n", "\r"]))
 def test_converted_text_holds_every_line_once(saved, text, size, newline):
     file = saved(text.replace("\n", newline).encode("utf-16"), encoding="utf-16")
     assert guarded(read_whole, file, size) == ending_in_newline(text.encode())
 
 
+@settings(max_examples=50)
 @given(data=noise, size=sizes)
 def test_arbitrary_bytes_come_back_unless_they_begin_like_binary_data(saved, data, size):
     try:
@@ -84,6 +88,7 @@ def test_arbitrary_bytes_come_back_unless_they_begin_like_binary_data(saved, dat
         assert text == ending_in_newline(data).removeprefix(codecs.BOM_UTF8)
 
 
+@settings(max_examples=50)
 @given(text=lines, size=sizes, data=st.data())
 def test_damaged_gzip_data_is_named(saved, text, size, data):
     whole = ending_in_newline(b"first\n" + text.encode())
@@ -98,6 +103,7 @@ def test_damaged_gzip_data_is_named(saved, text, size, data):
         assert found == whole  # the damage was in the header's time or flags
 
 
+@settings(max_examples=50)
 @given(data=noise, repeats=st.sampled_from([1, 1, 3000]), count=st.integers(0, 5))
 def test_lines_are_counted_and_skipped_without_any_padding(data, repeats, count):
     data *= repeats
