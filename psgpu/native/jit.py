@@ -6,11 +6,12 @@ which must be C-contiguous. A kernel is called with one set of dtypes only, sinc
 different signatures of one function at the same moment can mix up numba's index.
 """
 
+import contextlib
 import functools
 import hashlib
+import inspect
 import os
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -20,45 +21,52 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-Pointer = Any
+from psgpu.native.source_digest import source_digest
+
+Pointer = Any  # what `at` returns: `pointer[i]` reads or writes an element, also for a negative i
 Function = TypeVar("Function", bound=Callable[..., Any])
-Constant = TypeVar("Constant", bound=Hashable)
 
 signed = cast(Callable[[Any], int], np.int64)  # numba's int() keeps an unsigned value unsigned
 
+# Without numba's runtime a kernel counts no references, and with NumPy's error model no division is tested for zero.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-@functools.cache
-def _cache_directory() -> str:
-    # numba notices an edit only in a kernel's own file, not in the files whose functions it inlines.
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        source = path.read_bytes()
-        if b"psgpu.native.jit" in source or path.name == "layout.py":
-            digest.update(source)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(os.environ.get("NUMBA_CACHE_DIR") or home, "psgpu", digest.hexdigest()[:16])
+def _cache_directory(function: Callable[..., Any]) -> str:
+    """The folder for the compiled forms of a function. Raises OSError if its source cannot be read."""
+    # numba notices an edit only in a kernel's own file, not in the files whose functions and constants it inlines.
+    digest = source_digest(inspect.getfile(function))
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "psgpu", digest)
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, and cache it on disk if any place is writable."""
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_directory()
+    previous_directory = numba.config.CACHE_DIR
     try:
+        numba.config.CACHE_DIR = _cache_directory(function)  # numba reads it while it decorates
         return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:
+    except (OSError, RuntimeError):  # there is no source file, or no writable place
         return cast(Function, numba.njit(**_OPTIONS)(function))
     finally:
-        numba.config.CACHE_DIR = previous
+        numba.config.CACHE_DIR = previous_directory
 
 
-def specialised(make: Callable[[Constant], Function]) -> Callable[[Constant], Function]:
-    """One kernel per value of a constant, such as a row width, so that its loops unroll into vector code."""
+def specialised(make: Callable[..., Function]) -> Callable[..., Function]:
+    """Compile the function that `make` returns as a kernel, once for each set of arguments to `make`.
+
+    The arguments, such as a row's width, are constants to the compiler, so loops over them unroll into vector code.
+    They must be hashable, and their `repr` must tell them apart.
+    """
+    with contextlib.suppress(OSError):
+        _cache_directory(make)  # read the sources as they are imported: by the first call they may have been replaced
 
     @functools.cache
-    def compiled(constant: Constant) -> Function:
-        function = make(constant)
-        function.__qualname__ = f"{make.__name__}_{hashlib.sha256(repr(constant).encode()).hexdigest()[:12]}"
+    def compiled(*constants: Hashable) -> Function:
+        function = make(*constants)
+        # numba names the cache files after the function, and each variant needs files of its own.
+        variant = hashlib.sha256(repr(constants).encode()).hexdigest()[:12]
+        function.__qualname__ = f"{make.__name__}_{variant}"
         return kernel(function)
 
     return compiled
@@ -67,6 +75,10 @@ def specialised(make: Callable[[Constant], Function]) -> Callable[[Constant], Fu
 def inline(function: Function) -> Function:
     """Compile a function into the kernels that call it."""
     return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+# numba calls an intrinsic with its arguments' types. It returns a signature and a function that generates the LLVM
+# code, or None to refuse those types.
 
 
 @intrinsic
@@ -89,10 +101,14 @@ def prefetch(_: Any, pointer: Any) -> Any:
     """Start loading a cache line. Any address is allowed."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word = ir.IntType(32)
-        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(args[0], cgutils.voidptr_t), word(0), word(3), word(1)])
+        int32 = ir.IntType(32)
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        address = builder.bitcast(args[0], cgutils.voidptr_t)
+        for_reading = int32(0)
+        into_all_levels = int32(3)
+        as_data = int32(1)
+        builder.call(function, [address, for_reading, into_all_levels, as_data])
 
     return types.void(pointer), generate
 
@@ -135,10 +151,14 @@ def add(_: Any, target: Any, source: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector = ir.VectorType(ir.FloatType(), count.literal_value).as_pointer()
-        total, term = builder.bitcast(args[0], vector), builder.bitcast(args[1], vector)
-        builder.store(builder.fadd(builder.load(total, align=4), builder.load(term, align=4)), total, align=4)
+        total_pointer = builder.bitcast(args[0], vector)
+        term_pointer = builder.bitcast(args[1], vector)
+        total = builder.fadd(builder.load(total_pointer, align=4), builder.load(term_pointer, align=4))
+        builder.store(total, total_pointer, align=4)
 
-    return (types.void(target, source, count), generate) if isinstance(count, types.IntegerLiteral) else None
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    return types.void(target, source, count), generate
 
 
 @intrinsic
@@ -146,6 +166,7 @@ def trailing_zeros(_: Any, word: Any) -> Any:
     """The number of zero bits below a uint64's lowest set bit; 64 for 0."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(0))
+        zero_is_undefined = ir.IntType(1)(0)
+        return builder.cttz(args[0], zero_is_undefined)
 
     return types.int64(types.uint64), generate

@@ -1,0 +1,93 @@
+"""A cached kernel is used until a file that it can depend on is edited."""
+
+import ast
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psgpu
+from psgpu.native.source_digest import reachable_files
+
+PACKAGE = Path(psgpu.__file__).parent
+
+# The constant's file is two imports away from the kernels, and does not import the compiler.
+SOURCES = {
+    "constants.py": "FACTOR = 2\n",
+    "inlined.py": """
+from psgpu.native.jit import inline
+from psgpu.trial import (
+    constants as named_otherwise,
+)
+
+@inline
+def scaled(value):
+    return named_otherwise.FACTOR * value
+""",
+    "kernels.py": """
+from psgpu.native.jit import kernel, specialised
+from psgpu.trial.inlined import scaled
+
+@kernel
+def plain(value):
+    return scaled(value)
+
+@specialised
+def adding(term):
+    def run(value):
+        return scaled(value) + term
+    return run
+""",
+    "unrelated.py": "from psgpu.native.jit import kernel\n",
+    "__init__.py": "",
+}
+
+RUN_KERNELS = """
+from psgpu.trial.kernels import adding, plain
+for compiled in (plain, adding(1)):
+    print(compiled(10), "loaded" if compiled.stats.cache_hits else "compiled")
+"""
+
+
+def test_a_kernel_is_compiled_again_only_after_an_edit_to_what_it_imports(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "psgpu")
+    trial = tmp_path / "psgpu/trial"
+    trial.mkdir()
+    for name, source in SOURCES.items():
+        (trial / name).write_text(source)
+
+    def run_kernels():
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+        command = [sys.executable, "-B", "-c", RUN_KERNELS]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
+
+    assert run_kernels() == ["20 compiled", "21 compiled"]
+    (trial / "unrelated.py").write_text(SOURCES["unrelated.py"] + "EDITED = True\n")
+    assert run_kernels() == ["20 loaded", "21 loaded"]
+    (trial / "constants.py").write_text("FACTOR = 3\n")
+    assert run_kernels() == ["30 compiled", "31 compiled"]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imported_names(path):
+    """All that a file imports, by Python's own parser. Some of the names are modules."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), module_name(path.parent))
+            yield module
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_every_import_in_the_package_is_followed():
+    files = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+    assert "psgpu.native.jit" in files
+    for path in files.values():
+        imported = {str(files[name]) for name in imported_names(path) if name in files}
+        assert imported <= reachable_files(str(path)), f"{path} has an import of an unusual form"
