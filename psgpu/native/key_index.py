@@ -1,7 +1,11 @@
-"""Keys to consecutive row numbers.
+"""A hash table from 64-bit keys to consecutive row numbers.
 
-Open addressing with linear probing. An entry holds the top 32 bits of the key's hash and its row number
-plus one. A match is confirmed against the key itself, so no two keys share a row and no key is reserved.
+It uses open addressing with linear probing, over 2**bits entries. An entry is 0 if it is empty, and otherwise
+
+    top 32 bits: those of the key's hash        low 32 bits: the row number plus one
+
+The keys lie in a second array, by row. A match of the hash bits is confirmed there, so no two keys share a row and no
+key is reserved. A key's *home* is the position where its search begins: the top `bits` bits of its hash.
 """
 
 import numpy as np
@@ -11,20 +15,25 @@ from psgpu.native.jit import Pointer, at, inline, kernel, prefetch
 from psgpu.native.pages import Pages
 
 Keys = NDArray[np.uint64]
+Entries = NDArray[np.uint64]
+RowNumbers = NDArray[np.int32]
 
 MAX_KEYS = 2**31 - 2
-_MAX_LOAD = 0.7
-_AHEAD = 24
-_LOW = np.uint64(0xFFFFFFFF)
-_HALF = np.uint64(32)
+_MAX_LOAD = 0.7  # some entry is always empty, so every search ends
+_MIN_BITS = 6
+_KEYS_AHEAD = 24  # how far ahead to prefetch: the work on this many keys takes about as long as a cache miss
+_ROW_MASK = np.uint64(0xFFFFFFFF)
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / 1.618...
 
 
 class KeyIndex:
+    """Numbers keys from 0 without gaps. It grows as needed; room for `expected` keys is made at once."""
+
     def __init__(self, expected: int = 0) -> None:
         self._count = 0
-        self._bits = max(6, int(expected / _MAX_LOAD).bit_length())
+        self._bits = max(_MIN_BITS, int(expected / _MAX_LOAD).bit_length())
         self._entries = Pages(np.uint64, 1 << self._bits)
-        self._keys = Pages(np.uint64, self._limit)
+        self._keys = Pages(np.uint64, self._capacity)
 
     def __len__(self) -> int:
         return self._count
@@ -35,44 +44,51 @@ class KeyIndex:
         return self._keys.array[: self._count]
 
     @property
-    def _limit(self) -> int:
+    def _capacity(self) -> int:
         return min(MAX_KEYS, int(_MAX_LOAD * (1 << self._bits)))
 
-    def find(self, keys: Keys) -> NDArray[np.int32]:
+    def find(self, keys: Keys) -> RowNumbers:
         """Row number of each key, -1 where absent. Safe beside other finds, not beside insert."""
         rows = np.empty(len(keys), np.int32)
         _find(self._entries.array, self._bits, self._keys.array, keys, rows)
         return rows
 
     def reserve(self, count: int) -> None:
-        """Grow now, so that holding that many keys needs no more memory to be mapped."""
+        """Grow at once, so that holding that many keys needs no more memory to be mapped."""
         if count > MAX_KEYS:
             raise MemoryError(f"an index holds at most {MAX_KEYS:,} keys")
-        if count > self._limit:
+        if count > self._capacity:
             bits = _bits_for(count)
             entries = Pages(np.uint64, 1 << bits)
             self._keys.reserve(int(_MAX_LOAD * (1 << bits)))
-            _move(self._entries.array, entries.array, bits)
-            self._entries, self._bits = entries, bits
+            _rehash(self._entries.array, entries.array, bits)
+            self._entries = entries
+            self._bits = bits
 
-    def insert(self, keys: Keys, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
-        """Row number of each key. New keys get the next numbers, in order of first appearance."""
-        rows, done = np.empty(len(keys), np.int32) if out is None else out, 0
+    def insert(self, keys: Keys, out: RowNumbers | None = None) -> RowNumbers:
+        """Row number of each key, in `out` if given. New keys get the next numbers, in order of first appearance."""
+        rows = np.empty(len(keys), np.int32) if out is None else out
+        done = 0
         while done < len(keys):
             self.reserve(self._count + 1)
             done, self._count = _insert(
-                self._entries.array, self._bits, self._keys.array, self._count, self._limit, keys, rows, done
+                self._entries.array, self._bits, self._keys.array, self._count, self._capacity, keys, rows, done
             )
         return rows
 
-    def remove(self, keys: Keys) -> NDArray[np.int32]:
-        """The row that each key had when its turn came, or -1. Each time, the last row takes that number."""
+    def remove(self, keys: Keys) -> RowNumbers:
+        """Remove the keys one by one. Each time, the key of the last row moves to the freed row.
+
+        Returns the row that each key had at the moment of its removal, or -1 if it was absent.
+        """
         rows = np.empty(len(keys), np.int32)
         self._count = _remove(self._entries.array, self._bits, self._keys.array, self._count, keys, rows)
         return rows
 
     def bytes_for(self, count: int) -> int:
-        return 8 * count + (8 << (self._bits if count <= self._limit else _bits_for(count)))
+        """The memory that this index would use if it held that many keys."""
+        bits = self._bits if count <= self._capacity else _bits_for(count)
+        return 8 * (count + (1 << bits))  # keys and entries are 8 bytes each
 
 
 def _bits_for(count: int) -> int:
@@ -81,113 +97,145 @@ def _bits_for(count: int) -> int:
 
 @inline
 def _hash(key: np.uint64) -> np.uint64:
-    # Not the sharding hash: the keys of one shard must spread over all entries.
-    return (key ^ (key >> _HALF)) * np.uint64(0x9E3779B97F4A7C15)
+    # Fibonacci hashing, whose top bits are the well-mixed ones. A product carries bits only upwards, so the key's top
+    # half is folded down first. It is not the sharding hash: the keys of one shard must spread over all entries.
+    return (key ^ (key >> np.uint64(32))) * _GOLDEN_RATIO
 
 
 @inline
 def _home(hashed: np.uint64, bits: int) -> np.int64:
+    """An entry may stand in for its key's hash, as `bits` is at most 32."""
     return np.int64(hashed >> np.uint64(64 - bits))
 
 
 @inline
-def _probe(entries: Pointer, bits: int, stored: Pointer, key: np.uint64) -> tuple[np.int64, np.int64]:
-    """The key's row, or -1, and the entry where the search ended."""
-    hashed = _hash(key)
-    place = _home(hashed, bits)
-    while True:
-        entry = entries[place]
-        row = np.int64(entry & _LOW) - 1
-        if row < 0 or ((entry ^ hashed) <= _LOW and stored[row] == key):
-            return row, place
-        place = (place + 1) & ((1 << bits) - 1)
+def _row_of(entry: np.uint64) -> np.int64:
+    """The entry's row, or -1 if it is empty."""
+    return np.int64(entry & _ROW_MASK) - 1
 
 
 @inline
-def _look_ahead(entries: Pointer, bits: int, stored: Pointer, keys: Pointer, left: int) -> None:
-    if left > _AHEAD:
-        prefetch(at(entries, _home(_hash(keys[_AHEAD]), bits)))
-        prefetch(at(stored, np.int64(entries[_home(_hash(keys[_AHEAD // 2]), bits)] & _LOW) - 1))
+def _with_row(hashed: np.uint64, row: int | np.int64) -> np.uint64:
+    """The entry for a row, from its key's hash or from its former entry."""
+    return (hashed & ~_ROW_MASK) | np.uint64(row + 1)
+
+
+@inline
+def _probe(entries: Pointer, bits: int, row_keys: Pointer, key: np.uint64) -> tuple[np.int64, np.int64]:
+    """The key's row and its entry's position. For an absent key, -1 and the empty position where it would go."""
+    hashed = _hash(key)
+    position = _home(hashed, bits)
+    while True:
+        entry = entries[position]
+        row = _row_of(entry)
+        # The XOR leaves only row bits if the hash bits are equal.
+        if row < 0 or ((entry ^ hashed) <= _ROW_MASK and row_keys[row] == key):
+            return row, position
+        position = (position + 1) & ((1 << bits) - 1)
+
+
+@inline
+def _prefetch_probes(entries: Pointer, bits: int, row_keys: Pointer, keys: Pointer, keys_left: int) -> None:
+    """Prefetch a later key's home entry. For a key half as far, whose entry has arrived, prefetch the stored key."""
+    if keys_left > _KEYS_AHEAD:
+        prefetch(at(entries, _home(_hash(keys[_KEYS_AHEAD]), bits)))
+        nearer_entry = entries[_home(_hash(keys[_KEYS_AHEAD // 2]), bits)]
+        prefetch(at(row_keys, _row_of(nearer_entry)))
 
 
 @kernel
-def _find(entries: Keys, bits: int, stored: Keys, keys: Keys, rows: NDArray[np.int32]) -> None:
-    """In two sweeps, each of which misses the cache once for a key, and knows where well ahead."""
-    entry, key, row, mask = at(entries, 0), at(keys, 0), at(rows, 0), (1 << bits) - 1
-    for i in range(len(keys)):
-        if i + _AHEAD < len(keys):
-            ahead = at(entry, _home(_hash(key[i + _AHEAD]), bits))
-            prefetch(ahead)
-            prefetch(at(ahead, 2))
-        hashed = _hash(key[i])
-        place = _home(hashed, bits)
-        while (entry[place] != 0) & ((entry[place] ^ hashed) > _LOW):
-            place = (place + 1) & mask
-        row[i] = np.int64(entry[place] & _LOW) - 1
-    for i in range(len(keys)):
-        if i + _AHEAD < len(keys):
-            prefetch(at(stored, row[i + _AHEAD]))
-        if row[i] >= 0 and at(stored, row[i])[0] != key[i]:
-            row[i] = _probe(entry, bits, at(stored, 0), key[i])[0]
+def _find(entry_array: Entries, bits: int, row_keys: Keys, key_array: Keys, row_array: RowNumbers) -> None:
+    """It takes two loops. Each misses the cache once for a key, at an address that it knows early and prefetches."""
+    entries = at(entry_array, 0)
+    keys = at(key_array, 0)
+    rows = at(row_array, 0)
+    count = len(key_array)
+    mask = (1 << bits) - 1
+
+    # Take the first entry with the same hash bits.
+    for i in range(count):
+        if i + _KEYS_AHEAD < count:
+            later_home = at(entries, _home(_hash(keys[i + _KEYS_AHEAD]), bits))
+            prefetch(later_home)
+            prefetch(at(later_home, 2))  # a search may run into the next cache line
+        hashed = _hash(keys[i])
+        position = _home(hashed, bits)
+        # Skip other keys' entries. With `&` this is one unpredictable branch, where `and` would make two.
+        while (entries[position] != 0) & ((entries[position] ^ hashed) > _ROW_MASK):
+            position = (position + 1) & mask
+        rows[i] = _row_of(entries[position])
+
+    # Confirm the key, and search in full in the rare case that another key has the same hash bits.
+    for i in range(count):
+        if i + _KEYS_AHEAD < count:
+            prefetch(at(row_keys, rows[i + _KEYS_AHEAD]))
+        if rows[i] >= 0 and at(row_keys, rows[i])[0] != keys[i]:
+            rows[i], _ = _probe(entries, bits, at(row_keys, 0), keys[i])
 
 
 @kernel
 def _insert(
-    entries: Keys,
-    bits: int,
-    stored: Keys,
-    count: int,
-    limit: int,
-    keys: Keys,
-    rows: NDArray[np.int32],
-    start: int,
+    entries: Entries, bits: int, row_keys: Keys, count: int, capacity: int, keys: Keys, rows: RowNumbers, start: int
 ) -> tuple[int, int]:
-    """Insert from `start` until the index is full. Returns the keys done and the new count."""
+    """Insert `keys[start:]` until the index is full. Returns how many of `keys` are done, and the index's new count."""
     for i in range(start, len(keys)):
-        _look_ahead(at(entries, 0), bits, at(stored, 0), at(keys, i), len(keys) - i)
+        _prefetch_probes(at(entries, 0), bits, at(row_keys, 0), at(keys, i), len(keys) - i)
         key = at(keys, i)[0]
-        row, place = _probe(at(entries, 0), bits, at(stored, 0), key)
+        row, position = _probe(at(entries, 0), bits, at(row_keys, 0), key)
         if row < 0:
-            if count == limit:
+            if count == capacity:
                 return i, count
-            at(stored, count)[0] = key
+            at(row_keys, count)[0] = key
             row = np.int64(count)
             count += 1
-            at(entries, place)[0] = (_hash(key) & ~_LOW) | np.uint64(count)
+            at(entries, position)[0] = _with_row(_hash(key), row)
         at(rows, i)[0] = row
     return len(keys), count
 
 
+@inline
+def _erase(entries: Pointer, bits: int, hole: np.int64) -> None:
+    """Empty a position. A search stops at an empty entry, so later entries whose search passes the hole move back."""
+    mask = (1 << bits) - 1
+    position = (hole + 1) & mask
+    while entries[position]:
+        distance_from_home = (position - _home(entries[position], bits)) & mask
+        distance_from_hole = (position - hole) & mask
+        if distance_from_home >= distance_from_hole:
+            entries[hole] = entries[position]
+            hole = position
+        position = (position + 1) & mask
+    entries[hole] = 0
+
+
 @kernel
-def _remove(table: Keys, bits: int, stored: Keys, count: int, keys: Keys, rows: NDArray[np.int32]) -> int:
-    entries, mask = at(table, 0), (1 << bits) - 1
+def _remove(entry_array: Entries, bits: int, row_keys: Keys, count: int, keys: Keys, rows: RowNumbers) -> int:
+    """Returns the index's new count."""
+    entries = at(entry_array, 0)
     for i in range(len(keys)):
-        _look_ahead(entries, bits, at(stored, 0), at(keys, i), len(keys) - i)
-        row, hole = _probe(entries, bits, at(stored, 0), keys[i])
+        _prefetch_probes(entries, bits, at(row_keys, 0), at(keys, i), len(keys) - i)
+        row, position = _probe(entries, bits, at(row_keys, 0), keys[i])
         rows[i] = row
         if row < 0:
             continue
-        place = (hole + 1) & mask
-        while entries[place]:  # close the hole with each later entry whose search passes it
-            if (place - _home(entries[place], bits)) & mask >= (place - hole) & mask:
-                entries[hole], hole = entries[place], place
-            place = (place + 1) & mask
-        entries[hole] = 0
+        _erase(entries, bits, position)
         count -= 1
         if row < count:
-            place = _probe(entries, bits, at(stored, 0), stored[count])[1]
-            entries[place], stored[row] = (entries[place] & ~_LOW) | np.uint64(row + 1), stored[count]
+            last_key = row_keys[count]
+            _, position = _probe(entries, bits, at(row_keys, 0), last_key)
+            entries[position] = _with_row(entries[position], row)
+            row_keys[row] = last_key
     return count
 
 
 @kernel
-def _move(old: Keys, new: Keys, bits: int) -> None:
+def _rehash(old: Entries, new: Entries, bits: int) -> None:
     # An entry holds the hash bits that place it, so this reads and writes in order and touches no key.
     entries = at(new, 0)
     for i in range(len(old)):
         entry = at(old, i)[0]
         if entry:
-            place = _home(entry, bits)
-            while entries[place]:
-                place = (place + 1) & ((1 << bits) - 1)
-            entries[place] = entry
+            position = _home(entry, bits)
+            while entries[position]:
+                position = (position + 1) & ((1 << bits) - 1)
+            entries[position] = entry

@@ -9,39 +9,51 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+_HUGE_PAGE = 2 << 20
+
 
 class Pages:
-    """A zero-filled array in a mapping of its own, so that the system takes it back when it is freed."""
+    """A zero-filled array [rows, *row_shape] in a mapping of its own, which the system takes back when it is freed."""
 
     def __init__(self, dtype: DTypeLike, rows: int, *row_shape: int) -> None:
-        self._dtype, self._row_shape = np.dtype(dtype), row_shape
+        self._dtype = np.dtype(dtype)
+        self._row_shape = row_shape
+        self._row_elements = math.prod(row_shape)
         self._map = _new_map(self._bytes(rows))
         self.array = self._view(rows)
 
     def reserve(self, rows: int) -> None:
-        """Make room for that many rows. `array` is replaced; views of the old one make this copy."""
-        held = len(self.array)
-        if rows <= held:
+        """Make room for at least that many rows, and replace `array`.
+
+        While a view of the old array is alive, the mapping cannot move, and growing takes a copy.
+        """
+        capacity = len(self.array)
+        if rows <= capacity:
             return
-        rows = max(rows, held + held // 2)
-        del self.array
+        new_capacity = max(rows, capacity + capacity // 2)
+        del self.array  # it is a view too
         try:
-            try:
-                self._map.resize(self._bytes(rows))
-            except (BufferError, SystemError, OSError):  # a view is alive, or the system cannot remap
-                old, self._map = self._map, _new_map(self._bytes(rows))
-                memoryview(self._map)[: len(old)] = memoryview(old)
-            held = rows
+            self._grow_map(self._bytes(new_capacity))
+            capacity = new_capacity
         finally:
-            self.array = self._view(held)
+            self.array = self._view(capacity)
+
+    def _grow_map(self, size: int) -> None:
+        try:
+            self._map.resize(size)
+        except (BufferError, SystemError, OSError):  # a view is alive, or the system cannot remap
+            old = self._map
+            self._map = _new_map(size)
+            memoryview(self._map)[: len(old)] = memoryview(old)
 
     def _bytes(self, rows: int) -> int:
-        size = max(1, rows * math.prod(self._row_shape) * self._dtype.itemsize)
-        unit = 2 << 20 if size > 1 << 20 else mmap.PAGESIZE  # whole huge pages survive a remap
-        return -(-size // unit) * unit
+        """The size of a mapping for that many rows. A large one is whole huge pages, as only those survive a remap."""
+        size = max(1, rows * self._row_elements * self._dtype.itemsize)
+        page = _HUGE_PAGE if size > _HUGE_PAGE // 2 else mmap.PAGESIZE
+        return (size + page - 1) // page * page
 
     def _view(self, rows: int) -> NDArray[Any]:
-        return np.frombuffer(self._map, self._dtype, rows * math.prod(self._row_shape)).reshape(rows, *self._row_shape)
+        return np.frombuffer(self._map, self._dtype, rows * self._row_elements).reshape(rows, *self._row_shape)
 
 
 def _new_map(size: int) -> mmap.mmap:
@@ -57,21 +69,22 @@ def _new_map(size: int) -> mmap.mmap:
 
 
 class Growing:
-    """An array to append to. Clearing it keeps its memory, which is dearer to map again than to fill."""
+    """An array to append to. Clearing it keeps its memory, because mapping it again costs more than filling it."""
 
     def __init__(self, dtype: DTypeLike, *row_shape: int) -> None:
-        self._pages, self._length = Pages(dtype, 1, *row_shape), 0
+        self._pages = Pages(dtype, 1, *row_shape)
+        self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
     @property
     def array(self) -> NDArray[Any]:
-        """Drop the view before the next `extend`."""
+        """A view of the rows. Drop it before the next `extend`, which would otherwise have to copy them."""
         return self._pages.array[: self._length]
 
     def extend(self, rows: int) -> NDArray[Any]:
-        """The new rows, for the caller to fill."""
+        """Append that many rows, and return a view of them for the caller to fill."""
         self._length += rows
         self._pages.reserve(self._length)
         return self._pages.array[self._length - rows : self._length]
