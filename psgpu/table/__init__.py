@@ -1,1 +1,1 @@
-"""Row layout, rules, key index and the host store."""
+"""A sparse table: the layout of its rows, the update rules, the life cycle, sharding and the store."""

@@ -6,6 +6,7 @@ Fields are float32 words, but show and click are float64 under the Double access
 and its state are zeros. Padding to 16 bytes makes the usual row exactly one cache line.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,25 @@ from psgpu.config.table_config import RULES, Rule, TableConfig
 
 NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM = range(len(RULES))
 
-# Positions in the array that `settings` returns, then within each of its two parts.
-NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, EMBED, EMBEDX = 0, 1, 2, 3, 4, 5, 13
+# Positions among a rule's settings. A row has two *parts*, embed_w and embedx, and each has its own rule.
 RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, EPSILON = range(8)
 
+# Positions in the array that `settings` returns. The settings of the two rules begin at EMBED and at EMBEDX.
+NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, EMBED = range(6)
+EMBEDX = EMBED + EPSILON + 1
+
 # Columns of a push's counts.
-SHOW, CLICK, SLOT = range(3)
+COUNT_COLUMNS = 3
+SHOW, CLICK, SLOT = range(COUNT_COLUMNS)
+
+# Columns of a stored row's history.
+HISTORY_COLUMNS = 2
+DELTA_SCORE, UNSEEN_DAYS = range(HISTORY_COLUMNS)
+
+WORD_BYTES = 4
+LINE_WORDS = 16  # in a cache line
+PREFETCH_WORDS = 256  # of a row at most: the processor's own prefetcher follows a longer one
+_PADDING_WORDS = 4  # a row's size is a multiple of this
 
 Rows = NDArray[np.float32]
 Keys = NDArray[np.uint64]
@@ -29,75 +43,106 @@ Keys = NDArray[np.uint64]
 class Layout(NamedTuple):
     """Sizes and offsets in words. Kernels are compiled for each layout."""
 
-    count_words: int
+    count_words: int  # of show, and of click: 1 for float32, 2 for float64
     embed_dim: int  # 1, or 0 without embed_w
     embedx_dim: int
-    embed_rule: int
+    embed_rule: int  # a position in RULES
     embedx_rule: int
+    # Where the fields begin. Show and click come first, and `weights` is embed_w followed by embedx.
     slot: int
     has_embedx: int
     weights: int
     embedx: int
     embed_state: int
     embedx_state: int
-    end: int
-    words: int
+    end: int  # where the padding begins
+    words: int  # in a row, with the padding
 
     @classmethod
     def of(cls, table: TableConfig) -> "Layout":
         count_words = 2 if table.double_counts else 1
-        embed_dim, dim = table.width - table.embedx_dim, table.embedx_dim
+        embed_dim = table.width - table.embedx_dim
         embed_rule = RULES.index(table.embed.name) if table.embed else NAIVE
         embedx_rule = RULES.index(table.embedx.name)
         slot = 2 * count_words
-        weights = slot + 2
+        has_embedx = slot + 1
+        weights = has_embedx + 1
         embed_state = weights + table.width
         embedx_state = embed_state + _state_words(embed_rule, embed_dim)
-        end = embedx_state + _state_words(embedx_rule, dim)
+        end = embedx_state + _state_words(embedx_rule, table.embedx_dim)
         return cls(
-            *(count_words, embed_dim, dim, embed_rule, embedx_rule),
-            *(slot, slot + 1, weights, weights + embed_dim, embed_state, embedx_state, end, -(-end // 4) * 4),
+            count_words=count_words,
+            embed_dim=embed_dim,
+            embedx_dim=table.embedx_dim,
+            embed_rule=embed_rule,
+            embedx_rule=embedx_rule,
+            slot=slot,
+            has_embedx=has_embedx,
+            weights=weights,
+            embedx=weights + embed_dim,
+            embed_state=embed_state,
+            embedx_state=embedx_state,
+            end=end,
+            words=math.ceil(end / _PADDING_WORDS) * _PADDING_WORDS,
         )
 
     @property
     def width(self) -> int:
+        """The number of weights in a row."""
         return self.embed_dim + self.embedx_dim
 
     def counts(self, rows: Rows) -> NDArray[np.floating]:
         """A view [n, 2] of show and click."""
-        return (rows.view(np.float64) if self.count_words == 2 else rows)[:, :2]
+        if self.count_words == 2:
+            return rows.view(np.float64)[:, :2]
+        return rows[:, :2]
 
 
 def _state_words(rule: int, weights: int) -> int:
-    return (0, 1, weights, 1, 2 * weights + 2, 4)[rule] if weights else 0
+    """The size of a rule's state for a part with that many weights."""
+    if weights == 0:
+        return 0
+    return {
+        NAIVE: 0,
+        ADAGRAD: 1,  # g2sum
+        STD_ADAGRAD: weights,  # a g2sum for each weight
+        ADAGRAD_V2: 1,
+        ADAM: 2 * weights + 2,  # the first moments, the second moments, and the powers of beta1 and beta2
+        SHARED_ADAM: 4,  # the same, with one moment of each kind
+    }[rule]
 
 
 def settings(table: TableConfig) -> NDArray[np.float32]:
-    """A table's numbers for the kernels. Paddle holds them in float32 too."""
+    """A table's numbers for the kernels, at the positions named above. Paddle holds them in float32 too."""
+    of_table = [table.nonclk_coeff, table.click_coeff, table.embedx_threshold, table.show_scale, table.zero_init]
+    of_embed = _rule_settings(table.embed or table.embedx)  # without embed_w they only fill the space
+    return np.array(of_table + of_embed + _rule_settings(table.embedx), np.float32)
 
-    def part(rule: Rule) -> list[float]:
-        adam = [rule.beta1_decay_rate, rule.beta2_decay_rate, rule.ada_epsilon]
-        return [rule.learning_rate, rule.initial_g2sum, rule.initial_range, *rule.bounds, *adam]
 
-    shared = [
-        table.nonclk_coeff,
-        table.click_coeff,
-        table.embedx_threshold,
-        table.show_scale,
-        table.zero_init,
+def _rule_settings(rule: Rule) -> list[float]:
+    low, high = rule.bounds
+    return [
+        rule.learning_rate,
+        rule.initial_g2sum,
+        rule.initial_range,
+        low,
+        high,
+        rule.beta1_decay_rate,
+        rule.beta2_decay_rate,
+        rule.ada_epsilon,
     ]
-    return np.array(shared + part(table.embed or table.embedx) + part(table.embedx), np.float32)
 
 
 def empty_rows(count: int, words: int) -> Rows:
-    """Uninitialised rows that start on a cache line."""
-    buffer = np.empty(count * words + 16, np.float32)
-    start = -buffer.ctypes.data % 64 // 4
+    """Uninitialised rows [count, words] that start on a cache line."""
+    buffer = np.empty(count * words + LINE_WORDS, np.float32)
+    bytes_to_next_line = -buffer.ctypes.data % (LINE_WORDS * WORD_BYTES)
+    start = bytes_to_next_line // WORD_BYTES
     return buffer[start : start + count * words].reshape(count, words)
 
 
 class StoredRows(NamedTuple):
-    """Rows with all that a server knows of them."""
+    """Whole rows with their keys, and with the history that only a server keeps."""
 
     keys: Keys
     rows: Rows
@@ -105,7 +150,12 @@ class StoredRows(NamedTuple):
 
     @classmethod
     def empty(cls, layout: Layout) -> "StoredRows":
-        return cls(np.empty(0, np.uint64), np.empty((0, layout.words), np.float32), np.empty((0, 2), np.float32))
+        return cls(
+            keys=np.empty(0, np.uint64),
+            rows=np.empty((0, layout.words), np.float32),
+            history=np.empty((0, HISTORY_COLUMNS), np.float32),
+        )
 
     def take(self, places: NDArray[np.integer]) -> "StoredRows":
+        """A copy of the rows at these positions."""
         return StoredRows(self.keys[places], self.rows.take(places, axis=0), self.history.take(places, axis=0))

@@ -5,13 +5,16 @@ from numpy.typing import NDArray
 
 from psgpu.native.jit import Pointer, at, inline, kernel
 from psgpu.native.key_index import KeyIndex
-from psgpu.table.layout import CLICK, SHOW, SLOT, Keys
+from psgpu.table.layout import CLICK, COUNT_COLUMNS, SHOW, SLOT, Keys
 
 Floats = NDArray[np.float32]
 
 
 def merge_pushes(keys: Keys, counts: Floats, grads: Floats) -> tuple[Keys, Floats, Floats]:
-    """Distinct keys, with summed show, click and gradient and the smallest slot."""
+    """The distinct keys, with their merged counts [distinct, 3] and their summed gradients [distinct, width].
+
+    Sums are taken in float64. One that overflows float32 becomes infinite, for the caller to refuse.
+    """
     index = KeyIndex(len(keys))
     rows = index.insert(keys)
     if len(index) == len(keys):
@@ -23,8 +26,8 @@ def merge_pushes(keys: Keys, counts: Floats, grads: Floats) -> tuple[Keys, Float
 
 
 def merge_counts(rows: NDArray[np.int32], counts: Floats, distinct: int) -> Floats:
-    """Counts [n, 3] merged into [distinct, 3]. A negative slot means none."""
-    merged = np.zeros((distinct, 3), np.float64)
+    """Merge `counts[i]` into row `rows[i]`: sum show and click, and take the smallest slot. A negative slot is none."""
+    merged = np.zeros((distinct, COUNT_COLUMNS), np.float64)
     merged[:, SLOT] = -1
     _merge_counts(rows, counts, merged)
     with np.errstate(over="ignore"):
@@ -42,13 +45,14 @@ def _merge_count(total: Pointer, count: Pointer) -> None:
 @kernel
 def _merge_counts(rows: NDArray[np.int32], counts: Floats, merged: NDArray[np.float64]) -> None:
     for i in range(len(rows)):
-        _merge_count(at(merged, 3 * rows[i]), at(counts, 3 * i))
+        _merge_count(at(merged, COUNT_COLUMNS * rows[i]), at(counts, COUNT_COLUMNS * i))
 
 
 @kernel
 def _add_rows(rows: NDArray[np.int32], values: Floats, sums: NDArray[np.float64]) -> None:
     width = values.shape[1]
     for i in range(len(rows)):
-        total, value = at(sums, rows[i] * width), at(values, i * width)
+        total = at(sums, rows[i] * width)
+        value = at(values, i * width)
         for column in range(width):
             total[column] += value[column]

@@ -1,4 +1,8 @@
-"""The sparse arithmetic on whole rows, for servers and CPU workers alike. See docs/arithmetic.md."""
+"""The sparse arithmetic on whole rows, for servers and CPU workers alike. See docs/arithmetic.md.
+
+`settings` points to the array of `layout.settings`, and `rule_settings` to one rule's stretch of it. A step is computed
+in float64 and stored as float32. The layout is a constant to the compiler, so no branch on a rule is left at run time.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +14,10 @@ from psgpu.native.jit import Pointer, at, inline, load, prefetch, specialised, s
 from psgpu.native.vectors import descend, sum_of_squares
 from psgpu.table import layout as L
 from psgpu.table.layout import Keys, Layout, Rows
-from psgpu.table.sharding import mix
+from psgpu.table.sharding import SPLITMIX_STEP, mix
 
-_AHEAD = 12
+_ROWS_AHEAD = 12  # how far ahead rows are prefetched: less than for a copy, as an update takes longer
+_ADAGRAD_V2_EPSILON = 1e-8
 
 
 @inline
@@ -23,35 +28,52 @@ def score(settings: Pointer, show: Any, click: Any) -> np.float32:
 
 @inline
 def read_counts(layout: Layout, counts: Pointer) -> tuple[np.float64, np.float64]:
+    """The show and the click that begin at `counts`, whether they take one word each or two."""
     if layout.count_words == 2:
         return load(counts, np.float64), load(at(counts, 2), np.float64)
     return np.float64(counts[0]), np.float64(counts[1])
 
 
 @inline
-def _clip(part: Pointer, weight: Any) -> np.float32:
-    return min(max(np.float32(weight), part[L.LOW]), part[L.HIGH])
+def _add_counts(layout: Layout, row: Pointer, pushed: Pointer) -> None:
+    if layout.count_words == 2:
+        store(row, load(row, np.float64) + pushed[L.SHOW])
+        store(at(row, 2), load(at(row, 2), np.float64) + pushed[L.CLICK])
+    else:
+        row[0] += pushed[L.SHOW]
+        row[1] += pushed[L.CLICK]
 
 
 @inline
-def _draw(part: Pointer, seed: np.uint64, key: np.uint64, column: int) -> np.float32:
-    """Uniform in [-range, range). Column 0 is embed_w, and embedx begins at 1."""
-    bits = mix(mix(key ^ seed) + np.uint64(column + 1) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)
-    return _clip(part, np.float32(np.int64(bits) - (1 << 23)) * np.float32(2.0**-23) * part[L.RANGE])
+def _clip(rule_settings: Pointer, weight: Any) -> np.float32:
+    return min(max(np.float32(weight), rule_settings[L.LOW]), rule_settings[L.HIGH])
 
 
 @inline
-def _start_state(rule: int, part: Pointer, state_end: Pointer) -> None:
+def _initial_weight(rule_settings: Pointer, seed: np.uint64, key: np.uint64, column: int) -> np.float32:
+    """A weight that is uniform in [-range, range). Column 0 is embed_w, and embedx begins at 1."""
+    # The key seeds a SplitMix64 stream with one draw for each column. A float32 holds the draw's top 24 bits exactly.
+    draw = mix(mix(key ^ seed) + np.uint64(column + 1) * np.uint64(SPLITMIX_STEP))
+    top_bits = np.int64(draw >> np.uint64(40))
+    within_one = np.float32(top_bits - (1 << 23)) * np.float32(2.0**-23)
+    return _clip(rule_settings, within_one * rule_settings[L.RANGE])
+
+
+@inline
+def _start_state(rule: int, rule_settings: Pointer, state_end: Pointer) -> None:
+    """Initialise a zeroed state. Only the Adams need more: their last two words are the powers of beta1 and beta2."""
     if rule == L.ADAM or rule == L.SHARED_ADAM:
-        state_end[-2], state_end[-1] = part[L.BETA1], part[L.BETA2]
+        state_end[-2] = rule_settings[L.BETA1]
+        state_end[-1] = rule_settings[L.BETA2]
 
 
 @inline
 def _create_embedx(layout: Layout, settings: Pointer, seed: np.uint64, key: np.uint64, row: Pointer) -> None:
+    rule_settings = at(settings, L.EMBEDX)
     row[layout.has_embedx] = 1
     for i in range(layout.embedx_dim):
-        row[layout.embedx + i] = _draw(at(settings, L.EMBEDX), seed, key, i + 1)
-    _start_state(layout.embedx_rule, at(settings, L.EMBEDX), at(row, layout.end))
+        row[layout.embedx + i] = _initial_weight(rule_settings, seed, key, i + 1)
+    _start_state(layout.embedx_rule, rule_settings, state_end=at(row, layout.end))
 
 
 @inline
@@ -61,9 +83,10 @@ def start_row(layout: Layout, settings: Pointer, seed: np.uint64, key: np.uint64
         row[i] = 0
     row[layout.slot] = -1
     if layout.embed_dim:
+        rule_settings = at(settings, L.EMBED)
         if not settings[L.ZERO_INIT]:
-            row[layout.weights] = _draw(at(settings, L.EMBED), seed, key, 0)
-        _start_state(layout.embed_rule, at(settings, L.EMBED), at(row, layout.embedx_state))
+            row[layout.weights] = _initial_weight(rule_settings, seed, key, 0)
+        _start_state(layout.embed_rule, rule_settings, state_end=at(row, layout.embedx_state))
     else:
         _create_embedx(layout, settings, seed, key, row)
 
@@ -72,56 +95,68 @@ def start_row(layout: Layout, settings: Pointer, seed: np.uint64, key: np.uint64
 def _step(
     rule: int,
     n: int,
-    part: Pointer,
+    rule_settings: Pointer,
     weights: Pointer,
     state: Pointer,
     grads: Pointer,
     scale: Any,
     per_show: Any,
 ) -> None:
-    """Update n weights. The gradient is `scale * grads`; the adagrads multiply it by `per_show` too."""
-    rate = np.float64(part[L.RATE])
+    """Update n weights and their state. The gradient is `scale * grads`; the adagrads multiply it by `per_show` too."""
+    rate = np.float64(rule_settings[L.RATE])
     if rule == L.ADAM or rule == L.SHARED_ADAM:
-        _adam(rule == L.SHARED_ADAM, n, part, weights, state, grads, scale)
+        _adam(rule == L.SHARED_ADAM, n, rule_settings, weights, state, grads, scale)
     elif rule == L.STD_ADAGRAD:
-        g2sum = np.float64(part[L.G2SUM])
+        initial_g2sum = np.float64(rule_settings[L.G2SUM])
         for i in range(n):
             grad = grads[i] * scale * per_show
-            weights[i] = _clip(part, weights[i] - rate * grad * np.sqrt(g2sum / (g2sum + state[i])))
+            damping = np.sqrt(initial_g2sum / (initial_g2sum + state[i]))
+            weights[i] = _clip(rule_settings, weights[i] - rate * grad * damping)
             state[i] += grad * grad
     else:
+        # The other rules have one rate for all n weights.
         if rule != L.NAIVE:
             scale *= per_show
-            old = np.float64(state[0])
-            state[0] = old + sum_of_squares(grads, n) * (scale * scale * (1 / n))
-            if rule == L.ADAGRAD:  # steps with the old sum, where its successor takes the new one
-                rate *= np.sqrt(part[L.G2SUM] / (part[L.G2SUM] + old))
+            old_g2sum = np.float64(state[0])
+            state[0] = old_g2sum + sum_of_squares(grads, n) * (scale * scale * (1 / n))
+            if rule == L.ADAGRAD:  # Paddle's adagrad steps with the old g2sum, and its adagrad_v2 with the new one
+                rate *= np.sqrt(rule_settings[L.G2SUM] / (rule_settings[L.G2SUM] + old_g2sum))
             else:
-                rate /= np.sqrt(np.float64(state[0])) + 1e-8
-        descend(weights, grads, rate * scale, part[L.LOW], part[L.HIGH], n)
+                rate /= np.sqrt(np.float64(state[0])) + _ADAGRAD_V2_EPSILON
+        descend(weights, grads, rate * scale, rule_settings[L.LOW], rule_settings[L.HIGH], n)
 
 
 @inline
-def _adam(shared: bool, n: int, part: Pointer, weights: Pointer, state: Pointer, grads: Pointer, scale: Any) -> None:
+def _adam(
+    shared: bool, n: int, rule_settings: Pointer, weights: Pointer, state: Pointer, grads: Pointer, scale: Any
+) -> None:
+    """With `shared`, all n weights start from one pair of moments, which becomes the mean of their new ones."""
     moments = 1 if shared else n
-    first, second, powers = state, at(state, moments), at(state, 2 * moments)
-    beta1, beta2 = np.float64(part[L.BETA1]), np.float64(part[L.BETA2])
-    rate = part[L.RATE] * np.sqrt(1.0 - powers[1]) / (1.0 - powers[0])
-    first_sum = second_sum = 0.0
+    first_moments = state
+    second_moments = at(state, moments)
+    beta_powers = at(state, 2 * moments)
+    beta1 = np.float64(rule_settings[L.BETA1])
+    beta2 = np.float64(rule_settings[L.BETA2])
+    rate = rule_settings[L.RATE] * np.sqrt(1.0 - beta_powers[1]) / (1.0 - beta_powers[0])
+    first_sum = 0.0
+    second_sum = 0.0
     for i in range(n):
         grad = grads[i] * scale
-        mean = beta1 * first[0 if shared else i] + (1 - beta1) * grad
-        square = beta2 * second[0 if shared else i] + (1 - beta2) * grad * grad
-        weights[i] = _clip(part, weights[i] - rate * mean / (np.sqrt(square) + part[L.EPSILON]))
+        moment = 0 if shared else i
+        first = beta1 * first_moments[moment] + (1 - beta1) * grad
+        second = beta2 * second_moments[moment] + (1 - beta2) * grad * grad
+        weights[i] = _clip(rule_settings, weights[i] - rate * first / (np.sqrt(second) + rule_settings[L.EPSILON]))
         if shared:
-            first_sum += mean
-            second_sum += square
+            first_sum += first
+            second_sum += second
         else:
-            first[i], second[i] = mean, square
+            first_moments[i] = first
+            second_moments[i] = second
     if shared:
-        first[0], second[0] = first_sum / n, second_sum / n
-    powers[0] *= beta1
-    powers[1] *= beta2
+        first_moments[0] = first_sum / n
+        second_moments[0] = second_sum / n
+    beta_powers[0] *= beta1
+    beta_powers[1] *= beta2
 
 
 @inline
@@ -135,39 +170,39 @@ def _push(
     grads: Pointer,
     scale: float,
 ) -> None:
+    """Apply one merged push to a row. `key` is a pointer because reading it misses the cache, and few rows need it."""
     if counts[L.SLOT] >= 0:
         row[layout.slot] = counts[L.SLOT]
-    if layout.count_words == 2:
-        store(row, load(row, np.float64) + counts[L.SHOW])
-        store(at(row, 2), load(at(row, 2), np.float64) + counts[L.CLICK])
-    else:
-        row[0] += counts[L.SHOW]
-        row[1] += counts[L.CLICK]
-    per_show = 1.0 / (counts[L.SHOW] if settings[L.SHOW_SCALE] != 0 and counts[L.SHOW] > 0 else 1.0)
+    _add_counts(layout, row, counts)
+    divides_by_show = settings[L.SHOW_SCALE] != 0 and counts[L.SHOW] > 0
+    per_show = 1.0 / (counts[L.SHOW] if divides_by_show else 1.0)
 
     if layout.embed_dim:
-        weights, state = at(row, layout.weights), at(row, layout.embed_state)
-        _step(layout.embed_rule, 1, at(settings, L.EMBED), weights, state, grads, scale, per_show)
-    if row[layout.has_embedx]:
-        weights, state, grads = (
-            at(row, layout.embedx),
-            at(row, layout.embedx_state),
-            at(grads, layout.embed_dim),
-        )
         _step(
-            layout.embedx_rule,
-            layout.embedx_dim,
-            at(settings, L.EMBEDX),
-            weights,
-            state,
-            grads,
-            scale,
-            per_show,
+            rule=layout.embed_rule,
+            n=1,
+            rule_settings=at(settings, L.EMBED),
+            weights=at(row, layout.weights),
+            state=at(row, layout.embed_state),
+            grads=grads,
+            scale=scale,
+            per_show=per_show,
+        )
+    if row[layout.has_embedx]:
+        _step(
+            rule=layout.embedx_rule,
+            n=layout.embedx_dim,
+            rule_settings=at(settings, L.EMBEDX),
+            weights=at(row, layout.embedx),
+            state=at(row, layout.embedx_state),
+            grads=at(grads, layout.embed_dim),
+            scale=scale,
+            per_show=per_show,
         )
     elif layout.embedx_dim:
         show, click = read_counts(layout, row)
         if score(settings, show, click) >= settings[L.THRESHOLD]:
-            _create_embedx(layout, settings, seed, key[0], row)  # and this push's gradient is dropped
+            _create_embedx(layout, settings, seed, key[0], row)  # as in Paddle, this push's gradient for it is dropped
 
 
 @specialised
@@ -184,13 +219,24 @@ def apply_pushes(layout: Layout) -> Callable[..., None]:
         grads: NDArray[np.float32],
         scale: float,
     ) -> None:
-        """Apply merged push i, with counts [n, 3] and gradient `scale * grads[i]`, to `rows[targets[i]]`."""
+        """Apply merged push i, with `counts[i]` and the gradient `scale * grads[i]`, to `rows[targets[i]]`.
+
+        `counts` is [n, 3] and `grads` is [n, width]. `keys` has a key for each of `rows`.
+        """
         target = at(targets, 0)
         for i in range(len(targets)):
-            if i + _AHEAD < len(targets):
-                for line in range(0, min(layout.words, 256), 16):
-                    prefetch(at(rows, target[i + _AHEAD] * layout.words + line))
-            key, row = at(keys, target[i]), at(rows, target[i] * layout.words)
-            _push(layout, at(settings, 0), seed, key, row, at(counts, 3 * i), at(grads, i * width), scale)
+            if i + _ROWS_AHEAD < len(targets):
+                for word in range(0, min(layout.words, L.PREFETCH_WORDS), L.LINE_WORDS):
+                    prefetch(at(rows, target[i + _ROWS_AHEAD] * layout.words + word))
+            _push(
+                layout,
+                at(settings, 0),
+                seed,
+                key=at(keys, target[i]),
+                row=at(rows, target[i] * layout.words),
+                counts=at(counts, L.COUNT_COLUMNS * i),
+                grads=at(grads, i * width),
+                scale=scale,
+            )
 
     return run

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from psgpu.native.jit import at, inline, kernel
 from psgpu.table.layout import Keys
 
+SPLITMIX_STEP = 0x9E3779B97F4A7C15  # what SplitMix64 adds to its state for each draw
+
 
 @inline
 def mix(word: np.uint64) -> np.uint64:
@@ -16,10 +18,12 @@ def mix(word: np.uint64) -> np.uint64:
 
 
 def table_seed(seed: int, table: int) -> int:
-    return (seed + table * 0x9E3779B97F4A7C15) % 2**63
+    """The seed of one table's initial weights. It fits an int64."""
+    return (seed + table * SPLITMIX_STEP) % 2**63
 
 
 def shard_of(keys: Keys, shards: int) -> NDArray[np.int32]:
+    """The shard of each key: `mix(key) % shards`."""
     owners = np.empty(len(keys), np.int32)
     _shard_of(keys, np.uint64(shards), owners)
     return owners
@@ -27,8 +31,10 @@ def shard_of(keys: Keys, shards: int) -> NDArray[np.int32]:
 
 def group_by(owners: NDArray[np.int32], groups: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The stable order that sorts by owner, and each owner's count."""
-    order, sizes = np.empty(len(owners), np.int64), np.bincount(owners, minlength=groups)
-    _place(owners, np.cumsum(sizes) - sizes, order)
+    order = np.empty(len(owners), np.int64)
+    sizes = np.bincount(owners, minlength=groups)
+    starts = np.cumsum(sizes) - sizes
+    _counting_sort(owners, starts, order)
     return order, sizes
 
 
@@ -39,8 +45,9 @@ def _shard_of(keys: Keys, shards: np.uint64, owners: NDArray[np.int32]) -> None:
 
 
 @kernel
-def _place(owners: NDArray[np.int32], starts: NDArray[np.int64], order: NDArray[np.int64]) -> None:
+def _counting_sort(owners: NDArray[np.int32], starts: NDArray[np.int64], order: NDArray[np.int64]) -> None:
+    """`starts` holds each owner's first position in `order`, and is advanced as they fill."""
     for i in range(len(owners)):
-        start = at(starts, owners[i])
-        at(order, start[0])[0] = i
-        start[0] += 1
+        next_position = at(starts, owners[i])
+        at(order, next_position[0])[0] = i
+        next_position[0] += 1

@@ -1,66 +1,98 @@
 """What a table holds, from a stream of its rows."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from psgpu.config.table_config import TableConfig
 from psgpu.table import lifecycle
-from psgpu.table.layout import Layout, StoredRows
+from psgpu.table.layout import UNSEEN_DAYS, WORD_BYTES, Layout, StoredRows
 from psgpu.table.store.packed_rows import head_words, tail_words
 
-_SCORES, _AGES = (1, 10, 100, 1000), (1, 2, 7, 30)
-SCORE_RANGES, AGE_RANGES = ("<1", "1-10", "10-100", "100-1000", "1000+"), ("0", "1", "2-6", "7-29", "30+")
+SCORE_RANGES = ("<1", "1-10", "10-100", "100-1000", "1000+")
+_SCORE_EDGES = (1, 10, 100, 1000)
+AGE_RANGES = ("0", "1", "2-6", "7-29", "30+")
+_AGE_EDGES = (1, 2, 7, 30)
+_KEY_BYTES = 8
+
+
+@dataclass
+class _Tally:
+    """Numbers of keys."""
+
+    with_embedx: int = 0
+    by_score: NDArray[np.int64] = field(default_factory=lambda: np.zeros(len(SCORE_RANGES), np.int64))
+    by_age: NDArray[np.int64] = field(default_factory=lambda: np.zeros(len(AGE_RANGES), np.int64))
+
+    def add(self, other: "_Tally") -> None:
+        self.with_embedx += other.with_embedx
+        self.by_score += other.by_score
+        self.by_age += other.by_age
+
+    def describe(self, layout: Layout) -> dict[str, Any]:
+        keys = int(self.by_score.sum())
+        words = keys * head_words(layout) + self.with_embedx * tail_words(layout)
+        return {
+            "keys": keys,
+            "keys_with_embedx": self.with_embedx,
+            "bytes": keys * _KEY_BYTES + words * WORD_BYTES,
+            "score": dict(zip(SCORE_RANGES, self.by_score.tolist(), strict=True)),
+            "unseen_days": dict(zip(AGE_RANGES, self.by_age.tolist(), strict=True)),
+        }
 
 
 def survey(table: TableConfig, batches: Iterable[StoredRows]) -> dict[str, Any]:
-    """Counts for the table and for each slot. `bytes` is that of its keys and rows in a server, without the index."""
-    layout, slots = Layout.of(table), dict[int, Any]()
-    for _, rows, history in batches:
-        numbers, places = np.unique(rows[:, layout.slot], return_inverse=True)
-        score, age = (
-            np.digitize(lifecycle.scores(table, layout.counts(rows)), _SCORES),
-            np.digitize(history[:, 1], _AGES),
-        )
-        columns = np.concatenate([rows[:, layout.has_embedx] != 0, 2 + score, 7 + age])
-        counts = np.bincount(np.tile(places, 3) * 12 + columns, minlength=12 * len(numbers)).reshape(-1, 12)
-        for number, own in zip(numbers.tolist(), counts, strict=True):
-            slots[int(number)] = slots.get(int(number), 0) + own
+    """Count the keys of the table and of each slot. `bytes` is that of keys and rows in a server, without the index."""
+    layout = Layout.of(table)
+    slots: defaultdict[int, _Tally] = defaultdict(_Tally)
+    for batch in batches:
+        slot_numbers, slot_of_row = np.unique(batch.rows[:, layout.slot], return_inverse=True)
+        scores = lifecycle.scores(table, layout.counts(batch.rows))
+        has_embedx = batch.rows[:, layout.has_embedx] != 0
+        with_embedx = np.bincount(slot_of_row[has_embedx], minlength=len(slot_numbers))
+        by_score = _histograms(scores, _SCORE_EDGES, slot_of_row, len(slot_numbers))
+        by_age = _histograms(batch.history[:, UNSEEN_DAYS], _AGE_EDGES, slot_of_row, len(slot_numbers))
+        for i, slot in enumerate(slot_numbers.tolist()):
+            slots[int(slot)].add(_Tally(int(with_embedx[i]), by_score[i], by_age[i]))
 
-    def described(counts: Any) -> dict[str, Any]:
-        without, with_embedx, *ranges = counts.tolist()
-        keys = without + with_embedx
-        return {
-            "keys": keys,
-            "keys_with_embedx": with_embedx,
-            "bytes": keys * (8 + 4 * head_words(layout)) + with_embedx * 4 * tail_words(layout),
-            "score": dict(zip(SCORE_RANGES, ranges[:5], strict=True)),
-            "unseen_days": dict(zip(AGE_RANGES, ranges[5:], strict=True)),
-        }
+    total = _Tally()
+    for tally in slots.values():
+        total.add(tally)
+    return total.describe(layout) | {"slots": {str(slot): slots[slot].describe(layout) for slot in sorted(slots)}}
 
-    return described(sum(slots.values(), np.zeros(12, np.int64))) | {
-        "slots": {str(slot): described(slots[slot]) for slot in sorted(slots)}
-    }
+
+def _histograms(
+    values: NDArray[np.float32], edges: tuple[int, ...], group_of_value: NDArray[np.intp], groups: int
+) -> NDArray[np.int64]:
+    """How many of each group's values lie in each range between the edges: [groups, len(edges) + 1]."""
+    ranges = len(edges) + 1
+    cells = group_of_value * ranges + np.digitize(values, edges)
+    return np.bincount(cells, minlength=groups * ranges).reshape(groups, ranges)
 
 
 def look_up(table: TableConfig, batches: Iterable[StoredRows], keys: list[int]) -> dict[str, Any]:
-    """Each key's fields, or None."""
-    layout, found = Layout.of(table), dict.fromkeys(map(str, keys))
+    """Map each key, as text, to its row's fields, or to None if the table does not hold it."""
+    layout = Layout.of(table)
+    wanted = np.array(keys, np.uint64)
+    found = dict.fromkeys(map(str, keys))
     for batch in batches:
-        own = batch.take(np.flatnonzero(np.isin(batch.keys, np.array(keys, np.uint64))))
-        counts = layout.counts(own.rows)
-        for i, row in enumerate(own.rows.tolist()):
-            found[str(own.keys[i])] = {
+        matches = batch.take(np.flatnonzero(np.isin(batch.keys, wanted)))
+        counts = layout.counts(matches.rows)
+        scores = lifecycle.scores(table, counts)
+        for i, row in enumerate(matches.rows.tolist()):
+            show, click = counts[i].tolist()
+            delta_score, unseen_days = matches.history[i].tolist()
+            found[str(matches.keys[i])] = {
                 "slot": int(row[layout.slot]),
-                **dict(
-                    zip(
-                        ("show", "click", "delta_score", "unseen_days"),
-                        [*counts[i].tolist(), *own.history[i].tolist()],
-                        strict=True,
-                    )
-                ),
-                "score": float(lifecycle.scores(table, counts)[i]),
+                "show": show,
+                "click": click,
+                "delta_score": delta_score,
+                "unseen_days": unseen_days,
+                "score": float(scores[i]),
                 "embed_w": row[layout.weights] if layout.embed_dim else None,
                 "embedx": row[layout.embedx : layout.embed_state] if row[layout.has_embedx] else None,
             }

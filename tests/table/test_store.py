@@ -2,6 +2,8 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.config.table_config import RULES
@@ -16,56 +18,73 @@ CASES = [
     {"dim": 0},
     {"score": "show_scale: false zero_init: false nonclk_coeff: 0.3"},
 ]
+KEYS = np.array([0, *EDGE_KEYS, *range(1, 60)], np.uint64)
+
+seeds = st.integers(0, 2**32 - 1)
 
 
-def ones(count):
+def one_show_each(count):
+    """Counts of one show, no click and no slot."""
     return np.tile(np.float32([1, 0, -1]), (count, 1))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_pushes_follow_the_reference(case):
-    config, rng = table_config(threshold=3, weight_bounds=[-0.1, 0.15], **case), np.random.default_rng(1)
-    table, reference = Table(config, 5), ReferenceTable(config, 5)
-    pool = np.array([0, *EDGE_KEYS, *range(1, 60)], np.uint64)
-    for size in [0, *rng.integers(1, 50, 12)]:
-        keys, grads = rng.choice(pool, size), rng.normal(size=(size, config.width)).astype(np.float32)
-        counts = rng.integers(0, [3, 2, 9], (size, 3)).astype(np.float32)
+@settings(max_examples=10)
+@given(sizes=st.lists(st.integers(0, 50), min_size=1, max_size=8), seed=seeds)
+@example(sizes=[0, *range(5, 50, 4)], seed=5)
+def test_pushes_follow_the_reference(case, sizes, seed):
+    config = table_config(threshold=3, weight_bounds=[-0.1, 0.15], **case)
+    table = Table(config, seed)
+    reference = ReferenceTable(config, seed)
+    rng = np.random.default_rng(seed)
+    pulled_keys = np.append(KEYS, KEYS + np.uint64(99))  # with keys that are never pushed
+    for size in sizes:
+        keys = rng.choice(KEYS, size)
+        grads = rng.normal(size=(size, config.width)).astype(np.float32)
+        counts = rng.integers([0, 0, -1], [3, 2, 9], (size, 3)).astype(np.float32)
         table.push(keys, counts, grads)
-        reference.push(keys, grads, *counts.T)
-        np.testing.assert_allclose(
-            table.pull(np.append(pool, pool + 99))[0], reference.pull([*pool, *pool + 99]), atol=1e-6
-        )
+        show, click, slot = counts.T
+        reference.push(keys, grads, show, click, slot)
+        weights, found = table.pull(pulled_keys)
+        np.testing.assert_allclose(weights, reference.pull(pulled_keys), atol=1e-6)
+        assert found.tolist() == [key in reference.rows for key in pulled_keys.tolist()]
     keys, rows, history = table.scan(0, 1000)
     assert_same_lines(lines_of(table.layout, keys, rows), reference.lines())
     np.testing.assert_allclose(history[:, 0], [reference.rows[key].delta_score for key in keys.tolist()], rtol=1e-5)
-    assert table.keys_with_embedx == sum(bool(row.embedx) for row in reference.rows.values())
+    assert table.keys_with_embedx == sum(row.embedx is not None for row in reference.rows.values())
 
 
 def test_double_accessors_count_past_float32():
-    table, key = Table(table_config("adam", 3, 0, "CtrDoubleAccessor", "naive"), 0), np.uint64([1])
+    table = Table(table_config("adam", dim=3, accessor="CtrDoubleAccessor", embed_rule="naive"), 0)
+    key = np.uint64([1])
     for show in (2**24, 1, 1, 1):
         table.push(key, np.float32([[show, 0, 0]]), np.zeros((1, 4), np.float32))
     assert table.layout.counts(table.read(key))[0, 0] == 2**24 + 3
 
 
 def test_a_key_without_embedx_does_not_pay_for_one():
-    sizes, keys = [], np.arange(50_000, dtype=np.uint64)
-    for threshold in (0, 10):
+    def bytes_per_key(threshold):
+        keys = np.arange(50_000, dtype=np.uint64)
         table = Table(table_config(threshold=threshold), 0)
-        table.push(keys, ones(len(keys)), np.zeros((len(keys), 9), np.float32))
-        sizes.append(table.nbytes() / len(keys))
-    assert sizes[0] - sizes[1] == pytest.approx(36) and sizes[1] < 64
+        table.push(keys, one_show_each(len(keys)), np.zeros((len(keys), 9), np.float32))
+        return table.nbytes() / len(keys)
+
+    with_embedx = bytes_per_key(threshold=0)
+    without_embedx = bytes_per_key(threshold=10)
+    assert with_embedx - without_embedx == pytest.approx(36)  # eight weights and a g2sum
+    assert without_embedx < 64
 
 
 def test_a_push_that_would_overflow_changes_nothing():
     table = Table(table_config(), 0)
     with pytest.raises(InputError, match="overflow"):
-        table.push(np.uint64([1, 2]), ones(2), np.float32([[1] * 9, [1e30] * 9]))
+        table.push(np.uint64([1, 2]), one_show_each(2), np.float32([[1] * 9, [1e30] * 9]))
     assert len(table) == 0
 
 
 def test_written_rows_gain_the_score_of_their_change():
-    config, keys = table_config(), np.uint64([4])
+    config = table_config()
+    keys = np.uint64([4])
     table = Table(config, 0)
     for show, click in ((10, 1), (30, 3)):
         rows = table.read(keys)
@@ -75,33 +94,49 @@ def test_written_rows_gain_the_score_of_their_change():
 
 
 def test_readers_see_whole_rows_while_the_table_grows():
-    table, torn, done = Table(table_config("naive", initial_range=0), 0), [], threading.Event()
+    """All embedx weights of the watched keys get the same updates, so they differ only in the middle of a write."""
+    table = Table(table_config("naive", initial_range=0), 0)
     watched = np.arange(500, dtype=np.uint64)
+    done = threading.Event()
+    distinct_weights = []
 
     def read():
         while not done.is_set():
-            torn.append(len(np.unique(table.pull(watched)[0][:, 1:])) > 1)
+            weights, _ = table.pull(watched)
+            distinct_weights.append(len(np.unique(weights[:, 1:])))
 
     reader = threading.Thread(target=read)
     reader.start()
     for step in range(1, 60):
         keys = np.append(watched, np.arange(5000, dtype=np.uint64) + np.uint64(5000 * step))
-        table.push(keys, ones(len(keys)), np.ones((len(keys), 9), np.float32))
+        table.push(keys, one_show_each(len(keys)), np.ones((len(keys), 9), np.float32))
     done.set()
     reader.join()
-    assert torn and not any(torn)
+    assert set(distinct_weights) == {1}
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_removing_keys_leaves_the_others_whole(seed):
-    rng, table, expected = np.random.default_rng(seed), Table(table_config(threshold=1), 0), {}
-    for _ in range(40):
-        keys = rng.integers(0, 700, 200, np.uint64)
-        table.push(keys, 5 * ones(200), rng.random((200, 9), np.float32))
+@settings(max_examples=25)
+@given(
+    key_range=st.integers(1, 700),
+    rounds=st.lists(st.tuples(st.integers(0, 200), st.integers(0, 150)), min_size=2, max_size=20),
+    seed=seeds,
+)
+@example(key_range=700, rounds=[(200, 150)] * 120, seed=0)
+def test_removing_keys_leaves_the_others_whole(key_range, rounds, seed):
+    table = Table(table_config(threshold=1), 0)
+    rng = np.random.default_rng(seed)
+    expected = {}
+    for pushes, removals in rounds:
+        keys = rng.integers(0, key_range, pushes, np.uint64)
+        table.push(keys, 5 * one_show_each(pushes), rng.random((pushes, 9), np.float32))  # two pushes earn an embedx
         expected |= dict(zip(keys.tolist(), table.read(keys).tolist(), strict=True))
-        table.remove(gone := rng.integers(0, 700, 150, np.uint64))
-        expected = {key: row for key, row in expected.items() if key not in gone}
-        stored, rows, _ = table.scan(0, 1000)
-        assert dict(zip(stored.tolist(), rows.tolist(), strict=True)) == expected
-        assert np.flatnonzero(table.pull(np.arange(700, dtype=np.uint64))[1]).tolist() == sorted(expected)
+        removed = rng.integers(0, key_range, removals, np.uint64)
+        table.remove(removed)
+        for key in removed.tolist():
+            expected.pop(key, None)
+
+        stored_keys, rows, _ = table.scan(0, 1000)
+        assert dict(zip(stored_keys.tolist(), rows.tolist(), strict=True)) == expected
+        _, found = table.pull(np.arange(key_range, dtype=np.uint64))
+        assert np.flatnonzero(found).tolist() == sorted(expected)
         assert table.keys_with_embedx == rows[:, table.layout.has_embedx].sum()

@@ -11,158 +11,207 @@ from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.native.pages import Pages
 from psgpu.table import lifecycle
-from psgpu.table.layout import Keys, Layout, Rows, StoredRows, settings
+from psgpu.table.layout import (
+    COUNT_COLUMNS,
+    DELTA_SCORE,
+    HISTORY_COLUMNS,
+    UNSEEN_DAYS,
+    WORD_BYTES,
+    Keys,
+    Layout,
+    Rows,
+    StoredRows,
+    settings,
+)
 from psgpu.table.pushes import merge_pushes
 from psgpu.table.rules import apply_pushes
 from psgpu.table.store import packed_rows
 from psgpu.table.store.packed_rows import Floats, Found
 from psgpu.table.store.shared_lock import SharedLock
 
-Admit = Callable[[StoredRows, int], None]  # sees a write and its number of new keys first, and may raise
-_HISTORY = slice(packed_rows.DELTA_SCORE, packed_rows.UNSEEN_DAYS + 1)
-_NOT_PUSHED = np.empty((0, 3), np.float32)
-_CHUNK = 1 << 14  # rows that a sweep changes while readers wait
+# It is called before a write, with the rows and the number of new keys among them. It refuses the write by raising.
+Admit = Callable[[StoredRows, int], None]
+
+_NO_PUSHED_COUNTS = np.empty((0, COUNT_COLUMNS), np.float32)
+_ROWS_PER_LOCK = 1 << 14  # an operation on the whole table lets readers in after this many rows
 
 
 class Table:
-    """For any number of readers beside one writer. A reader sees a write's rows all before or all after it."""
+    """It is safe for any number of readers beside one writer. A reader sees a write's rows all before or all after it.
+
+    The writer reads without the lock, as no other thread changes anything. No view of the heads or the tails may
+    outlive the lock in a reader: it would make the next growth copy the table.
+    """
 
     def __init__(self, config: TableConfig, seed: int) -> None:
-        self.config, self.seed = config, seed
+        self.config = config
+        self.seed = seed
         self.layout = Layout.of(config)
         self._settings = settings(config)
         self._lock = SharedLock()
         self._index = KeyIndex()
         self._heads = Pages(np.float32, 1, packed_rows.head_words(self.layout))
         self._tails = Pages(np.float32, 1, packed_rows.tail_words(self.layout))
-        self._account = np.zeros(3, np.int64)
-        self._pull = [packed_rows.pull((self.layout, counts)) for counts in (False, True)]
+        self._tail_pool = packed_rows.new_tail_pool()
+        self._pull_kernels = {counts: packed_rows.pull(self.layout, counts) for counts in (False, True)}
 
     def __len__(self) -> int:
         return len(self._index)
 
     @property
     def keys_with_embedx(self) -> int:
-        return int(self._account[packed_rows.TAILS_USED])
+        return int(self._tail_pool[packed_rows.TAILS_USED])
 
     def nbytes(self, more: int = 0) -> int:
-        """Memory in use, or with that many more keys that have no embedx yet."""
-        keys, tail_words = len(self) + more, self.keys_with_embedx * packed_rows.tail_words(self.layout)
-        return self._index.bytes_for(keys) + 4 * (keys * packed_rows.head_words(self.layout) + tail_words)
+        """The memory that the table uses, or would use with `more` new keys that have no embedx yet."""
+        keys = len(self) + more
+        head_words = keys * packed_rows.head_words(self.layout)
+        tail_words = self.keys_with_embedx * packed_rows.tail_words(self.layout)
+        return self._index.bytes_for(keys) + WORD_BYTES * (head_words + tail_words)
 
     def read(self, keys: Keys) -> Rows:
-        """Whole rows. An absent key gives its initial row and is not stored."""
+        """The keys' whole rows. An absent key gives its initial row and is not stored."""
         with self._lock.shared():
             return self._unpack(keys, self._index.find(keys))
 
     def pull(self, keys: Keys, counts: bool = False) -> tuple[Floats, NDArray[np.bool_]]:
-        """Weights [n, width], after show and click if `counts`; and which keys are stored."""
-        out, spare = np.empty((len(keys), 2 * counts + self.layout.width), "f4"), np.empty(self.layout.words, "f4")
+        """The weights [n, width], or with `counts` [n, 2 + width] with show and click first; and which keys exist."""
+        columns = 2 + self.layout.width if counts else self.layout.width
+        out = np.empty((len(keys), columns), np.float32)
+        spare_row = np.empty(self.layout.words, np.float32)
+        pull = self._pull_kernels[counts]
         with self._lock.shared():
             found = self._index.find(keys)
-            arrays = self._heads.array, self._tails.array, keys, found, spare, out
-            self._pull[counts](self._settings, np.uint64(self.seed), *arrays)
-            del arrays  # a view that outlived the lock would make the next growth copy the table
+            seed = np.uint64(self.seed)
+            pull(self._settings, seed, self._heads.array, self._tails.array, keys, found, spare_row, out)
         return out, found >= 0
 
     def scan(
         self, start: int, limit: int, selection: lifecycle.Selection = "all", config: TableConfig | None = None
     ) -> StoredRows:
-        """Copies of the selected ones among `limit` rows in storage order. Only `remove` changes that order."""
+        """Copy those of the `limit` rows from `start` that `selection` takes, by `config` or the table's own.
+
+        Rows are in storage order, which only `remove` changes.
+        """
         with self._lock.shared():
             span = slice(min(start, len(self)), min(start + limit, len(self)))
             found = np.arange(span.start, span.stop, dtype=np.int32)
-            keys, history = self._index.keys[span].copy(), self._heads.array[span, _HISTORY].copy()
+            keys = self._index.keys[span].copy()
+            history = self._history(span).copy()
             if selection != "all":
                 chosen = lifecycle.selected(config or self.config, selection, self._counts(span), history)
-                keys, found, history = keys[chosen], found[chosen], history[chosen]
+                keys = keys[chosen]
+                found = found[chosen]
+                history = history[chosen]
             return StoredRows(keys, self._unpack(keys, found), history)
 
     def push(self, keys: Keys, counts: Floats, grads: Floats, admit: Admit | None = None) -> None:
-        """One merged update per key, from counts [n, 3] and gradients [n, width]. All of it or none."""
+        """Update each key once, from its merged counts [n, 3] and gradients [n, width]. An error changes nothing."""
         keys, counts, grads = merge_pushes(keys, counts, grads)
-        order, found = np.arange(len(keys), dtype=np.int32), self._index.find(keys)
+        found = self._index.find(keys)
         rows = self._unpack(keys, found)
-        apply_pushes(self.layout)(self._settings, np.uint64(self.seed), keys, rows, order, counts, grads, 1.0)
+        targets = np.arange(len(keys), dtype=np.int32)
+        apply_pushes(self.layout)(self._settings, np.uint64(self.seed), keys, rows, targets, counts, grads, scale=1.0)
         if not (packed_rows.finite(grads.reshape(-1)) and packed_rows.all_finite(self.layout, rows)):
             raise InputError("the push would overflow a row to NaN or Inf; nothing was changed")
-        self._put(StoredRows(keys, rows, self._next_history(self.config, found, rows, counts)), found, admit)
+        history = self._next_history(self.config, found, rows, counts)
+        self._put(StoredRows(keys, rows, history), found, admit)
 
     def write(self, keys: Keys, rows: Rows, scoring: TableConfig, admit: Admit | None = None) -> None:
         """Replace or create trained rows. `scoring` turns the change in counts into delta_score."""
-        self._check(rows)
+        self._require_finite(rows)
         found = self._index.find(keys)
-        self._put(StoredRows(keys, rows, self._next_history(scoring, found, rows, _NOT_PUSHED)), found, admit)
+        history = self._next_history(scoring, found, rows, _NO_PUSHED_COUNTS)
+        self._put(StoredRows(keys, rows, history), found, admit)
 
     def restore(self, stored: StoredRows, admit: Admit | None = None) -> None:
-        """The inverse of `scan`."""
-        self._check(stored.rows)
+        """Store rows with their history, as `scan` gave them."""
+        self._require_finite(stored.rows)
         self._put(stored, self._index.find(stored.keys), admit)
 
     def remove(self, keys: Keys) -> None:
-        """Later keys take over the memory."""
-        for start in range(0, len(keys), _CHUNK):
+        """Delete those of the keys that exist. Their memory is kept for later keys."""
+        for start in range(0, len(keys), _ROWS_PER_LOCK):
             with self._lock.exclusive():
-                count, removed = len(self), self._index.remove(keys[start : start + _CHUNK])
-                packed_rows.release(self._heads.array, self._tails.array, self._account, count, removed)
+                count_before = len(self)
+                removed = self._index.remove(keys[start : start + _ROWS_PER_LOCK])
+                packed_rows.release(self._heads.array, self._tails.array, self._tail_pool, count_before, removed)
 
     def shrink(self, config: TableConfig, dry_run: bool = False) -> Keys:
         """Decay show and click, and delete the stale rows. Returns their keys."""
-        stale = [np.empty(0, np.uint64)]
-        for span in self._sweep():
+        stale_keys = [np.empty(0, np.uint64)]
+        for span in self._locked_spans():
             counts = lifecycle.decayed(config, self._counts(span))
-            stale.append(self._index.keys[span][lifecycle.stale(config, counts, self._heads.array[span, _HISTORY])])
+            is_stale = lifecycle.stale(config, counts, self._history(span))
+            stale_keys.append(self._index.keys[span][is_stale])
             if not dry_run:
                 self._counts(span)[:] = counts
-        keys = np.concatenate(stale)
+        keys = np.concatenate(stale_keys)
         if not dry_run:
             self.remove(keys)
         return keys
 
     def age(self) -> None:
-        for span in self._sweep():
-            self._heads.array[span, packed_rows.UNSEEN_DAYS] += 1
+        """Add a day to every row's unseen_days."""
+        for span in self._locked_spans():
+            self._history(span)[:, UNSEEN_DAYS] += 1
 
     def mark_published(self, selection: lifecycle.Selection, config: TableConfig) -> None:
-        for span in self._sweep():
-            history = self._heads.array[span, _HISTORY]
-            history[lifecycle.selected(config, selection, self._counts(span), history), 0] = 0
+        """Zero the delta_score of the rows that `selection` takes."""
+        for span in self._locked_spans():
+            history = self._history(span)
+            published = lifecycle.selected(config, selection, self._counts(span), history)
+            history[published, DELTA_SCORE] = 0
 
     def warm_up(self, clients: bool) -> None:
-        """Compile or load the kernels by using them on this table, so that no first call is slow."""
-        keys = np.frombuffer(np.zeros(64, np.uint64).tobytes(), np.uint64)  # read-only, as those of a message are
+        """Compile or load the kernels, so that no first call is slow. It writes to this table, so use a spare one.
+
+        Without `clients` it leaves out the kernels that a training job does not need.
+        """
+        # numba compiles separately for read-only arrays, which those of a message are.
+        keys = np.frombuffer(np.zeros(64, np.uint64).tobytes(), np.uint64)
         rows = np.frombuffer(self.read(keys).tobytes(), np.float32).reshape(len(keys), -1)
         self.write(keys, rows, self.config)
         if clients:
-            self.push(keys, np.ones((len(keys), 3), np.float32), rows[:, : self.layout.width].copy())
-            self.pull(keys), self.pull(keys, counts=True)
+            counts = np.ones((len(keys), COUNT_COLUMNS), np.float32)
+            self.push(keys, counts, grads=rows[:, : self.layout.width].copy())
+            self.pull(keys)
+            self.pull(keys, counts=True)
             self.restore(self.scan(0, 1))
             self.remove(keys)
 
-    def _sweep(self) -> Iterator[slice]:
-        for start in range(0, len(self), _CHUNK):
+    def _locked_spans(self) -> Iterator[slice]:
+        """Yield all rows, a span at a time. The caller's loop body runs under the exclusive lock."""
+        for start in range(0, len(self), _ROWS_PER_LOCK):
             with self._lock.exclusive():
-                yield slice(start, min(start + _CHUNK, len(self)))
+                yield slice(start, min(start + _ROWS_PER_LOCK, len(self)))
 
     def _counts(self, span: slice) -> NDArray[Any]:
-        return self.layout.counts(self._heads.array[span, packed_rows.COUNTS : packed_rows.COUNTS + self.layout.slot])
+        """A view [n, 2] of show and click."""
+        words = slice(packed_rows.COUNTS, packed_rows.COUNTS + 2 * self.layout.count_words)
+        return self.layout.counts(self._heads.array[span, words])
 
-    def _check(self, rows: Rows) -> None:
+    def _history(self, span: slice) -> Floats:
+        """A view [n, 2] of delta_score and unseen_days."""
+        return self._heads.array[span, packed_rows.HISTORY : packed_rows.HISTORY + HISTORY_COLUMNS]
+
+    def _require_finite(self, rows: Rows) -> None:
         if not packed_rows.all_finite(self.layout, rows):
             raise InputError("a row holds NaN or Inf; nothing was changed")
 
     def _unpack(self, keys: Keys, found: Found) -> Rows:
         rows = np.empty((len(keys), self.layout.words), np.float32)
-        heads, tails = self._heads.array, self._tails.array
-        packed_rows.unpack(self.layout)(self._settings, np.uint64(self.seed), heads, tails, keys, found, rows)
+        unpack = packed_rows.unpack(self.layout)
+        unpack(self._settings, np.uint64(self.seed), self._heads.array, self._tails.array, keys, found, rows)
         return rows
 
     def _next_history(self, scoring: TableConfig, found: Found, rows: Rows, pushed: Floats) -> Floats:
-        history = np.empty((len(rows), 2), np.float32)
+        history = np.empty((len(rows), HISTORY_COLUMNS), np.float32)
         packed_rows.next_history(self.layout)(settings(scoring), self._heads.array, found, rows, pushed, history)
         return history
 
     def _put(self, stored: StoredRows, found: Found, admit: Admit | None) -> None:
+        """Store the rows at the row numbers `found`. Where that is -1, the key is inserted and `found` filled in."""
         new = np.flatnonzero(found < 0)
         if admit:
             admit(stored, len(new))
@@ -172,4 +221,5 @@ class Table:
             self._tails.reserve(self.keys_with_embedx + len(found))
             self._index.reserve(len(self) + len(new))
             found[new] = self._index.insert(stored.keys[new])
-            packed_rows.pack(self.layout)(self._heads.array, self._tails.array, self._account, found, *stored[1:])
+            pack = packed_rows.pack(self.layout)
+            pack(self._heads.array, self._tails.array, self._tail_pool, found, stored.rows, stored.history)

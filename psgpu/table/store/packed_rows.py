@@ -1,10 +1,13 @@
 """Whole rows to and from the store's compact form.
 
-Every key has a head. Only a key with embedx has a tail, which its head links to, counting from 1.
-Free tails link to each other in the same way.
+Most keys never earn an embedx, so a row is stored in two pieces. Every key has a *head*, at its row number. Only a key
+with embedx has a *tail*.
 
     head: link  delta_score  unseen_days  show  click  slot  embed_w  embed state
     tail: embedx  embedx state
+
+A link is a uint32: the number of the head's tail plus one, or 0 for none. Free tails form a list, in which the first
+word of each is the link to the next. Callers reserve the memory, and heads beyond the last row have the link 0.
 """
 
 from collections.abc import Callable
@@ -13,23 +16,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
-from psgpu.table.layout import CLICK, SHOW, Keys, Layout, Rows
+from psgpu.table.layout import CLICK, DELTA_SCORE, HISTORY_COLUMNS, SHOW, UNSEEN_DAYS, Keys, Layout, Rows
 from psgpu.table.rules import read_counts, score, start_row
 
-DELTA_SCORE, UNSEEN_DAYS, COUNTS = 1, 2, 3
-TAILS_USED, TAILS_MADE, FIRST_FREE = range(3)  # positions in the array that accounts for the tails
-_AHEAD = 32
+# Where a head's fields begin.
+HISTORY = 1
+COUNTS = HISTORY + HISTORY_COLUMNS
+
+# Positions in a tail pool: how many tails belong to keys, how many exist, and the link to the first free one.
+TAILS_USED, TAILS_MADE, FIRST_FREE = range(3)
+
+_ROWS_AHEAD = 32  # how far ahead heads are prefetched: far enough to read a link and prefetch its tail halfway
+_WITHOUT_SIGN = 0x7FFFFFFF  # a mask for the bits of a float32
+_INFINITY_BITS = 0x7F800000
 
 Floats = NDArray[np.float32]
-Found = NDArray[np.int32]
+Found = NDArray[np.int32]  # row numbers, with -1 for an absent key
+TailPool = NDArray[np.int64]
+
+
+def new_tail_pool() -> TailPool:
+    return np.zeros(3, np.int64)
 
 
 def head_words(layout: Layout) -> int:
-    return COUNTS + layout.has_embedx + layout.embed_dim + layout.embedx_state - layout.embed_state
+    return COUNTS + _counts_and_slot_words(layout) + layout.embed_dim + _embed_state_words(layout)
 
 
 def tail_words(layout: Layout) -> int:
     return layout.embedx_dim + layout.end - layout.embedx_state
+
+
+def _counts_and_slot_words(layout: Layout) -> int:
+    return layout.slot + 1
+
+
+def _embed_state_words(layout: Layout) -> int:
+    return layout.embedx_state - layout.embed_state
 
 
 @inline
@@ -38,33 +61,43 @@ def _link(head: Pointer) -> np.int64:
 
 
 @inline
-def _look_ahead(heads: Pointer, head_size: int, tails: Pointer, tail_size: int, found: Pointer, left: int) -> None:
-    if left > _AHEAD:
-        prefetch(at(heads, found[_AHEAD] * head_size))
-        prefetch(at(heads, (found[_AHEAD] + 1) * head_size - 1))
-        if found[_AHEAD // 2] >= 0:
-            link = _link(at(heads, found[_AHEAD // 2] * head_size))
-            prefetch(at(tails, (link - 1) * tail_size))
+def _tail_at(tails: Pointer, tail_size: int, link: int | np.int64) -> Pointer:
+    return at(tails, (link - 1) * tail_size)
+
+
+@inline
+def _prefetch_head(heads: Pointer, head_size: int, row: int) -> None:
+    """A head may straddle two cache lines, so this prefetches its first word and its last."""
+    prefetch(at(heads, row * head_size))
+    prefetch(at(heads, (row + 1) * head_size - 1))
+
+
+@inline
+def _prefetch_rows(heads: Pointer, head_size: int, tails: Pointer, tail_size: int, found: Pointer, left: int) -> None:
+    """Prefetch a later row's head, and the tail of a row half as far. `found` has `left` more row numbers."""
+    if left > _ROWS_AHEAD:
+        _prefetch_head(heads, head_size, found[_ROWS_AHEAD])
+        nearer_row = found[_ROWS_AHEAD // 2]
+        if nearer_row >= 0:
+            link = _link(at(heads, nearer_row * head_size))  # a link of 0 gives a useless prefetch, but no branch
+            prefetch(_tail_at(tails, tail_size, link))
             prefetch(at(tails, link * tail_size - 1))
 
 
 @specialised
 def unpack(layout: Layout) -> Callable[..., None]:
-    head_size, tail_size, dim = head_words(layout), tail_words(layout), layout.embedx_dim
-    front, state_size = layout.has_embedx, layout.embedx_state - layout.embed_state
+    head_size = head_words(layout)
+    tail_size = tail_words(layout)
+    counts_and_slot = _counts_and_slot_words(layout)
+    embed_state_size = _embed_state_words(layout)
+    embedx_dim = layout.embedx_dim
 
     def run(
-        settings: Floats,
-        seed: np.uint64,
-        heads: Floats,
-        tails: Floats,
-        keys: Keys,
-        found: Found,
-        rows: Rows,
+        settings: Floats, seed: np.uint64, heads: Floats, tails: Floats, keys: Keys, found: Found, rows: Rows
     ) -> None:
-        """Fill `rows` from the stored rows `found`; -1 gives the key's initial row."""
+        """Fill `rows` [n, words] from the stored rows `found`; -1 gives the key's initial row."""
         for i in range(len(found)):
-            _look_ahead(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
+            _prefetch_rows(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
             row = at(rows, i * layout.words)
             if found[i] < 0:
                 start_row(layout, at(settings, 0), seed, keys[i], row)
@@ -72,23 +105,27 @@ def unpack(layout: Layout) -> Callable[..., None]:
             head = at(heads, found[i] * head_size)
             for word in range(layout.words):
                 row[word] = 0
-            copy(row, at(head, COUNTS), front)
-            copy(at(row, layout.weights), at(head, COUNTS + front), layout.embed_dim)
-            copy(at(row, layout.embed_state), at(head, head_size - state_size), state_size)
+            copy(row, at(head, COUNTS), counts_and_slot)
+            copy(at(row, layout.weights), at(head, COUNTS + counts_and_slot), layout.embed_dim)
+            copy(at(row, layout.embed_state), at(head, head_size - embed_state_size), embed_state_size)
             if _link(head):
-                tail = at(tails, (_link(head) - 1) * tail_size)
+                tail = _tail_at(at(tails, 0), tail_size, _link(head))
                 row[layout.has_embedx] = 1
-                copy(at(row, layout.embedx), tail, dim)
-                copy(at(row, layout.embedx_state), at(tail, dim), tail_size - dim)
+                copy(at(row, layout.embedx), tail, embedx_dim)
+                copy(at(row, layout.embedx_state), at(tail, embedx_dim), tail_size - embedx_dim)
 
     return run
 
 
 @specialised
-def pull(shape: tuple[Layout, bool]) -> Callable[..., None]:
-    layout, with_counts = shape
+def pull(layout: Layout, with_counts: bool) -> Callable[..., None]:
+    head_size = head_words(layout)
+    tail_size = tail_words(layout)
+    counts_and_slot = _counts_and_slot_words(layout)
+    embedx_dim = layout.embedx_dim
     width = layout.width
-    head_size, tail_size, dim, first = head_words(layout), tail_words(layout), layout.embedx_dim, 2 * with_counts
+    first_weight = 2 if with_counts else 0
+    columns = first_weight + width
 
     def run(
         settings: Floats,
@@ -97,25 +134,26 @@ def pull(shape: tuple[Layout, bool]) -> Callable[..., None]:
         tails: Floats,
         keys: Keys,
         found: Found,
-        spare: Floats,
+        spare_row: Floats,
         out: Floats,
     ) -> None:
-        """Like `unpack`, for the weights alone. `spare` has room for a whole row."""
+        """Like `unpack`, but `out` [n, columns] gets only the weights, after show and click if `with_counts`."""
         for i in range(len(found)):
-            _look_ahead(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
-            values = at(out, i * (first + width))
-            for column in range(first + width):
+            _prefetch_rows(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
+            values = at(out, i * columns)
+            for column in range(columns):
                 values[column] = 0
+            weights = at(values, first_weight)
             if found[i] < 0:
-                start_row(layout, at(settings, 0), seed, keys[i], at(spare, 0))
-                copy(at(values, first), at(spare, layout.weights), width)
+                start_row(layout, at(settings, 0), seed, keys[i], at(spare_row, 0))
+                copy(weights, at(spare_row, layout.weights), width)
                 continue
             head = at(heads, found[i] * head_size)
             if with_counts:
-                values[0], values[1] = read_counts(layout, at(head, COUNTS))
-            copy(at(values, first), at(head, COUNTS + layout.has_embedx), layout.embed_dim)
+                values[SHOW], values[CLICK] = read_counts(layout, at(head, COUNTS))
+            copy(weights, at(head, COUNTS + counts_and_slot), layout.embed_dim)
             if _link(head):
-                copy(at(values, first + layout.embed_dim), at(tails, (_link(head) - 1) * tail_size), dim)
+                copy(at(weights, layout.embed_dim), _tail_at(at(tails, 0), tail_size, _link(head)), embedx_dim)
 
     return run
 
@@ -125,80 +163,94 @@ def next_history(layout: Layout) -> Callable[..., None]:
     head_size = head_words(layout)
 
     def run(settings: Floats, heads: Floats, found: Found, rows: Rows, pushed: Floats, history: Floats) -> None:
-        """delta_score gains the score of the `pushed` counts or, if that is empty, of the change in counts."""
+        """Fill in the `history` [n, 2] that the stored rows `found` will have once `rows` replace them.
+
+        delta_score gains the score of the `pushed` counts [n, 3] or, if that is empty, of the change in counts.
+        """
         for i in range(len(found)):
-            if i + _AHEAD < len(found):
-                prefetch(at(heads, found[i + _AHEAD] * head_size))
-                prefetch(at(heads, (found[i + _AHEAD] + 1) * head_size - 1))
-            gained, old_show, old_click = np.float32(0), 0.0, 0.0
+            if i + _ROWS_AHEAD < len(found):
+                _prefetch_head(at(heads, 0), head_size, found[i + _ROWS_AHEAD])
+            delta_score = np.float32(0)
+            old_show = 0.0
+            old_click = 0.0
             if found[i] >= 0:
                 head = at(heads, found[i] * head_size)
-                gained, (old_show, old_click) = head[DELTA_SCORE], read_counts(layout, at(head, COUNTS))
+                delta_score = head[HISTORY + DELTA_SCORE]
+                old_show, old_click = read_counts(layout, at(head, COUNTS))
             if len(pushed):
-                gained += score(at(settings, 0), pushed[i, SHOW], pushed[i, CLICK])
+                delta_score += score(at(settings, 0), pushed[i, SHOW], pushed[i, CLICK])
             else:
                 show, click = read_counts(layout, at(rows, i * layout.words))
-                gained += score(at(settings, 0), show - old_show, click - old_click)
-            history[i, 0], history[i, 1] = gained, 0
+                delta_score += score(at(settings, 0), show - old_show, click - old_click)
+            history[i, DELTA_SCORE] = delta_score
+            history[i, UNSEEN_DAYS] = 0
 
     return run
 
 
 @specialised
 def pack(layout: Layout) -> Callable[..., None]:
-    head_size, tail_size, dim = head_words(layout), tail_words(layout), layout.embedx_dim
-    front, state_size = layout.has_embedx, layout.embedx_state - layout.embed_state
+    head_size = head_words(layout)
+    tail_size = tail_words(layout)
+    counts_and_slot = _counts_and_slot_words(layout)
+    embed_state_size = _embed_state_words(layout)
+    embedx_dim = layout.embedx_dim
 
-    def run(
-        heads: Floats, tails: Floats, account: NDArray[np.int64], found: Found, rows: Rows, history: Floats
-    ) -> None:
-        """Store rows. A row never loses its embedx."""
+    def run(heads: Floats, tails: Floats, pool: TailPool, found: Found, rows: Rows, history: Floats) -> None:
+        """Store `rows` and their `history` at the row numbers `found`, none of which is -1. A row keeps its tail."""
         for i in range(len(found)):
-            _look_ahead(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
-            row, head = at(rows, i * layout.words), at(heads, found[i] * head_size)
-            copy(at(head, DELTA_SCORE), at(history, 2 * i), 2)
-            copy(at(head, COUNTS), row, front)
-            copy(at(head, COUNTS + front), at(row, layout.weights), layout.embed_dim)
-            copy(at(head, head_size - state_size), at(row, layout.embed_state), state_size)
-            if dim and row[layout.has_embedx]:
+            _prefetch_rows(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
+            row = at(rows, i * layout.words)
+            head = at(heads, found[i] * head_size)
+            copy(at(head, HISTORY), at(history, HISTORY_COLUMNS * i), HISTORY_COLUMNS)
+            copy(at(head, COUNTS), row, counts_and_slot)
+            copy(at(head, COUNTS + counts_and_slot), at(row, layout.weights), layout.embed_dim)
+            copy(at(head, head_size - embed_state_size), at(row, layout.embed_state), embed_state_size)
+            if embedx_dim and row[layout.has_embedx]:
                 if not _link(head):
-                    store(head, np.uint32(_take_tail(at(tails, 0), tail_size, at(account, 0))))
-                tail = at(tails, (_link(head) - 1) * tail_size)
-                copy(tail, at(row, layout.embedx), dim)
-                copy(at(tail, dim), at(row, layout.embedx_state), tail_size - dim)
+                    store(head, np.uint32(_take_tail(at(tails, 0), tail_size, at(pool, 0))))
+                tail = _tail_at(at(tails, 0), tail_size, _link(head))
+                copy(tail, at(row, layout.embedx), embedx_dim)
+                copy(at(tail, embedx_dim), at(row, layout.embedx_state), tail_size - embedx_dim)
 
     return run
 
 
 @inline
-def _take_tail(tails: Pointer, tail_size: int, account: Pointer) -> int:
-    account[TAILS_USED] += 1
-    link: int = account[FIRST_FREE]
+def _take_tail(tails: Pointer, tail_size: int, pool: Pointer) -> int:
+    """The link to a free tail, or else to a new one."""
+    pool[TAILS_USED] += 1
+    link: int = pool[FIRST_FREE]
     if link:
-        account[FIRST_FREE] = _link(at(tails, (link - 1) * tail_size))
+        pool[FIRST_FREE] = _link(_tail_at(tails, tail_size, link))
     else:
-        account[TAILS_MADE] += 1
-        link = account[TAILS_MADE]
+        pool[TAILS_MADE] += 1
+        link = pool[TAILS_MADE]
     return link
 
 
 @kernel
-def release(heads: Floats, tails: Floats, account: NDArray[np.int64], count: int, removed: Found) -> None:
-    """Follow `KeyIndex.remove` on a table that had `count` rows."""
+def release(heads: Floats, tails: Floats, pool: TailPool, count: int, removed: Found) -> None:
+    """Free the rows that `KeyIndex.remove` returned, in a table that had `count` rows, and move heads as it did."""
+    head_size = heads.shape[1]
+    tail_size = tails.shape[1]
     for i in range(len(removed)):
-        if removed[i] >= 0:
-            count -= 1
-            head, last = at(heads, removed[i] * heads.shape[1]), at(heads, count * heads.shape[1])
-            if _link(head):
-                store(at(tails, (_link(head) - 1) * tails.shape[1]), np.uint32(account[FIRST_FREE]))
-                account[FIRST_FREE] = _link(head)
-                account[TAILS_USED] -= 1
-            if removed[i] < count:
-                copy(head, last, heads.shape[1])
-            store(last, np.uint32(0))
+        if removed[i] < 0:
+            continue
+        count -= 1
+        head = at(heads, removed[i] * head_size)
+        last_head = at(heads, count * head_size)
+        if _link(head):
+            store(_tail_at(at(tails, 0), tail_size, _link(head)), np.uint32(pool[FIRST_FREE]))
+            pool[FIRST_FREE] = _link(head)
+            pool[TAILS_USED] -= 1
+        if removed[i] < count:
+            copy(head, last_head, head_size)
+        store(last_head, np.uint32(0))  # the next new key gets this head, and must find it without a link
 
 
 def all_finite(layout: Layout, rows: Rows) -> bool:
+    """Whether whole rows hold no NaN and no infinity."""
     if layout.count_words == 2:  # the low half of a float64 may look like a float32 NaN
         return bool(np.isfinite(layout.counts(rows)).all() and np.isfinite(rows[:, layout.slot :]).all())
     return finite(rows.reshape(-1))
@@ -207,7 +259,9 @@ def all_finite(layout: Layout, rows: Rows) -> bool:
 @kernel
 def finite(values: Floats) -> bool:
     """Whether a flat array holds no NaN and no infinity."""
+    # Without the sign, the bits of every finite float are a smaller integer than those of infinity or of a NaN.
+    # An integer maximum without an early exit vectorises, where a test of each float does not.
     largest = np.int32(0)
     for i in range(len(values)):
-        largest = max(largest, np.int32(load(at(values, i), np.int32) & 0x7FFFFFFF))
-    return bool(largest < 0x7F800000)
+        largest = max(largest, np.int32(load(at(values, i), np.int32) & _WITHOUT_SIGN))
+    return bool(largest < _INFINITY_BITS)

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 
 class SharedLock:
-    """A waiting writer holds the gate, so a stream of readers cannot starve it. Not reentrant."""
+    """It is not reentrant. A waiting writer keeps new readers out, so a stream of readers cannot starve it."""
 
     def __init__(self) -> None:
-        self._gate = threading.Lock()
+        self._entry = threading.Lock()  # a reader holds it only to enter, a writer until it is done
         self._changed = threading.Condition(threading.Lock())
         self._readers = 0
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
-        with self._gate, self._changed:
+        with self._entry, self._changed:
             self._readers += 1
         try:
             yield
@@ -26,7 +26,7 @@ class SharedLock:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._gate:
+        with self._entry:
             with self._changed:
-                self._changed.wait_for(lambda: not self._readers)
+                self._changed.wait_for(lambda: self._readers == 0)
             yield
