@@ -1,4 +1,8 @@
-"""The interface of the pool and update kernels. A *bag* is one slot of one sample."""
+"""The interface of the pool and update kernels.
+
+A *bag* is the keys of one slot of one sample. An *occurrence* is one key in one bag, and a batch's *distinct* rows are
+those of its keys without repeats.
+"""
 
 import abc
 import math
@@ -17,16 +21,16 @@ class Routing(NamedTuple):
     """Which of a batch's distinct rows each bag holds."""
 
     bags: int
-    distinct: int
+    distinct: int  # the number of distinct rows
     inverse: Tensor  # int32 [occurrences]: the distinct row of each
     offsets: Tensor  # int32 [bags + 1] into `inverse`; empty if every bag holds exactly one key
-    segments: Any = None  # what a back end adds in order to merge
+    segments: Any = None  # whatever else the back end's `route` prepares for its `merge`
 
 
 class Cache(NamedTuple):
     """The rows of a pass that one worker owns."""
 
-    keys: Tensor  # int64 [n], bit patterns
+    keys: Tensor  # int64 [n], with the bits of the uint64 keys
     rows: Tensor  # float32 [n, words]
 
 
@@ -34,31 +38,35 @@ class Kernels(abc.ABC):
     """The kernels for one table on one device. Results are written into `out`."""
 
     def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
-        self.layout, self.settings, self.seed, self.device = Layout.of(table), settings(table), seed, device
+        self.layout = Layout.of(table)
+        self.settings = settings(table)
+        self.seed = seed
+        self.device = device
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, *shape: int) -> Tensor:
-        """Float memory that is valid until the name is asked for again, so that a step allocates none."""
+        """An uninitialised float32 tensor, valid until the name is asked for again, so that steps allocate none."""
         size = math.prod(shape)
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = torch.empty(size + size // 4, dtype=torch.float32, device=self.device)
+            capacity = size + size // 4  # batches vary, and a slightly larger one should fit too
+            self._buffers[name] = torch.empty(capacity, dtype=torch.float32, device=self.device)
         return self._buffers[name][:size].view(shape)
 
     def route(self, bags: int, distinct: int, inverse: NDArray[np.int32], offsets: NDArray[np.int32]) -> Routing:
-        """Runs on the host, ahead of the step, on any thread."""
+        """Make a batch's routing. This runs on the host, ahead of the step, on any thread."""
         return Routing(bags, distinct, torch.from_numpy(inverse), torch.from_numpy(offsets))
 
     @abc.abstractmethod
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
-        """The weights [distinct, width] of the rows `targets`, after show and click if `out` has two more columns."""
+        """Copy the weights [distinct, width] of the rows `targets`, after show and click if `out` is two wider."""
 
     @abc.abstractmethod
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
-        """Each bag's sum of `weights`: [bags, columns]."""
+        """Sum the `weights` [distinct, columns] of each bag's rows, into [bags, columns]."""
 
     @abc.abstractmethod
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
-        """Each distinct row's sum of the bags' `grads`: [distinct, width]."""
+        """Sum the `grads` [bags, width] of each distinct row's bags, into [distinct, width]."""
 
     @abc.abstractmethod
     def update(

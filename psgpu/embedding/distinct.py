@@ -5,160 +5,220 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.columns import LABEL, SHOW
+from psgpu.data import columns
 from psgpu.data.samples import Samples
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, prefetch
+from psgpu.table.layout import CLICK, COUNT_COLUMNS, LINE_WORDS, SHOW, SLOT
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]
-ONE_KEY_EACH = np.empty(0, np.int32)
-_AHEAD = 6
+
+ONE_KEY_EACH = np.empty(0, np.int32)  # in place of offsets
+
+# Shuffled samples lie anywhere in the pass, so their data is prefetched in three stages. Each stage reads what the one
+# before it has fetched: a sample's offset, then its keys, and for the very next sample the stamps of those keys.
+_OFFSETS_AHEAD = 12
+_KEYS_AHEAD = 6
+_MOST_KEYS_PREFETCHED = 256
+_MOST_STAMPS_PREFETCHED = 32
 
 
 class Distinct(NamedTuple):
     rows: Integers  # in order of first appearance
     counts: Floats  # [distinct, 3]: show, click, smallest slot
-    inverse: Integers
-    offsets: Integers
+    inverse: Integers  # [occurrences]: the position of each in `rows`
+    offsets: Integers  # [bags + 1] into `inverse`, or ONE_KEY_EACH
+
+    @property
+    def bags(self) -> int:
+        return len(self.offsets) - 1 if len(self.offsets) else len(self.inverse)
 
 
 class Deduplicator:
-    """For one thread and one pass. `seen` holds a stamp per row, so it is never cleared between batches."""
+    """Finds the distinct rows of one batch after another, in a pass with that many rows. It is for one thread.
+
+    Each row has a *stamp*: `first_stamp` plus its position among the batch's distinct rows. After a batch,
+    `first_stamp` moves past all stamps. So a smaller stamp means "not yet in this batch", and nothing is cleared.
+    """
 
     def __init__(self, rows: int) -> None:
-        self._seen = np.full(rows, -1, np.int32)
-        self._stamp = 0
-        self._rows, self._counts = np.empty(0, np.int32), np.empty((0, 3), np.float32)
+        self._stamps = np.full(rows, -1, np.int32)
+        self._first_stamp = 0
+        # The current batch's results. Between batches, every row of the counts is (0, 0, inf).
+        self._rows = np.empty(0, np.int32)
+        self._counts = np.empty((0, COUNT_COLUMNS), np.float32)
 
     def of_samples(self, samples: Samples, order: NDArray[np.int64], slot_numbers: Floats) -> Distinct:
-        """`samples.keys` holds row numbers. `order` picks the batch's samples; -1 is padding."""
-        starts, real = samples.keys.offsets, order[order >= 0]
-        occurrences = int((starts[real + 1] - starts[real]).sum())
-        inverse, offsets = self._start(occurrences), np.empty(len(order) * len(slot_numbers) + 1, np.int32)
-        distinct, one_each = _of_samples(
-            *(samples.keys.data, starts, samples.sizes, samples.values, order, slot_numbers),
-            *(self._seen, self._stamp, self._rows, self._counts, inverse, offsets),
+        """`samples.keys` holds row numbers. `order` picks the batch's samples; -1 is padding, whose bags are empty."""
+        sample_offsets = samples.keys.offsets
+        chosen = order[order >= 0]
+        occurrences = int((sample_offsets[chosen + 1] - sample_offsets[chosen]).sum())
+        self._prepare(occurrences)
+        inverse = np.empty(occurrences, np.int32)
+        offsets = np.empty(len(order) * len(slot_numbers) + 1, np.int32)
+        distinct, one_key_each = _of_samples(
+            keys=samples.keys.data,
+            sample_offsets=sample_offsets,
+            sizes=samples.sizes,
+            values=samples.values,
+            order=order,
+            slot_numbers=slot_numbers,
+            stamps=self._stamps,
+            first_stamp=self._first_stamp,
+            rows=self._rows,
+            counts=self._counts,
+            inverse=inverse,
+            offsets=offsets,
         )
-        return self._finish(distinct, inverse, ONE_KEY_EACH if one_each else offsets)
+        return self._finish(distinct, inverse, ONE_KEY_EACH if one_key_each else offsets)
 
     def of_requests(self, rows: Integers, counts: Floats) -> Distinct:
-        """At an owner: the rows that the workers ask for, each with that worker's counts."""
-        inverse = self._start(len(rows))
-        distinct = _of_requests(rows, counts, self._seen, self._stamp, self._rows, self._counts, inverse)
+        """Merge, at their owner, the rows that the workers ask for. Each comes with that worker's counts [n, 3]."""
+        self._prepare(len(rows))
+        inverse = np.empty(len(rows), np.int32)
+        distinct = _of_requests(rows, counts, self._stamps, self._first_stamp, self._rows, self._counts, inverse)
         return self._finish(distinct, inverse, ONE_KEY_EACH)
 
-    def _start(self, occurrences: int) -> Integers:
-        most = min(occurrences, len(self._seen))
-        if most > len(self._rows):
-            self._rows, self._counts = np.empty(2 * most, np.int32), np.zeros((2 * most, 3), np.float32)
-            self._counts[:, 2] = np.inf
-        if self._stamp + most >= 2**31:
-            self._seen[:], self._stamp = -1, 0
-        return np.empty(occurrences, np.int32)
+    def _prepare(self, occurrences: int) -> None:
+        """Make room for a batch's results, and start the stamps again if they could overflow an int32."""
+        most_distinct = min(occurrences, len(self._stamps))
+        if most_distinct > len(self._rows):
+            self._rows = np.empty(2 * most_distinct, np.int32)
+            self._counts = np.zeros((2 * most_distinct, COUNT_COLUMNS), np.float32)
+            self._counts[:, SLOT] = np.inf
+        if self._first_stamp + most_distinct >= 2**31:
+            self._stamps[:] = -1
+            self._first_stamp = 0
 
     def _finish(self, distinct: int, inverse: Integers, offsets: Integers) -> Distinct:
-        counts = np.empty((distinct, 3), np.float32)
+        counts = np.empty((distinct, COUNT_COLUMNS), np.float32)
         _move_counts(self._counts, counts)
-        self._stamp += distinct
+        self._first_stamp += distinct
         return Distinct(self._rows[:distinct].copy(), counts, inverse, offsets)
 
 
 @inline
-def _note(
+def _add_occurrence(
     row: int,
     show: float,
     click: float,
     slot: float,
-    seen: Pointer,
-    stamp: int,
+    stamps: Pointer,
+    first_stamp: int,
     distinct: int,
     rows: Pointer,
     counts: Pointer,
 ) -> tuple[int, int]:
-    """The row's place among the distinct ones, and their new number. Free of branches: newness is unpredictable."""
-    place = seen[row] - stamp
-    new = place >> 63
-    place = (place & ~new) | (distinct & new)
-    seen[row], rows[place] = stamp + place, row
-    count = at(counts, 3 * place)
-    count[0] += show
-    count[1] += click
-    count[2] = min(count[2], slot)
-    return place, distinct - new
+    """Count one occurrence of a row. Returns its position among the distinct rows, and their new number."""
+    # The processor cannot predict whether a row is new, so a mask stands in for the branch.
+    position = stamps[row] - first_stamp
+    new_mask = position >> 63  # -1, which is all ones, for a new row, and otherwise 0
+    position = (position & ~new_mask) | (distinct & new_mask)
+    stamps[row] = first_stamp + position
+    rows[position] = row
+    count = at(counts, COUNT_COLUMNS * position)
+    count[SHOW] += show
+    count[CLICK] += click
+    count[SLOT] = min(count[SLOT], slot)
+    return position, distinct - new_mask
 
 
 @kernel
 def _of_samples(
     keys: Integers,
-    starts: NDArray[np.int64],
+    sample_offsets: NDArray[np.int64],
     sizes: NDArray[np.uint16],
     values: Floats,
     order: NDArray[np.int64],
     slot_numbers: Floats,
-    seen: Integers,
-    stamp: int,
+    stamps: Integers,
+    first_stamp: int,
     rows: Integers,
     counts: Floats,
     inverse: Integers,
     offsets: Integers,
 ) -> tuple[int, bool]:
+    """Fill the last four arrays. Returns the number of distinct rows, and whether every bag holds exactly one key."""
     slots = len(slot_numbers)
-    distinct = written = uneven = 0
+    distinct = 0
+    written = 0
+    uneven = 0  # not 0 once a bag's size differs from 1
     offsets[0] = 0
     for i in range(len(order)):
-        if i + 2 * _AHEAD < len(order) and order[i + 2 * _AHEAD] >= 0:
-            far, near, next_ = order[i + 2 * _AHEAD], max(0, order[i + _AHEAD]), max(0, order[i + 1])
-            prefetch(at(starts, far))
+        if i + _OFFSETS_AHEAD < len(order) and order[i + _OFFSETS_AHEAD] >= 0:
+            far = order[i + _OFFSETS_AHEAD]
+            near = max(0, order[i + _KEYS_AHEAD])  # sample 0 stands in for padding
+            following = max(0, order[i + 1])
+            prefetch(at(sample_offsets, far))
             prefetch(at(values, far * values.shape[1]))
             prefetch(at(sizes, far * slots))
             prefetch(at(sizes, far * slots + slots - 1))
-            for ahead in range(starts[near], min(starts[near + 1], starts[near] + 256) + 15, 16):
-                prefetch(at(keys, ahead))
-            for ahead in range(starts[next_], min(starts[next_ + 1], starts[next_] + 32)):
-                prefetch(at(seen, at(keys, ahead)[0]))
-        sample, ends = order[i], at(offsets, i * slots + 1)
+            start = sample_offsets[near]
+            stop = min(sample_offsets[near + 1], start + _MOST_KEYS_PREFETCHED)
+            for key in range(start, stop + LINE_WORDS - 1, LINE_WORDS):  # the keys need not begin on a cache line
+                prefetch(at(keys, key))
+            start = sample_offsets[following]
+            stop = min(sample_offsets[following + 1], start + _MOST_STAMPS_PREFETCHED)
+            for key in range(start, stop):
+                prefetch(at(stamps, at(keys, key)[0]))
+
+        sample = order[i]
+        bag_ends = at(offsets, i * slots + 1)
         if sample < 0:
             for slot in range(slots):
-                ends[slot] = written
+                bag_ends[slot] = written
             uneven = 1
             continue
-        key, size = at(keys, starts[sample] - written), at(sizes, sample * slots)
-        show, click = values[sample, SHOW], values[sample, LABEL]
+        shifted_keys = at(keys, sample_offsets[sample] - written)  # so that `written` indexes it, like `inverse`
+        bag_sizes = at(sizes, sample * slots)
+        show = values[sample, columns.SHOW]
+        click = values[sample, columns.LABEL]
         for slot in range(slots):
-            number, end = at(slot_numbers, slot)[0], written + size[slot]
+            slot_number = at(slot_numbers, slot)[0]
+            end = written + bag_sizes[slot]
             while written < end:
-                at(inverse, written)[0], distinct = _note(
-                    key[written],
-                    show,
-                    click,
-                    number,
-                    at(seen, 0),
-                    stamp,
-                    distinct,
-                    at(rows, 0),
-                    at(counts, 0),
+                position, distinct = _add_occurrence(
+                    row=shifted_keys[written],
+                    show=show,
+                    click=click,
+                    slot=slot_number,
+                    stamps=at(stamps, 0),
+                    first_stamp=first_stamp,
+                    distinct=distinct,
+                    rows=at(rows, 0),
+                    counts=at(counts, 0),
                 )
+                at(inverse, written)[0] = position
                 written += 1
-            ends[slot] = written
-            uneven |= size[slot] ^ 1
-    return distinct, not uneven
+            bag_ends[slot] = written
+            uneven |= bag_sizes[slot] ^ 1
+    return distinct, uneven == 0
 
 
 @kernel
 def _of_requests(
-    asked: Integers,
-    given: Floats,
-    seen: Integers,
-    stamp: int,
+    asked_rows: Integers,
+    asked_counts: Floats,
+    stamps: Integers,
+    first_stamp: int,
     rows: Integers,
     counts: Floats,
     inverse: Integers,
 ) -> int:
+    """Fill the last three arrays. Returns the number of distinct rows."""
     distinct = 0
-    for i in range(len(asked)):
-        count = at(given, 3 * i)
-        inverse[i], distinct = _note(
-            asked[i], count[0], count[1], count[2], at(seen, 0), stamp, distinct, at(rows, 0), at(counts, 0)
+    for i in range(len(asked_rows)):
+        count = at(asked_counts, COUNT_COLUMNS * i)
+        inverse[i], distinct = _add_occurrence(
+            row=asked_rows[i],
+            show=count[SHOW],
+            click=count[CLICK],
+            slot=count[SLOT],
+            stamps=at(stamps, 0),
+            first_stamp=first_stamp,
+            distinct=distinct,
+            rows=at(rows, 0),
+            counts=at(counts, 0),
         )
     return distinct
 
@@ -168,5 +228,7 @@ def _move_counts(counts: Floats, out: Floats) -> None:
     """Copy the merged counts out, and leave the buffer ready for the next batch."""
     copy(at(out, 0), at(counts, 0), out.size)
     for i in range(len(out)):
-        count = at(counts, 3 * i)
-        count[0], count[1], count[2] = 0, 0, np.inf
+        count = at(counts, COUNT_COLUMNS * i)
+        count[SHOW] = 0
+        count[CLICK] = 0
+        count[SLOT] = np.inf

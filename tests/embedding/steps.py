@@ -17,95 +17,153 @@ from psgpu.table.store.memory_table import Table
 from tests.making import EDGE_KEYS, paddle_lines, read_trace
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
 
+SEED = 3
+GLOBAL_SAMPLES = 4  # the lookup takes the gradient of a mean over this many, and scales it back
+
+
+def samples_of(bags, shows, clicks, slots):
+    """`bags[sample][slot]` is a list of keys."""
+    sizes = np.array([[len(bag) for bag in sample] for sample in bags], np.uint16).reshape(-1, slots)
+    keys = np.array([key for sample in bags for bag in sample for key in bag], np.uint64)
+    weights = np.ones(len(bags))
+    values = np.column_stack([clicks, shows, weights]).astype(np.float32)
+    return Samples(values, origin=np.arange(len(bags)), sizes=sizes, keys=Ragged(keys, offsets_of(sizes.sum(axis=1))))
+
+
+def on_device(value, device):
+    """Move the tensors in nested tuples, named or not."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, tuple):
+        fields = [on_device(field, device) for field in value]
+        return tuple(fields) if type(value) is tuple else type(value)(*fields)
+    return value
+
 
 class Stepper:
-    """Each step is a pass of one batch, with a padding sample at its end if `padded`."""
+    """A table that is trained by passes of one batch. `slots` holds the slots' numbers."""
 
-    def __init__(self, make_kernels, config, slots, seed=3, cvm=False):
-        self.kernels, self.table, self.slots = make_kernels(config, seed), Table(config, seed), slots
-        self.cvm, self.bad = cvm, torch.zeros((), device=self.kernels.device)
+    def __init__(self, make_kernels, config, slots, seed=SEED, cvm=False):
+        self.kernels = make_kernels(config, seed)
+        self.table = Table(config, seed)
+        self.slots = slots
+        self.cvm = cvm
+        self.bad = torch.zeros((), device=self.kernels.device)
 
     def step(self, bags, shows, clicks, grads, padded=False):
-        sizes = np.array([[len(bag) for bag in sample] for sample in bags], np.uint16).reshape(-1, len(self.slots))
-        keys = np.array([key for sample in bags for bag in sample for key in bag], np.uint64)
-        values = np.ascontiguousarray(np.float32([clicks, shows, np.ones(len(bags))]).T)
-        samples = Samples(values, np.arange(len(bags)), sizes, Ragged(keys, offsets_of(sizes.sum(1))))
-        planner = Planner(self.kernels, range(len(self.slots)), self.slots, 1, StageTimers())
+        """Pool the bags and push `grads` [samples, slots, width]. With `padded`, a padding sample ends the batch."""
+        order = list(range(len(bags)))
+        if padded:
+            order.append(-1)
+            grads = np.concatenate([grads, np.ones((1, *grads.shape[1:]))])
+        samples = samples_of(bags, shows, clicks, len(self.slots))
+        planner = Planner(self.kernels, range(len(self.slots)), self.slots, threads=1, stages=StageTimers())
         planner.add(samples)
-        index, (plan,) = planner.finish(samples, np.array([[*range(len(bags)), *[-1] * padded]]), Group())
+        index, (plan,) = planner.finish(samples, np.array([order]), Group())
 
-        device, lookup = self.kernels.device, Lookup(self.kernels, len(self.slots), Group(), self.cvm)
-        plan = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), plan)
+        device = self.kernels.device
+        plan = on_device(plan, device)
         cache = Cache(
-            *(torch.from_numpy(a).to(device) for a in (index.keys.view(np.int64), self.table.read(index.keys)))
+            keys=torch.from_numpy(index.keys.view(np.int64)).to(device),
+            rows=torch.from_numpy(self.table.read(index.keys)).to(device),
         )
-        pooled = lookup.forward(cache, plan, len(bags) + padded).cpu().numpy().copy()
-        grads = np.concatenate([grads, np.ones((int(padded), *grads.shape[1:]))]) / 4
-        lookup.backward(cache, plan, torch.tensor(grads, dtype=torch.float32, device=device), 4, self.bad)
+        lookup = Lookup(self.kernels, len(self.slots), Group(), self.cvm)
+        pooled = lookup.forward(cache, plan, len(order)).cpu().numpy().copy()
+        mean_grads = torch.tensor(grads / GLOBAL_SAMPLES, dtype=torch.float32, device=device)
+        lookup.backward(cache, plan, mean_grads, GLOBAL_SAMPLES, self.bad)
         self.table.write(index.keys, cache.rows.cpu().numpy(), self.table.config)
         assert not pooled[len(bags) :].any()
         return pooled[: len(bags)]
 
     def lines(self):
-        return lines_of(self.table.layout, *self.table.scan(0, 10**6)[:2])
+        stored = self.table.scan(0, len(self.table))
+        return lines_of(self.table.layout, stored.keys, stored.rows)
+
+
+def push_bags(reference, bags, shows, clicks, grads, slot_numbers):
+    """Push every occurrence of a key, with its sample's counts and its bag's gradient."""
+    keys = []
+    samples = []
+    slots = []
+    for sample, sample_bags in enumerate(bags):
+        for slot, bag in enumerate(sample_bags):
+            keys += bag
+            samples += [sample] * len(bag)
+            slots += [slot] * len(bag)
+    reference.push(keys, grads[samples, slots], shows[samples], clicks[samples], np.array(slot_numbers)[slots])
 
 
 def check_against_reference(make_kernels, config, hot=300):
-    rng, slots = np.random.default_rng(0), [9, 4, 6]
-    stepper, reference = Stepper(make_kernels, config, slots), ReferenceTable(config, 3)
+    """Take steps on batches of several shapes. In one of them, a key occurs `hot` times."""
+    rng = np.random.default_rng(0)
+    slots = [9, 4, 6]
+    stepper = Stepper(make_kernels, config, slots)
+    reference = ReferenceTable(config, SEED)
     pool = [*EDGE_KEYS, *range(20)]
 
     def draw(count):
         return [pool[i] for i in rng.integers(0, len(pool), count)]
 
     ragged = [[[draw(rng.integers(0, 4)) for _ in slots] for _ in range(7)] for _ in range(3)]
-    one_each, very_hot = [[draw(1) for _ in slots] for _ in range(9)], [[[5] * (hot // 20), [], draw(1)]] * 20
-    for number, bags in enumerate([ragged[0], [], one_each, very_hot, *ragged[1:]]):
-        shows, clicks = rng.integers(0, 3, len(bags)), rng.integers(0, 2, len(bags))
+    one_key_each = [[draw(1) for _ in slots] for _ in range(9)]
+    with_hot_key = [[[5] * (hot // 20), [], draw(1)]] * 20
+    for bags in (ragged[0], [], one_key_each, with_hot_key, ragged[1], ragged[2]):
+        shows = rng.integers(0, 3, len(bags))
+        clicks = rng.integers(0, 2, len(bags))
         grads = rng.integers(-16, 17, (len(bags), 3, config.width)) / 16  # sums are exact in any order
-        pooled = stepper.step(bags, shows, clicks, grads, padded=number != 2)
+        # Padding has empty bags, which would take the batch off the path for one key each.
+        pooled = stepper.step(bags, shows, clicks, grads, padded=bags is not one_key_each)
         expected = [[reference.pull(bag).sum(0, dtype=float) for bag in sample] for sample in bags]
         np.testing.assert_allclose(pooled, np.reshape(expected, pooled.shape), rtol=1e-5, atol=2e-6)
-        found = [(i, j, key) for i, sample in enumerate(bags) for j, bag in enumerate(sample) for key in bag]
-        sample, slot = (np.array([entry[column] for entry in found], int) for column in (0, 1))
-        reference.push(
-            [key for *_, key in found], grads[sample, slot], shows[sample], clicks[sample], np.take(slots, slot)
-        )
+        push_bags(reference, bags, shows, clicks, grads, slots)
         assert_same_lines(stepper.lines(), reference.lines())
 
 
 def check_against_paddle(make_kernels, shared, name):
+    """Replay the pushes with which one of Paddle's traces begins. There, the key 0 pads a bag."""
     text, operations = read_trace(shared, name)
-    stepper = Stepper(make_kernels, parse_descriptor(text, name).tables[0], [101, 102])
+    config = parse_descriptor(text, name).tables[0]
+    stepper = Stepper(make_kernels, config, [101, 102])
     pushes = list(itertools.takewhile(lambda operation: operation["op"] == "push", operations))
     assert len(pushes) >= 2
     for push in pushes:
         samples = [sample for batch in push["batches"] for sample in batch]
-        bags = [[[int(key) for key in bag if int(key)] for bag in sample["keys"]] for sample in samples]
-        shows, clicks, grads, pulled = (
-            np.array([s[k] for s in samples]) for k in ("show", "click", "coef", "pulled_sum")
+        pooled = stepper.step(
+            bags=[[[int(key) for key in bag if int(key) != 0] for bag in sample["keys"]] for sample in samples],
+            shows=np.array([sample["show"] for sample in samples]),
+            clicks=np.array([sample["click"] for sample in samples]),
+            grads=np.array([sample["coef"] for sample in samples]),
         )
-        np.testing.assert_allclose(stepper.step(bags, shows, clicks, grads), pulled[:, :, -9:], rtol=2e-5, atol=1e-6)
+        pulled = np.array([sample["pulled_sum"] for sample in samples])
+        np.testing.assert_allclose(pooled, pulled[:, :, -config.width :], rtol=2e-5, atol=1e-6)
         assert_same_lines(stepper.lines(), paddle_lines(push["table_after"]))
 
 
 def check_bad_steps(make_kernels, config):
-    stepper, grads = Stepper(make_kernels, config, [1]), np.ones((1, 1, config.width))
-    stepper.step([[[5]]], [1], [1], grads)
+    """An infinite gradient changes nothing, and neither does a good one after it."""
+    stepper = Stepper(make_kernels, config, [1])
+    bags = [[[5]]]
+    good = np.ones((1, 1, config.width))
+    stepper.step(bags, shows=[1], clicks=[1], grads=good)
     before = stepper.lines()
-    for gradient in (grads * np.inf, grads):
-        stepper.step([[[5]]], [1], [1], gradient)
-        assert stepper.bad.isnan() and stepper.lines() == before
+    for grads in (good * np.inf, good):
+        stepper.step(bags, shows=[1], clicks=[1], grads=grads)
+        assert stepper.bad.isnan()
+        assert stepper.lines() == before
 
 
 def check_counts(make_kernels, config):
     """With CVM, the pooled counts come first as logarithms, and their gradients go nowhere."""
-    plain, cvm = Stepper(make_kernels, config, [1]), Stepper(make_kernels, config, [1], cvm=True)
-    bags, grads = [[[5, 6]], [[5]], [[]]], np.random.default_rng(0).normal(size=(3, 1, 2 + config.width))
+    plain = Stepper(make_kernels, config, [1])
+    cvm = Stepper(make_kernels, config, [1], cvm=True)
+    bags = [[[5, 6]], [[5]], [[]]]
+    shows = [2, 3, 1]
+    clicks = [1, 0, 1]
+    grads = np.random.default_rng(0).normal(size=(3, 1, 2 + config.width))
     for _ in range(2):
-        ours, weights = (
-            cvm.step(bags, [2, 3, 1], [1, 0, 1], grads),
-            plain.step(bags, [2, 3, 1], [1, 0, 1], grads[..., 2:]),
-        )
-    np.testing.assert_allclose(ours[:, 0, :2], np.log([[8, 3 / 8], [6, 2 / 6], [1, 1]]), atol=1e-6)
-    assert (ours[..., 2:] == weights).all() and cvm.lines() == plain.lines()
+        with_counts = cvm.step(bags, shows, clicks, grads)
+        weights = plain.step(bags, shows, clicks, grads[..., 2:])
+    # The first step leaves key 5 with 5 shows and key 6 with 2, and each with a click.
+    np.testing.assert_allclose(with_counts[:, 0, :2], np.log([[8, 3 / 8], [6, 2 / 6], [1, 1]]), atol=1e-6)
+    assert (with_counts[..., 2:] == weights).all()
+    assert cvm.lines() == plain.lines()

@@ -1,14 +1,11 @@
 import os
 import subprocess
 import sys
-from itertools import pairwise
 
-import numpy as np
 import pytest
 import torch
 
 from psgpu.config.table_config import RULES
-from psgpu.embedding.cuda.segments import FAN_IN, make_segments
 from tests.embedding.steps import check_against_paddle, check_against_reference, check_bad_steps, check_counts
 from tests.making import TRACES, table_config
 from tests.running import DEVICE
@@ -49,19 +46,6 @@ def test_steps_reproduce_paddles_rows(shared, name):
 
 def test_a_bad_step_changes_nothing_and_stays_flagged():
     check_bad_steps(make, table_config())
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_segments_are_short_and_sum_every_occurrence_once(seed):
-    rng = np.random.default_rng(seed)
-    offsets = np.cumsum([0, *rng.integers(0, 4, 30_000)], dtype=np.int32)
-    inverse, values = np.minimum(rng.zipf(2.5, offsets[-1]), 50).astype(np.int32), rng.integers(0, 1000, 30_000)
-    partials = []
-    for terms, starts in make_segments(60, inverse, offsets):
-        assert starts.diff().max() <= FAN_IN
-        added = [values[term] if term >= 0 else partials[~term] for term in terms.tolist()]
-        partials += [sum(added[start:stop]) for start, stop in pairwise(starts.tolist())]
-    assert partials[-60:] == np.bincount(inverse, np.repeat(values, np.diff(offsets)), 60).tolist()
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper():

@@ -1,4 +1,8 @@
-"""The kernels on the CPU."""
+"""The pool and update kernels on the CPU.
+
+Each is compiled for its width, so that a row is copied or added by a few vector instructions. The loops that
+prefetch a row are written out in each kernel, as LLVM does not unroll them in a shared function.
+"""
 
 from collections.abc import Callable
 
@@ -8,18 +12,20 @@ from torch import Tensor
 
 from psgpu.embedding.backend import Cache, Kernels, Routing
 from psgpu.native.jit import add, at, copy, prefetch, specialised
-from psgpu.table.layout import Layout
+from psgpu.table.layout import CLICK, LINE_WORDS, PREFETCH_WORDS, SHOW, Layout
 from psgpu.table.rules import apply_pushes, read_counts
 from psgpu.table.store.packed_rows import finite
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]
-_AHEAD = 16
+
+_ROWS_AHEAD = 16  # how far ahead rows are prefetched, as they are visited in no order
+_WORDS_BEFORE_WEIGHTS = 4  # in the usual row: show, click, slot and has_embedx
 
 
 class NumbaKernels(Kernels):
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
-        _gather((self.layout, out.shape[1]))(cache.rows.numpy(), targets.numpy(), out.numpy())
+        _gather(self.layout, out.shape[1])(cache.rows.numpy(), targets.numpy(), out.numpy())
 
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
         _pool(weights.shape[1])(weights.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
@@ -43,33 +49,34 @@ class NumbaKernels(Kernels):
         if not finite(merged.reshape(-1)):
             bad.fill_(np.nan)
         if bad.item() == 0:
-            keys, rows = cache.keys.numpy().view(np.uint64), cache.rows.numpy()
             apply_pushes(self.layout)(
-                self.settings,
-                np.uint64(self.seed),
-                keys,
-                rows,
-                targets.numpy(),
-                counts.numpy(),
-                merged,
-                scale,
+                settings=self.settings,
+                seed=np.uint64(self.seed),
+                keys=cache.keys.numpy().view(np.uint64),
+                rows=cache.rows.numpy(),
+                targets=targets.numpy(),
+                counts=counts.numpy(),
+                grads=merged,
+                scale=scale,
             )
 
 
 @specialised
-def _gather(shape: tuple[Layout, int]) -> Callable[..., None]:
-    layout, columns = shape
-    width, words = layout.width, layout.words
+def _gather(layout: Layout, columns: int) -> Callable[..., None]:
+    width = layout.width
+    words = layout.words
+    with_counts = columns > width
 
     def run(rows: Floats, targets: Integers, out: Floats) -> None:
         target = at(targets, 0)
         for i in range(len(targets)):
-            if i + _AHEAD < len(targets):
-                for line in range(0, min(width + 4, 256), 16):
-                    prefetch(at(rows, target[i + _AHEAD] * words + line))
-            row, values = at(rows, target[i] * words), at(out, i * columns)
-            if columns > width:
-                values[0], values[1] = read_counts(layout, row)
+            if i + _ROWS_AHEAD < len(targets):
+                for word in range(0, min(_WORDS_BEFORE_WEIGHTS + width, PREFETCH_WORDS), LINE_WORDS):
+                    prefetch(at(rows, target[i + _ROWS_AHEAD] * words + word))
+            row = at(rows, target[i] * words)
+            values = at(out, i * columns)
+            if with_counts:
+                values[SHOW], values[CLICK] = read_counts(layout, row)
             copy(at(values, columns - width), at(row, layout.weights), width)
 
     return run
@@ -77,13 +84,16 @@ def _gather(shape: tuple[Layout, int]) -> Callable[..., None]:
 
 @specialised
 def _pool(width: int) -> Callable[..., None]:
+    is_wide = width > LINE_WORDS  # a batch's narrow rows fit the processor's cache, and need no prefetch
+
     def run(weights: Floats, inverse: Integers, offsets: Integers, out: Floats) -> None:
-        row, offset = at(inverse, 0), at(offsets, 0)
-        if not len(offsets):
+        row = at(inverse, 0)
+        offset = at(offsets, 0)
+        if len(offsets) == 0:  # every bag holds one key
             for bag in range(len(inverse)):
-                if width > 16 and bag + _AHEAD < len(inverse):
-                    for line in range(0, min(width, 256), 16):
-                        prefetch(at(weights, row[bag + _AHEAD] * width + line))
+                if is_wide and bag + _ROWS_AHEAD < len(inverse):
+                    for word in range(0, min(width, PREFETCH_WORDS), LINE_WORDS):
+                        prefetch(at(weights, row[bag + _ROWS_AHEAD] * width + word))
                 copy(at(out, bag * width), at(weights, row[bag] * width), width)
             return
         for bag in range(len(offsets) - 1):
@@ -98,15 +108,18 @@ def _pool(width: int) -> Callable[..., None]:
 
 @specialised
 def _merge(width: int) -> Callable[..., None]:
+    is_wide = width > LINE_WORDS
+
     def run(grads: Floats, inverse: Integers, offsets: Integers, out: Floats) -> None:
-        row, offset = at(inverse, 0), at(offsets, 0)
+        row = at(inverse, 0)
+        offset = at(offsets, 0)
         for i in range(out.size):
             at(out, i)[0] = 0
-        if not len(offsets):
+        if len(offsets) == 0:  # every bag holds one key
             for bag in range(len(inverse)):
-                if width > 16 and bag + _AHEAD < len(inverse):
-                    for line in range(0, min(width, 256), 16):
-                        prefetch(at(out, row[bag + _AHEAD] * width + line))
+                if is_wide and bag + _ROWS_AHEAD < len(inverse):
+                    for word in range(0, min(width, PREFETCH_WORDS), LINE_WORDS):
+                        prefetch(at(out, row[bag + _ROWS_AHEAD] * width + word))
                 add(at(out, row[bag] * width), at(grads, bag * width), width)
             return
         for bag in range(len(offsets) - 1):

@@ -1,6 +1,8 @@
 """The kernels on a GPU, or on the CPU under Triton's interpreter.
 
-A program takes a tile of ROWS whole rows, so any width is one launch. Element offsets are 64-bit.
+A program takes a tile of ROWS whole rows, so any width is one launch. COLUMNS is the width rounded up to a power of
+two. In a program, `number` [ROWS, 1] holds the numbers of its rows, and `live` masks those beyond the last. Element
+offsets are 64-bit. `row_counts` is the memory of `rows` again, typed as show and click are.
 """
 
 from typing import Any
@@ -18,8 +20,16 @@ from psgpu.embedding.cuda.segments import Segments, make_segments
 from psgpu.embedding.cuda.triton_rules import create_embedx, earns_embedx, step
 from psgpu.table import layout as L
 
-EMBED, EMBEDX, SHOW_SCALE = map(tl.constexpr, (L.EMBED, L.EMBEDX, L.SHOW_SCALE))
-_TILE = 1024  # elements: eight for each thread
+# A kernel may read only those globals that are constexpr.
+EMBED = tl.constexpr(L.EMBED)
+EMBEDX = tl.constexpr(L.EMBEDX)
+SHOW_SCALE = tl.constexpr(L.SHOW_SCALE)
+COUNT_COLUMNS = tl.constexpr(L.COUNT_COLUMNS)
+CLICK = tl.constexpr(L.CLICK)
+PUSHED_SLOT = tl.constexpr(L.SLOT)
+
+_THREADS = 128  # in a program, by Triton's default of four warps
+_TILE_ELEMENTS = 8 * _THREADS
 
 
 class TritonKernels(Kernels):
@@ -33,13 +43,24 @@ class TritonKernels(Kernels):
         return routing._replace(segments=make_segments(distinct, inverse, offsets))
 
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
-        layout, width = self.layout, out.shape[1]
-        where = {"WORDS": layout.words, "COUNT_WORDS": layout.count_words, "FIRST": layout.weights}
-        arrays = cache.rows, self._counts(cache), targets, out
-        self._over_rows(_gather, len(targets), width, *arrays, **where, WIDTH=width, COUNTS=width - layout.width)
+        layout = self.layout
+        width = out.shape[1]
+        self._launch_over_rows(
+            _gather,
+            count=len(targets),
+            width=width,
+            arguments=(cache.rows, self._row_counts(cache), targets, out),
+            WORDS=layout.words,
+            COUNT_WORDS=layout.count_words,
+            WEIGHTS=layout.weights,
+            WIDTH=width,
+            COUNTS=width - layout.width,
+        )
 
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
-        self._sum(weights, weights, Segments(routing.inverse, routing.offsets), out.view(-1, weights.shape[1]))
+        bags = Segments(terms=routing.inverse, starts=routing.offsets)
+        # No term is a partial sum, so any tensor will do for those.
+        self._sum(weights, partials=weights, segments=bags, out=out.view(-1, weights.shape[1]))
 
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
         self._sum(grads, self._partial_sums(grads, routing), routing.segments[-1], out)
@@ -47,41 +68,76 @@ class TritonKernels(Kernels):
     def update(
         self, cache: Cache, targets: Tensor, counts: Tensor, grads: Tensor, routing: Routing, scale: float, bad: Tensor
     ) -> None:
-        merging = grads, self._partial_sums(grads, routing), *routing.segments[-1]
-        table = self._settings, self._seed, cache.keys, cache.rows, self._counts(cache)
-        layout = {name.upper(): value for name, value in self.layout._asdict().items()}
-        layout["EMBEDX_WEIGHTS"] = layout.pop("EMBEDX")
-        self._over_rows(
-            _update, len(targets), self.layout.embedx_dim, *merging, *table, targets, counts, scale, bad, **layout
+        layout = self.layout
+        segments = routing.segments[-1]
+        to_merge = (grads, self._partial_sums(grads, routing), segments.terms, segments.starts)
+        table = (self._settings, self._seed, cache.keys, cache.rows, self._row_counts(cache))
+        self._launch_over_rows(
+            _update,
+            count=len(targets),
+            width=layout.embedx_dim,
+            arguments=(*to_merge, *table, targets, counts, scale, bad),
+            COUNT_WORDS=layout.count_words,
+            EMBED_DIM=layout.embed_dim,
+            EMBEDX_DIM=layout.embedx_dim,
+            EMBED_RULE=layout.embed_rule,
+            EMBEDX_RULE=layout.embedx_rule,
+            SLOT=layout.slot,
+            HAS_EMBEDX=layout.has_embedx,
+            WEIGHTS=layout.weights,
+            EMBEDX_WEIGHTS=layout.embedx,
+            EMBED_STATE=layout.embed_state,
+            EMBEDX_STATE=layout.embedx_state,
+            END=layout.end,
+            WORDS=layout.words,
         )
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+        # A fused multiply-add rounds differently, and could give embedx to other rows than the CPU does.
         kernel[(programs,)](*arguments, **constants, enable_fp_fusion=False)
 
-    def _over_rows(self, kernel: Any, count: int, width: int, *arguments: Any, **constants: Any) -> None:
-        columns = 1 << max(0, width - 1).bit_length()
-        rows = min(128, max(1, _TILE // columns))
-        if count:
-            self.launch(kernel, -(-count // rows), count, *arguments, **constants, ROWS=rows, COLUMNS=columns)
+    def _launch_over_rows(
+        self, kernel: Any, count: int, width: int, arguments: tuple[Any, ...], **constants: Any
+    ) -> None:
+        """Launch `kernel(count, *arguments)` with enough tiles for `count` rows of that width."""
+        if count == 0:
+            return
+        columns = 1 << max(0, width - 1).bit_length()  # the next power of two
+        rows = min(_THREADS, max(1, _TILE_ELEMENTS // columns))
+        programs = (count + rows - 1) // rows
+        self.launch(kernel, programs, count, *arguments, **constants, ROWS=rows, COLUMNS=columns)
 
-    def _counts(self, cache: Cache) -> Tensor:
-        return cache.rows.view(torch.float64) if self.layout.count_words == 2 and len(cache.rows) else cache.rows
+    def _row_counts(self, cache: Cache) -> Tensor:
+        if self.layout.count_words == 2 and len(cache.rows) > 0:  # an empty tensor may refuse the view
+            return cache.rows.view(torch.float64)
+        return cache.rows
 
     def _sum(self, values: Tensor, partials: Tensor, segments: Segments, out: Tensor) -> None:
+        """Sum each segment into a row of `out`. Without starts, every segment is one term."""
         count, width = out.shape
-        one_each = not len(segments.starts)
-        self._over_rows(_sum, count, width, values, partials, *segments, out, WIDTH=width, ONE_EACH=one_each)
+        self._launch_over_rows(
+            _sum,
+            count=count,
+            width=width,
+            arguments=(values, partials, segments.terms, segments.starts, out),
+            WIDTH=width,
+            ONE_EACH=len(segments.starts) == 0,
+        )
 
     def _partial_sums(self, grads: Tensor, routing: Routing) -> Tensor:
-        sizes = [len(segments.starts) - 1 for segments in routing.segments[:-1]]
-        partials = self.buffer("partial sums", sum(sizes) + 1, self.layout.width)
-        for segments, out in zip(routing.segments, partials.split([*sizes, 1])[:-1], strict=False):
+        """Compute all rounds of the routing's segments but the last."""
+        rounds = routing.segments[:-1]
+        sizes = [len(segments.starts) - 1 for segments in rounds]
+        partials = self.buffer("partial sums", sum(sizes) + 1, self.layout.width)  # a spare row, so it is never empty
+        outs = partials.split([*sizes, 1])[:-1]
+        for segments, out in zip(rounds, outs, strict=True):
             self._sum(grads, partials, segments, out)
         return partials
 
 
 @triton.jit
 def _own_rows(count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """This program's `number` and `live`."""
     number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return number, number < count
 
@@ -99,16 +155,22 @@ def _segment_sums(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The sums of column 0 if FRONT is 1, and of the other columns. Terms are added in their order."""
+    """Sum each row's segment, with the terms in their order.
+
+    Returns the sums [ROWS, 1] of the first FRONT columns, which is 0 or 1, and the sums [ROWS, COLUMNS] of the rest.
+    Setting embed_w apart lets an embedx of 8 weights take 8 columns, where the whole row would take 16.
+    """
     column = FRONT + tl.arange(0, COLUMNS)[None, :]
     start = tl.load(starts + number, mask=live, other=0)
     length = tl.load(starts + number + 1, mask=live, other=0) - start
-    front, rest = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    i, longest = 0, tl.max(length)
+    front = tl.zeros((ROWS, 1), tl.float32)
+    rest = tl.zeros((ROWS, COLUMNS), tl.float32)
+    i = 0
+    longest = tl.max(length)
     while i < longest:
         more = i < length
         term = tl.load(terms + start + i, mask=more, other=0).to(tl.int64)
-        source = tl.where(term < 0, partials + (-1 - term) * WIDTH, values + term * WIDTH)
+        source = tl.where(term < 0, partials + (-1 - term) * WIDTH, values + term * WIDTH)  # -1 - term is ~term
         if FRONT:
             front += tl.load(source, mask=more, other=0.0)
         rest += tl.load(source + column, mask=more & (column < WIDTH), other=0.0)
@@ -116,6 +178,7 @@ def _segment_sums(
     return front, rest
 
 
+# Triton would compile a kernel again whenever a count or an address differs in being a multiple of 16.
 @triton.jit(do_not_specialize=["count"])
 def _gather(
     count: tl.tensor,
@@ -125,16 +188,19 @@ def _gather(
     out: tl.tensor,
     WORDS: tl.constexpr,
     COUNT_WORDS: tl.constexpr,
-    FIRST: tl.constexpr,
+    WEIGHTS: tl.constexpr,
     WIDTH: tl.constexpr,
     COUNTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Fill `out` [count, WIDTH]. Its first COUNTS columns, which is 0 or 2, are show and click."""
     number, live = _own_rows(count, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
-    target, mask = tl.load(targets + number, mask=live, other=0).to(tl.int64), live & (column < WIDTH)
-    values = tl.load(rows + target * WORDS + (FIRST - COUNTS) + column, mask=mask, other=0.0)
+    target = tl.load(targets + number, mask=live, other=0).to(tl.int64)
+    mask = live & (column < WIDTH)
+    # The load begins COUNTS words early, so that the weights land in their columns. The counts replace those words.
+    values = tl.load(rows + target * WORDS + (WEIGHTS - COUNTS) + column, mask=mask, other=0.0)
     if COUNTS:
         counts = tl.load(row_counts + target * (WORDS // COUNT_WORDS) + column, mask=live & (column < 2), other=0.0)
         values = tl.where(column < 2, counts.to(tl.float32), values)
@@ -197,35 +263,42 @@ def _update(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Merge each distinct row's gradients and apply the push, as `Kernels.update` says. The constants are a Layout."""
     number, live = _own_rows(count, ROWS)
-    front, rest = _segment_sums(
+    embed_grad, embedx_grads = _segment_sums(
         grads, partials, terms, starts, number, live, EMBED_DIM, EMBED_DIM + EMBEDX_DIM, ROWS, COLUMNS
     )
-    poison = front * 0.0 + tl.sum(rest * 0.0, axis=1)[:, None]  # NaN if any term is not finite
-    tl.store(bad + number * 0, poison, mask=live & (poison != 0))
-    live = live & (poison == 0) & (tl.load(bad + number * 0) == 0)
+    # Zero times a finite number is 0, and NaN otherwise. `number * 0` gives the one pointer the shape of the mask.
+    zero_or_nan = embed_grad * 0.0 + tl.sum(embedx_grads * 0.0, axis=1)[:, None]
+    tl.store(bad + number * 0, zero_or_nan, mask=live & (zero_or_nan != 0))
+    live = live & (zero_or_nan == 0) & (tl.load(bad + number * 0) == 0)
 
     target = tl.load(targets + number, mask=live, other=0).to(tl.int64)
-    row, totals = rows + target * WORDS, row_counts + target * (WORDS // COUNT_WORDS)
-    pushed = counts + 3 * number
-    shows, slot = tl.load(pushed, mask=live, other=0.0), tl.load(pushed + 2, mask=live, other=0.0)
-    show = tl.load(totals, mask=live, other=0.0) + shows
-    click = tl.load(totals + 1, mask=live, other=0.0) + tl.load(pushed + 1, mask=live, other=0.0)
-    has_embedx = tl.load(row + HAS_EMBEDX, mask=live, other=0.0) != 0
-    tl.debug_barrier()  # every thread has read the row's counts and its mark before any changes them
-    tl.store(totals, show, mask=live)
-    tl.store(totals + 1, click, mask=live)
+    row = rows + target * WORDS
+    stored_counts = row_counts + target * (WORDS // COUNT_WORDS)
+    pushed_counts = counts + COUNT_COLUMNS * number
+    pushed_show = tl.load(pushed_counts, mask=live, other=0.0)
+    slot = tl.load(pushed_counts + PUSHED_SLOT, mask=live, other=0.0)
+    show = tl.load(stored_counts, mask=live, other=0.0) + pushed_show
+    click = tl.load(stored_counts + CLICK, mask=live, other=0.0) + tl.load(pushed_counts + CLICK, mask=live, other=0.0)
+    has_embedx = tl.load(row + HAS_EMBEDX, mask=live, other=0.0) != 0  # false where not live
+    tl.debug_barrier()  # every thread has read the row's counts and has_embedx before any changes them
+    tl.store(stored_counts, show, mask=live)
+    tl.store(stored_counts + CLICK, click, mask=live)
     tl.store(row + SLOT, slot, mask=live & (slot >= 0))
 
-    per_show = 1 / tl.where(tl.load(settings + SHOW_SCALE) * shows > 0, shows, 1.0).to(tl.float64)
+    divides_by_show = tl.load(settings + SHOW_SCALE) * pushed_show > 0  # the setting is 0 or 1
+    per_show = 1 / tl.where(divides_by_show, pushed_show, 1.0).to(tl.float64)
     if EMBED_DIM:
-        grad = front.to(tl.float64) * scale
-        step(settings + EMBED, row + WEIGHTS, row + EMBED_STATE, live, grad, per_show, EMBED_RULE, 1, 1)
+        grad = embed_grad.to(tl.float64) * scale
+        step(settings + EMBED, row + WEIGHTS, row + EMBED_STATE, live, grad, per_show, EMBED_RULE, N=1, COLUMNS=1)
     if EMBEDX_DIM:
-        part, weights, grads64 = settings + EMBEDX, row + EMBEDX_WEIGHTS, rest.to(tl.float64) * scale
-        step(part, weights, row + EMBEDX_STATE, has_embedx, grads64, per_show, EMBEDX_RULE, EMBEDX_DIM, COLUMNS)
-        new = live & ~has_embedx & earns_embedx(settings, show.to(tl.float64), click.to(tl.float64))
-        if tl.max(new.to(tl.int32)) > 0:
-            key = tl.load(keys + target, mask=new, other=0) ^ tl.load(seed)
-            create_embedx(part, key, weights, row + END, new, EMBEDX_RULE, EMBEDX_DIM, COLUMNS)
-            tl.store(row + HAS_EMBEDX, 1.0, mask=new)
+        rule_settings = settings + EMBEDX
+        weights = row + EMBEDX_WEIGHTS
+        scaled = embedx_grads.to(tl.float64) * scale
+        step(rule_settings, weights, row + EMBEDX_STATE, has_embedx, scaled, per_show, EMBEDX_RULE, EMBEDX_DIM, COLUMNS)
+        gets_embedx = live & ~has_embedx & earns_embedx(settings, show.to(tl.float64), click.to(tl.float64))
+        if tl.max(gets_embedx.to(tl.int32)) > 0:  # most tiles have no such row, and skip the hashing
+            seeded_key = tl.load(keys + target, mask=gets_embedx, other=0) ^ tl.load(seed)
+            create_embedx(rule_settings, seeded_key, weights, row + END, gets_embedx, EMBEDX_RULE, EMBEDX_DIM, COLUMNS)
+            tl.store(row + HAS_EMBEDX, 1.0, mask=gets_embedx)

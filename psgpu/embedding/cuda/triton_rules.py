@@ -1,6 +1,7 @@
 """The sparse arithmetic in Triton, on tiles of [rows, columns]. It mirrors psgpu/table/rules.py.
 
-`row` is a column [rows, 1] of pointers, and `live` masks it. Arithmetic is float64, as on the CPU.
+`weights` and `state` are columns [rows, 1] of pointers into each row, and `live` masks them. `rule_settings` points to
+one rule's stretch of the table's settings. Arithmetic is float64, as on the CPU.
 """
 
 import triton
@@ -9,13 +10,22 @@ import triton.language as tl
 from psgpu.table import layout as L
 
 # A kernel may read only those globals that are constexpr.
-ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM = map(
-    tl.constexpr, (L.ADAGRAD, L.STD_ADAGRAD, L.ADAGRAD_V2, L.ADAM, L.SHARED_ADAM)
-)
-RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, EPSILON = map(
-    tl.constexpr, (L.RATE, L.G2SUM, L.RANGE, L.LOW, L.HIGH, L.BETA1, L.BETA2, L.EPSILON)
-)
-NONCLK_COEFF, CLICK_COEFF, THRESHOLD = map(tl.constexpr, (L.NONCLK_COEFF, L.CLICK_COEFF, L.THRESHOLD))
+ADAGRAD = tl.constexpr(L.ADAGRAD)
+STD_ADAGRAD = tl.constexpr(L.STD_ADAGRAD)
+ADAGRAD_V2 = tl.constexpr(L.ADAGRAD_V2)
+ADAM = tl.constexpr(L.ADAM)
+SHARED_ADAM = tl.constexpr(L.SHARED_ADAM)
+RATE = tl.constexpr(L.RATE)
+G2SUM = tl.constexpr(L.G2SUM)
+RANGE = tl.constexpr(L.RANGE)
+LOW = tl.constexpr(L.LOW)
+HIGH = tl.constexpr(L.HIGH)
+BETA1 = tl.constexpr(L.BETA1)
+BETA2 = tl.constexpr(L.BETA2)
+EPSILON = tl.constexpr(L.EPSILON)
+NONCLK_COEFF = tl.constexpr(L.NONCLK_COEFF)
+CLICK_COEFF = tl.constexpr(L.CLICK_COEFF)
+THRESHOLD = tl.constexpr(L.THRESHOLD)
 
 
 @triton.jit
@@ -24,8 +34,10 @@ def _read(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clip(part: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    weights, low, high = weights.to(tl.float32), tl.load(part + LOW), tl.load(part + HIGH)
+def _clip(rule_settings: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    weights = weights.to(tl.float32)
+    low = tl.load(rule_settings + LOW)
+    high = tl.load(rule_settings + HIGH)
     return tl.where(weights < low, low, tl.where(weights > high, high, weights))
 
 
@@ -36,7 +48,7 @@ def _mean(values: tl.tensor, mask: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def step(
-    part: tl.tensor,
+    rule_settings: tl.tensor,
     weights: tl.tensor,
     state: tl.tensor,
     live: tl.tensor,
@@ -46,38 +58,39 @@ def step(
     N: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Update the N weights of one part of each row."""
+    """Update N weights of each row, and their state. The adagrads multiply `grad` by `per_show`."""
     column = tl.arange(0, COLUMNS)[None, :]
     mask = live & (column < N)
-    rate, mean = tl.load(part + RATE).to(tl.float64), grad * per_show
-    g2sum = tl.load(part + G2SUM).to(tl.float64)
+    rate = tl.load(rule_settings + RATE).to(tl.float64)
+    grad_per_show = grad * per_show
+    initial_g2sum = tl.load(rule_settings + G2SUM).to(tl.float64)
     before = _read(weights + column, mask)
-    # Several threads may hold a row's state while one stores it, so a barrier parts loads from stores.
+    # Several threads may read a row's state while one stores it, so a barrier separates the loads from the stores.
     if RULE == ADAGRAD or RULE == ADAGRAD_V2:
-        old = _read(state, live)
-        new = (old + _mean(mean * mean, mask, N)).to(tl.float32)
+        old_g2sum = _read(state, live)
+        new_g2sum = (old_g2sum + _mean(grad_per_show * grad_per_show, mask, N)).to(tl.float32)
         if RULE == ADAGRAD:
-            change = rate * mean * tl.sqrt(g2sum / (g2sum + old))
+            change = rate * grad_per_show * tl.sqrt(initial_g2sum / (initial_g2sum + old_g2sum))
         else:
-            change = rate * mean / (tl.sqrt(new.to(tl.float64)) + 1e-8)
+            change = rate * grad_per_show / (tl.sqrt(new_g2sum.to(tl.float64)) + 1e-8)
         tl.debug_barrier()
-        tl.store(state, new, mask=live)
+        tl.store(state, new_g2sum, mask=live)
     elif RULE == STD_ADAGRAD:
-        old = _read(state + column, mask)
-        change = rate * mean * tl.sqrt(g2sum / (g2sum + old))
+        old_g2sum = _read(state + column, mask)
+        change = rate * grad_per_show * tl.sqrt(initial_g2sum / (initial_g2sum + old_g2sum))
         tl.debug_barrier()
-        tl.store(state + column, (old + mean * mean).to(tl.float32), mask=mask)
+        tl.store(state + column, (old_g2sum + grad_per_show * grad_per_show).to(tl.float32), mask=mask)
     elif RULE == ADAM or RULE == SHARED_ADAM:
-        change = rate * _adam(part, state, live, grad, RULE == SHARED_ADAM, N, COLUMNS)
+        change = rate * _adam(rule_settings, state, live, grad, RULE == SHARED_ADAM, N, COLUMNS)
     else:
         change = rate * grad
         tl.debug_barrier()
-    tl.store(weights + column, _clip(part, before - change), mask=mask)
+    tl.store(weights + column, _clip(rule_settings, before - change), mask=mask)
 
 
 @triton.jit
 def _adam(
-    part: tl.tensor,
+    rule_settings: tl.tensor,
     state: tl.tensor,
     live: tl.tensor,
     grad: tl.tensor,
@@ -88,36 +101,46 @@ def _adam(
     """Update the state. Returns the step for a rate of 1."""
     column = tl.arange(0, COLUMNS)[None, :]
     mask = live & (column < N)
-    beta1, beta2 = tl.load(part + BETA1).to(tl.float64), tl.load(part + BETA2).to(tl.float64)
+    beta1 = tl.load(rule_settings + BETA1).to(tl.float64)
+    beta2 = tl.load(rule_settings + BETA2).to(tl.float64)
     if SHARED:
-        first, second, powers, held = state, state + 1, state + 2, live
+        first_moments = state
+        second_moments = state + 1
+        beta_powers = state + 2
+        moment_mask = live
     else:
-        first, second, powers, held = state + column, state + N + column, state + 2 * N, mask
-    mean = beta1 * _read(first, held) + (1 - beta1) * grad
-    square = beta2 * _read(second, held) + (1 - beta2) * grad * grad
-    power1, power2 = _read(powers, live), _read(powers + 1, live)
-    change = tl.sqrt(1 - power2) / (1 - power1) * mean / (tl.sqrt(square) + tl.load(part + EPSILON).to(tl.float64))
+        first_moments = state + column
+        second_moments = state + N + column
+        beta_powers = state + 2 * N
+        moment_mask = mask
+    first = beta1 * _read(first_moments, moment_mask) + (1 - beta1) * grad
+    second = beta2 * _read(second_moments, moment_mask) + (1 - beta2) * grad * grad
+    power1 = _read(beta_powers, live)
+    power2 = _read(beta_powers + 1, live)
+    bias_correction = tl.sqrt(1 - power2) / (1 - power1)
+    change = bias_correction * first / (tl.sqrt(second) + tl.load(rule_settings + EPSILON).to(tl.float64))
     tl.debug_barrier()
     if SHARED:
-        tl.store(first, _mean(mean, mask, N).to(tl.float32), mask=live)
-        tl.store(second, _mean(square, mask, N).to(tl.float32), mask=live)
+        tl.store(first_moments, _mean(first, mask, N).to(tl.float32), mask=live)
+        tl.store(second_moments, _mean(second, mask, N).to(tl.float32), mask=live)
     else:
-        tl.store(first, mean.to(tl.float32), mask=mask)
-        tl.store(second, square.to(tl.float32), mask=mask)
-    tl.store(powers, (power1 * beta1).to(tl.float32), mask=live)
-    tl.store(powers + 1, (power2 * beta2).to(tl.float32), mask=live)
+        tl.store(first_moments, first.to(tl.float32), mask=mask)
+        tl.store(second_moments, second.to(tl.float32), mask=mask)
+    tl.store(beta_powers, (power1 * beta1).to(tl.float32), mask=live)
+    tl.store(beta_powers + 1, (power2 * beta2).to(tl.float32), mask=live)
     return change
 
 
 @triton.jit
 def earns_embedx(settings: tl.tensor, show: tl.tensor, click: tl.tensor) -> tl.tensor:
-    """From float64 counts. It decides as the CPU does only if the kernel is built without fused multiply-add."""
+    """Whether the score of float64 counts reaches the threshold. It matches the CPU only without fused multiply-add."""
     nonclicks = tl.load(settings + NONCLK_COEFF) * (show - click).to(tl.float32)
     return nonclicks + tl.load(settings + CLICK_COEFF) * click.to(tl.float32) >= tl.load(settings + THRESHOLD)
 
 
 @triton.jit
 def _mix(word: tl.tensor) -> tl.tensor:
+    """The finaliser of SplitMix64, as in psgpu/table/sharding.py."""
     word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
     word = (word ^ (word >> 27)) * 0x94D049BB133111EB
     return word ^ (word >> 31)
@@ -125,7 +148,7 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def create_embedx(
-    part: tl.tensor,
+    rule_settings: tl.tensor,
     seeded_key: tl.tensor,
     weights: tl.tensor,
     state_end: tl.tensor,
@@ -134,10 +157,14 @@ def create_embedx(
     N: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Write the initial weights and state of embedx. `seeded_key` is the key XOR the table's seed."""
     column = tl.arange(0, COLUMNS)[None, :]
-    word = _mix(seeded_key.to(tl.uint64, bitcast=True)) + (column + 2).to(tl.uint64) * 0x9E3779B97F4A7C15
-    drawn = ((_mix(word) >> 40).to(tl.int32) - (1 << 23)).to(tl.float32) * (1 / (1 << 23)) * tl.load(part + RANGE)
-    tl.store(weights + column, _clip(part, drawn), mask=live & (column < N))
-    if RULE == ADAM or RULE == SHARED_ADAM:
-        tl.store(state_end - 2, tl.load(part + BETA1), mask=live)
-        tl.store(state_end - 1, tl.load(part + BETA2), mask=live)
+    # The key seeds a SplitMix64 stream. Its first draw is for embed_w, so that of embedx column c is number c + 2.
+    draw = _mix(_mix(seeded_key.to(tl.uint64, bitcast=True)) + (column + 2).to(tl.uint64) * 0x9E3779B97F4A7C15)
+    top_bits = (draw >> 40).to(tl.int32)  # 24, which a float32 holds exactly
+    within_one = (top_bits - (1 << 23)).to(tl.float32) * (1 / (1 << 23))
+    drawn = within_one * tl.load(rule_settings + RANGE)
+    tl.store(weights + column, _clip(rule_settings, drawn), mask=live & (column < N))
+    if RULE == ADAM or RULE == SHARED_ADAM:  # their state ends with the powers of beta1 and beta2
+        tl.store(state_end - 2, tl.load(rule_settings + BETA1), mask=live)
+        tl.store(state_end - 1, tl.load(rule_settings + BETA2), mask=live)

@@ -1,0 +1,70 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.cpu.numba_kernels import NumbaKernels
+from psgpu.embedding.plan import Planner
+from psgpu.system.timers import StageTimers
+from tests.embedding.steps import samples_of
+from tests.making import EDGE_KEYS, table_config
+
+SLOT_NUMBERS = [9, 4]
+KERNELS = NumbaKernels(table_config(), 0, torch.device("cpu"))
+
+one_bag = st.lists(st.sampled_from([*EDGE_KEYS, *range(8)]), max_size=3)
+
+
+def plan_pass(samples, order, threads):
+    planner = Planner(KERNELS, range(len(SLOT_NUMBERS)), SLOT_NUMBERS, threads, StageTimers())
+    planner.add(samples[:1])
+    planner.add(samples[1:])
+    return planner.finish(samples, np.array(order), Group())
+
+
+def bags_of(plan, index):
+    """The keys in each bag of the batch."""
+    keys = index.keys[plan.targets.numpy()[plan.routing.inverse.numpy()]].tolist()
+    offsets = plan.routing.offsets.tolist() or range(len(keys) + 1)
+    return [keys[offsets[bag] : offsets[bag + 1]] for bag in range(plan.routing.bags)]
+
+
+@settings(max_examples=40)
+@given(bags=st.lists(st.tuples(one_bag, one_bag), min_size=1, max_size=10), threads=st.integers(1, 3), data=st.data())
+def test_a_plan_holds_its_batchs_bags_and_merged_counts(bags, threads, data):
+    shows = np.arange(len(bags)) + 1
+    clicks = np.arange(len(bags)) % 2
+    size = data.draw(st.sampled_from([1, 3, 16]))
+    batches = st.lists(st.integers(-1, len(bags) - 1), min_size=size, max_size=size)
+    order = data.draw(st.lists(batches, min_size=1, max_size=4))
+    index, plans = plan_pass(samples_of(bags, shows, clicks, len(SLOT_NUMBERS)), order, threads)
+
+    for batch, plan in zip(order, plans, strict=True):
+        expected_bags = []
+        expected_counts = {}
+        for sample in batch:
+            for slot, number in enumerate(SLOT_NUMBERS):
+                bag = bags[sample][slot] if sample >= 0 else []
+                expected_bags.append(bag)
+                for key in bag:
+                    show, click, smallest = expected_counts.get(key, [0, 0, number])
+                    expected_counts[key] = [show + shows[sample], click + clicks[sample], min(smallest, number)]
+        assert bags_of(plan, index) == expected_bags
+        assert index.keys[plan.targets.numpy()].tolist() == list(expected_counts)
+        assert plan.counts.tolist() == list(expected_counts.values())
+
+
+@pytest.mark.parametrize(("threads", "batches", "starts_threads"), [(4, 1, False), (1, 3, False), (2, 2, True)])
+def test_threads_are_started_only_to_share_batches(threads, batches, starts_threads):
+    samples = samples_of([[[1], [2]]], shows=[1], clicks=[0], slots=2)
+    events_in_new_threads = []
+    threading.setprofile(lambda frame, event, argument: events_in_new_threads.append(event))
+    try:
+        plan_pass(samples, [[0]] * batches, threads)
+    finally:
+        threading.setprofile(None)
+    assert bool(events_in_new_threads) == starts_threads
