@@ -18,25 +18,54 @@ from psgpu.table.sharding import group_by, shard_of
 
 __all__ = ["Embedding", "EmbeddingBag"]
 
+_MOST_PREFETCHES = 4  # a further one drops the oldest that no forward has used
 
-class _Rows(NamedTuple):
+
+class _PulledRows(NamedTuple):
     keys: Keys  # distinct
-    inverse: NDArray[np.int32]
-    weights: NDArray[np.float32]
+    inverse: NDArray[np.int32]  # each id's position in `keys`
+    weights: NDArray[np.float32]  # [keys, width]
 
 
-class _Remote(nn.Module):
+class _Prefetch(NamedTuple):
+    keys: Keys  # of the ids as they were given, flattened
+    rows: Future[_PulledRows]
+
+
+class _Push(NamedTuple):
+    """What one backward leaves for the next step."""
+
+    keys: Keys
+    grads: Tensor  # [keys, width]
+    shows: NDArray[np.int64]
+
+
+class _BatchTable(NamedTuple):
+    """The rows of one forward, as the arguments of torch's embedding functions."""
+
+    weights: Tensor  # [distinct ids, width]
+    indices: Tensor  # into `weights`, in the shape of the ids
+    padding_idx: int | None
+
+
+class _RemoteEmbedding(nn.Module):
+    """Pulls rows in a forward, keeps their gradients in a backward, and pushes those in `step`."""
+
     def __init__(self, client: Client, table: int, padding_idx: int | None, process_group: Any) -> None:
         super().__init__()
         if not isinstance(client, Client):
             raise InputError(f"the first argument is a psgpu.Client, whose table gives the width; not {client!r}")
-        self.client, self.table, self.padding_idx = client, table, padding_idx
+        self.client = client
+        self.table = table
+        self.padding_idx = padding_idx
         self.embedding_dim = client.width(table)
-        self._process_group, self._group = process_group, Group()
-        self._pushes: list[tuple[Keys, Tensor, NDArray[np.int64]]] = []
-        self._ahead: list[tuple[Keys, Future[_Rows]]] = []
-        self._thread = ThreadPoolExecutor(1, "prefetch")
-        self.register_buffer("_like", torch.empty(0), persistent=False)  # follows .to()
+        self._process_group = process_group
+        self._group = Group()
+        self._pushes: list[_Push] = []
+        self._prefetches: list[_Prefetch] = []
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch")
+        # The module has no parameters, so this empty buffer records the device and the dtype that `.to()` asks for.
+        self.register_buffer("_placement", torch.empty(0), persistent=False)
 
     def extra_repr(self) -> str:
         return f"table={self.table}, embedding_dim={self.embedding_dim}"
@@ -44,73 +73,91 @@ class _Remote(nn.Module):
     def prefetch(self, ids: Tensor) -> None:
         """Start pulling the rows for a later forward of the same ids. They may lack any step taken meanwhile."""
         keys = as_keys(ids).reshape(-1).copy()
-        self._ahead = [*self._ahead[-3:], (keys, self._thread.submit(self._pull, keys))]
+        self._prefetches.append(_Prefetch(keys, self._thread.submit(self._pull, keys)))
+        self._prefetches = self._prefetches[-_MOST_PREFETCHES:]
 
     def step(self) -> None:
         """Push the gradients gathered since the last step, as one update per key.
 
         Under torch.distributed every rank must call it, and the gradients are averaged over the ranks.
         """
-        pushes, group = self._pushes, self._ranks()
-        keys = np.concatenate([np.empty(0, np.uint64), *(push[0] for push in pushes)])
-        grads = torch.cat([torch.empty(0, self.embedding_dim), *(push[1].cpu() for push in pushes)]).numpy()
-        shows = np.concatenate([np.empty(0, np.int64), *(push[2] for push in pushes)])
+        group = self._ranks()
+        nothing = _Push(np.empty(0, np.uint64), torch.empty(0, self.embedding_dim), np.empty(0, np.int64))
+        pushes = [nothing, *self._pushes]  # concatenating needs at least one
+        keys = np.concatenate([push.keys for push in pushes])
+        grads = torch.cat([push.grads.cpu() for push in pushes]).numpy()
+        shows = np.concatenate([push.shows for push in pushes])
         self.zero_grad()
         if group.size > 1:
-            order, sent = group_by(shard_of(keys, group.size), group.size)
-            received = group.transpose(sent)
-            keys, grads, shows = (
-                group.exchange_array(part[order], received, sent) for part in (keys, grads / group.size, shows)
-            )
-        finite = group.gather_integers([np.isfinite(grads).all()])
-        if not all(flag for (flag,) in finite):
+            # All ranks' gradients for a key go to one rank, so that the key gets one update.
+            order, send_sizes = group_by(shard_of(keys, group.size), group.size)
+            receive_sizes = group.transpose(send_sizes)
+            keys = group.exchange_array(keys[order], receive_sizes, send_sizes)
+            grads = group.exchange_array((grads / group.size)[order], receive_sizes, send_sizes)
+            shows = group.exchange_array(shows[order], receive_sizes, send_sizes)
+        finite_by_rank = group.gather_integers([int(np.isfinite(grads).all())])
+        if not np.all(finite_by_rank):
             raise InputError("an embedding's gradient is NaN or Inf; the step was dropped and nothing was changed")
         try:
             self.client.push(keys, grads, shows, table=self.table)
         finally:
-            group.gather_integers([0])  # no rank pulls before all have pushed
+            group.gather_integers([0])  # a barrier: no rank pulls before all have pushed
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gathered gradients. A parent module's `zero_grad` does not reach them; `step` does this itself."""
         self._pushes = []
 
     def _ranks(self) -> Group:
+        """The ranks that step together. torch.distributed may have been set up after this module was made."""
         if self._group.process_group is None and dist.is_available() and dist.is_initialized():
-            given = self._process_group or dist.group.WORLD
-            if "gloo" not in dist.get_backend(given):  # keys and gradients travel in host memory
-                given = dist.new_group(
-                    dist.get_process_group_ranks(given), backend="gloo", use_local_synchronization=True
-                )
-            self._group = Group(given)
+            process_group = self._process_group or dist.group.WORLD
+            if "gloo" not in dist.get_backend(process_group):  # keys and gradients travel in host memory
+                ranks = dist.get_process_group_ranks(process_group)
+                process_group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+            self._group = Group(process_group)
         return self._group
 
-    def _pull(self, keys: Keys) -> _Rows:
+    def _pull(self, keys: Keys) -> _PulledRows:
         index = KeyIndex(len(keys))
         inverse = index.insert(keys)
-        return _Rows(index.keys, inverse, self.client.pull(index.keys, self.table))
+        return _PulledRows(index.keys, inverse, self.client.pull(index.keys, self.table))
 
-    def _lookup(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
-        """The distinct rows, each id's place among them, and the padding's place."""
-        keys = as_keys(ids).reshape(-1)
-        waiting = next((i for i, (asked, _) in enumerate(self._ahead) if np.array_equal(asked, keys)), None)
-        rows = self._pull(keys) if waiting is None else self._ahead.pop(waiting)[1].result()
-        real = np.full(len(rows.keys), True) if self.padding_idx is None else rows.keys != as_keys(self.padding_idx)
-        rows.weights[~real] = 0
-        like = self.get_buffer("_like")
-        weights = torch.from_numpy(rows.weights).to(like.device if ids.is_cpu else ids.device)
+    def _prefetched_or_pulled(self, keys: Keys) -> _PulledRows:
+        for i, prefetch in enumerate(self._prefetches):
+            if np.array_equal(prefetch.keys, keys):
+                del self._prefetches[i]
+                return prefetch.rows.result()
+        return self._pull(keys)
+
+    def _lookup(self, ids: Tensor) -> _BatchTable:
+        rows = self._prefetched_or_pulled(as_keys(ids).reshape(-1))
+        is_trained = np.full(len(rows.keys), True)
+        if self.padding_idx is not None:
+            is_trained = rows.keys != as_keys(self.padding_idx)
+        rows.weights[~is_trained] = 0
+        placement = self.get_buffer("_placement")
+        weights = torch.from_numpy(rows.weights).to(placement.device if ids.is_cpu else ids.device)
         if torch.is_grad_enabled():
-            shows = np.bincount(rows.inverse, minlength=len(real))[real]
+            self._keep_gradients(weights, rows, is_trained)
+        return _BatchTable(
+            weights=weights.to(placement.dtype),
+            indices=torch.from_numpy(rows.inverse).to(weights.device, torch.int64).view(ids.shape),
+            padding_idx=None if is_trained.all() else int(is_trained.argmin()),
+        )
 
-            def keep(grad: Tensor) -> None:
-                self._pushes.append((rows.keys[real], grad.detach()[torch.from_numpy(real)], shows.copy()))
-                shows[:] = 0  # a second backward through one forward is no second showing
+    def _keep_gradients(self, weights: Tensor, rows: _PulledRows, is_trained: NDArray[np.bool_]) -> None:
+        """Make every backward through `weights` leave a push. Each occurrence of an id counts as one show."""
+        shows = np.bincount(rows.inverse, minlength=len(rows.keys))[is_trained]
 
-            weights.requires_grad_().register_hook(keep)
-        places = torch.from_numpy(rows.inverse).to(weights.device, torch.int64).view(ids.shape)
-        return weights.to(like.dtype), places, None if real.all() else int(real.argmin())
+        def keep(grad: Tensor) -> None:
+            grads = grad.detach()[torch.from_numpy(is_trained)]
+            self._pushes.append(_Push(rows.keys[is_trained], grads, shows.copy()))
+            shows[:] = 0  # a second backward through the same forward adds gradients, but no shows
+
+        weights.requires_grad_().register_hook(keep)
 
 
-class Embedding(_Remote):
+class Embedding(_RemoteEmbedding):
     """Like `torch.nn.Embedding`. Call `step()` beside your optimizer's."""
 
     def __init__(
@@ -119,11 +166,11 @@ class Embedding(_Remote):
         super().__init__(client, table, padding_idx, process_group)
 
     def forward(self, input: Tensor) -> Tensor:
-        weights, places, padding = self._lookup(input)
-        return nn.functional.embedding(places, weights, padding)
+        table = self._lookup(input)
+        return nn.functional.embedding(table.indices, table.weights, table.padding_idx)
 
 
-class EmbeddingBag(_Remote):
+class EmbeddingBag(_RemoteEmbedding):
     """Like `torch.nn.EmbeddingBag`. Call `step()` beside your optimizer's."""
 
     def __init__(
@@ -139,16 +186,17 @@ class EmbeddingBag(_Remote):
         if mode not in ("sum", "mean"):
             raise InputError(f'mode is {mode!r}; it must be "sum" or "mean"')
         super().__init__(client, table, padding_idx, process_group)
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = mode
+        self.include_last_offset = include_last_offset
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        weights, places, padding = self._lookup(input)
+        table = self._lookup(input)
         return nn.functional.embedding_bag(
-            places,
-            weights,
-            None if offsets is None else offsets.to(places),
+            table.indices,
+            table.weights,
+            offsets=None if offsets is None else offsets.to(table.indices),
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
-            padding_idx=padding,
+            padding_idx=table.padding_idx,
         )

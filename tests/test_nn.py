@@ -22,25 +22,24 @@ def client():
 
 
 def follow_torch(client, kind, **settings):
-    ours, theirs = (
-        getattr(psgpu.nn, kind)(client, **settings),
-        getattr(nn, kind).from_pretrained(torch.tensor(client.pull(IDS)), False, **settings),
-    )
-    generator, shows = torch.Generator().manual_seed(dist.get_rank() if dist.is_initialized() else 0), torch.zeros(40)
-    optimizer = torch.optim.SGD(theirs.parameters(), 0.5)
+    """Train our module and torch's module of that name side by side, and compare their weights."""
+    ours = getattr(psgpu.nn, kind)(client, **settings)
+    theirs = getattr(nn, kind).from_pretrained(torch.tensor(client.pull(IDS)), freeze=False, **settings)
+    optimizer = torch.optim.SGD(theirs.parameters(), lr=0.5)
     reference = nn.parallel.DistributedDataParallel(theirs) if dist.is_initialized() else theirs
+    generator = torch.Generator().manual_seed(dist.get_rank() if dist.is_initialized() else 0)
+    bags = {"offsets": torch.tensor([0, 4, 4, 19])} if kind == "EmbeddingBag" else {}
+    shows = torch.zeros(len(IDS))
     for _ in range(5):
         for _ in range(2):  # gradients accumulate
-            rows, offsets = (
-                torch.randint(40, (30,), generator=generator),
-                [torch.tensor([0, 4, 4, 19])] * (kind != "Embedding"),
-            )
-            ours(IDS[rows], *offsets).sin().sum().backward()
-            reference(rows, *offsets).sin().sum().backward()
-            shows += rows.bincount(minlength=40)
+            rows = torch.randint(len(IDS), (30,), generator=generator)
+            ours(IDS[rows], **bags).sin().sum().backward()
+            reference(rows, **bags).sin().sum().backward()
+            shows += rows.bincount(minlength=len(IDS))
+            # A forward without a backward must leave no trace.
             with torch.no_grad():
-                ours(IDS[:30], *offsets)
-            ours(IDS[:30], *offsets)  # and no backward
+                ours(IDS[:30], **bags)
+            ours(IDS[:30], **bags)
         ours.step()
         optimizer.step()
         optimizer.zero_grad()
@@ -59,23 +58,11 @@ def test_the_naive_rule_is_torch_with_sgd(client, kind, settings):
 
 
 def torchrun(*words):
-    place = ["--master-addr", "127.0.0.1", "--master-port", "29500"]
-    done = subprocess.run(
-        in_network(
-            "env",
-            "GLOO_SOCKET_IFNAME=lo",
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            "2",
-            *place,
-            *words,
-        ),
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
+    """Run a script on two ranks, and return what it prints."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    master = ["--master-addr", "127.0.0.1", "--master-port", "29500"]
+    command = in_network("env", "GLOO_SOCKET_IFNAME=lo", *launcher, *master, *words)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -90,13 +77,17 @@ def test_the_example_learns_on_two_ranks():
 
 
 def test_prefetched_rows_padding_and_a_bad_gradient(client):
-    module, ids = psgpu.nn.Embedding(client, padding_idx=0), torch.tensor([0, 9])
+    module = psgpu.nn.Embedding(client, padding_idx=0)
+    ids = torch.tensor([0, 9])
     module.prefetch(ids)
-    old = module(torch.tensor([9, 0]))
-    module._ahead[0][1].result()
-    old.sum().backward()
+    before = module(ids.flip(0))  # other ids, which leave the prefetched rows alone
+    module._prefetches[0].rows.result()  # they must arrive before the step
+    before.sum().backward()
     module.step()
-    assert module(ids).equal(old.flip(0)) and module(ids)[1].allclose(old[0] - 0.5) and not old[1].any()
+    assert not before[1].any()
+    assert module(ids).equal(before.flip(0))  # prefetched, so without the step
+    assert module(ids)[1].allclose(before[0] - 0.5)  # pulled afresh
+
     (module(ids) * torch.nan).sum().backward()
     with pytest.raises(psgpu.InputError, match="NaN"):
         module.step()
