@@ -131,9 +131,21 @@ def read_double(text: Pointer, i: int) -> tuple[float, int]:
     if (text[i] | _LOWER_CASE_BIT) == _E:
         power, i = _read_exponent(text, i + 1)
         exponent += power
-    scale = at(_POWERS, min(abs(exponent), _MAX_POWER))[0]
-    value = mantissa / scale if exponent < 0 else mantissa * scale
+    value = _times_power_of_ten(mantissa, exponent)
     return (-value if negative else value), i
+
+
+@inline
+def _times_power_of_ten(mantissa: int, exponent: int) -> float:
+    # A negative power of ten is never exact, so it divides by the positive one.
+    power = abs(exponent)
+    if power <= _MAX_POWER:
+        scale: float = at(_POWERS, power)[0]
+        return mantissa / scale if exponent < 0 else mantissa * scale
+    if exponent > 0:
+        return np.inf if mantissa else 0.0
+    rest: float = at(_POWERS, min(power - _MAX_POWER, _MAX_POWER))[0]
+    return mantissa / rest / 1e308
 
 
 @inline

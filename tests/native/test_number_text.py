@@ -77,11 +77,12 @@ def digits(most):
 signs = st.sampled_from(["", "-", "+"])
 integers = near([2**63, 2**64, *(10**power for power in range(1, 26))]) | st.integers(0, 2**65)
 integer_texts = st.builds("{}{}{}".format, signs, st.text("0", max_size=10), integers).map(str.encode)
-exponents = st.builds("{}{}{}".format, st.sampled_from("eE"), signs, st.integers(0, 40))
+exponents = st.builds("{}{}{}".format, st.sampled_from("eE"), signs, st.integers(0, 40) | st.integers(0, 700))
 decimal_texts = st.one_of(
     st.builds("{}{}.{}{}".format, signs, digits(8), digits(8), st.just("") | exponents),
     st.builds("{}{}.{}{}".format, signs, digits(25), digits(30), st.just("") | exponents),
     st.floats(width=32).map(repr),
+    st.floats().map(repr),
 ).map(str.encode)
 
 
@@ -114,6 +115,10 @@ def test_integers_are_read_as_python_reads_them(text):
 @example(b"-0")
 @example(b"-.")
 @example(b"1e")
+@example(b"2.2250738585072014e-308")
+@example(b"1e-400")
+@example(b"1e400")
+@example(b"0.001e310")
 @example(b"3.4028235e38")
 @example(b"3.4028236e38")
 def test_decimals_are_read_as_python_reads_them(text):
