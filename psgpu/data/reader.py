@@ -85,11 +85,11 @@ class Reader:
         parser: Parser,
         threads: int,
         ahead: int,
-        stages: StageTimers,
+        timers: StageTimers,
     ) -> None:
         self._files = files
         self._parser = parser
-        self._stages = stages
+        self._timers = timers
         self._max_queues = _QUEUES_PER_THREAD * threads
         self._max_queued_samples = ahead // (2 * threads)  # halved, as finished queues wait beside those being filled
 
@@ -170,11 +170,11 @@ class Reader:
         try:
             blocks = self._parser.read(file, unit.start, unit.stop)
             while True:
-                with self._stages.time("read"):
+                with self._timers.time("read"):
                     parsed = next(blocks, None)
                 if parsed is None:
                     break
-                self._stages.count("bytes", parsed.size)
+                self._timers.count("bytes", parsed.size)
                 yield Block(parsed.samples, lines=parsed.lines, bad=parsed.bad, ends_unit=is_byte_range)
             if not is_byte_range:
                 yield self._last_block()

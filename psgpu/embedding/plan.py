@@ -67,14 +67,14 @@ class Planner:
         slots: Sequence[int],
         slot_numbers: Sequence[int],
         threads: int,
-        stages: StageTimers,
+        timers: StageTimers,
     ) -> None:
         """`slots` are the positions of the table's slots in a sample; `slot_numbers` are what rows record for them."""
         self._kernels = kernels
         self._slots = slots
         self._slot_numbers = np.array(slot_numbers, np.float32)
         self._threads = threads
-        self._stages = stages
+        self._timers = timers
         self._index = KeyIndex()
         # The added samples, as in `Samples`, but with a row number in place of each key.
         self._sizes = Growing(np.uint16, len(slots))
@@ -94,7 +94,7 @@ class Planner:
         self._offsets.extend(1)[0] = 0
 
     def add(self, piece: Samples) -> None:
-        with self._stages.time("build"):
+        with self._timers.time("build"):
             piece = piece.with_slots(self._slots)
             keys = piece.keys.data
             keys_before = len(self._rows)
@@ -105,7 +105,7 @@ class Planner:
             self._sizes.extend(len(piece))[:] = piece.sizes
             np.add(piece.keys.offsets[1:], keys_before, out=self._offsets.extend(len(piece)))
             self._index.insert(keys, out=self._rows.extend(len(keys)))
-        self._stages.count("keys", len(keys))
+        self._timers.count("keys", len(keys))
 
     def finish(self, samples: Samples, order: NDArray[np.int64], group: Group) -> tuple[KeyIndex, list[Plan]]:
         """The keys that this worker owns, and a plan for each batch. Every worker of the group must call it.
@@ -116,7 +116,7 @@ class Planner:
         rows = Ragged(self._rows.array, self._offsets.array)
         numbered = Samples(values=samples.values, origin=samples.origin, sizes=self._sizes.array, keys=rows)
         if group.size > 1:
-            with self._stages.time("build"):
+            with self._timers.time("build"):
                 ownership = _assign_owners(self._index, group)
             requests = self._make_requests(numbered, order, ownership, group.size)
             return ownership.owned, self._exchange_requests(requests, len(ownership.owned), group)
@@ -147,7 +147,7 @@ class Planner:
 
     def _exchange_requests(self, requests: list[_Request], owned_rows: int, group: Group) -> list[Plan]:
         """Send the requests of all batches to the owners, and plan each batch from those that this worker receives."""
-        with self._stages.time("build"):
+        with self._timers.time("build"):
             # Both count rows, as [workers, batches].
             asked = np.stack([request.sizes for request in requests], axis=1)
             given = group.transpose(asked)
@@ -174,7 +174,7 @@ class Planner:
         """Call `make` for every batch, whose row numbers are below `rows`. Each thread takes consecutive batches."""
 
         def run(share: Iterable[int]) -> list[Result]:
-            with self._stages.time("build"):
+            with self._timers.time("build"):
                 deduplicator = Deduplicator(rows)
                 return [make(deduplicator, batch) for batch in share]
 

@@ -57,8 +57,8 @@ def save(directory, *contents):
     return find_files([str(directory)])
 
 
-def start(files, share, format, threads, ahead=1000, stages=None):
-    return Reader(files, iter(share), PARSERS[format], threads, ahead, stages or StageTimers())
+def start(files, share, format, threads, ahead=1000, timers=None):
+    return Reader(files, iter(share), PARSERS[format], threads, ahead, timers or StageTimers())
 
 
 def drain(reader):
@@ -147,11 +147,11 @@ def test_each_thread_begins_at_most_three_units_ahead(tmp_path):
 def test_a_long_unit_is_read_only_some_samples_ahead(tmp_path):
     keys = list(range(8 * BATCH_ROWS))
     files = save(tmp_path, as_parquet(keys, group_rows=len(keys)))
-    stages = StageTimers()
-    reader = start(files, units(files, TABLE, 1), TABLE, threads=1, ahead=4 * BATCH_ROWS, stages=stages)
+    timers = StageTimers()
+    reader = start(files, units(files, TABLE, 1), TABLE, threads=1, ahead=4 * BATCH_ROWS, timers=timers)
 
     def blocks_read():
-        return stages.counts["bytes"] // (16 * BATCH_ROWS)  # a row has two int64s
+        return timers.counts["bytes"] // (16 * BATCH_ROWS)  # a row has two int64s
 
     assert_settles_at(blocks_read, 3)  # the first to exceed half of `ahead`
     first = reader.next(TIMEOUT)

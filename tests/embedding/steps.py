@@ -57,7 +57,7 @@ class Stepper:
             order.append(-1)
             grads = np.concatenate([grads, np.ones((1, *grads.shape[1:]))])
         samples = samples_of(bags, shows, clicks, len(self.slots))
-        planner = Planner(self.kernels, range(len(self.slots)), self.slots, threads=1, stages=StageTimers())
+        planner = Planner(self.kernels, range(len(self.slots)), self.slots, threads=1, timers=StageTimers())
         planner.add(samples)
         index, (plan,) = planner.finish(samples, np.array([order]), Group())
 
