@@ -22,22 +22,26 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from psgpu.native.source_digest import source_digest
+from psgpu.system.private_apis import numba_options_without_reference_counts
 
 Pointer = Any  # what `at` returns: `pointer[i]` reads or writes an element, also for a negative i
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 signed = cast(Callable[[Any], int], np.int64)  # numba's int() keeps an unsigned value unsigned
 
-# Without numba's runtime a kernel counts no references, and with NumPy's error model no division is tested for zero.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_PRIVATE_OPTIONS = numba_options_without_reference_counts()
+# With NumPy's error model, no division is tested for zero.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **_PRIVATE_OPTIONS}
 
 
 def _cache_directory(function: Callable[..., Any]) -> str:
     """The folder for the compiled forms of a function. Raises OSError if its source cannot be read."""
     # numba notices an edit only in a kernel's own file, not in the files whose functions and constants it inlines.
-    digest = source_digest(inspect.getfile(function))
+    name = source_digest(inspect.getfile(function))
+    if not _PRIVATE_OPTIONS:  # nor does it notice other options
+        name += "-public"
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "psgpu", digest)
+    return os.path.join(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "psgpu", name)
 
 
 def kernel(function: Function) -> Function:
