@@ -21,10 +21,10 @@ class PulledRows(NamedTuple):
     sources: Tensor  # their places in the previous pass
 
     @classmethod
-    def pull(cls, source: RowSource, table: int, layout: Layout, keys: Keys, previous: KeyIndex) -> Self:
-        """`previous` has the previous pass's keys. Every pass before that one must have been written back."""
+    def pull(cls, source: RowSource, table: int, layout: Layout, keys: Keys, previous: KeyIndex | None) -> Self:
+        """`previous` has the previous pass's keys, if its rows carry over. All others must be at the source."""
         rows = empty_rows(len(keys), layout.words)
-        places_before = previous.find(keys)
+        places_before = previous.find(keys) if previous else np.empty(0, np.int32)
         shared = np.flatnonzero(places_before >= 0)
         if len(shared):
             fresh = np.flatnonzero(places_before < 0)

@@ -63,11 +63,12 @@ class Embeddings:
             planners.append(Planner(kernels, positions, numbers, threads, timers))
         return planners
 
-    def pull(self, indexes: Sequence[KeyIndex], previous: Sequence[KeyIndex]) -> list[PulledRows]:
+    def pull(self, indexes: Sequence[KeyIndex], previous: Sequence[KeyIndex] = ()) -> list[PulledRows]:
         """Read the rows of these keys from the source, but for those that carry over from the `previous` ones."""
+        carried: Sequence[KeyIndex | None] = previous or [None] * len(indexes)
         return [
             PulledRows.pull(self._source, table.id, layout, index.keys, before)
-            for table, layout, index, before in zip(self._tables, self.layouts, indexes, previous, strict=True)
+            for table, layout, index, before in zip(self._tables, self.layouts, indexes, carried, strict=True)
         ]
 
     def pool(self, caches: Sequence[Cache], plans: Sequence[Plan], samples: int) -> tuple[Tensor, ...]:

@@ -38,15 +38,19 @@ class FrameParser:
 def _wanted_columns(frame: Any, wanted: Sequence[str]) -> pa.Table:
     labels = _column_labels(frame)
     places = places_of(wanted, [str(label) for label in labels], "the table")
-    columns = [frame[labels[place]] for place in places]
-    for name, column in zip(wanted, columns, strict=True):
-        if isinstance(column, str | bytes | Mapping | Set) or not isinstance(column, Sized):
-            raise InputError(f'column "{name}" is a {type(column).__name__}; it must be a list or an array of values')
     try:
-        arrays = [column if isinstance(column, pa.Array | pa.ChunkedArray) else pa.array(column) for column in columns]
-        return pa.table(arrays, list(wanted))
+        arrays = [_as_array(name, frame[labels[place]]) for name, place in zip(wanted, places, strict=True)]
+        return pa.Table.from_arrays(arrays, list(wanted))
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(f"the table has a column of mixed or unknown types: {error}") from None
+
+
+def _as_array(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column, (pa.Array, pa.ChunkedArray)):
+        return column
+    if isinstance(column, (str, bytes, Mapping, Set)) or not isinstance(column, Sized):
+        raise InputError(f'column "{name}" is a {type(column).__name__}; it must be a list or an array of values')
+    return pa.array(column)
 
 
 def _column_labels(frame: Any) -> list[Any]:

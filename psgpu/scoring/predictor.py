@@ -47,11 +47,16 @@ class Predictor:
         descriptor = checkpoint.descriptor()
         self._tables = descriptor.tables
         self._source = source or LocalRows(load_tables(checkpoint, descriptor))
+        self._idle_scorers: list[Scorer] = []  # each has buffers of its own, so calls at the same time take one each
 
     def predict(self, table: Any) -> NDArray[np.float32]:
         """Return the probability for each row of an Arrow table, a data frame or a dict of columns."""
-        scorer = self._new_scorer()  # its buffers are this call's own
+        try:
+            scorer = self._idle_scorers.pop()
+        except IndexError:
+            scorer = self._new_scorer()
         parts = [scorer.score(samples) for samples in self._parser.parse(table)]
+        self._idle_scorers.append(scorer)
         return np.concatenate([np.empty(0, np.float32), *parts])
 
     def _load_dense(self, checkpoint: Checkpoint) -> None:

@@ -1,5 +1,6 @@
 """The one way from samples to predictions. It plans, pools and normalises with the code that training uses."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,10 +12,9 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
-from psgpu.embedding.plan import Plan
+from psgpu.embedding.plan import Plan, Planner
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
-from psgpu.native.key_index import KeyIndex
 from psgpu.schema import Schema
 from psgpu.system.timers import StageTimers
 
@@ -37,17 +37,22 @@ class Scorer:
         self._model = model
         self._timers = timers
 
+    @functools.cached_property
+    def _planners(self) -> list[Planner]:
+        return self._embeddings.planners(threads=1, timers=self._timers)
+
     def score(self, samples: Samples) -> NDArray[np.float32]:
         """Return the samples' probabilities. They are planned and pulled as one batch, on the CPU."""
         one_batch = np.arange(len(samples)).reshape(1, -1)
         indexes = []
         plans = []
-        for planner in self._embeddings.planners(threads=1, timers=self._timers):
+        for planner in self._planners:
+            planner.start()
             planner.add(samples)
             index, (plan,) = planner.finish(samples, one_batch, Group())
             indexes.append(index)
             plans.append(plan)
-        pulled = self._embeddings.pull(indexes, previous=[KeyIndex() for _ in indexes])
+        pulled = self._embeddings.pull(indexes)
         caches = [rows.to_cache(carried_from=None) for rows in pulled]
         batch = Batch.of_values(torch.from_numpy(samples.values), self._schema)
         return self.logits(batch, plans, caches).sigmoid().numpy()

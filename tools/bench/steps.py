@@ -72,7 +72,7 @@ def steps(
     )
     every_key = KeyIndex()
     every_key.insert(np.arange(drawn.keys.max() + 1, dtype=np.uint64))
-    (pulled,) = place.upload(map(place.stage, embeddings.pull([every_key], previous=[KeyIndex()])))
+    (pulled,) = place.upload(map(place.stage, embeddings.pull([every_key])))
     caches = [pulled.to_cache(carried_from=None)]
     grads = torch.randn(batch, slots, table.width, device=place.torch) * 1e-6
     dense = _dense_step(columns.schema, hidden or [], JobOptions(output="-", **options), place)

@@ -86,7 +86,7 @@ class Passes:
         self._dumped_slots = [plan.data.columns.keys.index(name) for name in plan.dumped_slots]
         self._thread = ThreadPoolExecutor(1, "prepare")
         self._cutter: Cutter | None = None
-        self._previous_keys = self._no_keys()  # those whose rows carry over
+        self._previous_keys: Sequence[KeyIndex] = ()  # those whose rows carry over
 
     def __iter__(self) -> Iterator[Pass]:
         """The write-back of a training pass must be started before the next pass is asked for."""
@@ -99,7 +99,7 @@ class Passes:
             place = schedule.after(current.place, current.ends_phase)
             coming = None
             if schedule.ends_day(current.place, current.ends_phase):  # its rows are about to change on the servers
-                self._previous_keys = self._no_keys()
+                self._previous_keys = ()
             elif place and self._prefetch:
                 coming = self._start_preparing(place)
             yield current
@@ -108,9 +108,6 @@ class Passes:
         if self._cutter:
             self._cutter.close()
         self._thread.shutdown(wait=False, cancel_futures=True)
-
-    def _no_keys(self) -> Sequence[KeyIndex]:
-        return [KeyIndex() for _ in self._planners]
 
     def _start_preparing(self, place: Place) -> Future[Pass]:
         return self._thread.submit(self._prepare, place, self._write_back.latest)
