@@ -26,3 +26,17 @@ def test_steps_are_those_of_torchs_optimizer_with_a_decaying_rate(name, private_
         reference.step()
         reference.param_groups[0]["lr"] *= 0.9
     torch.testing.assert_close(list(ours.values()), theirs)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.0])
+def test_compiled_adam_is_eager_adam_also_for_a_weight_whose_gradient_is_zero(rate):
+    results = []
+    for compiles in (False, True):
+        weight = torch.ones(3)
+        optimizer = Optimizer("adam", rate, decay=0.5, parameters={"weight": weight}, device=torch.device("cpu"))
+        step = torch.compile(optimizer.step, backend="aot_eager", fullgraph=True) if compiles else optimizer.step
+        for _ in range(3):
+            step([torch.tensor([0.5, 0.0, -2.0])])
+            optimizer.decay()
+        results.append(weight)
+    torch.testing.assert_close(results[1], results[0])

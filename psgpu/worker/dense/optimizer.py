@@ -68,7 +68,7 @@ class Optimizer:
         grads = [grad for grad in gradients if grad is not None]
         state = {kind: [tensors[i] for i in used] for kind, tensors in self._state.items()}
         if self._name == "adam":
-            self._adam(parameters, grads, state)
+            self._adam_step(parameters, grads, state)
         else:
             self._descend(parameters, grads, state)
 
@@ -77,26 +77,16 @@ class Optimizer:
             self._rate.mul_(self._decay)
             self._step_rate.copy_(self._rate)
 
-    def _adam(self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]]) -> None:
-        compiling = torch.compiler.is_compiling()  # the compiler cannot trace the fused form, and fuses by itself
-        adam(
-            parameters,
-            grads,
-            exp_avgs=state["exp_avg"],
-            exp_avg_sqs=state["exp_avg_sq"],
-            max_exp_avg_sqs=[],
-            state_steps=state["step"],
-            fused=not compiling,
-            foreach=False,
-            capturable=compiling,
-            lr=self._step_rate,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
+    def _adam_step(self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]]) -> None:
+        if not torch.compiler.is_compiling():
+            _adam(parameters, grads, state, self._step_rate, fused=True)
+            return
+        # The compiler cannot trace the fused form, and the other one divides by the rate, which may be 0.
+        # So that moves zeros at a rate of 1, and the result is scaled here.
+        changes = [torch.zeros_like(parameter) for parameter in parameters]
+        _adam(changes, grads, state, rate=1.0, fused=False)
+        for parameter, change in zip(parameters, changes, strict=True):
+            parameter.add_(change * self._step_rate)
 
     def _descend(self, parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]]) -> None:
         """SGD or Adagrad. torch's own functions would read the rate on the host, and so wait for the GPU."""
@@ -107,6 +97,29 @@ class Optimizer:
             roots = each["add"](each["sqrt"](state["sum"]), _ADAGRAD_EPSILON)
             each["div_"](steps, roots)
         each["sub_"](parameters, steps)
+
+
+def _adam(
+    parameters: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]], rate: Tensor | float, fused: bool
+) -> None:
+    adam(
+        parameters,
+        grads,
+        exp_avgs=state["exp_avg"],
+        exp_avg_sqs=state["exp_avg_sq"],
+        max_exp_avg_sqs=[],
+        state_steps=state["step"],
+        fused=fused,
+        foreach=False,
+        capturable=not fused,  # the step count stays on the device
+        lr=rate,
+        beta1=0.9,
+        beta2=0.999,
+        eps=1e-8,
+        weight_decay=0.0,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 def _initial_state(kind: str, parameter: Tensor) -> Tensor:
