@@ -49,7 +49,8 @@ class Kernels(abc.ABC):
         size = math.prod(shape)
         if name not in self._buffers or len(self._buffers[name]) < size:
             capacity = size + size // 4  # batches vary, and a slightly larger one should fit too
-            self._buffers[name] = torch.empty(capacity, dtype=torch.float32, device=self.device)
+            with torch.inference_mode(False):  # a later caller may be outside that mode, and must be able to write
+                self._buffers[name] = torch.empty(capacity, dtype=torch.float32, device=self.device)
         return self._buffers[name][:size].view(shape)
 
     def route(self, bags: int, distinct: int, inverse: NDArray[np.int32], offsets: NDArray[np.int32]) -> Routing:

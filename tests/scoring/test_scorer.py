@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import torch
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
@@ -63,3 +64,10 @@ def test_threads_may_share_a_predictor(job, later):
     with ThreadPoolExecutor(4) as threads:
         together = list(threads.map(predictor.predict, parts))
     np.testing.assert_array_equal(together, [predictor.predict(part) for part in parts])
+
+
+def test_a_call_in_inference_mode_leaves_the_predictor_usable_outside_it(job, later):
+    predictor = psgpu.load(job)
+    with torch.inference_mode():
+        inside = predictor.predict(later)
+    assert predictor.predict(later).tolist() == inside.tolist()
