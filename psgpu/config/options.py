@@ -101,43 +101,54 @@ class Options:
         return cls(**values)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class GivenOptions(Options):
     """Options that remember which of them were given, as a given one wins even if it equals its default.
 
-    None means "not given". `dataclasses.replace` passes every option again, so its arguments say nothing. It also
-    passes `given` on, though, and the copy adds the options that differ from their defaults.
+    None counts as not given. A copy by `dataclasses.replace` or `dataclasses.asdict` passes every option, chosen or not.
+    So if all are passed, only those that differ from their defaults count as given.
     """
 
-    given: dataclasses.InitVar[frozenset[str]] = frozenset()
+    __slots__ = ("_passed",)  # it is neither a field nor in `vars()`, both of which hold the options and nothing else
+    _passed: frozenset[str]
 
     def __new__(cls, *_: Any, **values: Any) -> Self:
         options = super().__new__(cls)
-        object.__setattr__(options, "given", frozenset(values.get("given", values)))
+        is_copy = all(field.name in values for field in dataclasses.fields(cls))
+        options._remember(() if is_copy else values)
         return options
 
-    def __post_init__(self, given: frozenset[str]) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
-        named = {name for name in self.given_names() if getattr(self, name) is not None}
-        object.__setattr__(self, "given", frozenset(named | self.changed_names()))
         self.check()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passed": self._passed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
 
     def check(self) -> None:
         """Raise if some options do not go together."""
 
-    def given_names(self) -> frozenset[str]:
-        names: frozenset[str] = vars(self)["given"]
-        return names & {field.name for field in dataclasses.fields(self)}
+    def given_names(self) -> set[str]:
+        passed = {field.name for field in dataclasses.fields(self) if field.name in self._passed}
+        return {name for name in passed if getattr(self, name) is not None} | self.changed_names()
 
     def changed_names(self) -> set[str]:
         """Return the names of the options that differ from their defaults."""
         return {field.name for field in dataclasses.fields(self) if getattr(self, field.name) != default_of(field)}
 
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Like `dataclasses.replace`, but what was given stays given, and so are these values."""
+        options = dataclasses.replace(self, **values)
+        options._remember(self.given_names().union(values))
+        return options
+
     def with_fallbacks(self, values: Mapping[str, Any]) -> Self:
-        """Return a copy that takes from `values` the options that were not given. They then count as given."""
+        """Return a copy that takes from `values` the options that were not given."""
         given = self.given_names()
-        taken = {name: value for name, value in values.items() if name not in given and value is not None}
-        return dataclasses.replace(self, **taken, given=given.union(taken))
+        return self.with_values({name: values[name] for name in values.keys() - given if values[name] is not None})
 
     def names_inherited(self, occasions: Inherit) -> list[str]:
         """Return the names of the options that are inherited on one of these occasions."""
@@ -146,6 +157,9 @@ class GivenOptions(Options):
     def inheriting(self, stored: Mapping[str, Any], occasions: Inherit) -> Self:
         """Return a copy that falls back on the stored values of those options."""
         return self.with_fallbacks({name: stored.get(name) for name in self.names_inherited(occasions)})
+
+    def _remember(self, passed: Iterable[str]) -> None:
+        object.__setattr__(self, "_passed", frozenset(passed))  # the class is frozen
 
 
 def _convert(value: Any, wanted: Any, field: Field) -> Any:

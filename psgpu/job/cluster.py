@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from psgpu.config.job import JobConfig
@@ -55,7 +55,7 @@ class Cluster:
             raise InputError(
                 "--overwrite would start afresh at each of torchrun's restarts. Remove the output instead."
             )
-        return replace(config, resume=True)
+        return config.with_values({"resume": True})
 
 
 def cluster_interface() -> Interface:

@@ -11,6 +11,7 @@ from psgpu import InputError, JobConfig
 from psgpu.cli.command import parse_options
 from psgpu.config.job import JobOptions, PredictConfig
 from psgpu.config.options import declaration_of, flag
+from psgpu.job.cluster import Cluster
 from psgpu.job.resolve.request import prediction_request, training_request
 from tests.making import write_log
 from tests.running import MODELS, train_here
@@ -58,13 +59,37 @@ def test_so_do_a_flag_and_a_key_of_a_file(base, monkeypatch, tmp_path):
     assert chosen(from_command_line(monkeypatch, base, "--config", tmp_path / "job.toml")) == expected
 
 
-def test_a_copy_remembers_what_was_given_and_nothing_more(base):
+def test_a_copied_or_pickled_config_remembers_what_was_given(base):
     config = JobConfig(**base, dump_file_num=16)
-    expected = FROM_TRAINER | {"dump_file_num": 16}
-    for other in (copy.deepcopy(config), pickle.loads(pickle.dumps(config)), dataclasses.replace(config, epochs=2)):
-        assert chosen(other) == expected
-    assert chosen(dataclasses.replace(config, dump_decimals=2)) == expected | {"dump_decimals": 2}
-    assert JobConfig(**json.loads(json.dumps(dataclasses.asdict(config)))) == config
+    for other in (copy.copy(config), copy.deepcopy(config), pickle.loads(pickle.dumps(config))):
+        assert chosen(other) == FROM_TRAINER | {"dump_file_num": 16}
+    restarted = Cluster(max_restarts=1).allowing_restarts(config)
+    assert restarted.resume
+    assert chosen(restarted) == FROM_TRAINER | {"dump_file_num": 16}
+
+
+def test_passing_every_option_again_does_not_make_the_defaults_given(base):
+    config = JobConfig(**base, dump_decimals=2)
+    copies = [
+        dataclasses.replace(config, epochs=2),
+        JobConfig(**dataclasses.asdict(config)),
+        JobConfig(**json.loads(json.dumps(vars(config)))),
+    ]
+    for other in copies:
+        assert chosen(other) == FROM_TRAINER | {"dump_decimals": 2}
+
+
+def test_a_users_subclass_may_check_the_options_too(base):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Short(JobConfig):
+        def __post_init__(self):
+            super().__post_init__()
+            if self.epochs > 3:
+                raise ValueError("too long")
+
+    assert chosen(Short(**base, profile=False)) == FROM_TRAINER | {"profile": False}
+    with pytest.raises(ValueError, match="too long"):
+        Short(**base, epochs="4")
 
 
 def test_a_given_default_is_not_refused_for_having_no_effect():
