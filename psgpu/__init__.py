@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from psgpu.config.job import JobConfig
     from psgpu.data.formats.cells import hash_keys
     from psgpu.dump.dump_reader import read_dump
-    from psgpu.job.launch import JobResult, train
+    from psgpu.job.launch import train
     from psgpu.job.own_server import serve
+    from psgpu.job.result import JobResult
     from psgpu.scoring.predictor import load
 
 __version__ = "0.1.0"
@@ -38,7 +39,7 @@ __all__ = [
 _MODULE_OF = {
     "Client": "psgpu.client.pull_push",
     "JobConfig": "psgpu.config.job",
-    "JobResult": "psgpu.job.launch",
+    "JobResult": "psgpu.job.result",
     "Tables": "psgpu.client.maintenance",
     "hash_keys": "psgpu.data.formats.cells",
     "load": "psgpu.scoring.predictor",

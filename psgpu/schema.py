@@ -7,6 +7,7 @@ from typing import Literal
 # "raw" keys are in the data, "hashed" ones come from its text, and "bucket" ones from a dense feature's value.
 KeyMode = Literal["raw", "hashed", "bucket"]
 DenseTransform = Literal["log1p", "none"]
+CVM_COLUMNS = 2  # with --use-cvm, an embedding begins with columns made of its show and click
 
 
 @dataclass(frozen=True, kw_only=True)

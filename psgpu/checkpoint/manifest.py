@@ -90,6 +90,10 @@ def complete_numbers(root: Location, after: int = -1) -> list[int]:
         return [number for number in numbers if (numbered(root, number) / MANIFEST).kind]
 
 
+def next_number(root: Location) -> int:
+    return max(complete_numbers(root), default=0) + 1
+
+
 def begin(directory: Location) -> Location:
     """Make and return an empty staging directory. Once it is filled, `commit` turns it into `directory`."""
     with writing(directory):

@@ -11,12 +11,13 @@ from psgpu.schema import DenseFeature, Feature, Schema, TableSchema, Target
 
 
 def model_record(options: Mapping[str, Any], schema: Schema) -> ModelRecord:
+    (target,) = schema.targets  # the record has a field for only one
     tables = tuple(
         TableSchemaRecord(id=table.id, slots=table.slots, width=table.width, embed_w=table.embed_w, embedx=table.embedx)
         for table in schema.tables
     )
     stored = SchemaRecord(
-        label=schema.label,
+        label=target.name,
         show=schema.show,
         weight=schema.weight,
         dense=schema.dense,

@@ -13,7 +13,7 @@ from psgpu.checkpoint.paddle_columns import field_order, field_views
 from psgpu.config.table_config import TableConfig
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.data.paths import DataFile
-from psgpu.data.text_blocks import BadLine, Text, read_blocks
+from psgpu.data.text_blocks import BadLine, NotText, Text, read_blocks
 from psgpu.errors import InputError, warn
 from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Keys, Layout, StoredRows
@@ -68,7 +68,7 @@ class PaddleTableReader:
     def _parse(self, text: Text) -> tuple[StoredRows, int]:
         """Return the rows of a block of whole lines, and its number of lines. A fault raises BadLine."""
         if not text.all():
-            raise BadLine(1, "not text")
+            raise NotText(1, "not text")
         texts = text.tobytes().decode(errors="replace").split("\n")[:-1]
         lines = _to_numbers(texts)
         if "Dymf" in self._table.accessor:
@@ -83,11 +83,11 @@ class PaddleTableReader:
                 batch, line_count = self._parse(text)
                 lines_before += line_count
                 yield batch
+        except NotText:
+            raise InputError(
+                f"{file.path} is binary, as SSDSparseTable saves in modes 0 to 3. Save it as text, in modes 4 to 7."
+            ) from None
         except BadLine as bad:
-            if re.search("not (UTF-8 )?text", str(bad)):  # a zero byte, found by `_parse` or by `read_blocks`
-                raise InputError(
-                    f"{file.path} is binary, as SSDSparseTable saves in modes 0 to 3. Save it as text, in modes 4 to 7."
-                ) from None
             raise bad.at(file, lines_before) from None
 
     def _line_length(self, fields: list[str]) -> int:

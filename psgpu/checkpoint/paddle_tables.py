@@ -19,7 +19,7 @@ from psgpu.system.storage import Location, reading, writing
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.sharding import table_seed
 
-_OPEN_FILES = 250  # at most. A table with more parts is read once for each so many
+_OPEN_FILES = 250  # the most at once; the table is read once for each group of that many files
 
 
 def export_tables(checkpoint: Checkpoint, directory: Location) -> None:

@@ -3,6 +3,7 @@
 The rest of the code converts to and from them, so it can change without changing a file. To store something new, add a
 field with a default that means what older files meant. A reader ignores fields that it does not know, so any change
 that an older psgpu must not overlook is a new version, with a step in `versions.py`.
+The named tuples are stored as arrays, whose length is checked, so lengthening one is a new version too.
 """
 
 import time

@@ -139,7 +139,7 @@ def to_arrow(layout: Layout, batch: StoredRows, serving: bool = False) -> pa.Rec
 
 
 def _to_lists(rows: Rows, words: slice, filled: NDArray[np.bool_]) -> pa.Array:
-    """Make a list for each of `filled`. Where that is true it holds `words` of the next row, and else it is empty."""
+    """Return a list for each key: its `words` where `filled`, and else none. `rows` holds only the filled rows."""
     width = words.stop - words.start
     offsets = np.zeros(len(filled) + 1, np.int32)
     np.cumsum(filled * np.int32(width), out=offsets[1:])

@@ -88,7 +88,7 @@ class HeldTables:
         progress: ProgressRecord | None = None,
     ) -> Checkpoint:
         """Write all rows as the next numbered checkpoint under `root`."""
-        number = run_once(self._team, lambda: max(manifest.complete_numbers(root), default=0) + 1)
+        number = run_once(self._team, lambda: manifest.next_number(root))
         descriptions = self._describe()
         # A checkpoint lacks the deleted keys, so no delta may follow it while there are any.
         has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
@@ -211,11 +211,14 @@ class HeldTables:
             return total
         for table in self._descriptor.tables:
             layout = Layout.of(table)
-            # The key takes two words. So do the slot and the offset of the list of embedx.
-            key_words = 4 + 2 * layout.count_words + layout.embed_dim
+            key = wire.KEY_BYTES // wire.WORD_BYTES
+            show_and_click = 2 * layout.count_words
+            slot_and_embedx_offset = 2
+            key_words = key + show_and_click + slot_and_embedx_offset + layout.embed_dim
             embedx_words = layout.embedx_dim
-            if selection == "all":  # with the history, and the two lists of optimizer state and their offsets
-                key_words += wire.HISTORY_WORDS + 2 + (layout.embedx_state - layout.embed_state)
+            if selection == "all":  # with the history and the optimizer's state
+                state_offsets = 2
+                key_words += wire.HISTORY_WORDS + state_offsets + (layout.embedx_state - layout.embed_state)
                 embedx_words += layout.end - layout.embedx_state
             size = sizes[table.id]
             total += wire.WORD_BYTES * (size["keys"] * key_words + size["keys_with_embedx"] * embedx_words)

@@ -104,7 +104,7 @@ class Options:
 class GivenOptions(Options):
     """Options that remember which of them were given, as a given one wins even if it equals its default.
 
-    None counts as not given. A copy by `dataclasses.replace` or `dataclasses.asdict` passes every option, chosen or not.
+    None counts as not given. A copy by `dataclasses.replace` or `asdict` passes every option, chosen or not.
     So if all are passed, only those that differ from their defaults count as given.
     """
 

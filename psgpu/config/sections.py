@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from psgpu.config.options import Inherit, Options, option
-from psgpu.config.table_config import MAX_EMBEDX_DIM
+from psgpu.config.table_config import MAX_EMBEDX_DIM, RuleName
 
 MAX_SEED = 2**63 - 1
 FormatName = Literal["multislot", "criteo", "slot-value", "feasign-slot", "libsvm", "csv", "tsv", "parquet", "arrow"]
-RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-RULES = ("naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam")
+RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam"]
+RULES: tuple[str, ...] = get_args(RuleName)
 MAX_EMBEDX_DIM = 4096
 DEFAULT_BOUNDS = (-10.0, 10.0)  # of a weight
 

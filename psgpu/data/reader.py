@@ -138,7 +138,7 @@ class Reader:
                 if self._closed:
                     # Another thread may be waiting in `next` for the rest of this unit.
                     ended = JobError("the job has ended")
-                    queue.blocks.append(Block(block.samples, lines=0, bad=[], ends_unit=True, fault=ended))
+                    self._put(queue, Block(block.samples, lines=0, bad=[], ends_unit=True, fault=ended))
                     break
 
     def _begin_unit(self) -> _Queue | None:

@@ -44,6 +44,10 @@ class BadLine(Exception):
         return InputError(f"{file.path}:{lines_before + self.line}: {self}")
 
 
+class NotText(BadLine):
+    """The data has a zero byte."""
+
+
 def read_blocks(
     file: DataFile, start: int, stop: int | None, block_bytes: int = BLOCK_BYTES
 ) -> Generator[Text, None, None]:
@@ -176,7 +180,7 @@ def _as_block(buffer: Text, size: int, begins_file: bool) -> Text:
     if not begins_file:
         return text
     if not text[:_CHECKED_BYTES].all():
-        raise BadLine(1, "this is not UTF-8 text. If it is UTF-16 without a mark, give --encoding utf-16-le.")
+        raise NotText(1, "this is not UTF-8 text. If it is UTF-16 without a mark, give --encoding utf-16-le.")
     mark = codecs.BOM_UTF8
     return text[len(mark) :] if text[: len(mark)].tobytes() == mark else text
 

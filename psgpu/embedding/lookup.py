@@ -5,8 +5,7 @@ from torch import Tensor
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache, Kernels
 from psgpu.embedding.plan import Plan
-
-_CVM_COLUMNS = 2
+from psgpu.schema import CVM_COLUMNS
 
 
 class Lookup:
@@ -18,7 +17,7 @@ class Lookup:
         self._slots = slots
         self._group = group
         self._cvm = cvm
-        self._pooled_width = kernels.layout.width + (_CVM_COLUMNS if cvm else 0)
+        self._pooled_width = kernels.layout.width + (CVM_COLUMNS if cvm else 0)
 
     def forward(self, cache: Cache, plan: Plan, samples: int) -> Tensor:
         """Return the embeddings [samples, slots, width], which are valid until the next call."""
@@ -43,7 +42,7 @@ class Lookup:
         width = kernels.layout.width
         routing = plan.routing
         if self._cvm:
-            grads = grads[..., _CVM_COLUMNS:]
+            grads = grads[..., CVM_COLUMNS:]
         grads = grads.contiguous()
         if exchange := plan.exchange:
             asked = kernels.buffer("asked", routing.distinct, width)
@@ -56,5 +55,5 @@ class Lookup:
 
 def _apply_cvm(pooled: Tensor) -> None:
     """Turn show and click, the first two columns, into ln(show + 1) and ln(click + 1) - ln(show + 1)."""
-    pooled[..., :_CVM_COLUMNS].log1p_()
+    pooled[..., :CVM_COLUMNS].log1p_()
     pooled[..., 1].sub_(pooled[..., 0])

@@ -1,8 +1,6 @@
 """Starting a job. The process that does so is its *launcher*, and does not import torch."""
 
 import contextlib
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
@@ -13,20 +11,12 @@ from psgpu.job.own_server import start_server
 from psgpu.job.report.history import check_tensorboard
 from psgpu.job.resolve.placement import Hardware, Placement, place
 from psgpu.job.resolve.request import Request, prediction_request, training_request
+from psgpu.job.result import JobResult
 from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
 from psgpu.system.machine import cpu_allowance, gpu_count, memory_bytes
 from psgpu.system.storage import locate
 from psgpu.worker.job_state import Phase
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-
-@dataclass(frozen=True)
-class JobResult:
-    root_scope: "dict[str, NDArray[Any]]"  # the model's variables and the training statistics, by name
-    metrics: dict[str, Any]  # what summary.json holds
 
 
 def train(config: JobConfig) -> JobResult:
@@ -67,8 +57,7 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
             from psgpu.job.run import Run  # only now, so that numba and gRPC load while the children import torch
 
             run = Run(request, placement, cluster, output=output, children=children, workers=workers, servers=servers)
-            root_scope, summary = run.run(files)
-            return JobResult(root_scope, summary)
+            return run.run(files)
 
 
 def _own_hardware(cluster: Cluster, count_gpus: bool) -> Hardware:

@@ -19,7 +19,7 @@ class Launcher:
     workers: int
     readers: int
     shards: int
-    token: str  # the first launcher's guards the servers that the job starts
+    token: str  # the servers that the job starts require the first launcher's
 
 
 def worker_ranks(launchers: Sequence[Launcher], own: int, placement: Placement, rendezvous_prefix: str) -> list[Rank]:

@@ -27,7 +27,7 @@ class Serve:
 
 @dataclass(frozen=True)
 class Listening:
-    """Its answer."""
+    """A server's answer to Serve."""
 
     address: str
 

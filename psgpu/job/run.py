@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE
 from psgpu.client.connection import Shards
@@ -31,16 +31,12 @@ from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
 from psgpu.job.resolve.resolution import resolve
 from psgpu.job.resolve.served_rows import keeps_rows
+from psgpu.job.result import JobResult
 from psgpu.job.worker_processes import Workers
 from psgpu.process.children import Child, Children
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 from psgpu.worker.messages import Done, Event, Start
-
-
-class Outcome(NamedTuple):
-    root_scope: dict[str, Any]
-    summary: dict[str, Any]
 
 
 class Run:
@@ -66,7 +62,7 @@ class Run:
         self._workers = workers
         self._servers = servers
 
-    def run(self, files: Files) -> Outcome:
+    def run(self, files: Files) -> JobResult:
         launchers = self._workers.gather(self._own_launcher())
         self._configure_servers(launchers)
         plan = resolve(
@@ -79,7 +75,7 @@ class Run:
         earlier_summary = self._output.summary() if self._options.resume else None
         check_same_plan(plan, finished=earlier_summary is not None, workers=self._workers)
         if earlier_summary is not None:
-            return Outcome(_stored_root_scope(plan), earlier_summary)
+            return JobResult(_stored_root_scope(plan), earlier_summary)
 
         ranks = worker_ranks(launchers, self._cluster.rank, self._placement, self._workers.rendezvous_prefix)
         self._workers.prepare(plan, ranks)
@@ -91,7 +87,7 @@ class Run:
         if self._cluster.rank == 0:
             return self._lead(plan, addresses, credentials)
         self._follow(plan, credentials)
-        return Outcome({}, {})
+        return JobResult({}, {})
 
     def _own_launcher(self) -> Launcher:
         return Launcher(
@@ -124,7 +120,7 @@ class Run:
         by_launcher = self._workers.gather(self._children.one_from_each(self._servers, Listening))
         return tuple(server.address for servers in by_launcher for server in servers)
 
-    def _lead(self, plan: JobPlan, addresses: tuple[str, ...], credentials: Credentials) -> Outcome:
+    def _lead(self, plan: JobPlan, addresses: tuple[str, ...], credentials: Credentials) -> JobResult:
         job = plan.state.job or self._output.job_id()
         with Shards(addresses, plan.timeout, credentials) as shards:
             our_name = self._request.fleet_desc or "this job"
@@ -140,18 +136,17 @@ class Run:
                 self._output.prepare(plan, start)
                 warn(plan.descriptor.warning)
                 warn(self._request.trainer_warning)
-                self._workers.gather(replace(start, credentials=Credentials()))  # each launcher has its own
+                self._from_leader(replace(start, credentials=Credentials()))  # each launcher has its own
                 with self._reporting(plan) as on_event:
                     reports = self._run_workers(plan, start, on_event, check=held.check)
                 summary = self._finish(plan, reports, shards)
                 if plan.uses_running_servers:
                     shards.call_all("RenewLease", held.lease)  # a replaced run must not mark its successor's output
                 self._output.finish(summary)
-        return Outcome(reports[0].root_scope, summary)
+        return JobResult(reports[0].root_scope, summary)
 
     def _follow(self, plan: JobPlan, credentials: Credentials) -> None:
-        leaders_start = self._workers.gather(None)[0]
-        assert isinstance(leaders_start, Start)
+        leaders_start = self._from_leader(None)
         if self._output.job_id() != leaders_start.job:
             raise InputError(
                 f"--output {self._options.output} is not the directory that rank 0 writes to. "
@@ -160,7 +155,16 @@ class Run:
         start = replace(leaders_start, credentials=credentials)
         reports = self._run_workers(plan, start, on_event=lambda event: None, check=lambda: None)
         self._gather_profiles(reports)
-        self._workers.gather(None)  # this machine's servers stay until the leader has asked for their sizes
+        self._wait_for_other_launchers()  # this machine's servers stay until the leader has asked for their sizes
+
+    def _from_leader(self, start: Start | None) -> Start:
+        """The leader gives the message that starts the workers, and every launcher gets it."""
+        leaders_start = self._workers.gather(start)[0]
+        assert leaders_start
+        return leaders_start
+
+    def _wait_for_other_launchers(self) -> None:
+        self._workers.gather(None)
 
     def _run_workers(
         self, plan: JobPlan, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]
@@ -181,7 +185,7 @@ class Run:
         state = reports[0].state
         assert state
         summary = make_summary(plan, state, profiles=self._gather_profiles(reports), table_sizes=shards.sizes())
-        self._workers.gather(None)
+        self._wait_for_other_launchers()
         if Phase.PREDICT in plan.schedule.phases:
             from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
 

@@ -3,11 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.data.columns import DENSE, LABEL, WEIGHT
 from psgpu.schema import Schema
+
+Floats = NDArray[np.float32]
 
 
 class Batch(NamedTuple):
@@ -30,10 +33,11 @@ class Batch(NamedTuple):
             )
 
     @classmethod
-    def of_values(cls, values: Tensor, schema: Schema) -> "Batch":
-        """Return the batch of some samples' `values`, without embeddings."""
-        dense = values[:, DENSE : DENSE + schema.dense_dim].contiguous()
-        return cls(embeddings=(), dense=dense, label=values[:, LABEL], weight=values[:, WEIGHT])
+    def of_arrays(cls, *, dense: Floats, label: Floats, weight: Floats) -> "Batch":
+        """Return a batch without embeddings that shares the arrays' memory."""
+        return cls(
+            embeddings=(), dense=torch.from_numpy(dense), label=torch.from_numpy(label), weight=torch.from_numpy(weight)
+        )
 
     def with_embeddings(self, embeddings: Iterable[Tensor]) -> "Batch":
         return self._replace(embeddings=tuple(embeddings))

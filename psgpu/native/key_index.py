@@ -145,7 +145,10 @@ def _prefetch_probes(entries: Pointer, bits: int, row_keys: Pointer, keys: Point
 
 @kernel
 def _find(entry_array: Entries, bits: int, row_keys: Keys, key_array: Keys, row_array: RowNumbers) -> None:
-    """It takes two loops. Each misses the cache once for a key, at an address that it knows early and prefetches."""
+    """Write each key's row number, or -1.
+
+    It takes two loops. Each misses the cache once for a key, at an address that it knows early and prefetches.
+    """
     entries = at(entry_array, 0)
     keys = at(key_array, 0)
     rows = at(row_array, 0)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from psgpu.data.columns import DENSE, LABEL, WEIGHT
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
@@ -20,7 +21,7 @@ from psgpu.system.timers import StageTimers
 
 
 class Scorer:
-    """Its rows come from the embeddings' source, in this process or on servers. One thread at a time may use it."""
+    """Predicts with rows from the embeddings' source, in this process or on servers. For one thread at a time."""
 
     def __init__(
         self,
@@ -54,7 +55,8 @@ class Scorer:
             plans.append(plan)
         pulled = self._embeddings.pull(indexes)
         caches = [rows.to_cache(carried_from=None) for rows in pulled]
-        batch = Batch.of_values(torch.from_numpy(samples.values), self._schema)
+        dense = np.ascontiguousarray(samples.values[:, DENSE : DENSE + self._schema.dense_dim])
+        batch = Batch.of_arrays(dense=dense, label=samples.values[:, LABEL], weight=samples.values[:, WEIGHT])
         return self.logits(batch, plans, caches).sigmoid().numpy()
 
     @torch.no_grad()

@@ -55,7 +55,10 @@ class _SnapshotSource(NamedTuple):
 
 
 class DataDirectory:
-    """It is locked against other processes for as long as it is open. One thread at a time may log."""
+    """A server's snapshots and logs. It is locked against other processes while it is open.
+
+    One thread at a time may log.
+    """
 
     def __init__(self, path: str, fsync: str = "always") -> None:
         root = locate(path)
@@ -207,7 +210,8 @@ class DataDirectory:
             if self._cancelling.is_set():
                 raise _Cancelled
             yield table.scan(start, step)
-        if self._log:  # the snapshot may hold later writes, which must not outlive their records
+        # The scan may have seen later writes. After a power cut, the snapshot must not hold one that the log has lost.
+        if self._log:
             _sync_by_name(self._log)
 
     def _cancel_snapshot(self) -> None:

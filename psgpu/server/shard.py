@@ -85,7 +85,8 @@ class Shard:
             width += 2  # show and click
         _check_reply_size(keys, width)
         values, found = table.pull(keys, request.counts)
-        found_count = int(np.count_nonzero(found))  # first, as it lets other threads run, and `+=` must not
+        # NumPy releases the GIL. Inside the `+=` below, that could lose another thread's update.
+        found_count = int(np.count_nonzero(found))
         self.pulled[table.config.id] += len(keys)
         self.found[table.config.id] += found_count
         return pb.PullReply(values=values.tobytes(), found=found.tobytes() if request.found else b"")

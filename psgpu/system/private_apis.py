@@ -1,4 +1,4 @@
-"""Every private name of torch and numba that psgpu uses, each with a way on without it.
+"""Every private name of torch and numba that psgpu uses, each with a fallback.
 
 A private name may vanish in any release. They are used because the public way is slower, or because there is none.
 With PSGPU_PRIVATE_APIS=0 in the environment, psgpu acts as if all had vanished. Importing this imports neither library.
@@ -32,7 +32,7 @@ def numba_options_without_reference_counts() -> dict[str, bool]:
 def for_each_tensor(method: str) -> Callable[..., Any]:
     """Return a function that applies a method of Tensor to a list of tensors, on a GPU in one launch.
 
-    A further argument is a list with an item for each tensor, or one value for all. The way on is a loop.
+    A further argument is a list with an item for each tensor, or one value for all. The fallback is a loop.
     """
 
     def loop(tensors: Sequence[Any], *arguments: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """A job in which everything has been decided. The launcher makes it, and each worker gets a copy.
 
-Workers never see the options that the user gave. Importing this imports neither torch nor numba.
+Workers store `options` in checkpoints, and never read them. Importing this imports neither torch nor numba.
 """
 
 import math

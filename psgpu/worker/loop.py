@@ -4,6 +4,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Sequence
+from typing import assert_never
 
 import numpy as np
 import safetensors.torch
@@ -113,7 +114,7 @@ class WorkerLoop:
                     self._carry_out(action)
                 if Action.PAUSE in actions or self.state.place is None:
                     break
-                self._leave(current)
+                self._release_pass(current)
         if self._plan.schedule.patience and self.state.place is None:
             return self._saver.return_to_checkpoint(self.state.best)
         return self._model.variables()
@@ -214,6 +215,10 @@ class WorkerLoop:
             case Action.SAVE_BEST:
                 self.state.best = self._saver.next_number()
                 self._save()
+            case Action.PAUSE:
+                pass  # `run` leaves its loop
+            case _:
+                assert_never(action)
 
     def _save(self) -> None:
         statistics = {}
@@ -223,12 +228,12 @@ class WorkerLoop:
             statistics = self._recorder.statistics.for_checkpoint(self._group)
         self._saver.save(self.state, statistics)
 
-    def _leave(self, current: Pass) -> None:
+    def _release_pass(self, current: Pass) -> None:
         self._launcher.doing = "waiting for the next pass"
         if current.ends_phase:
             self._phase_began = time.perf_counter()
         current.release()
-        if current.place.number > 0 and not current.ends_phase:  # only a long phase gains more than it costs
+        if current.place.number > 0 and not current.ends_phase:  # it takes time, which a short phase cannot win back
             return_freed_memory()
 
     def _finish_dump_files(self) -> None:

@@ -4,7 +4,7 @@ import os
 import resource
 import sys
 import time
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.loop import WorkerLoop
-from psgpu.worker.messages import Command, Done, Gather, Gathered, Prepare, Ready, Start, Stop
+from psgpu.worker.messages import Done, Gather, Gathered, Prepare, Ready, Start, Stop
 from psgpu.worker.record.profiler import profiling
 
 _WEIGHTS_PER_SLOT = 1500  # a slot costs the feed about as much time as this many weights cost the model
@@ -31,7 +31,7 @@ def main(channel: SocketChannel) -> None:
     """Answer the launcher's commands until it ends this process."""
     rendezvous = None
     while True:
-        match cast(Command, channel.receive(object)):
+        match channel.receive(object):
             case Gather(value, timeout):
                 channel.doing = "waiting for the other machines"
                 rendezvous = rendezvous or Rendezvous(timeout)
@@ -43,6 +43,8 @@ def main(channel: SocketChannel) -> None:
                 channel.send(worker.run(start))
             case Stop():
                 pass  # the loop has seen it already, or had finished
+            case other:
+                raise AssertionError(f"{other} is not a command")
 
 
 class Worker:

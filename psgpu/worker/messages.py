@@ -87,5 +87,4 @@ class Done:
     root_scope: "dict[str, NDArray[Any]]"  # from the job's first process; empty from the others
 
 
-Command = Gather | Prepare | Start | Stop
 Event = Progress | PhaseEnd | Note  # from worker 0, between Start and Done

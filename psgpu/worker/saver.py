@@ -54,7 +54,7 @@ class Saver:
 
     def next_number(self) -> int:
         """Return the number that the next checkpoint will have."""
-        number: int = self._group.broadcast_object(max(manifest.complete_numbers(self._root), default=0) + 1)
+        number: int = self._group.broadcast_object(manifest.next_number(self._root))
         return number
 
     def save(self, state: JobState, statistics: dict[str, Tensor]) -> None:

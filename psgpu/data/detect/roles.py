@@ -9,13 +9,12 @@ from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.formats.parser import Format
 from psgpu.errors import InputError, listing, nearest, warn
-from psgpu.schema import DenseFeature, Feature, KeyMode, Schema, TableSchema, Target, plain
+from psgpu.schema import CVM_COLUMNS, DenseFeature, Feature, KeyMode, Schema, TableSchema, Target, plain
 
 MAX_SLOTS = 10_000
 _MAX_RANGE = 100 * MAX_SLOTS  # slots may be numbered with gaps
 _RANGE = re.compile(r"(?P<prefix>\D*)(?P<first>[0-9]+)\.\.(?P=prefix)(?P<last>[0-9]+)")  # such as C1..C26
 _GLOB_CHARACTER = re.compile(r"[*?[]")
-_CVM_COLUMNS = 2  # with --use-cvm, an embedding begins with its show and click
 
 
 class Names:
@@ -230,7 +229,7 @@ def _choose_tables(config: JobOptions, sparse: tuple[str, ...], tables: Sequence
 
 
 def _table_schema(table: TableConfig, features: Sequence[Feature], use_cvm: bool) -> TableSchema:
-    first_weight = _CVM_COLUMNS if use_cvm else 0
+    first_weight = CVM_COLUMNS if use_cvm else 0
     return TableSchema(
         id=table.id,
         slots=tuple(feature.name for feature in features if feature.table == table.id),

@@ -148,7 +148,7 @@ def _hash_integers(
 ) -> None:
     """Spell several values, each in a row of `spellings`, and only then hash them.
 
-    A load that spans several recent stores has to wait until they reach the cache. By then they have.
+    Hashing a text right after writing it would stall until those stores have reached the cache.
     """
     for first in range(0, len(out), len(spellings)):
         count = min(len(spellings), len(out) - first)

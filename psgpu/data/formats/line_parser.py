@@ -183,7 +183,9 @@ class LineParser(Parser):
             ids=self._collect_texts(ID, text, buffers, count),
             content=self._collect_texts(CONTENT, text, buffers, count),
         )
-        return samples if outcome.fault == NO_FAULT else samples[np.arange(count)]
+        if outcome.fault == NO_FAULT:
+            return samples
+        return samples[np.arange(count)]  # a copy, so that each bad line does not keep a set of buffers alive
 
     def _collect_texts(self, kind: int, text: Text, buffers: Buffers, count: int) -> Ragged | None:
         if kind not in self._kept_texts:

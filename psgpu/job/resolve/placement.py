@@ -73,7 +73,12 @@ def place(options: JobOptions, hardware: Hardware) -> Placement:
         devices = ("cpu",) * processes
     _check_host(layout, processes, options.threads_per_worker or 1, hardware)
 
-    needs_one_thread = cuda or hardware.cpus // processes <= 1
+    compute_threads = options.threads_per_worker or 0
+    if not compute_threads and (cuda or hardware.cpus // processes <= 1):
+        compute_threads = 1
+    shards = 0
+    if not options.servers:
+        shards = options.shards or workers
     return Placement(
         device="cuda" if cuda else "cpu",
         kernels=options.kernels or ("triton" if cuda else "numba"),
@@ -84,9 +89,9 @@ def place(options: JobOptions, hardware: Hardware) -> Placement:
         process_devices=devices,
         gpu_share=gpu_share,
         cpus=hardware.cpus,
-        compute_threads=options.threads_per_worker or (1 if needs_one_thread else 0),
+        compute_threads=compute_threads,
         readers=options.readers or min(max(1, hardware.cpus // workers), _MOST_READERS),
-        shards=0 if options.servers else options.shards or workers,
+        shards=shards,
     )
 
 

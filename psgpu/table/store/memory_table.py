@@ -37,8 +37,9 @@ _ROWS_PER_LOCK = 1 << 14  # an operation on the whole table lets readers in afte
 
 
 class Table:
-    """It is safe for any number of readers beside one writer. A reader sees a write's rows all before or all after it.
+    """One shard's rows of a sparse table, in memory.
 
+    It is safe for any number of readers beside one writer. A reader sees a write's rows all before or all after it.
     The writer reads without the lock, as no other thread changes anything. No view of the heads or the tails may
     outlive the lock in a reader: it would make the next growth copy the table.
     """

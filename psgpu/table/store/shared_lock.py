@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class SharedLock:
-    """It is not reentrant. A waiting writer keeps new readers out, so a stream of readers cannot starve it."""
+    """A readers-writer lock, not reentrant. A waiting writer keeps new readers out, so they cannot starve it."""
 
     def __init__(self) -> None:
         self._entry = threading.Lock()  # a reader holds it only to enter, a writer until it is done

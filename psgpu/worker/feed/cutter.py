@@ -53,7 +53,7 @@ class _Pending:
     block: Block | None  # only its owner has it
     used: int = 0  # samples
     checked: bool = False
-    too_many_bad_lines: bool = False  # its own take the phase past the limit
+    too_many_bad_lines: bool = False  # with this block's, the phase exceeds the limit
 
     @property
     def faulty(self) -> bool:
@@ -172,7 +172,13 @@ class Cutter:
             block = self._reader.next(self._timeout)
         own = _NO_BLOCK
         if block:
-            own = _BlockSize(len(block.samples), block.lines, len(block.bad), block.ends_unit, block.fault is not None)
+            own = _BlockSize(
+                samples=len(block.samples),
+                lines=block.lines,
+                bad_lines=len(block.bad),
+                ends_unit=block.ends_unit,
+                failed=block.fault is not None,
+            )
         for worker, numbers in enumerate(self._group.gather_integers(own)):
             size = _BlockSize(*numbers)
             if size != _NO_BLOCK:

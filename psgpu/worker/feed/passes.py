@@ -21,7 +21,7 @@ from psgpu.embedding.plan import Plan
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.system.timers import StageTimers
-from psgpu.table.layout import Keys
+from psgpu.table.layout import WORD_BYTES, Keys
 from psgpu.worker.feed import deal
 from psgpu.worker.feed.cutter import Cutter, Piece
 from psgpu.worker.feed.steps import make_steps
@@ -207,9 +207,10 @@ class Passes:
         return indexes, list(zip(*plans_by_table, strict=True))
 
     def _cache_bytes(self, indexes: Sequence[KeyIndex]) -> int:
-        """A key takes 8 bytes on the device, and each word of its row 4."""
-        layouts = self._embeddings.layouts
-        return sum(len(index) * (8 + 4 * layout.words) for index, layout in zip(indexes, layouts, strict=True))
+        total = 0
+        for index, layout in zip(indexes, self._embeddings.layouts, strict=True):
+            total += index.keys.nbytes + len(index) * layout.words * WORD_BYTES
+        return total
 
     def _pull(self, place: Place, indexes: Sequence[KeyIndex]) -> tuple[list[Any], int]:
         """Return each table's staged rows and, where the plan counts them, how many of them were stored."""
@@ -220,7 +221,7 @@ class Passes:
                 for rows, layout in zip(pulled, self._embeddings.layouts, strict=True):
                     stored_keys += rows.count_stored(layout)
             staged = [self._device.stage(rows) for rows in pulled]
-        if place.phase is not Phase.PREDICT:  # that counts the stored rows of every pass, and so has to pull them all
+        if place.phase is not Phase.PREDICT:  # it reports the keys found in every pass, so it carries no rows over
             self._previous_keys = indexes
         self._timers.count("rows", sum(map(len, indexes)))
         return staged, stored_keys

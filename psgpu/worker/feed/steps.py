@@ -46,14 +46,17 @@ def make_steps(
     _take_values(samples.values, order.reshape(-1), label, weight, dense)
     share = weight / global_samples[:, None].astype(np.float32)
 
-    def by_step(array: NDArray[np.generic]) -> tuple[Tensor, ...]:
-        return torch.from_numpy(array).unbind()
-
-    batches = [
-        Batch(embeddings=(), dense=own_dense, label=own_label, weight=own_weight)
-        for own_dense, own_label, own_weight in zip(by_step(dense), by_step(label), by_step(weight), strict=True)
+    real = order >= 0
+    return [
+        Step(
+            global_samples=int(global_samples[i]),
+            batch=Batch.of_arrays(dense=dense[i], label=label[i], weight=weight[i]),
+            share=torch.from_numpy(share[i]),
+            real=torch.from_numpy(real[i]),
+            plans=plans[i],
+        )
+        for i in range(len(order))
     ]
-    return list(map(Step, global_samples.tolist(), batches, by_step(share), by_step(order >= 0), plans))
 
 
 @kernel

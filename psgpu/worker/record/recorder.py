@@ -51,7 +51,7 @@ class _HeldStep(NamedTuple):
 
 
 class Recorder:
-    """One worker's, for one phase of one epoch."""
+    """Records one worker's steps of one phase of one epoch."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from psgpu.distributed.collectives import Group
 
 
 class Statistics:
-    """One worker's, for one phase of one epoch. A bucket counts its samples without and with a click."""
+    """One worker's counts and sums for one phase of one epoch. A bucket counts samples without and with a click."""
 
     def __init__(self, device: torch.device) -> None:
         self.auc_buckets = torch.zeros(AUC_BUCKETS, 2, dtype=torch.int64, device=device)
