@@ -8,7 +8,10 @@ from torch import nn
 
 
 class Smooth(nn.Module):
-    """Free of kinks, so that rounding stays small. `gate` pauses step `pause_at` until that file is removed."""
+    """A model without kinks, so that rounding stays small.
+
+    Training step `nan_at` gives NaN. Step `pause_at` creates the file `gate`, and waits until that is removed.
+    """
 
     def __init__(self, schema, nan_at=0, pause_at=0, gate=""):
         super().__init__()
@@ -17,26 +20,55 @@ class Smooth(nn.Module):
         self.unused = nn.Linear(1, 1)
         self.register_buffer("clicks", torch.tensor(100.0))
         self.register_buffer("local_samples", torch.tensor(0.0))
-        self.nan_at, self.pause_at, self.gate, self.steps = nan_at, pause_at, gate, 0
+        self.nan_at = nan_at
+        self.pause_at = pause_at
+        self.gate = gate
+        self.steps = 0
 
     def forward(self, batch):
         self.clicks += (batch.label * batch.weight).sum()
         inputs = torch.cat([*(table.flatten(1) for table in batch.embeddings), batch.dense], 1)
         logits = self.out(self.hidden(inputs)).squeeze(1) + batch.embeddings[0][:, :, 0].sum(1)
-        if self.training and (self.nan_at or self.pause_at):
+        if self.training and (self.nan_at or self.pause_at):  # counting steps would make torch.compile retrace
             self.steps += 1
             if self.steps == self.pause_at:
-                Path(self.gate).touch()
-                while Path(self.gate).exists():
-                    time.sleep(0.02)
+                self.pause()
             if self.steps == self.nan_at:
                 return logits * torch.nan
         return logits
 
+    def pause(self):
+        wait_at(self.gate)
+
+
+class OnePauses(Smooth):
+    """Only the first worker to reach step `pause_at` waits there."""
+
+    def pause(self):
+        try:
+            Path(self.gate).touch(exist_ok=False)
+        except FileExistsError:
+            return
+        wait_at(self.gate)
+
+
+class Wide(Smooth):
+    """Its gradients fill several buckets."""
+
+    def __init__(self, schema, width=1100):
+        super().__init__(schema)
+        self.hidden = nn.Sequential()
+        for inputs in (schema.input_dim, width, width):
+            self.hidden.extend([nn.Linear(inputs, width), nn.Tanh()])
+        self.out = nn.Linear(width, 1)
+
 
 class Counting(Smooth):
+    """It has a loss of its own, and counts the samples that this worker trains on."""
+
     def forward(self, batch):
-        self.local_samples += batch.weight.sum() * self.training
+        if self.training:
+            self.local_samples += batch.weight.sum()
         return super().forward(batch)
 
     def loss(self, logits, batch):
@@ -49,46 +81,93 @@ class WrongShape(Smooth):
 
 
 class Staged(nn.Module):
-    """Two stages. With `log`, each notes its forwards and backwards there."""
+    """A model of two stages.
 
-    def __init__(self, schema, log="", crooked=False):
+    With `log`, stage N notes its forwards and backwards in the file `{log}N`. With `crooked`, the stages do not give
+    what `forward` gives. The second stage's forward number `pause_at` waits until the file `gate` is removed.
+    """
+
+    def __init__(self, schema, log="", crooked=False, pause_at=0, gate=""):
         super().__init__()
-        self.first, self.second = nn.Sequential(nn.Linear(schema.input_dim, 6), nn.Tanh()), Second(log)
-        self.log, self.crooked = log, crooked
+        self.first = nn.Sequential(nn.Linear(schema.input_dim, 6), nn.Tanh())
+        self.second = SecondStage(log, pause_at, gate)
+        self.log = log
+        self.crooked = crooked
 
-    def start(self, batch):
+    def first_stage(self, batch):
         hidden = self.first(torch.cat([batch.embeddings[0].flatten(1), batch.dense], 1))
-        return noted(hidden, self.log and f"{self.log}0", self.training), batch.embeddings[0][:, :, 0].sum(1)
+        if self.log and self.training:
+            note_forward_and_backward(hidden, f"{self.log}0")
+        return hidden, batch.embeddings[0][:, :, 0].sum(1)
 
     def forward(self, batch):
-        return self.second(batch, *self.start(batch)) + self.crooked
+        logits = self.second(batch, *self.first_stage(batch))
+        return logits + 1 if self.crooked else logits
 
     def stages(self, count):
-        return [self.start, self.second]
+        return [self.first_stage, self.second]
 
 
-class Second(nn.Module):
-    def __init__(self, log):
+class SecondStage(nn.Module):
+    def __init__(self, log, pause_at, gate):
         super().__init__()
-        self.hidden, self.out, self.log = nn.Sequential(nn.Linear(6, 5), nn.Tanh()), nn.Linear(5, 1), log
+        self.hidden = nn.Sequential(nn.Linear(6, 5), nn.Tanh())
+        self.out = nn.Linear(5, 1)
         self.register_buffer("clicks", torch.tensor(100.0))
+        self.log = log
+        self.pause_at = pause_at
+        self.gate = gate
+        self.forwards = 0
 
     def forward(self, batch, hidden, wide):
         self.clicks += (batch.label * batch.weight).sum()
-        return noted(self.out(self.hidden(hidden)).squeeze(1) + wide, self.log and f"{self.log}1", self.training)
+        logits = self.out(self.hidden(hidden)).squeeze(1) + wide
+        if self.log and self.training:
+            note_forward_and_backward(logits, f"{self.log}1")
+        if self.pause_at and self.training:
+            self.forwards += 1
+            if self.forwards == self.pause_at:
+                wait_at(self.gate)
+        return logits
 
 
-def noted(tensor, path, training):
+class FailingStages(Staged):
+    """In training it raises a RuntimeError, as gloo does for a lost peer. `where` is "first", "second" or "loss"."""
+
+    def __init__(self, schema, where):
+        super().__init__(schema)
+        self.where = where
+        self.first.register_forward_hook(lambda *_: self.fail_in("first"))
+        self.second.register_forward_hook(lambda *_: self.fail_in("second"))
+
+    def loss(self, logits, batch):
+        self.fail_in("loss")
+        return (logits.sigmoid() - batch.label) ** 2
+
+    def fail_in(self, place):
+        if self.training and place == self.where:
+            raise RuntimeError(f"the model's own mistake in {place}")
+
+
+def wait_at(gate):
+    """Create the file, and wait until it is removed."""
+    Path(gate).touch()
+    while Path(gate).exists():
+        time.sleep(0.02)
+
+
+def note_forward_and_backward(tensor, path):
+    """Append F to the file at once, and B when the tensor's gradient arrives."""
+
     def note(letter):
         with open(path, "a") as file:
             file.write(letter)
 
-    if path and training:
-        note("F")
-        tensor.register_hook(lambda _: note("B"))
-    return tensor
+    note("F")
+    tensor.register_hook(lambda _: note("B"))
 
 
 def doubled(bucket, group):
+    """A communication hook that gives twice the sum."""
     yield torch.distributed.all_reduce(bucket, group=group, async_op=True)
     bucket.mul_(2)

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from tests.job.crashing import crash_and_resume, job_options, outputs
+from tests.job.crashing import MOMENTS, VICTIMS, crash_and_resume, job_options, outputs
 from tests.running import train
 
 
@@ -13,8 +13,11 @@ def main() -> None:
         options = job_options(root)
         train(**options, **outputs(root))
         for seed in range(20):
-            what, interrupted = crash_and_resume(options, root / str(seed), root, seed)
-            print(f"seed {seed}: {what}: the same bits" + "; the job had finished" * (not interrupted), flush=True)
+            moment = MOMENTS[seed % len(MOMENTS)]  # the two lengths are coprime, so every pair comes up
+            victim = VICTIMS[seed % len(VICTIMS)]
+            interrupted = crash_and_resume(options, root / str(seed), root, moment=moment, victim=victim, seed=seed)
+            remark = "" if interrupted else "; the job had finished"
+            print(f"seed {seed}: {victim} at {moment}: the same bits{remark}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,44 +1,59 @@
+"""What a job dumps, and of which samples."""
+
 import numpy as np
 import xxhash
 
 from tests.making import write_log
-from tests.running import MODELS, dump_lines, dumped, saved_scope, train
+from tests.running import MODELS, dumped, dumped_parameters, saved_scope, train
+
+
+def floats(text):
+    return np.array(text.split(","), float)
 
 
 def test_submodules_parameters_and_sampling_by_id(fleet_desc, tmp_path):
-    log, output = write_log(tmp_path, [200]), tmp_path / "out"
-    dump = {"dump_fields": "x,out,hidden.1,3", "dump_param": "out.weight", "dump_interval": 3, "dump_file_num": 3}
+    log = write_log(tmp_path, [200])
+    output = tmp_path / "out"
+    files = log.options | {"fleet_desc": fleet_desc, "eval": log.options["train"], "output": output}
     model = {"model": f"{MODELS}:Smooth", "sparse": "7,tags"}
-    train(
-        **log.options, **dump, **model, dump_name="day", fleet_desc=fleet_desc, eval=log.options["train"], output=output
-    )
+    dump = {"dump_fields": "x,out,hidden.1,3", "dump_param": "out.weight", "dump_interval": 3}
+    train(**files, **model, **dump, dump_file_num=3, dump_name="day")
     assert sorted(path.name for path in (output / "dump/eval").iterdir()) == [f"part-day-0000{i}" for i in range(3)]
-    fields, scope = dumped(output / "dump/eval"), saved_scope(output)
-    assert fields.keys() == {f"id{i}" for i in range(200) if xxhash.xxh64_intdigest(b"id%d" % i) % 3 == 0}
-    for name, values in fields.items():
-        x, out, hidden = (np.array(values[field].split(","), float) for field in ("x", "out", "hidden.1"))
-        assert x.tolist() == log.dense[int(name[2:])].tolist()
-        assert values["3"] == str((log.bags[int(name[2:])][2] or [0])[0])
-        np.testing.assert_allclose(out, scope["out.weight"] @ hidden + scope["out.bias"], atol=1e-5)
-    parameters = dict(line.split(")") for line in dump_lines(output / "dump/train") if line.startswith("("))
-    assert list(parameters) == [f"(0,{batch},out.weight" for batch in range(7)] and len(set(parameters.values())) == 7
-    assert parameters["(0,6,out.weight"] == ",".join(f"{value:g}" for value in scope["out.weight"][0])
+
+    samples = dumped(output / "dump/eval")
+    scope = saved_scope(output)
+    assert samples.keys() == {f"id{i}" for i in range(200) if xxhash.xxh64_intdigest(b"id%d" % i) % 3 == 0}
+    for ins_id, fields in samples.items():
+        number = int(ins_id.removeprefix("id"))
+        assert floats(fields["x"]).tolist() == log.dense[number].tolist()
+        (key,) = log.bags[number][2] or [0]  # slot 3 is dumped although the model does not get it
+        assert fields["3"] == str(key)
+        expected = scope["out.weight"] @ floats(fields["hidden.1"]) + scope["out.bias"]
+        np.testing.assert_allclose(floats(fields["out"]), expected, atol=1e-5)
+
+    parameters = dumped_parameters(output / "dump/train")
+    assert list(parameters) == [f"0,{batch},out.weight" for batch in range(7)]
+    assert len(set(parameters.values())) == 7
+    assert parameters["0,6,out.weight"] == ",".join(f"{value:g}" for value in scope["out.weight"][0])
+
+
+def criteo_line(number):
+    """Its first dense value is its line number. Every tenth line is blank."""
+    if number % 10 == 0:
+        return ""
+    return "\t".join([str(number % 2), str(number), *["1"] * 12, *["ab"] * 26])
 
 
 def test_ids_are_file_and_line_and_random_sampling_ignores_the_layout(fleet_desc, tmp_path):
     (tmp_path / "data/day").mkdir(parents=True)
-    rows = ["\t".join([str(i % 2), str(i), *["1"] * 12, *["ab"] * 26]) if i % 10 else "" for i in range(1, 1001)]
-    (tmp_path / "data/day/log.tsv").write_text("\n".join(rows))
-    options = {"fleet_desc": fleet_desc, "train": tmp_path / "data", "hidden": 4, "dump_fields": "I1"}
-    for workers in (1, 2):
-        train(
-            **options,
-            dump_interval=2,
-            dump_sampling="random",
-            workers=workers,
-            shards=1,
-            output=tmp_path / str(workers),
-        )
-    fields = dumped(tmp_path / "2/dump/train")
-    assert fields == dumped(tmp_path / "1/dump/train") and 380 < len(fields) < 520
-    assert all(name == f"day/log.tsv:{round(np.expm1(float(values['I1'])))}" for name, values in fields.items())
+    (tmp_path / "data/day/log.tsv").write_text("\n".join(map(criteo_line, range(1, 1001))))
+    options = {"fleet_desc": fleet_desc, "train": tmp_path / "data", "hidden": 4, "shards": 1}
+    dump = {"dump_fields": "I1", "dump_interval": 2, "dump_sampling": "random"}
+    train(**options, **dump, workers=1, output=tmp_path / "one")
+    train(**options, **dump, workers=2, output=tmp_path / "two")
+    samples = dumped(tmp_path / "two/dump/train")
+    assert samples == dumped(tmp_path / "one/dump/train")
+    assert 380 < len(samples) < 520  # about half of 900
+    for ins_id, fields in samples.items():
+        line_number = round(np.expm1(float(fields["I1"])))  # the job took log1p of it
+        assert ins_id == f"day/log.tsv:{line_number}"

@@ -1,5 +1,8 @@
+"""How a job ends when its input is wrong, or one of its processes dies or hangs."""
+
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -9,9 +12,25 @@ import pytest
 
 from psgpu import Client, LeaseError
 from tests.making import table_text, write_log
-from tests.running import MODELS, children_of, dumped, is_running, refusal, serving, started, train, wait_until
+from tests.running import (
+    MODELS,
+    children_of,
+    dumped,
+    is_running,
+    pausing_config,
+    refusal,
+    serving,
+    started,
+    train,
+    wait_for_pause,
+    wait_until,
+)
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
+
+TWO_WORKERS = {"workers": 2, "shards": 1}  # the launcher's children: worker 0, worker 1, server 0
+TWO_STAGES = {"model": f"{MODELS}:Staged", "pipeline_stages": 2, "shards": 1}  # stage 0, stage 1, server 0
+SHORT_TIMEOUT = {"timeout": 15}
 
 
 @pytest.fixture
@@ -31,12 +50,10 @@ def keys_of(log):
 
 @contextlib.contextmanager
 def paused(options, tmp_path, **more):
-    """A job that waits in its third pass until the gate is removed."""
+    """Run a job that waits in its model's fifth forward until the gate is removed. A pass has two steps."""
     gate = tmp_path / "gate"
-    (tmp_path / "pause.toml").write_text(f'model_arg = {{ pause_at = 5, gate = "{gate}" }}')
-    with started("train", config=tmp_path / "pause.toml", **options | more) as job:
-        wait_until(lambda: gate.exists() or job.poll() is not None)
-        assert job.poll() is None, job.stderr.read()
+    with started("train", config=pausing_config(gate, step=5), **options | more) as job:
+        wait_for_pause(job, gate)
         yield job, gate
 
 
@@ -76,34 +93,83 @@ def test_a_nan_stops_the_job_before_it_reaches_a_table(log, options, fleet_desc,
         message = refusal("train", **options, servers=servers, workers=2, model_arg="nan_at=6", status=1)
         assert "NaN or Inf in epoch 1, pass 3" in message
         rows = client.pull(keys_of(log), counts=True)
-        assert np.isfinite(rows).all() and 0 < rows[:, 0].sum() <= sum(len(b) for s in log.bags[:400] for b in s)
+        shows_of_two_passes = sum(len(bag) for sample in log.bags[:400] for bag in sample)
+        assert np.isfinite(rows).all()
+        assert 0 < rows[:, 0].sum() <= shows_of_two_passes
+
         (tmp_path / "other").write_text(table_text(dim=4))
-        assert "embedx_dim is 4, not 8" in refusal(
-            "train", **options | {"fleet_desc": tmp_path / "other"}, servers=servers
-        )
+        message = refusal("train", **options | {"fleet_desc": tmp_path / "other"}, servers=servers)
+        assert "embedx_dim is 4, not 8" in message
+
+
+def last_words(job, children):
+    """Assert that a job fails within 30 s, with no traceback and no process left, and return its last line."""
+    deadline = time.monotonic() + 30
+    _, errors = job.communicate(timeout=30)
+    wait_until(lambda: not any(map(is_running, children)), deadline - time.monotonic())
+    assert len(children) == 3
+    assert job.returncode != 0 and "Traceback" not in errors, errors
+    return errors.splitlines()[-1]
 
 
 @linux
 @pytest.mark.parametrize(
-    ("victim", "sent", "message"),
-    [
-        (1, signal.SIGKILL, "worker 1 (process {pid}) was killed by SIGKILL"),
-        (2, signal.SIGKILL, "server 0 (process {pid}) was killed by SIGKILL"),
-        pytest.param(1, signal.SIGSTOP, "worker 1 ", marks=pytest.mark.slow),
-        ("all", signal.SIGINT, "interrupted by Ctrl-C"),
-        ("launcher", signal.SIGKILL, ""),
-    ],
+    ("layout", "child", "name"),
+    [(TWO_WORKERS, 1, "worker 1"), (TWO_WORKERS, 2, "server 0"), (TWO_STAGES, 1, "worker 0 stage 1")],
+    ids=["worker", "server", "stage"],
 )
-def test_any_death_ends_the_whole_job_with_its_cause(options, tmp_path, victim, sent, message):
-    with paused(options, tmp_path, workers=2, shards=1, timeout=15 if sent == signal.SIGSTOP else 300) as (job, _):
-        children, began = children_of(job), time.monotonic()
-        victims = {"all": [*children, job.pid], "launcher": [job.pid]}.get(victim) or [children[victim]]
-        for pid in victims:
-            os.kill(pid, sent)
-        errors = job.communicate(timeout=30)[1]
-        wait_until(lambda: not any(map(is_running, children)), 30 - (time.monotonic() - began))
-    assert len(children) == 3 and job.returncode and "Traceback" not in errors
-    assert message.format(pid=victims[0]) in errors.splitlines()[-1]
+def test_a_killed_process_ends_the_job_and_is_named(options, tmp_path, layout, child, name):
+    with paused(options, tmp_path, **layout) as (job, _):
+        children = children_of(job)
+        os.kill(children[child], signal.SIGKILL)
+        assert f"{name} (process {children[child]}) was killed by SIGKILL" in last_words(job, children)
+
+
+@linux
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "name"), [(TWO_WORKERS, "worker 1"), (TWO_STAGES, "worker 0 stage 1")], ids=["worker", "stage"]
+)
+def test_a_stopped_process_ends_the_job_and_is_named(options, tmp_path, layout, name):
+    with paused(options, tmp_path, **layout, **SHORT_TIMEOUT) as (job, _):
+        children = children_of(job)
+        os.kill(children[1], signal.SIGSTOP)
+        # The launcher or the waiting peer may be the first to time out.
+        assert re.search(f"{name} (has been|is) silent", last_words(job, children))
+
+
+@linux
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "waiting", "hanging"),
+    [
+        (TWO_WORKERS | {"model": f"{MODELS}:OnePauses"}, r"worker \d", r"worker \d is in train\w* epoch 1, pass 3"),
+        (TWO_STAGES, "worker 0 stage 0", "worker 0 stage 1 is following its first stage"),
+    ],
+    ids=["worker", "stage"],
+)
+def test_a_peer_that_hangs_in_its_model_is_lost_and_named(options, tmp_path, layout, waiting, hanging):
+    """Its heartbeats go on, so only the peer that waits for it can notice."""
+    with paused(options, tmp_path, **layout, **SHORT_TIMEOUT) as (job, _):
+        message = last_words(job, children_of(job))
+    assert re.search(f"error: {waiting}: lost touch with another worker: .*; {hanging}", message)
+
+
+@linux
+def test_ctrl_c_ends_the_whole_job(options, tmp_path):
+    with paused(options, tmp_path, **TWO_WORKERS) as (job, _):
+        children = children_of(job)
+        for pid in (*children, job.pid):  # as a terminal does
+            os.kill(pid, signal.SIGINT)
+        assert "interrupted by Ctrl-C" in last_words(job, children)
+
+
+@linux
+def test_no_process_outlives_a_killed_launcher(options, tmp_path):
+    with paused(options, tmp_path, **TWO_WORKERS) as (job, _):
+        children = children_of(job)
+        job.kill()
+        last_words(job, children)
 
 
 @linux
@@ -119,11 +185,13 @@ def test_one_writer_at_a_time_and_a_replaced_trainer_changes_no_row(log, options
 
             job.send_signal(signal.SIGSTOP)
             train(**options, servers=servers, tables="keep")
-            rows, summary = client.pull(keys_of(log), counts=True), (tmp_path / "out/summary.json").read_text()
+            rows = client.pull(keys_of(log), counts=True)
+            summary = (tmp_path / "out/summary.json").read_text()
             gate.unlink()
             time.sleep(1)  # its worker runs on, and tries to write back
             job.send_signal(signal.SIGCONT)
-            assert "no longer holds the lease" in job.communicate(timeout=30)[1] and job.returncode == 1
+            _, errors = job.communicate(timeout=30)
+            assert "no longer holds the lease" in errors and job.returncode == 1
         assert (client.pull(keys_of(log), counts=True) == rows).all()
         assert (tmp_path / "out/summary.json").read_text() == summary
         client.push([1], np.ones((1, 9)))

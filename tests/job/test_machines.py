@@ -15,17 +15,19 @@ import psgpu
 from psgpu.system.storage import locate
 from tests.making import write_log
 from tests.running import (
-    MODELS,
+    SMOOTH_SGD,
     assert_same_model,
     children_of,
     command,
     dumped,
     free_ports,
+    in_background,
     isolated,
+    pausing_config,
     program,
     published,
-    saved_lines,
     train_here,
+    wait_for_pause,
     wait_until,
 )
 
@@ -34,63 +36,58 @@ pytestmark = pytest.mark.xdist_group("machines")
 
 @pytest.fixture
 def options(fleet_desc, tmp_path):
-    model = {
-        "model": f"{MODELS}:Smooth",
-        "dense_optimizer": "sgd",
-        "dense_lr": 0.1,
-        "stat_vars": "clicks",
-        "device": "cpu",
-    }
-    job = {"fleet_desc": fleet_desc, "batch_size": 32, "pass_size": 96, "dump_fields": "label", "dump_file_num": 5}
-    return write_log(tmp_path, [400, 177], compress=[1]).options | model | job
+    log = write_log(tmp_path, [400, 177], compress=[1])
+    job = {"fleet_desc": fleet_desc, "device": "cpu", "batch_size": 32, "pass_size": 96}
+    return log.options | SMOOTH_SGD | job | {"dump_fields": "label", "dump_file_num": 5}
+
+
+@contextlib.contextmanager
+def network_namespace(unshare):
+    """Give the id of an idle process that keeps a new namespace alive. `unshare` is the start of its command."""
+    with in_background([*unshare, "sh", "-c", "echo; exec sleep 600"]) as holder:
+        holder.stdout.readline()  # it is in its namespace once it prints
+        yield holder.pid
+
+
+def entering(pid):
+    """Return the start of a command that runs in that process's network."""
+    prefix = ["nsenter", "-t", str(pid), "--net"]
+    if os.geteuid() != 0:
+        prefix += ["--user", "--preserve-credentials"]
+    return prefix
+
+
+def ip(machine, words, check=True):
+    return subprocess.run([*machine, program("ip"), *words.split()], check=check)
 
 
 @pytest.fixture
 def machines():
     """The start of a command on each of two machines, 10.0.0.1 and 10.0.0.2, that see only each other."""
-    ip, hold = program("ip"), ["sh", "-c", "echo; exec sleep 600"]
-
-    def enter(holder):
-        return ["nsenter", "-t", str(holder.pid), "--net", *["--user", "--preserve-credentials"] * bool(os.geteuid())]
-
-    with contextlib.ExitStack() as stack:
-        holders = []
-        for _ in range(2):
-            prefix = [*enter(holders[0]), "unshare", "--net"] if holders else isolated("net")
-            holders.append(stack.enter_context(subprocess.Popen([*prefix, *hold], stdout=subprocess.PIPE)))
-            stack.callback(holders[-1].kill)
-            holders[-1].stdout.readline()
-        if subprocess.run(
-            [*enter(holders[0]), ip, *f"link add net0 type veth peer name net0 netns {holders[1].pid}".split()]
-        ).returncode:
+    with (
+        network_namespace(isolated("net")) as first,
+        network_namespace([*entering(first), "unshare", "--net"]) as second,  # in the first's user namespace
+    ):
+        machines = [entering(first), entering(second)]
+        if ip(machines[0], f"link add net0 type veth peer name net0 netns {second}", check=False).returncode:
             pytest.skip("this machine has no veth links")
-        for number, holder in enumerate(holders, 1):
-            for words in (f"addr add 10.0.0.{number}/24 dev net0", "link set net0 up", "link set lo up"):
-                subprocess.run([*enter(holder), ip, *words.split()], check=True)
-        yield [enter(holder) for holder in holders]
+        for number, machine in enumerate(machines, 1):
+            ip(machine, f"addr add 10.0.0.{number}/24 dev net0")
+            ip(machine, "link set net0 up")
+            ip(machine, "link set lo up")
+        yield machines
 
 
 @contextlib.contextmanager
 def torchrun(machines, *flags, **options):
+    """Run psgpu-train under torchrun on each machine, and give the processes."""
+    _python, *job = command("train", **options)
     with contextlib.ExitStack() as stack:
         nodes = []
         for rank, machine in enumerate(machines):
             place = f"--nnodes {len(machines)} --node-rank {rank} --master-addr 10.0.0.1 --master-port 29500".split()
-            words = [
-                *machine,
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *place,
-                *flags,
-                *command("train", **options)[1:],
-            ]
-            nodes.append(
-                stack.enter_context(
-                    subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-                )
-            )
-            stack.callback(nodes[-1].kill)
+            words = [*machine, sys.executable, "-m", "torch.distributed.run", *place, *flags, *job]
+            nodes.append(stack.enter_context(in_background(words, stderr=subprocess.STDOUT)))
         yield nodes
 
 
@@ -98,85 +95,67 @@ def test_two_machines_give_one_machines_model(options, machines, tmp_path):
     train_here(**options, output=tmp_path / "one")
     with torchrun(machines, **options, output=tmp_path / "two") as nodes:
         for node in nodes:
-            printed = node.communicate(timeout=200)[0]
+            printed, _ = node.communicate(timeout=200)
             assert node.returncode == 0, printed
     assert_same_model(tmp_path / "two", tmp_path / "one")
-    names = [f"part-{machine:03d}-{index:05d}" for machine, count in enumerate((3, 2)) for index in range(count)]
-    assert sorted(os.listdir(tmp_path / "two/dump/train")) == names and len(dumped(tmp_path / "two/dump/train")) == 577
+    names = ["part-000-00000", "part-000-00001", "part-000-00002", "part-001-00000", "part-001-00001"]
+    assert sorted(os.listdir(tmp_path / "two/dump/train")) == names
+    assert len(dumped(tmp_path / "two/dump/train")) == 577
 
 
 @pytest.mark.slow
 def test_a_cut_link_ends_both_and_one_machine_resumes_by_itself(options, machines, tmp_path):
-    gate, output = tmp_path / "gate", tmp_path / "out"
-    (tmp_path / "pause.toml").write_text(f'model_arg = {{ pause_at = 8, gate = "{gate}" }}')
-    settings = options | {"config": tmp_path / "pause.toml", "checkpoint_every": 1, "output": output}
+    gate = tmp_path / "gate"
+    output = tmp_path / "out"
+    settings = options | {"config": pausing_config(gate, step=8), "checkpoint_every": 1, "output": output}
     with torchrun(machines, **settings, timeout=12) as nodes:
-        wait_until(lambda: gate.exists() or nodes[0].poll() is not None)
+        wait_for_pause(nodes[0], gate)
         time.sleep(0.5)  # the other machine reaches the gate too
-        subprocess.run([*machines[1], program("ip"), "link", "set", "net0", "down"], check=True)
+        ip(machines[1], "link set net0 down")
         gate.unlink()
         for node in nodes:
-            assert ": error: " in node.communicate(timeout=45)[0] and node.returncode
+            printed, _ = node.communicate(timeout=45)
+            assert node.returncode != 0 and ": error: " in printed
 
-    subprocess.run([*machines[1], program("ip"), "link", "set", "net0", "up"], check=True)
+    ip(machines[1], "link set net0 up")
     with torchrun(machines[:1], "--max-restarts", "1", "--nproc-per-node", "2", **settings) as (node,):
-        wait_until(lambda: gate.exists() or node.poll() is not None)
+        wait_for_pause(node, gate)
         os.kill(children_of(node)[0], signal.SIGKILL)
         time.sleep(0.5)
         gate.unlink()
-        printed = node.communicate(timeout=200)[0]
+        printed, _ = node.communicate(timeout=200)
         assert node.returncode == 0 and printed.count("resuming from") == 2, printed
     train_here(**options, output=tmp_path / "one")
     assert_same_model(output, tmp_path / "one")
     assert len(dumped(output / "dump/train")) == 577
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
-    names = [
-        "master.port",
-        "master.port.grpc",
-        "volume.port",
-        "volume.port.grpc",
-        "filer.port",
-        "filer.port.grpc",
-        "s3.port",
-        "s3.port.grpc",
-    ]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_REGION": "us-east-1",
-    }
-    for name, value in (settings | {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret"}).items():
-        monkeypatch.setenv(name, value)
+    """An empty bucket in a SeaweedFS server on loopback, which the environment points to."""
+    services = ("master", "volume", "filer", "s3")
+    port_flags = [f"{service}.{kind}" for service in services for kind in ("port", "port.grpc")]
+    ports = dict(zip(port_flags, free_ports(len(port_flags)), strict=True))
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret")
+
+    words = [program("weed"), "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=."]
+    words += ["-master.volumeSizeLimitMB=64", "-volume.max=50", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    words += [f"-{flag}={port}" for flag, port in ports.items()]
     (tmp_path / "s3").mkdir()
-    flags = [
-        "-s3",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-dir=.",
-        "-master.volumeSizeLimitMB=64",
-        "-volume.max=50",
-        "-master.telemetry=false",
-        "-s3.port.iceberg=0",
-    ]
-    words = [program("weed"), "server", *flags, *(f"-{name}={port}" for name, port in ports.items())]
-    with subprocess.Popen(words, cwd=tmp_path / "s3", stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
-        try:
-
-            def listens():
-                with socket.socket() as probe:
-                    return server.poll() is not None or not probe.connect_ex(("127.0.0.1", ports["s3.port"]))
-
-            wait_until(listens)
-            pyarrow.fs.S3FileSystem(
-                endpoint_override=settings["AWS_ENDPOINT_URL"], allow_bucket_creation=True
-            ).create_dir("bucket")
-            yield locate("s3://bucket")
-        finally:
-            server.kill()
+    with in_background(words, cwd=tmp_path / "s3", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        wait_until(lambda: server.poll() is not None or is_listening(ports["s3.port"]))
+        pyarrow.fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True).create_dir("bucket")
+        yield locate("s3://bucket")
 
 
 def test_data_checkpoints_dumps_and_publications_on_s3(options, bucket, tmp_path):
@@ -195,13 +174,10 @@ def test_data_checkpoints_dumps_and_publications_on_s3(options, bucket, tmp_path
         (bucket / "out" / name).remove()
     train_here(**remote, resume=True)
     assert_same_model("s3://bucket/out", tmp_path / "local")
-    assert sorted(psgpu.read_dump("s3://bucket/out/dump/train")["ins_id"].to_pylist()) == sorted(
-        f"id{i}" for i in range(577)
-    )
-    keys = list(saved_lines(tmp_path / "local"))
+    ins_ids = psgpu.read_dump("s3://bucket/out/dump/train")["ins_id"].to_pylist()
+    assert sorted(ins_ids) == sorted(f"id{i}" for i in range(577))
     with psgpu.serve(follow="s3://bucket/published") as address, psgpu.Client(address) as client:
-        assert {key for key, found in zip(keys, client.pull(keys, found=True)[1], strict=True) if found} >= published(
-            tmp_path / "published"
-        ).keys()
+        _, found = client.pull(list(published(tmp_path / "published")), found=True)
+    assert found.all()
     with pytest.raises(psgpu.InputError, match="must not hold a password"):
         locate("s3://test:test-secret@bucket/data")

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,15 +13,33 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
+from psgpu.models.layers import BatchNorm
 from tests.making import table_text, write_log
-from tests.running import MODELS, assert_same_model, dumped, refusal, run, saved_lines, saved_scope, train, train_here
+from tests.running import (
+    MODELS,
+    assert_same_model,
+    dumped,
+    refusal,
+    run,
+    saved_lines,
+    saved_scope,
+    summary_of,
+    train,
+    train_here,
+)
 
 pytestmark = pytest.mark.xdist_group("own data")
 
 
+class Clicks(NamedTuple):
+    directory: Path  # with train.csv, train.parquet and eval.csv
+    evaluation: pd.DataFrame  # what eval.csv holds
+
+
 @pytest.fixture(scope="module")
 def clicks(tmp_path_factory):
-    rng, directory = np.random.default_rng(0), tmp_path_factory.mktemp("clicks")
+    rng = np.random.default_rng(0)
+    directory = tmp_path_factory.mktemp("clicks")
     frame = pd.DataFrame(
         {
             "id": [f"r{i}" for i in range(5000)],
@@ -33,12 +53,19 @@ def clicks(tmp_path_factory):
     frame[:4000].to_csv(directory / "train.csv", index=False)
     frame[:4000].to_parquet(directory / "train.parquet", row_group_size=700)
     frame[4000:].to_csv(directory / "eval.csv", index=False)
-    return directory, frame[4000:]
+    return Clicks(directory, evaluation=frame[4000:])
 
 
 def options_for(clicks, **more):
-    files = {"train": clicks[0] / "train.csv", "eval": clicks[0] / "eval.csv", "label": "clicked", "ins_id": "id"}
-    return files | {"batch_size": 100, "pass_size": 1000, "dense_lr": 0.01, "sparse_lr": 0.2} | more
+    files = {"train": clicks.directory / "train.csv", "eval": clicks.directory / "eval.csv"}
+    columns = {"label": "clicked", "ins_id": "id"}
+    return files | columns | {"batch_size": 100, "pass_size": 1000, "dense_lr": 0.01, "sparse_lr": 0.2} | more
+
+
+def evaluated_predictions(clicks, output):
+    """Return what the job's evaluation dumped, in the order of eval.csv."""
+    samples = dumped(output / "dump/eval")
+    return [float(samples[ins_id]["prediction"]) for ins_id in clicks.evaluation.id]
 
 
 @pytest.mark.parametrize(
@@ -54,55 +81,41 @@ def options_for(clicks, **more):
 )
 def test_every_model_learns_and_predicts_in_python(clicks, tmp_path, model, more):
     hidden = {} if model == "lr" else {"hidden": [16]}
-    assert (
-        train_here(**options_for(clicks, **more), **hidden, model=model, dump_fields="prediction", output=tmp_path)[
-            "eval"
-        ]["auc"]
-        > 0.78
+    summary = train_here(
+        **options_for(clicks, **more), **hidden, model=model, dump_fields="prediction", output=tmp_path
     )
-    evaluated = dumped(tmp_path / "dump/eval")
-    expected = [float(evaluated[name]["prediction"]) for name in clicks[1].id]
-    np.testing.assert_allclose(psgpu.load(tmp_path).predict(clicks[1].drop(columns="clicked")), expected, atol=2e-6)
+    assert summary["eval"]["auc"] > 0.78
+    predictions = psgpu.load(tmp_path).predict(clicks.evaluation.drop(columns="clicked"))
+    np.testing.assert_allclose(predictions, evaluated_predictions(clicks, tmp_path), atol=2e-6)
 
 
 def test_csv_and_parquet_give_one_model_and_predict_repeats_the_evaluation(clicks, tmp_path):
     options = options_for(clicks, hidden="8", dump_fields="prediction")
-    started = run("train", **options, output=tmp_path / "csv").stderr
-    assert "dense (log1p): price" in started and "sparse (hashed): user_id, item" in started
-    summary = train_here(**options | {"train": clicks[0] / "train.parquet"}, output=tmp_path / "parquet")
-    assert_same_model(tmp_path / "csv", tmp_path / "parquet", tolerance=0)
-    assert (
-        psgpu.hash_keys("item", ["i7"])[0] in saved_lines(tmp_path / "csv")
-        and (tmp_path / "csv/fleet_desc.prototxt").exists()
-    )
+    trained = tmp_path / "csv"
+    announced = run("train", **options, output=trained).stderr
+    assert "dense (log1p): price" in announced and "sparse (hashed): user_id, item" in announced
+    summary = train_here(**options | {"train": clicks.directory / "train.parquet"}, output=tmp_path / "parquet")
+    assert_same_model(trained, tmp_path / "parquet", tolerance=0)
+    assert psgpu.hash_keys("item", ["i7"])[0] in saved_lines(trained)
+    assert (trained / "fleet_desc.prototxt").exists()
 
-    done = run(
-        "predict",
-        checkpoint=tmp_path / "csv",
-        data=options["eval"],
-        workers=2,
-        shards=1,
-        pass_size=300,
-        output=tmp_path / "p",
-    )
-    predictions, evaluated = pd.read_parquet(tmp_path / "p/predictions.parquet"), dumped(tmp_path / "csv/dump/eval")
-    assert predictions.ins_id.tolist() == clicks[1].id.tolist() and "100.0% of the keys" in done.stdout
-    np.testing.assert_allclose(
-        predictions.prediction, [float(evaluated[name]["prediction"]) for name in clicks[1].id], atol=2e-6
-    )
-    assert json.loads((tmp_path / "p/summary.json").read_text())["eval"]["auc"] == pytest.approx(
-        summary["eval"]["auc"], abs=1e-5
-    )
+    layout = {"workers": 2, "shards": 1, "pass_size": 300}
+    done = run("predict", checkpoint=trained, data=options["eval"], **layout, output=tmp_path / "p")
+    assert "100.0% of the keys" in done.stdout
+    predictions = pd.read_parquet(tmp_path / "p/predictions.parquet")
+    assert predictions.ins_id.tolist() == clicks.evaluation.id.tolist()
+    np.testing.assert_allclose(predictions.prediction, evaluated_predictions(clicks, trained), atol=2e-6)
+    assert summary_of(tmp_path / "p")["eval"]["auc"] == pytest.approx(summary["eval"]["auc"], abs=1e-5)
 
     (tmp_path / "new.csv").write_text("ITEM,price,user_id,clicked\nx,1,-1,\n")
-    done = run("predict", checkpoint=tmp_path / "csv", data=tmp_path / "new.csv", workers=0, output=tmp_path / "q")
+    done = run("predict", checkpoint=trained, data=tmp_path / "new.csv", workers=0, output=tmp_path / "q")
     assert "only 0.0% of the data's keys" in done.stderr and "auc" not in done.stdout
     assert pd.read_parquet(tmp_path / "q/predictions.parquet").ins_id.tolist() == ["new.csv:2"]
-    assert "trained model" in refusal(
-        "predict", checkpoint=tmp_path / "csv", data=options["eval"], output=tmp_path / "parquet", overwrite=True
-    )
+
+    message = refusal("predict", checkpoint=trained, data=options["eval"], output=tmp_path / "parquet", overwrite=True)
+    assert "trained model" in message
     with pytest.raises(psgpu.InputError, match="must be a list or an array"):
-        psgpu.load(tmp_path / "csv").predict(clicks[1].to_dict())
+        psgpu.load(trained).predict(clicks.evaluation.to_dict())
 
 
 def test_early_stopping_keeps_the_best_epoch_and_metrics_are_logged(clicks, tmp_path):
@@ -129,58 +142,47 @@ def test_a_weight_of_zero_takes_a_sample_out_of_the_loss(tmp_path):
 def test_data_norm_follows_paddles_increments_on_any_layout(fleet_desc, tmp_path):
     log = write_log(tmp_path, [70])
     (tmp_path / "fleet").write_text(table_text() + table_text("adam", 3, number=2))
-    options = log.options | {
-        "fleet_desc": tmp_path / "fleet",
-        "model": f"{MODELS}:Smooth",
-        "dense_optimizer": "sgd",
-        "device": "cpu",
-    }
-    options |= {
-        "batch_size": 32,
-        "shuffle": False,
-        "data_norm": True,
-        "use_cvm": True,
-        "stat_vars": "clicks",
-        "table_slots": "2=tags",
-    }
-    train_here(**options | {"table_slots": {"2": "tags"}}, output=tmp_path / "one")
-    train(**options, workers=2, shards=1, output=tmp_path / "two")
+    model = {"model": f"{MODELS}:Smooth", "dense_optimizer": "sgd", "stat_vars": "clicks"}
+    job = {"fleet_desc": tmp_path / "fleet", "device": "cpu", "batch_size": 32, "shuffle": False}
+    options = log.options | model | job | {"data_norm": True, "use_cvm": True}
+    train_here(**options, table_slots={"2": "tags"}, output=tmp_path / "one")
+    train(**options, table_slots="2=tags", workers=2, shards=1, output=tmp_path / "two")
     assert_same_model(tmp_path / "one", tmp_path / "two")
     assert saved_lines(tmp_path / "two", 1).keys() == {key for sample in log.bags for key in sample[1]}
-    size, total, squares = 1e4, np.zeros(2), np.full(2, 1e4)
-    for x in np.split(log.dense, [32, 64]):
-        squares = 0.9999999 * squares + ((x - total / size) ** 2).mean(0) + 1e-5
-        size, total = 0.9999999 * size + 1, 0.9999999 * total + x.mean(0)
-    scope = saved_scope(tmp_path / "two")
-    np.testing.assert_allclose(
-        [scope["data_norm/batch_sum"][-2:], scope["data_norm/batch_square_sum"][-2:] - 1e4],
-        [total, squares - 1e4],
-        1e-5,
-    )
+
+    decay = 0.9999999
+    initial = 1e4  # Paddle's, for the size and the squares
+    size = initial
+    total = np.zeros(2)
+    squares = np.full(2, initial)
+    for batch in np.split(log.dense, [32, 64]):
+        squares = decay * squares + ((batch - total / size) ** 2).mean(0) + 1e-5
+        total = decay * total + batch.mean(0)
+        size = decay * size + 1
+    scope = saved_scope(tmp_path / "two")  # the dense values are the last two columns
+    np.testing.assert_allclose(scope["data_norm/batch_sum"][-2:], total, rtol=1e-5)
+    np.testing.assert_allclose(scope["data_norm/batch_square_sum"][-2:] - initial, squares - initial, rtol=1e-5)
+
+
+def line_with_odd_slots(index):
+    """Every thousandth line is bad. Slot b is always empty, and slot late first appears far into the file."""
+    if index % 1000 == 999:
+        return "oops"
+    late = "late:4" if index > 5000 else ""
+    return f"click:{index % 2} a:{index + 1} b:0 {late}"
 
 
 @pytest.mark.slow
 def test_bad_lines_are_counted_over_workers_and_odd_slots_get_one_warning(tmp_path):
-    lines = [f"click:{i % 2} a:{i + 1} b:0 {'late:4' * (i > 5000)}" if i % 1000 != 999 else "oops" for i in range(6000)]
-    (tmp_path / "data").write_text("\n".join(lines))
-    options = {
-        "train": tmp_path / "data",
-        "model": "lr",
-        "workers": 2,
-        "shards": 1,
-        "device": "cpu",
-        "output": tmp_path / "out",
-    }
-    assert (
-        "data:6000: 'oops' is not slot:value"
-        in run("train", **options, max_bad_lines=5, status=2).stderr.splitlines()[-1]
-    )
+    data = tmp_path / "data"
+    data.write_text("\n".join(map(line_with_odd_slots, range(6000))))
+    options = {"train": data, "model": "lr", "workers": 2, "shards": 1, "device": "cpu", "output": tmp_path / "out"}
+    refused = run("train", **options, max_bad_lines=5, status=2)
+    assert "data:6000: 'oops' is not slot:value" in refused.stderr.splitlines()[-1]
+
     done = run("train", **options, max_bad_lines=6)
-    assert (
-        "5,994 samples" in done.stdout
-        and "6 bad lines" in done.stderr
-        and "skipped " + str(tmp_path / "data:3000") in done.stderr
-    )
+    assert "5,994 samples" in done.stdout
+    assert "6 bad lines" in done.stderr and f"skipped {data}:3000" in done.stderr
     assert "slots: 1 in the data and not read (late); 1 always empty (b)" in done.stderr
 
 
@@ -204,8 +206,11 @@ def test_a_trainer_description_gives_options_and_flags_win(fleet_desc, tmp_path,
 
 
 def test_batch_norm_leaves_padding_out():
-    ours, theirs, values = psgpu.models.layers.BatchNorm(3), torch.nn.BatchNorm1d(3), torch.randn(9, 3)
-    torch.testing.assert_close(ours(values, (torch.arange(9) < 6).float())[:6], theirs(values[:6]))
+    ours = BatchNorm(3)
+    theirs = torch.nn.BatchNorm1d(3)
+    values = torch.randn(9, 3)
+    weight = (torch.arange(9) < 6).float()  # the last three are padding
+    torch.testing.assert_close(ours(values, weight)[:6], theirs(values[:6]))
     torch.testing.assert_close(ours.running_var, theirs.running_var)
 
 
@@ -232,7 +237,6 @@ def test_paddles_job_trains_from_its_own_three_descriptions(shared, tmp_path):
         "data_feed": job / "data_feed_desc.prototxt",
         "trainer_desc": job / "trainer_desc.prototxt",
     }
-    assert (
-        train_here(**files, train=job / "input.txt", parse_ins_id=True, output=tmp_path)["tables"]["0"]["keys"] == 303
-    )
+    summary = train_here(**files, train=job / "input.txt", parse_ins_id=True, output=tmp_path)
+    assert summary["tables"]["0"]["keys"] == 303
     assert list(dumped(tmp_path / "dump/train")["ins_0007"]) == ["label", "dense", "102", "103"]

@@ -1,3 +1,5 @@
+"""Jobs on public click logs and on Paddle's own files."""
+
 import gzip
 import subprocess
 import sys
@@ -9,23 +11,32 @@ from tests.making import paddle_lines
 from tests.running import ROOT, dumped, run, saved_lines, train, train_here
 
 
+def counts_and_lengths(output):
+    """Return each row's slot, show and click, and its length, which tells whether it has embedx."""
+    return {key: (line[:3], len(line)) for key, line in saved_lines(output).items()}
+
+
 @pytest.mark.slow
 def test_criteo_reaches_the_reference_quality_on_any_layout(shared, tmp_path):
-    options = {"fleet_desc": shared / "descriptors/custom_trainer_ps_table_config.prototxt", "shuffle": False}
-    options |= {"train": shared / "data/criteo/train", "eval": shared / "data/criteo/eval"}
+    options = {
+        "fleet_desc": shared / "descriptors/custom_trainer_ps_table_config.prototxt",
+        "train": shared / "data/criteo/train",
+        "eval": shared / "data/criteo/eval",
+        "shuffle": False,
+    }
     one = train(**options, dump_fields="label,prediction", output=tmp_path / "one")
     assert (one["train"]["samples"], one["eval"]["samples"]) == (110_000, 27_139)
     assert one["eval"]["auc"] >= 0.756 and one["eval"]["logloss"] <= 0.486
     rows = dumped(tmp_path / "one/dump/eval").values()
-    labels, predictions = ([float(row[name]) for row in rows] for name in ("label", "prediction"))
+    labels = [float(row["label"]) for row in rows]
+    predictions = [float(row["prediction"]) for row in rows]
     assert one["eval"]["auc"] == pytest.approx(roc_auc_score(labels, predictions), abs=1e-5)
     assert one["eval"]["logloss"] == pytest.approx(log_loss(labels, predictions), abs=1e-5)
     assert not any(b"PLACEHOLDER" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
     two = train(**options, workers=2, shards=3, output=tmp_path / "two")
     assert two["eval"]["auc"] == pytest.approx(one["eval"]["auc"], abs=3e-4)
-    counts = [{key: (line[:3], len(line)) for key, line in saved_lines(tmp_path / n).items()} for n in ("one", "two")]
-    assert counts[0] == counts[1]
+    assert counts_and_lengths(tmp_path / "one") == counts_and_lengths(tmp_path / "two")
 
 
 def test_paddles_job_gives_paddles_keys_and_counts(shared, tmp_path):
@@ -49,5 +60,6 @@ def test_a_feed_with_no_used_slot_uses_all_and_says_so(shared, fleet_desc, tmp_p
 @pytest.mark.slow
 def test_the_criteo_example_reaches_its_quality(shared):
     words = [sys.executable, ROOT / "examples/criteo.py", shared / "data/criteo/train", shared / "data/criteo/eval"]
-    _, _, auc, _, logloss = subprocess.check_output(words, timeout=300).split()
-    assert float(auc) >= 0.760 - 3e-4 and float(logloss) <= 0.4835  # processors round differently
+    _model, _, auc, _, logloss = subprocess.check_output(words, timeout=300).split()
+    assert float(auc) >= 0.760
+    assert float(logloss) <= 0.4835

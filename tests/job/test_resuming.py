@@ -1,6 +1,8 @@
 """Checkpoints: resuming, starting the next day, and servers that outlive a job."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import tarfile
@@ -14,12 +16,13 @@ from psgpu import Client, InputError
 from psgpu.checkpoint.manifest import open_checkpoint
 from tests.making import EDGE_KEYS, table_text, write_log
 from tests.running import (
-    MODELS,
     ROOT,
+    SMOOTH_SGD,
     assert_same_model,
     command,
     dumped,
     isolated,
+    pausing_config,
     refusal,
     run,
     saved_lines,
@@ -28,7 +31,7 @@ from tests.running import (
     started,
     train,
     train_here,
-    wait_until,
+    wait_for_pause,
 )
 
 pytestmark = pytest.mark.xdist_group("resuming")
@@ -37,25 +40,20 @@ pytestmark = pytest.mark.xdist_group("resuming")
 @pytest.fixture(scope="module")
 def options(fleet_desc, tmp_path_factory):
     log = write_log(tmp_path_factory.mktemp("log"), [400, 177], compress=[1])
-    model = {
-        "model": f"{MODELS}:Smooth",
-        "dense_optimizer": "sgd",
-        "dense_lr": 0.1,
-        "stat_vars": "clicks",
-        "device": "cpu",
-    }
-    return log.options | model | {"fleet_desc": fleet_desc, "batch_size": 32, "pass_size": 96, "dump_fields": "label"}
+    job = {"fleet_desc": fleet_desc, "device": "cpu", "batch_size": 32, "pass_size": 96, "dump_fields": "label"}
+    return log.options | SMOOTH_SGD | job
 
 
 @pytest.fixture(scope="module")
 def whole(options, tmp_path_factory):
+    """The output of an uninterrupted job, with a checkpoint after every pass."""
     output = tmp_path_factory.mktemp("whole")
     train(**options, workers=2, shards=3, checkpoint_every=1, keep_checkpoints=9, output=output)
     return output
 
 
 def as_of(whole, target, number):
-    """The output as a crash after that checkpoint could leave it, with later dump lines."""
+    """Copy an output as a crash after checkpoint `number` could leave it, with the later dump lines still there."""
     shutil.copytree(whole, target)
     (target / "summary.json").unlink()
     for path in sorted((target / "checkpoint").iterdir())[number:]:
@@ -72,10 +70,11 @@ def test_any_layout_resumes_to_the_same_model(options, whole, tmp_path, number, 
 
 
 def test_a_finished_job_is_left_alone_and_changes_are_refused_by_name(options, whole, tmp_path):
-    def files():
+    def modification_times():
         return {path: path.stat().st_mtime_ns for path in whole.rglob("*")}
 
-    before, options = files(), options | {"resume": True, "output": whole}
+    before = modification_times()
+    options = options | {"resume": True, "output": whole}
     assert train_here(**options)["train"]["samples"] == 577
     data = shutil.copytree(options["train"], tmp_path / "data")
     (data / "part-0").write_text((data / "part-0").read_text().replace("id399", "id999"))
@@ -89,48 +88,53 @@ def test_a_finished_job_is_left_alone_and_changes_are_refused_by_name(options, w
     ):
         with pytest.raises(InputError, match=message):
             train_here(**options | change)
-    assert files() == before
+    assert modification_times() == before
 
 
 def test_sigterm_saves_a_checkpoint_to_resume_from(options, whole, tmp_path):
-    gate, config = tmp_path / "gate", tmp_path / "pause.toml"
-    config.write_text(f'model_arg = {{ pause_at = 11, gate = "{gate}" }}')
-    with started("train", **options, config=config, output=tmp_path / "out") as job:
-        wait_until(gate.exists)
+    gate = tmp_path / "gate"
+    with started("train", **options, config=pausing_config(gate, step=11), output=tmp_path / "out") as job:
+        wait_for_pause(job, gate)
         job.terminate()
-        time.sleep(0.5)
+        time.sleep(0.5)  # for the launcher to tell the worker
         gate.unlink()
-        assert "stopped by SIGTERM. --resume" in job.communicate(timeout=60)[1] and job.returncode == 1
+        _, errors = job.communicate(timeout=60)
+        assert "stopped by SIGTERM. --resume" in errors and job.returncode == 1
     assert open_checkpoint(tmp_path / "out").manifest.progress.passes == 4
     train_here(**options, resume=True, output=tmp_path / "out")
     assert_same_model(tmp_path / "out", whole)
 
 
+def saved_shows(output):
+    return {key: line[1] for key, line in saved_lines(output).items()}
+
+
 def test_two_days_are_one_long_job(options, tmp_path):
-    options = options | {"dense_optimizer": "adam", "dense_lr": 0.01, "shuffle": False, "batch_size": 40}
-    first, second = (f"{options['train']}/part-{day}" for day in range(2))
+    settings = {"dense_lr": 0.01, "shuffle": False, "batch_size": 40}
+    options = options | settings | {"dense_optimizer": "adam"}
     train_here(**options, output=tmp_path / "both")
-    train_here(**options | {"train": first}, output=tmp_path / "1")
-    day = {"train": second, "init_from": tmp_path / "1", "shuffle": False, "batch_size": 40, "dense_lr": 0.01}
-    found = train_here(**day, shards=2, output=tmp_path / "2")["keys_found"]  # descriptor, feed and model are inherited
+    train_here(**options | {"train": f"{options['train']}/part-0"}, output=tmp_path / "1")
+    # The descriptor, the feed and the model are inherited.
+    second_day = settings | {"train": f"{options['train']}/part-1", "init_from": tmp_path / "1"}
+    summary = train_here(**second_day, shards=2, output=tmp_path / "2")
     assert saved_lines(tmp_path / "2") == saved_lines(tmp_path / "both")
     assert (saved_scope(tmp_path / "2")["out.weight"] == saved_scope(tmp_path / "both")["out.weight"]).all()
-    old, new = saved_lines(tmp_path / "1"), saved_lines(tmp_path / "2")
-    seen = [key for key in new if key not in old or new[key][1] > old[key][1]]
-    assert found == sum(key in old for key in seen) / len(seen) < 1
+
+    old_shows = saved_shows(tmp_path / "1")
+    new_shows = saved_shows(tmp_path / "2")
+    second_days_keys = {key for key, shows in new_shows.items() if shows > old_shows.get(key, 0)}
+    assert summary["keys_found"] == len(second_days_keys & old_shows.keys()) / len(second_days_keys) < 1
 
     with pytest.raises(InputError, match="which the model has"):
-        train_here(**day, model="dnn", output=tmp_path / "3")
-    train_here(**day, model="dnn", hidden=[3], init_parts="tables", output=tmp_path / "3")
-    assert {key: line[1] for key, line in saved_lines(tmp_path / "3").items()} == {
-        key: line[1] for key, line in new.items()
-    }
+        train_here(**second_day, model="dnn", output=tmp_path / "3")
+    train_here(**second_day, model="dnn", hidden=[3], init_parts="tables", output=tmp_path / "3")
+    assert saved_shows(tmp_path / "3") == new_shows
 
 
 def test_servers_know_what_they_hold_and_who_wrote(options, whole, fleet_desc, tmp_path):
     with serving(2, fleet_desc=fleet_desc) as servers, Client(servers) as client:
-        options, output = options | {"servers": servers}, as_of(whole, tmp_path / "a", 2)
-        train_here(**options, resume=True, output=output)
+        options = options | {"servers": servers}
+        train_here(**options, resume=True, output=as_of(whole, tmp_path / "a", 2))
         train_here(**options, resume=True, output=as_of(whole, tmp_path / "b", 3))  # the same job: its rows are reset
         assert_same_model(tmp_path / "b", whole)
         shows = client.pull(EDGE_KEYS, counts=True)[:, 0]
@@ -162,46 +166,49 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_loads(options, whole, 
     assert_same_model(output, whole)
 
 
-@pytest.mark.parametrize("full_by", ["estimate", "write"])
-def test_a_full_disk_is_named_and_the_checkpoint_before_loads(options, whole, tmp_path, full_by):
-    output = as_of(whole, tmp_path / "out", 1)
-    job = subprocess.list2cmdline(command("train", **options, workers=0, resume=True, output=output))
-    if full_by == "write":
-        shell = ["bash", "-c", f"ulimit -f 2000; {job}"]
+@pytest.mark.parametrize(
+    ("full_by", "reason"),
+    [("estimate", r"it needs about [\d,]+ bytes, and [\d,]+ are free"), ("write", "File too large")],
+    ids=["estimate", "write"],
+)
+def test_a_full_disk_is_named_and_the_checkpoint_before_loads(options, whole, tmp_path, full_by, reason):
+    before = as_of(whole, tmp_path / "before", 1)
+    output = tmp_path / "out"
+    output.mkdir()
+    if full_by == "estimate":
+        shell = [*isolated("mount"), "bash"]
+        prepare = f"mount -t tmpfs -o size=7m none {output}; cp -r {before}/* {output}"  # room for one checkpoint
     else:
-        fill = f"mount -t tmpfs -o size=7m none {output}; cp -r {tmp_path}/copy/* {output}"
-        shutil.copytree(output, tmp_path / "copy")
-        shell = [*isolated("mount"), "bash", "-c", f"{fill}; {job}"]
-    done = subprocess.run(shell, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 1 and f"error: {output}/checkpoint/" in done.stderr and "cannot write" in done.stderr
-    assert "a sound checkpoint" in run("table", "verify", output).stdout
+        shell = ["bash"]
+        prepare = f"cp -r {before}/* {output}; ulimit -f 2000"
+    job = shlex.join(command("train", **options, workers=0, resume=True, output=output))
+    verify = shlex.join(command("table", "verify", output))
+    # One shell does it all, because the small file system exists only in that shell's mount namespace.
+    script = f'set -e; {prepare}; {job} || echo "the job exited with $?"; {verify}'
+    done = subprocess.run([*shell, "-c", script], capture_output=True, text=True, timeout=200)
+
+    assert "the job exited with 1\n" in done.stdout, done.stderr
+    assert re.search(rf"error: {re.escape(str(output))}/checkpoint/\S+: cannot write: .*{reason}", done.stderr)
+    assert done.returncode == 0, done.stderr
+    assert f"{output}/checkpoint/000001" in done.stdout and "a sound checkpoint" in done.stdout
 
 
 def test_format_1_still_opens(tmp_path):
     with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     expected = np.load(tmp_path / "expected.npz")
-    for source in (
-        {"load": tmp_path / "finished"},
-        {"follow": tmp_path / "published"},
-        {"data_dir": tmp_path / "server"},
-    ):
-        with psgpu.serve(**source) as address, Client(address) as client:
-            assert (client.pull(expected["keys"], counts=True) == expected[next(iter(source))]).all()
-    data = {"train": tmp_path / "clicks.csv", "eval": tmp_path / "clicks.csv"}
-    run(
-        "train",
-        workers=0,
-        **data,
-        config=tmp_path / "stopped/job.toml",
-        resume=True,
-        output=tmp_path / "stopped",
-        publish=tmp_path / "published",
-    )
+    for option, folder in (("load", "finished"), ("follow", "published"), ("data_dir", "server")):
+        with psgpu.serve(**{option: tmp_path / folder}) as address, Client(address) as client:
+            assert (client.pull(expected["keys"], counts=True) == expected[option]).all()
+
+    inputs = {
+        "config": tmp_path / "stopped/job.toml",
+        "train": tmp_path / "clicks.csv",
+        "eval": tmp_path / "clicks.csv",
+    }
+    run("train", **inputs, workers=0, resume=True, output=tmp_path / "stopped", publish=tmp_path / "published")
     assert_same_model(tmp_path / "stopped", tmp_path / "finished")
     assert psgpu.read_dump(tmp_path / "stopped/dump/train").num_rows == 200
-    np.testing.assert_allclose(
-        psgpu.load(tmp_path / "finished").predict({"user": [3], "item": ["i1"], "price": [0.5]}),
-        expected["prediction"],
-        1e-5,
-    )
+
+    prediction = psgpu.load(tmp_path / "finished").predict({"user": [3], "item": ["i1"], "price": [0.5]})
+    np.testing.assert_allclose(prediction, expected["prediction"], rtol=1e-5)

@@ -9,7 +9,7 @@ from psgpu.models import Batch, Schema
 from psgpu.schema import TableSchema
 from tests.making import EDGE_KEYS, table_config, table_text, write_log
 from tests.reference import ReferenceTable, assert_same_lines
-from tests.running import MODELS, assert_same_model, dumped, run, saved_lines, saved_scope, serving, train
+from tests.running import MODELS, SMOOTH_SGD, assert_same_model, dumped, run, saved_lines, saved_scope, serving, train
 from tests.user_models import Smooth
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -23,8 +23,8 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def options(log, fleet_desc):
-    model = {"model": f"{MODELS}:Smooth", "dense_optimizer": "sgd", "dense_lr": 0.1, "stat_vars": "clicks"}
-    return log.options | model | {"fleet_desc": fleet_desc, "batch_size": 32, "dump_fields": "label,prediction,7,tags"}
+    job = {"fleet_desc": fleet_desc, "batch_size": 32, "dump_fields": "label,prediction,7,tags"}
+    return log.options | SMOOTH_SGD | job
 
 
 @pytest.fixture(scope="module")
@@ -34,45 +34,61 @@ def baseline(options, tmp_path_factory):
     return output
 
 
-def plain_loop(log, optimizer):
+def plain_loop(log, optimizer_class):
+    """Train with torch's optimizer and the reference table, pulling and pushing for every batch."""
     table = ReferenceTable(table_config(threshold=1))
+    shape = TableSchema(id=0, slots=("7", "tags", "3"), width=9, embed_w=0)
     torch.manual_seed(0)
-    model = Smooth(Schema("label", None, ("x",), (2,), (), (TableSchema(0, ("7", "tags", "3"), 9, 0),)))
-    optimizer = optimizer(model.parameters())
+    model = Smooth(Schema(label="label", show=None, dense=("x",), dense_widths=(2,), sparse=(), tables=(shape,)))
+    optimizer = optimizer_class(model.parameters(), lr=0.01)
     for start in range(0, len(log.bags), 32):
-        bags, labels = log.bags[start : start + 32], log.labels[start : start + 32]
-        pooled = torch.tensor(
-            np.array([[table.pull(bag).sum(0) for bag in sample] for sample in bags]), requires_grad=True
-        )
-        label = torch.tensor(labels).float()
-        logits = model(
-            Batch((pooled,), torch.tensor(log.dense[start : start + 32]).float(), label, torch.ones_like(label))
-        )
+        batch = slice(start, start + 32)
+        bags = log.bags[batch]
+        sums = np.array([[table.pull(bag).sum(0) for bag in sample] for sample in bags])
+        pooled = torch.tensor(sums, requires_grad=True)
+        label = torch.tensor(log.labels[batch]).float()
+        dense = torch.tensor(log.dense[batch]).float()
+        logits = model(Batch((pooled,), dense=dense, label=label, weight=torch.ones_like(label)))
         optimizer.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(logits, label).backward()
         optimizer.step()
-        i, j, keys = zip(
-            *((i, j, key) for i, s in enumerate(bags) for j, bag in enumerate(s) for key in bag), strict=True
-        )
-        table.push(keys, pooled.grad.numpy()[i, j] * len(bags), np.ones(len(i)), labels[list(i)], np.take([7, 1, 3], j))
+        push(table, bags, grads=pooled.grad.numpy() * len(bags), clicks=log.labels[batch])  # of the summed loss
     return table, model
 
 
+def push(table, bags, grads, clicks):
+    """Push every occurrence of a key with its bag's gradient. `grads` is [samples, slots, width]."""
+    slot_numbers = np.array([7, 1, 3])  # a slot's name if that is a number, and else its position
+    keys = []
+    samples = []
+    slots = []
+    for sample, own_bags in enumerate(bags):
+        for slot, bag in enumerate(own_bags):
+            keys += bag
+            samples += [sample] * len(bag)
+            slots += [slot] * len(bag)
+    table.push(keys, grads[samples, slots], show=np.ones(len(keys)), click=clicks[samples], slot=slot_numbers[slots])
+
+
+def keys_in(samples):
+    return {key for sample in samples for bag in sample for key in bag}
+
+
 @pytest.mark.parametrize(
-    ("name", "optimizer", "passes"),
+    ("name", "optimizer_class", "passes"),
     [
-        ("sgd", "SGD", {"pass_size": 1, "prefetch": True}),
-        ("adam", "Adam", {"pass_size": 64, "prefetch": False}),
-        ("adagrad", "Adagrad", {}),
+        ("sgd", torch.optim.SGD, {"pass_size": 1, "prefetch": True}),
+        ("adam", torch.optim.Adam, {"pass_size": 64, "prefetch": False}),
+        ("adagrad", torch.optim.Adagrad, {}),
     ],
 )
-def test_a_job_is_the_plain_loop_whatever_its_passes(log, options, tmp_path, name, optimizer, passes):
-    keys = [{key for sample in log.bags[i : i + 32] for bag in sample for key in bag} for i in (0, 32, 64)]
-    assert (keys[0] - keys[1]) & keys[2], "some key must skip a pass"
+def test_a_job_is_the_plain_loop_whatever_its_passes(log, options, tmp_path, name, optimizer_class, passes):
+    skipping_keys = (keys_in(log.bags[:32]) & keys_in(log.bags[64:96])) - keys_in(log.bags[32:64])
+    assert skipping_keys, "some key must skip a pass"
     settings = options | passes | {"dense_optimizer": name, "dense_lr": 0.01, "device": "cpu", "workers": 0}
     result = psgpu.train(psgpu.JobConfig(**settings, shuffle=False, output=tmp_path))
-    table, model = plain_loop(log, lambda parameters: getattr(torch.optim, optimizer)(parameters, lr=0.01))
-    assert_same_lines(saved_lines(tmp_path), table.lines(), 1e-5, 1e-5)
+    table, model = plain_loop(log, optimizer_class)
+    assert_same_lines(saved_lines(tmp_path), table.lines(), rtol=1e-5, atol=1e-5)
     for variable, value in model.state_dict().items():
         np.testing.assert_allclose(result.root_scope[variable], value, atol=1e-5, err_msg=variable)
     assert (result.metrics["train"]["samples"], result.metrics["tables"]["0"]["keys"]) == (577, len(table.rows))
@@ -85,7 +101,8 @@ def test_layout_does_not_change_the_model(log, options, baseline, tmp_path, layo
     assert saved_scope(tmp_path)["clicks"] == 100 + log.labels.sum()
     for phase in ("train", "eval"):
         assert (summary[phase]["samples"], summary[phase]["clicks"]) == (577, log.labels.sum())
-        ours, theirs = dumped(tmp_path / "dump" / phase), dumped(baseline / "dump" / phase)
+        ours = dumped(tmp_path / "dump" / phase)
+        theirs = dumped(baseline / "dump" / phase)
         assert ours.keys() == theirs.keys() == {f"id{i}" for i in range(577)}
         for name, fields in ours.items():
             assert float(fields["prediction"]) == pytest.approx(float(theirs[name]["prediction"]), abs=1e-5)
@@ -100,7 +117,8 @@ def test_job_toml_repeats_the_run_to_the_bit(baseline, tmp_path):
 def test_large_keys_survive_from_file_to_table_to_dump(log, baseline):
     fields = dumped(baseline / "dump/train")
     for i, (first, tags, _) in enumerate(log.bags):
-        assert (fields[f"id{i}"]["7"], fields[f"id{i}"]["tags"]) == (str(first[0]), ",".join(map(str, tags or [0])))
+        assert fields[f"id{i}"]["7"] == str(first[0])
+        assert fields[f"id{i}"]["tags"] == ",".join(map(str, tags or [0]))
     shows = [sum(bag.count(key) for sample in log.bags for bag in sample) for key in EDGE_KEYS]
     lines = saved_lines(baseline)
     with serving(2, load=baseline / "checkpoint") as servers, psgpu.Client(servers) as client:
@@ -110,7 +128,8 @@ def test_large_keys_survive_from_file_to_table_to_dump(log, baseline):
 
 @pytest.mark.slow
 def test_one_small_file_on_three_workers_over_epochs_and_two_tables(tmp_path):
-    log, evaluation = write_log(tmp_path / "a", [10]), write_log(tmp_path / "b", [40], seed=1)
+    log = write_log(tmp_path / "a", [10])
+    evaluation = write_log(tmp_path / "b", [40], seed=1)
     routing = 'trainer_param { sparse_table { table_id: 4 slot_key: "tags" } }'
     (tmp_path / "fleet").write_text(table_text() + table_text("naive", number=4) + routing)
     options = log.options | {"fleet_desc": tmp_path / "fleet", "eval": evaluation.options["train"], "epochs": 2}
