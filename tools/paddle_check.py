@@ -1,7 +1,6 @@
 """Check that Paddle 2.6.2 loads an export, by having it save the table again. Run: python -m tools.paddle_check"""
 
 import gzip
-import json
 import os
 import subprocess
 import tempfile
@@ -13,17 +12,20 @@ import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.checkpoint.paddle_tables import export_tables
 from psgpu.system.storage import locate
-from tools.bench.__main__ import python_of
-from tools.bench.probe import ROOT
+from tools.bench.peers import python_of
+from tools.bench.probe import ROOT, probe_command
 from tools.bench.workloads import descriptor
 
 
 def rows_in(directory: Path) -> dict[int, list[float]]:
-    texts = [
-        gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        for path in directory.iterdir()
-    ]
-    return {int(key): [*map(float, values)] for text in texts for key, *values in map(bytes.split, text.splitlines())}
+    """Return the values of each key in a table that is saved in Paddle's text form."""
+    rows = {}
+    for path in directory.iterdir():
+        text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        for line in text.splitlines():
+            key, *values = line.split()
+            rows[int(key)] = [float(value) for value in values]
+    return rows
 
 
 def main() -> None:
@@ -36,15 +38,10 @@ def main() -> None:
                 client.push(keys, rng.normal(size=(len(keys), 9)), click=rng.integers(0, 2, len(keys)), slot=7)
             with psgpu.Tables(address) as tables:
                 export_tables(open_checkpoint(tables.save(root / "checkpoint")), locate(root / "ours"))
-        command = [
-            python_of("paddle"),
-            "-m",
-            "tools.bench.paddle_job",
-            "paddle_job",
-            json.dumps({"hidden": [4], "resave": name}),
-        ]
+        command = probe_command("paddle_job:paddle_job", {"hidden": [4], "resave": name}, python=python_of("paddle"))
         subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, stdout=subprocess.DEVNULL)
-        ours, theirs = rows_in(root / "ours/000"), rows_in(root / "theirs/000")
+        ours = rows_in(root / "ours/000")
+        theirs = rows_in(root / "theirs/000")
     assert ours.keys() == theirs.keys() == set(keys.tolist())
     np.testing.assert_allclose([theirs[key] for key in ours], list(ours.values()), rtol=1e-5)
     print(f"Paddle loaded {len(theirs):,} keys, and saved the same values")

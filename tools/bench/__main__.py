@@ -1,7 +1,6 @@
 """Run the probes in turn, several times, and print medians, spreads and ratios."""
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
@@ -12,60 +11,77 @@ from typing import Any
 
 from psgpu.cli.printer import print_table
 from psgpu.system.machine import cpu_allowance
-from tools.bench.probe import ROOT, WORK, Figures
-from tools.bench.targets import TARGETS, Probe, probes
+from tools.bench.peers import python_of
+from tools.bench.probe import ROOT, WORK, Figures, probe_command
+from tools.bench.targets import TARGETS, Probe, Target, probes
 from tools.bench.workloads import WORKLOADS
 
-_PEERS = {
-    "paddle": ["paddlepaddle==2.6.2 numpy<2 protobuf==4.25.8 setuptools"],
-    "torchrec": [
-        "torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions protobuf numpy",
-        "--no-deps torchrec==1.8.0",
-    ],
+# The chart's panels, and in each the probe of each bar. psgpu's bar comes first.
+_PANELS = {
+    "Whole job": {"psgpu": "w", "Paddle": "paddle"},
+    "Training steps": {
+        "psgpu": "small",
+        "FBGEMM": "small_fbgemm",
+        "TorchRec": "small_torchrec",
+        "nn.Embedding": "small_embedding",
+    },
+    "Embedding step": {"psgpu": "alone", "FBGEMM": "alone_fbgemm", "nn.Embedding": "alone_embedding"},
 }
 
 
-def python_of(peer: str | None) -> Path:
-    if peer is None:
-        return Path(sys.executable)
-    home = ROOT / "build/peers" / peer
-    if not (home / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        for packages in _PEERS[peer]:
-            subprocess.run([home / "bin/pip", "install", "--quiet", *packages.split()], check=True, cwd=home)
-        (home / "ready").touch()
-    return home / "bin/python"
-
-
 def measure(probe: Probe) -> Figures:
-    module, function = probe.call.split(":")
-    command = [python_of(probe.environment), "-m", f"tools.bench.{module}", function, json.dumps(probe.arguments)]
-    done = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=1800
-    )
+    command = probe_command(probe.call, probe.arguments, python=python_of(probe.peer))
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     if done.returncode:
         sys.exit(f"{probe.call} failed:\n{done.stderr[-4000:]}")
     figures: Figures = json.loads(done.stdout.splitlines()[-1])
     return figures
 
 
-def plot(medians: dict[str, float], path: Path) -> None:
+def measure_in_rounds(chosen: dict[str, Probe], rounds: int) -> dict[str, list[float]]:
+    """Return the values of each "probe.figure". The probes take turns, so a slow spell of the machine hits all."""
+    if any(probe.group in ("job", "pipeline") for probe in chosen.values()):
+        WORKLOADS["w"].written()
+        measure(Probe("job", "jobs:job", {"workload": "tiny", "dump_fields": "label"}))  # compiles the kernels
+    runs: dict[str, list[float]] = {}
+    for number in range(1, rounds + 1):
+        for name, probe in chosen.items():
+            if probe.slow and number > 1:
+                continue
+            print(f"round {number}: {name}", file=sys.stderr, flush=True)
+            for figure, value in measure(probe).items():
+                runs.setdefault(f"{name}.{figure}", []).append(value)
+    return runs
+
+
+def judge(target: Target, medians: Figures) -> dict[str, Any] | None:
+    """Return the target's row of the report, or None if a probe that it needs has not run."""
+    try:
+        value = target.value(medians)
+    except KeyError:
+        return None
+    row = {"measure": target.name, "value": round(value, 2), "target": "", "met": ""}
+    if target.least is not None:
+        row["target"] = f">= {target.least}"
+        row["met"] = "met" if value >= target.least else "MISSED"
+    elif target.most is not None:
+        row["target"] = f"<= {target.most}"
+        row["met"] = "met" if value <= target.most else "MISSED"
+    return row
+
+
+def plot(medians: Figures, path: Path) -> None:
+    """Draw the chart, if all of its probes have run."""
+    if not all(f"{probe}.rate" in medians for bars in _PANELS.values() for probe in bars.values()):
+        return
     from matplotlib.figure import Figure
 
-    panels = {
-        "Whole job": {"psgpu": "w", "Paddle": "paddle"},
-        "Training steps": {
-            "psgpu": "small",
-            "FBGEMM": "small_fbgemm",
-            "TorchRec": "small_torchrec",
-            "nn.Embedding": "small_embedding",
-        },
-        "Embedding step": {"psgpu": "alone", "FBGEMM": "alone_fbgemm", "nn.Embedding": "alone_embedding"},
-    }
     figure = Figure((10, 2.2), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        rates = [medians[f"{probe}.rate"] / 1000 for probe in names.values()]
-        axes.bar_label(axes.barh(list(names), rates, color=["#1f6feb", *["#999"] * 3]), fmt="{:,.0f}", padding=3)
+    for axes, (title, bars) in zip(figure.subplots(1, 3), _PANELS.items(), strict=True):
+        rates = [medians[f"{probe}.rate"] / 1000 for probe in bars.values()]
+        drawn = axes.barh(list(bars), rates, color=["#1f6feb", "#999", "#999", "#999"])
+        axes.bar_label(drawn, fmt="{:,.0f}", padding=3)
         axes.set(title=title, xlabel="thousand samples/s", xlim=(0, 1.25 * max(rates)), ylim=(3.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
@@ -76,43 +92,22 @@ def main() -> None:
     parser.add_argument("only", nargs="*", help="groups (job, steps, service, dump, pipeline) or probes")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    chosen = {
-        name: probe for name, probe in probes().items() if not options.only or {name, probe.group} & {*options.only}
-    }
-    if any(probe.group in ("job", "pipeline") for probe in chosen.values()):
-        WORKLOADS["w"].written()
-        measure(Probe("job", "jobs:job", {"workload": "tiny", "dump_fields": "label"}))  # compiles the kernels
-    runs: dict[str, list[float]] = {}
-    for number in range(options.rounds):
-        for name, probe in chosen.items():
-            if not (number and probe.slow):
-                print(f"round {number + 1}: {name}", file=sys.stderr, flush=True)
-                for key, value in measure(probe).items():
-                    runs.setdefault(f"{name}.{key}", []).append(value)
+    chosen = probes()
+    if options.only:
+        chosen = {name: probe for name, probe in chosen.items() if name in options.only or probe.group in options.only}
 
-    medians, results = {name: statistics.median(values) for name, values in runs.items()}, list[dict[str, Any]]()
-    for name, value, least, most in TARGETS:
-        with contextlib.suppress(KeyError):
-            found = value(medians.__getitem__)
-            met = "" if least is most else "met" if (least or found) <= found <= (most or found) else "MISSED"
-            results.append(
-                {
-                    "measure": name,
-                    "value": round(found, 2),
-                    "target": f">= {least}" if least else f"<= {most}" if most else "",
-                    "met": met,
-                }
-            )
-    print_table(
-        ["figure", "median", "least", "most"], ([name, medians[name], min(own), max(own)] for name, own in runs.items())
-    )
+    runs = measure_in_rounds(chosen, options.rounds)
+    medians = {name: statistics.median(values) for name, values in runs.items()}
+    judged = [judge(target, medians) for target in TARGETS]
+    results = [row for row in judged if row is not None]
+
+    spreads = [[name, medians[name], min(values), max(values)] for name, values in runs.items()]
+    print_table(["figure", "median", "least", "most"], spreads)
     print()
-    print_table(["measure", "value", "target", ""], ([*result.values()] for result in results))
-    (WORK / "results.json").write_text(
-        json.dumps({"cpus": cpu_allowance(), "runs": runs, "targets": results}, indent=1)
-    )
-    with contextlib.suppress(KeyError):
-        plot(medians, WORK / "performance.png")
+    print_table(["measure", "value", "target", ""], [list(row.values()) for row in results])
+    report = {"cpus": cpu_allowance(), "runs": runs, "targets": results}
+    (WORK / "results.json").write_text(json.dumps(report, indent=1))
+    plot(medians, WORK / "performance.png")
 
 
 if __name__ == "__main__":

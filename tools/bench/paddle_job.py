@@ -13,25 +13,30 @@ import sys
 import time
 from typing import Any
 
-from tools.bench.probe import WORK, Figures, run_probe
+from tools.bench.probe import WORK, Figures, probe_command, run_probe
 from tools.bench.workloads import DENSE, W
 
 _THREADS = 2
+_SIOCSIFFLAGS = 0x8914  # the ioctl that sets a network interface's flags
+_UP_AND_RUNNING = 0x41
 
 
-def _program(hidden: list[int]) -> tuple[Any, Any, list[Any], Any]:
+def _define_program(hidden: list[int]) -> list[Any]:
+    """Make the model Paddle's default program, and return its input variables in the order of the files."""
     import paddle
     from paddle import static
     from paddle.distributed import fleet
 
     paddle.enable_static()
     fleet.init()
-    label, dense = static.data("label", [-1, 1], "int64"), static.data("dense", [-1, DENSE], "float32")
+    label = static.data("label", [-1, 1], "int64")
+    dense = static.data("dense", [-1, DENSE], "float32")
     slots = [static.data(str(slot + 1), [-1, 1], "int64") for slot in range(W.slots)]
     click = paddle.cast(label, "float32")
     show = paddle.ones_like(click)
     show.stop_gradient = click.stop_gradient = True
-    entry, shared = paddle.distributed.ShowClickEntry(show.name, click.name), paddle.ParamAttr(name="embedding")
+    entry = paddle.distributed.ShowClickEntry(show.name, click.name)
+    shared = paddle.ParamAttr(name="embedding")
     pooled = [static.nn.sparse_embedding(slot, [1 << 30, 9], entry=entry, param_attr=shared) for slot in slots]
     layer = paddle.concat([*(paddle.reshape(part, [-1, 9]) for part in pooled), dense], axis=1)
     for size in hidden:
@@ -42,18 +47,23 @@ def _program(hidden: list[int]) -> tuple[Any, Any, list[Any], Any]:
     table = {"sparse_optimizer": "adagrad", "sparse_embedx_dim": 8, "sparse_embedx_threshold": 0}
     strategy.fleet_desc_configs = {"use_cvm": False, "embedding": table}
     fleet.distributed_optimizer(paddle.optimizer.Adam(0.001), strategy).minimize(loss)
-    return paddle, fleet, [label, dense, *slots], loss
+    return [label, dense, *slots]
 
 
 def server(hidden: list[int], resave: str = "") -> Figures:
-    fleet = _program(hidden)[1]
+    from paddle.distributed import fleet
+
+    _define_program(hidden)
     fleet.init_server()
     fleet.run_server()
     return {}
 
 
 def trainer(hidden: list[int], resave: str = "") -> Figures:
-    paddle, fleet, inputs, _ = _program(hidden)
+    import paddle
+    from paddle.distributed import fleet
+
+    inputs = _define_program(hidden)
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
     fleet.init_worker()
@@ -67,10 +77,11 @@ def trainer(hidden: list[int], resave: str = "") -> Figures:
     dataset.set_filelist([str(path) for path in sorted((WORK / "w/data").iterdir())])
     began = time.perf_counter()
     dataset.load_into_memory()
-    loaded, samples = time.perf_counter(), W.files * W.lines
+    loaded = time.perf_counter()
     executor.train_from_dataset(paddle.static.default_main_program(), dataset)
     fleet.fleet._runtime_handle._worker.client_flush()
     ended = time.perf_counter()
+    samples = W.files * W.lines
     return {
         "rate": samples / (ended - began),
         "step_rate": samples / (ended - loaded),
@@ -79,8 +90,9 @@ def trainer(hidden: list[int], resave: str = "") -> Figures:
 
 
 def inside(hidden: list[int], resave: str = "") -> Figures:
+    """Within the new namespaces: bring loopback up, run the server and the trainer, and return the latter's figures."""
     with socket.socket() as control:
-        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
     socket.sethostname("localhost")
     environment = os.environ | {
         "MKL_DEBUG_CPU_TYPE": "5",
@@ -94,42 +106,27 @@ def inside(hidden: list[int], resave: str = "") -> Figures:
         "PADDLE_PORT": "36001",
     }
 
-    def start(probe: str, role: str, **streams: Any) -> "subprocess.Popen[str]":
-        command = [
-            sys.executable,
-            "-m",
-            "tools.bench.paddle_job",
-            probe,
-            json.dumps({"hidden": hidden, "resave": resave}),
-        ]
-        return subprocess.Popen(command, env=environment | {"TRAINING_ROLE": role}, cwd=WORK, text=True, **streams)
+    def start(probe: str, role: str, stdout: Any) -> "subprocess.Popen[str]":
+        command = probe_command(f"paddle_job:{probe}", {"hidden": hidden, "resave": resave})
+        return subprocess.Popen(command, env=environment | {"TRAINING_ROLE": role}, cwd=WORK, text=True, stdout=stdout)
 
-    processes = [start("server", "PSERVER", stdout=sys.stderr), start("trainer", "TRAINER", stdout=subprocess.PIPE)]
+    server_process = start("server", role="PSERVER", stdout=sys.stderr)
+    trainer_process = start("trainer", role="TRAINER", stdout=subprocess.PIPE)
+    assert trainer_process.stdout
     try:
-        return next(json.loads(line) for line in processes[1].stdout or () if line.startswith('{"rate"'))
+        return next(json.loads(line) for line in trainer_process.stdout if line.startswith('{"rate"'))
     finally:
-        for process in processes:
-            process.kill()
+        server_process.kill()
+        trainer_process.kill()
 
 
 def paddle_job(hidden: list[int], resave: str = "") -> Figures:
-    isolated = [
-        "unshare",
-        "--net",
-        "--uts",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        *["--map-root-user"] * bool(os.geteuid()),
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        "tools.bench.paddle_job",
-        "inside",
-        json.dumps({"hidden": hidden, "resave": resave}),
-    ]
-    done = subprocess.run(isolated + command, stdout=subprocess.PIPE, timeout=300, check=True)
+    """With `resave`, do not train, but load that directory's table `ours` and save it again as `theirs`."""
+    unshare = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child"]
+    if os.geteuid() != 0:
+        unshare.append("--map-root-user")
+    command = probe_command("paddle_job:inside", {"hidden": hidden, "resave": resave})
+    done = subprocess.run(unshare + command, stdout=subprocess.PIPE, timeout=300, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -5,15 +5,28 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[2]
 WORK = ROOT / "build/bench"
 Figures = dict[str, float]
 
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_M_MMAP_THRESHOLD = -3
+
+
+def probe_command(call: str, arguments: dict[str, Any], python: str | Path = sys.executable) -> list[str]:
+    """Return the command that runs the probe "module:function"."""
+    module, function = call.split(":")
+    return [str(python), "-m", f"tools.bench.{module}", function, json.dumps(arguments)]
+
 
 def run_probe(*probes: Callable[..., Figures]) -> None:
-    """The command line is a probe's name and its arguments as JSON."""
-    mallopt = ctypes.CDLL(None).mallopt  # psgpu's allocator settings, for the peers too
-    mallopt(-3, 32 << 20), mallopt(-1, 256 << 20)
-    probe = next(probe for probe in probes if probe.__name__ == sys.argv[1])
-    print("\n" + json.dumps(probe(**json.loads(sys.argv[2] if len(sys.argv) > 2 else "{}"))), flush=True)
+    """Run the probe that the command line names, with its arguments as JSON, and print its figures as the last line."""
+    libc = ctypes.CDLL(None)  # the peers get psgpu's allocator settings too
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    by_name = {probe.__name__: probe for probe in probes}
+    arguments = json.loads(sys.argv[2]) if len(sys.argv) > 2 else {}
+    figures = by_name[sys.argv[1]](**arguments)
+    print("\n" + json.dumps(figures), flush=True)

@@ -25,23 +25,25 @@ from psgpu.worker.job_state import Phase
 from tools.bench.probe import WORK, Figures, run_probe
 from tools.bench.workloads import W
 
-_FILES, _DUMP_LINES = 8, 10_000_000
+_FILES = 8
+_DUMP_FILES = 16
+_DUMP_LINES = 10_000_000
 
 
 def _tables(kind: str) -> list[Path]:
+    """Return W's first files as "csv" or "parquet", and write those that are missing."""
     paths = [WORK / f"w-{number}.{kind}" for number in range(_FILES)]
     for number, path in enumerate(paths):
-        if not path.exists():
-            label, dense, _, keys = W.draw(number)
-            columns = {f"d{i}": column for i, column in enumerate(dense.T)} | {
-                f"s{i}": column for i, column in enumerate(keys.reshape(len(label), -1).T)
-            }
-            if kind == "csv":
-                pyarrow.csv.write_csv(
-                    pa.table({"label": label} | columns), path, pyarrow.csv.WriteOptions(quoting_header="none")
-                )
-            else:
-                pyarrow.parquet.write_table(pa.table({"label": label} | columns), path)
+        if path.exists():
+            continue
+        drawn = W.draw(number)
+        dense = {f"d{i}": column for i, column in enumerate(drawn.dense.T)}
+        sparse = {f"s{i}": column for i, column in enumerate(drawn.keys.reshape(W.lines, W.slots).T)}
+        table = pa.table({"label": drawn.label} | dense | sparse)
+        if kind == "csv":
+            pyarrow.csv.write_csv(table, path, pyarrow.csv.WriteOptions(quoting_header="none"))
+        else:
+            pyarrow.parquet.write_table(table, path)
     return paths
 
 
@@ -58,23 +60,21 @@ def parse(kind: str, **options: Any) -> Figures:
     source = inspect_data(training_request(config), {Phase.TRAIN: files})
     parser = source.format.parser(source.columns)
     began = time.perf_counter()
-    count = sum(
-        len(parsed.samples)
-        for unit in units(files, source.format, 1)
-        for parsed in parser.read(files[unit.file], unit.start, unit.stop)
-    )
+    count = 0
+    for unit in units(files, source.format, 1):
+        for parsed in parser.read(files[unit.file], unit.start, unit.stop):
+            count += len(parsed.samples)
     assert count == _FILES * W.lines
     return {"rate": count / (time.perf_counter() - began)}
 
 
 def arrow_csv() -> Figures:
-    """On one thread, with the types given, as uint64 would otherwise become floats."""
+    """Time pyarrow's own reader on one thread. It is given the types, as uint64 would otherwise become floats."""
     types = pyarrow.csv.ConvertOptions(column_types={f"s{i}": pa.uint64() for i in range(W.slots)})
-    paths, began = _tables("csv"), time.perf_counter()
-    count = sum(
-        len(pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(use_threads=False), convert_options=types))
-        for path in paths
-    )
+    one_thread = pyarrow.csv.ReadOptions(use_threads=False)
+    paths = _tables("csv")
+    began = time.perf_counter()
+    count = sum(len(pyarrow.csv.read_csv(path, one_thread, convert_options=types)) for path in paths)
     return {"rate": count / (time.perf_counter() - began)}
 
 
@@ -94,28 +94,40 @@ print(json.dumps({name: getattr(metrics, function)(labels, predictions) for name
 """
 
 
-def dump_metrics() -> Figures:
-    """Whole processes."""
-    directory, size = WORK / "dump", _DUMP_LINES // 16
+def _dump() -> Path:
+    """Return the directory of a dump of labels and predictions, and write the files that are missing."""
+    directory = WORK / "dump"
     directory.mkdir(exist_ok=True)
-    for number in (number for number in range(16) if not (directory / f"part-{number}").exists()):
+    size = _DUMP_LINES // _DUMP_FILES
+    for number in range(_DUMP_FILES):
+        path = directory / f"part-{number}"
+        if path.exists():
+            continue
         rng = np.random.default_rng(number)
         predictions = np.float32(rng.beta(2, 6, (size, 1)))
-        ids = format_keys(
-            b"id", Ragged(np.arange(size, dtype=np.uint64) + np.uint64(number * size), np.arange(size + 1)), False
-        )
-        fields = {"label": np.float32(rng.random((size, 1)) < predictions), "prediction": predictions}
-        (directory / f"part-{number}").write_bytes(field_lines(ids, None, fields).tobytes())
-    figures, results = {}, []
-    for name, words in (("psgpu", ["-m", "psgpu.cli.dump", "metrics", "--json"]), ("plain", ["-c", _PLAIN_LOOP])):
-        began, process = (
-            time.perf_counter(),
-            subprocess.Popen([sys.executable, *words, directory], stdout=subprocess.PIPE),
-        )
-        results.append(json.load(process.stdout or sys.stdin))
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024
-        figures |= {f"{name}_seconds": time.perf_counter() - began, f"{name}_peak_bytes": peak}
-    assert all(abs(results[0][name] - value) < 1e-9 for name, value in results[1].items())
+        labels = np.float32(rng.random((size, 1)) < predictions)
+        line_numbers = np.arange(number * size, (number + 1) * size, dtype=np.uint64)
+        ids = format_keys(b"id", Ragged(line_numbers, np.arange(size + 1)), counted=False)
+        path.write_bytes(field_lines(ids, None, {"label": labels, "prediction": predictions}).tobytes())
+    return directory
+
+
+def dump_metrics() -> Figures:
+    """Time `psgpu-dump metrics` and a plain loop with scikit-learn, each as a whole process."""
+    directory = _dump()
+    programs = {"psgpu": ["-m", "psgpu.cli.dump", "metrics", "--json"], "plain": ["-c", _PLAIN_LOOP]}
+    figures: Figures = {}
+    metrics = {}
+    for name, words in programs.items():
+        began = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *words, directory], stdout=subprocess.PIPE)
+        assert process.stdout
+        metrics[name] = json.load(process.stdout)
+        _pid, _status, usage = os.wait4(process.pid, 0)
+        figures[f"{name}_seconds"] = time.perf_counter() - began
+        figures[f"{name}_peak_bytes"] = usage.ru_maxrss * 1024
+    for name, value in metrics["plain"].items():
+        assert abs(metrics["psgpu"][name] - value) < 1e-9, name
     return figures
 
 

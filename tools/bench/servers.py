@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -20,21 +20,36 @@ from psgpu.rpc import wire
 from psgpu.table.layout import Keys
 from tools.bench.probe import Figures, run_probe
 
-FILL = 1 << 19
+KEY_FACTOR = np.uint64(0xD1342543DE82EF95)  # key i is (i + 1) times this; it is odd, so all keys differ
+_ROWS_PER_WRITE = 1 << 19
+_SHOW_WORD = 0  # of a row
+_HAS_EMBEDX_WORD = 3
+
+
+class Server(NamedTuple):
+    address: str
+    pid: int
 
 
 @contextlib.contextmanager
-def started(*words: Any) -> Iterator[tuple[str, int]]:
-    """The address and process id of a Python module that prints `listening on`."""
-    with subprocess.Popen([sys.executable, "-m", *map(str, words)], stdout=subprocess.PIPE, text=True) as process:
+def started(module: str, *words: Any) -> Iterator[Server]:
+    """Run a Python module that prints `listening on HOST:PORT`, and kill it at the end of the block."""
+    with subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, words)], stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             assert process.stdout
-            yield process.stdout.readline().split()[-1], process.pid
+            yield Server(address=process.stdout.readline().split()[-1], pid=process.pid)
         finally:
             process.kill()
 
 
+def psgpu_server(*words: Any) -> contextlib.AbstractContextManager[Server]:
+    return started("psgpu.cli.serve", *words)
+
+
 def echo() -> Figures:
+    """Serve for ever. Echo returns its request, Take returns nothing, and Give as many bytes as the request says."""
     server = grpc.server(ThreadPoolExecutor(8), options=wire.OPTIONS)
     answers = {"Echo": lambda data, _: data, "Take": lambda data, _: b"", "Give": lambda size, _: bytes(int(size))}
     handlers = {name: grpc.unary_unary_rpc_method_handler(answer) for name, answer in answers.items()}
@@ -48,71 +63,91 @@ def echo() -> Figures:
 
 @contextlib.contextmanager
 def bare() -> Iterator[Callable[[str], Callable[[bytes], bytes]]]:
+    """Run the echo server, and give a function from a method's name to its stub."""
     with (
-        started("tools.bench.servers", "echo") as (address, _),
-        grpc.insecure_channel(address, wire.OPTIONS) as channel,
+        started("tools.bench.servers", "echo") as server,
+        grpc.insecure_channel(server.address, wire.OPTIONS) as channel,
     ):
         yield lambda method: channel.unary_unary(f"/bare/{method}")
 
 
 def bare_seconds(method: str, size: int) -> float:
-    """To move that many bytes in psgpu's size of message, three in flight."""
+    """Return the time that the echo server takes to move `size` bytes in psgpu's size of message, three in flight."""
     request = b"%d" % wire.MESSAGE_BYTES if method == "Give" else os.urandom(wire.MESSAGE_BYTES)
     with bare() as methods, ThreadPoolExecutor(3) as pool:
         call = methods(method)
-        for count in (16, size // wire.MESSAGE_BYTES):
+
+        def seconds(messages: int) -> float:
             began = time.perf_counter()
-            list(pool.map(lambda _: len(call(request)), range(count)))
-        return time.perf_counter() - began
+            list(pool.map(lambda _: len(call(request)), range(messages)))
+            return time.perf_counter() - began
+
+        seconds(messages=16)  # to warm up
+        return seconds(messages=size // wire.MESSAGE_BYTES)
 
 
 def some_keys(start: int, stop: int) -> Keys:
-    return np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0xD1342543DE82EF95)
+    return np.arange(start + 1, stop + 1, dtype=np.uint64) * KEY_FACTOR
 
 
-def fill(address: str, count: int, embedx: bool = True) -> Iterator[int]:
-    """Write rows for the first `count` keys. Yields the number written so far."""
-    with Shards(address, 600) as shards, HeldLease(shards, "bench", "bench", shards.descriptions[0].fleet_desc) as held:
-        rows = np.random.default_rng(0).random((FILL, shards.table(0).row_words), np.float32)
-        rows[:, 0], rows[:, 3] = rows[:, 0] + 100, embedx
-        for start in range(0, count, FILL):
-            keys = some_keys(start, min(count, start + FILL))
+def _lease(shards: Shards) -> HeldLease:
+    return HeldLease(shards, job="bench", purpose="bench", fleet_desc=shards.descriptions[0].fleet_desc)
+
+
+def filling(address: str, count: int, embedx: bool = True) -> Iterator[int]:
+    """Write rows for the first `count` keys. Yields the number written so far after each write."""
+    with Shards(address, 600) as shards, _lease(shards) as held:
+        rows = np.random.default_rng(0).random((_ROWS_PER_WRITE, shards.table(0).row_words), np.float32)
+        rows[:, _SHOW_WORD] += 100  # so that every row is worth publishing
+        rows[:, _HAS_EMBEDX_WORD] = embedx
+        for start in range(0, count, _ROWS_PER_WRITE):
+            keys = some_keys(start, min(count, start + _ROWS_PER_WRITE))
             write_rows(shards, held.lease, 0, keys, rows[: len(keys)])
             yield start + len(keys)
 
 
+def fill(address: str, count: int) -> None:
+    for _ in filling(address, count):
+        pass
+
+
 def transfer(fleet: str, count: int = 1_200_000) -> Figures:
-    """As many rows as W has, in random order, down and up again; which is what an echo does with its bytes."""
-    with started("psgpu.cli.serve", "--fleet-desc", fleet) as (address, _):
-        list(fill(address, count))
-        with (
-            Shards(address, 60) as shards,
-            HeldLease(shards, "bench", "bench", shards.descriptions[0].fleet_desc) as held,
-        ):
-            keys, rows = (
-                np.random.default_rng(0).permutation(some_keys(0, count)),
-                np.ones((count, shards.table(0).row_words), np.float32),
-            )
-            for times in (1, 5):
-                began = time.perf_counter()
-                for _ in range(times):
-                    read_rows(shards, 0, keys, rows)
-                    write_rows(shards, held.lease, 0, keys, rows)
+    """Read and write back as many rows as W has, in random order. An echo moves its bytes both ways too."""
+    rounds = 5
+    with psgpu_server("--fleet-desc", fleet) as server:
+        fill(server.address, count)
+        with Shards(server.address, 60) as shards, _lease(shards) as held:
+            keys = np.random.default_rng(0).permutation(some_keys(0, count))
+            rows = np.ones((count, shards.table(0).row_words), np.float32)
+
+            def read_and_write() -> None:
+                read_rows(shards, 0, keys, rows)
+                write_rows(shards, held.lease, 0, keys, rows)
+
+            read_and_write()  # to warm up
+            began = time.perf_counter()
+            for _ in range(rounds):
+                read_and_write()
             seconds = time.perf_counter() - began
-    size = times * (rows.nbytes + keys.nbytes)
+    size = rounds * (rows.nbytes + keys.nbytes)
     return {"bytes_per_second": 2 * size / seconds, "echo_bytes_per_second": 2 * size / bare_seconds("Echo", size)}
 
 
+def _status_bytes(pid: int, field: str) -> int:
+    after_name = Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2]
+    return 1024 * int(after_name.split()[0])
+
+
 def memory(fleet: str, embedx: bool, count: int = 20_000_000) -> Figures:
-    """Resident bytes a key beyond the empty server's. The peak is the highest so far, from a quarter of the keys on."""
-    with started("psgpu.cli.serve", "--fleet-desc", fleet) as (address, pid):
-
-        def resident(name: str) -> int:
-            return 1024 * int(Path(f"/proc/{pid}/status").read_text().split(f"{name}:")[1].split()[0])
-
-        empty = resident("VmRSS")
-        peak = max((resident("VmHWM") - empty) / keys for keys in fill(address, count, embedx) if keys >= count // 4)
-        return {"bytes_per_key": (resident("VmRSS") - empty) / count, "peak_bytes_per_key": peak}
+    """Measure resident bytes a key, beyond the empty server's. The peak counts from a quarter of the keys on."""
+    with psgpu_server("--fleet-desc", fleet) as server:
+        empty = _status_bytes(server.pid, "VmRSS")
+        peaks = []
+        for keys in filling(server.address, count, embedx):
+            if keys >= count // 4:
+                peaks.append((_status_bytes(server.pid, "VmHWM") - empty) / keys)
+        full = _status_bytes(server.pid, "VmRSS")
+    return {"bytes_per_key": (full - empty) / count, "peak_bytes_per_key": max(peaks)}
 
 
 if __name__ == "__main__":

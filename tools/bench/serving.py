@@ -16,19 +16,29 @@ import pyarrow as pa
 import psgpu
 from psgpu.client.connection import Shards
 from tools.bench.probe import ROOT, WORK, Figures, run_probe
-from tools.bench.servers import bare, bare_seconds, fill, some_keys, started
+from tools.bench.servers import KEY_FACTOR, bare, bare_seconds, fill, filling, psgpu_server, some_keys
 
 KEYS = 10_000_000
+_REDIS_PORT = 36379
+_REDIS_KEYS_PER_WRITE = 100_000
+
+Pull = Callable[[Any], Any]
 
 
-def _times(call: Callable[[Any], Any], size: int, going_on: Callable[[int], bool]) -> list[float]:
-    batches, times = np.random.default_rng(time.time_ns()), list[float]()
-    while going_on(len(times)):
-        keys = (batches.integers(0, KEYS, size, np.uint64) + np.uint64(1)) * some_keys(0, 1)
+def _times_while(pull: Pull, size: int, goes_on: Callable[[int], bool]) -> list[float]:
+    """Time pulls of `size` random stored keys, as long as `goes_on` says so. It is given the number done."""
+    rng = np.random.default_rng(time.time_ns())
+    times: list[float] = []
+    while goes_on(len(times)):
+        keys = (rng.integers(0, KEYS, size, np.uint64) + np.uint64(1)) * KEY_FACTOR
         began = time.perf_counter()
-        call(keys)
+        pull(keys)
         times.append(time.perf_counter() - began)
     return times
+
+
+def _times(pull: Pull, size: int, count: int) -> list[float]:
+    return _times_while(pull, size, lambda done: done < count)
 
 
 def _percentiles(name: str, times: list[float]) -> Figures:
@@ -36,119 +46,137 @@ def _percentiles(name: str, times: list[float]) -> Figures:
 
 
 @contextlib.contextmanager
-def _redis(client: psgpu.Client) -> Iterator[Callable[[Any], Any]]:
+def _redis(client: psgpu.Client) -> Iterator[Pull]:
+    """Run a Redis server with a copy of the client's weights, and give a function that pulls from it."""
     import hiredis  # noqa: F401  redis uses it if it is there
     import redis
 
     program = shutil.which("redis-server", path=f"{ROOT}/build/programs/bin:{os.environ['PATH']}")
     assert program, "redis-server is missing; `make programs` gets it"
-    with subprocess.Popen(
-        [program, *["--bind", "127.0.0.1", "--port", "36379", "--save", ""]], stdout=subprocess.PIPE, cwd=WORK
-    ) as server:
+    command = [program, "--bind", "127.0.0.1", "--port", str(_REDIS_PORT), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=WORK) as server:
         try:
             assert server.stdout and any(b"Ready to accept" in line for line in server.stdout)
-            store = redis.Redis("127.0.0.1", 36379)
-            for start in range(0, KEYS, 100_000):
-                keys = some_keys(start, start + 100_000)
-                store.mset(
-                    dict(zip(keys.view("V8").tolist(), client.pull(keys).view("V36").ravel().tolist(), strict=True))
-                )
-            yield lambda keys: np.frombuffer(b"".join(store.mget(keys.view("V8").tolist())), np.float32).reshape(
-                len(keys), -1
-            )
+            store = redis.Redis("127.0.0.1", _REDIS_PORT)
+            for start in range(0, KEYS, _REDIS_KEYS_PER_WRITE):
+                keys = some_keys(start, start + _REDIS_KEYS_PER_WRITE)
+                names = keys.view("V8").tolist()  # a view as VN gives one bytes object for every N bytes
+                values = client.pull(keys).view("V36").ravel().tolist()
+                store.mset(dict(zip(names, values, strict=True)))
+
+            def pull(keys: Any) -> Any:
+                values = store.mget(keys.view("V8").tolist())
+                return np.frombuffer(b"".join(values), np.float32).reshape(len(keys), -1)
+
+            yield pull
         finally:
             server.kill()
 
 
 def pulls(fleet: str) -> Figures:
+    """Time pulls of three sizes from psgpu and from Redis, and an empty gRPC call."""
     figures: Figures = {}
-    with (
-        started("psgpu.cli.serve", "--fleet-desc", fleet) as (address, _),
-        psgpu.Client(address) as client,
-        bare() as methods,
-    ):
-        list(fill(address, KEYS))
-        empty = methods("Take")
-        with _redis(client) as mget:
-            assert (mget(some_keys(5, 99)) == client.pull(some_keys(5, 99))).all()
-            calls = {"psgpu": client.pull, "redis": mget, "empty": lambda _: empty(b"")}
+    with psgpu_server("--fleet-desc", fleet) as server, psgpu.Client(server.address) as client, bare() as methods:
+        fill(server.address, KEYS)
+        take = methods("Take")
+        with _redis(client) as pull_from_redis:
+            assert (pull_from_redis(some_keys(5, 99)) == client.pull(some_keys(5, 99))).all()
+            calls = {"psgpu": client.pull, "redis": pull_from_redis, "empty": lambda _: take(b"")}
             for size, count in ((10_000, 20), (1000, 100), (100, 300)):
-                times = {name: list[float]() for name in calls}
-                for name in [*calls] * 10:
-                    times[name] += _times(calls[name], size, count.__gt__)
+                times: dict[str, list[float]] = {name: [] for name in calls}
+                for _ in range(10):  # they take turns, so a slow spell of the machine hits all
+                    for name, call in calls.items():
+                        times[name] += _times(call, size, count)
                 for name, own in times.items():
-                    figures |= _percentiles(f"{name}_{size}", own) | {
-                        f"{name}_{size}_keys_per_second": size / float(np.mean(own))
-                    }
+                    figures |= _percentiles(f"{name}_{size}", own)
+                    figures[f"{name}_{size}_keys_per_second"] = size / float(np.mean(own))
     return figures
 
 
 def busy_pulls(fleet: str) -> Figures:
-    """100 keys a call."""
+    """Time pulls of 100 keys while a server writes a snapshot, and while a replica applies a delta."""
     with tempfile.TemporaryDirectory(dir=WORK) as name:
-        data, source, followed = (Path(name, folder) for folder in ("data", "source", "followed"))
-        with (
-            started("psgpu.cli.serve", "--fleet-desc", fleet, "--data-dir", data) as (address, _),
-            psgpu.Client(address) as client,
-        ):
+        publications = Path(name, "source")
+        figures = _pulls_during_snapshot(fleet, data=Path(name, "data"), publications=publications)
+        return figures | _pulls_during_delta(publications, followed=Path(name, "followed"))
 
-            def saving(_: int = 0) -> bool:
-                return any(entry.startswith(".0") for entry in os.listdir(data))
 
-            list(fill(address, KEYS))
-            with psgpu.Tables(address) as tables:
-                tables.publish_base(source)
-            figures = _percentiles("idle", _times(client.pull, 100, (5000).__gt__))
-            while not saving():
-                next((None for _ in fill(address, KEYS) if saving()), None)
-            figures |= _percentiles("snapshot", _times(client.pull, 100, saving))
-            client.push(some_keys(0, KEYS // 5), np.zeros((KEYS // 5, 9)), click=1)
-            with psgpu.Tables(address) as tables:
-                tables.publish_delta(source)
-        followed.mkdir()
-        (source / "000001").rename(followed / "000001")
-        with (
-            started("psgpu.cli.serve", "--follow", followed) as (address, _),
-            psgpu.Client(address) as client,
-            Shards(address, 60) as shards,
-        ):
-            figures |= _percentiles("replica_idle", _times(client.pull, 100, (5000).__gt__))
-            base = shards.describe()[0].publication
-            (source / "000002").rename(followed / "000002")
-            return figures | _percentiles(
-                "delta",
-                _times(client.pull, 100, lambda done: bool(done % 50) or shards.describe()[0].publication == base),
-            )
+def _pulls_during_snapshot(fleet: str, data: Path, publications: Path) -> Figures:
+    """This also publishes a base, and a delta of a fifth of the keys."""
+
+    def is_saving() -> bool:
+        return any(entry.startswith(".0") for entry in os.listdir(data))  # an unfinished snapshot is hidden
+
+    with psgpu_server("--fleet-desc", fleet, "--data-dir", data) as server, psgpu.Client(server.address) as client:
+        fill(server.address, KEYS)
+        with psgpu.Tables(server.address) as tables:
+            tables.publish_base(publications)
+        figures = _percentiles("idle", _times(client.pull, size=100, count=5000))
+
+        while not is_saving():  # a snapshot begins when the log has outgrown the tables
+            for _ in filling(server.address, KEYS):
+                if is_saving():
+                    break
+        figures |= _percentiles("snapshot", _times_while(client.pull, size=100, goes_on=lambda _: is_saving()))
+
+        client.push(some_keys(0, KEYS // 5), np.zeros((KEYS // 5, 9)), click=1)
+        with psgpu.Tables(server.address) as tables:
+            tables.publish_delta(publications)
+    return figures
+
+
+def _pulls_during_delta(publications: Path, followed: Path) -> Figures:
+    followed.mkdir()
+    (publications / "000001").rename(followed / "000001")
+    with (
+        psgpu_server("--follow", followed) as server,
+        psgpu.Client(server.address) as client,
+        Shards(server.address, 60) as shards,
+    ):
+        figures = _percentiles("replica_idle", _times(client.pull, size=100, count=5000))
+        base = shards.describe()[0].publication
+
+        def is_applying(pulls_done: int) -> bool:
+            if pulls_done % 50 != 0:  # asking takes a call too, so ask seldom
+                return True
+            return shards.describe()[0].publication == base
+
+        (publications / "000002").rename(followed / "000002")
+        return figures | _percentiles("delta", _times_while(client.pull, size=100, goes_on=is_applying))
 
 
 def checkpoint(fleet: str) -> Figures:
-    """The plain file is synced too."""
+    """Time a save and a load, beside moving as many bytes through bare gRPC and a plain Arrow file."""
     with tempfile.TemporaryDirectory(dir=WORK) as name:
-        seconds = {}
-        for action in ("save", "load"):
-            with started("psgpu.cli.serve", "--fleet-desc", fleet) as (address, _):
-                list(fill(address, KEYS if action == "save" else 0))
-                with psgpu.Tables(address) as tables:
-                    began = time.perf_counter()
-                    getattr(tables, action)(name)
-                    seconds[action] = time.perf_counter() - began
-        size, batch = (
-            Path(name, "000001/table-0-shard-0.arrow").stat().st_size,
-            pa.record_batch({"x": np.random.default_rng(0).random(1 << 18)}),
-        )
+        save = _seconds_on_new_server(fleet, keys=KEYS, action=lambda tables: tables.save(name))
+        load = _seconds_on_new_server(fleet, keys=0, action=lambda tables: tables.load(name))
+        size = Path(name, "000001/table-0-shard-0.arrow").stat().st_size
+        batch = pa.record_batch({"x": np.random.default_rng(0).random(1 << 18)})
         shutil.rmtree(Path(name, "000001"))
+
         began = time.perf_counter()
         with pa.OSFile(f"{name}/plain", "wb") as file, pa.ipc.new_stream(file, batch.schema) as writer:
             for _ in range(size // batch.nbytes):
                 writer.write_batch(batch)
-            os.fsync(file.fileno())
+            os.fsync(file.fileno())  # as a checkpoint does
         written = time.perf_counter()
         assert sum(part.nbytes for part in pa.ipc.open_stream(pa.OSFile(f"{name}/plain"))) > 0.99 * size
-        plain = {"plain_save": written - began, "plain_load": time.perf_counter() - written}
-    return seconds | {
-        "plain_save": plain["plain_save"] + bare_seconds("Give", size),
-        "plain_load": plain["plain_load"] + bare_seconds("Take", size),
+        read = time.perf_counter()
+    return {
+        "save": save,
+        "load": load,
+        "plain_save": written - began + bare_seconds("Give", size),
+        "plain_load": read - written + bare_seconds("Take", size),
     }
+
+
+def _seconds_on_new_server(fleet: str, keys: int, action: Callable[[psgpu.Tables], object]) -> float:
+    with psgpu_server("--fleet-desc", fleet) as server:
+        fill(server.address, keys)
+        with psgpu.Tables(server.address) as tables:
+            began = time.perf_counter()
+            action(tables)
+            return time.perf_counter() - began
 
 
 if __name__ == "__main__":

@@ -3,30 +3,37 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tools.bench.probe import Figures
 from tools.bench.workloads import descriptor
 
-SMALL, LARGE = [64, 32], [400, 400, 400]
+SMALL = [64, 32]  # hidden layers
+LARGE = [400, 400, 400]
+
+Formula = Callable[[Figures], float]  # of the medians, which are named "probe.figure"
 
 
 class Probe(NamedTuple):
     group: str
     call: str  # module:function
     arguments: dict[str, Any]
-    environment: str | None = None  # a peer's
+    peer: str | None = None  # in whose environment it runs
     slow: bool = False  # it runs in the first round only
 
 
 class Target(NamedTuple):
     name: str
-    value: Callable[[Any], float]  # from a function that gives the median of "probe.figure"
+    value: Formula
     least: float | None = None
     most: float | None = None
 
 
 def probes() -> dict[str, Probe]:
-    fleet = {"fleet": str(descriptor())}
-    found = {
-        "paddle": Probe("job", "paddle_job:paddle_job", {"hidden": SMALL}, "paddle"),
+    return _job_probes() | _service_probes() | _dump_probes() | _step_probes() | _pipeline_probes()
+
+
+def _job_probes() -> dict[str, Probe]:
+    return {
+        "paddle": Probe("job", "paddle_job:paddle_job", {"hidden": SMALL}, peer="paddle"),
         "w": Probe("job", "jobs:job", {}),
         "w_dump": Probe("job", "jobs:job", {"dump_fields": "label,prediction"}),
         "w10": Probe("job", "jobs:job", {"workload": "w10", "pass_size": 250_000}, slow=True),
@@ -41,84 +48,108 @@ def probes() -> dict[str, Probe]:
         "parquet_hashed": Probe("job", "reading:parse", {"kind": "parquet", "raw_keys": []}),
         "csv": Probe("job", "reading:parse", {"kind": "csv"}),
         "arrow_csv": Probe("job", "reading:arrow_csv", {}),
+    }
+
+
+def _service_probes() -> dict[str, Probe]:
+    fleet = {"fleet": str(descriptor())}
+    return {
         "transfer": Probe("service", "servers:transfer", fleet),
         "memory": Probe("service", "servers:memory", fleet | {"embedx": True}, slow=True),
         "memory_bare": Probe("service", "servers:memory", fleet | {"embedx": False}, slow=True),
         "pulls": Probe("service", "serving:pulls", fleet, slow=True),
         "busy": Probe("service", "serving:busy_pulls", fleet, slow=True),
         "checkpoint": Probe("service", "serving:checkpoint", fleet),
-        "dump": Probe("dump", "reading:dump_metrics", {}),
     }
+
+
+def _dump_probes() -> dict[str, Probe]:
+    return {"dump": Probe("dump", "reading:dump_metrics", {})}
+
+
+def _step_probes() -> dict[str, Probe]:
+    small = {"hidden": SMALL, "samples": 500_000}
+    # Each case has its arguments, and the peers that run it too.
     cases: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
-        "small": ({"hidden": SMALL, "samples": 500_000}, ("fbgemm", "torchrec", "embedding", "dense")),
+        "small": (small, ("fbgemm", "torchrec", "embedding", "dense")),
         "small_512": ({"hidden": SMALL, "batch": 512, "samples": 300_000}, ("fbgemm", "torchrec", "embedding")),
         "large": ({"hidden": LARGE, "samples": 200_000}, ("dense",)),
         "alone": ({}, ("fbgemm", "embedding")),
         "bags": ({"workload": "bags"}, ("fbgemm",)),
         "dim_63": ({"dim": 63, "samples": 500_000}, ("fbgemm",)),
     }
+    found = {}
     for case, (arguments, peers) in cases.items():
         found[case] = Probe("steps", "steps:steps", arguments)
-        found |= {
-            f"{case}_{peer}": Probe("steps", "torch_steps:peer_steps", arguments | {"peer": peer}, "torchrec")
-            for peer in peers
-        }
+        for peer in peers:
+            peer_arguments = arguments | {"peer": peer}
+            found[f"{case}_{peer}"] = Probe("steps", "torch_steps:peer_steps", peer_arguments, peer="torchrec")
     for choice in ("forward-train", "complete-update"):
-        found[choice] = Probe("steps", "steps:steps", cases["small"][0] | {"compile": choice})
-    for schedule in ("1f1b", "fthenb"):
-        for count in (4, 16):
-            layout = {
-                "pipeline_stages": 2,
-                "pipeline_schedule": schedule,
-                "accumulate_steps": count,
-                "batch_size": 2048 * count,
-            }
-            found[f"{schedule}_{count}"] = Probe(
-                "pipeline", "jobs:job", layout | {"files": 1, "hidden": "4096,16,4096,16"}, slow=True
-            )
+        found[choice] = Probe("steps", "steps:steps", small | {"compile": choice})
     return found
 
 
-def ratio(ours: str, *theirs: str) -> Callable[[Any], float]:
-    """To the largest of theirs."""
-    return lambda median: float(median(ours) / max(map(median, theirs)))
+def _pipeline_probes() -> dict[str, Probe]:
+    found = {}
+    for schedule in ("1f1b", "fthenb"):
+        for micro_batches in (4, 16):
+            arguments = {
+                "pipeline_stages": 2,
+                "pipeline_schedule": schedule,
+                "accumulate_steps": micro_batches,
+                "batch_size": 2048 * micro_batches,
+                "files": 1,
+                "hidden": "4096,16,4096,16",
+            }
+            found[f"{schedule}_{micro_batches}"] = Probe("pipeline", "jobs:job", arguments, slow=True)
+    return found
 
 
-def figure(name: str) -> Callable[[Any], float]:
-    return lambda median: float(median(name))
+def ratio(ours: str, *theirs: str) -> Formula:
+    """Divide our figure by the largest of theirs."""
+    return lambda medians: medians[ours] / max(medians[name] for name in theirs)
 
 
-def _growth(schedule: str) -> Callable[[Any], float]:
-    return lambda median: float(median(f"{schedule}_16.peak_bytes") - median(f"{schedule}_4.peak_bytes")) / 1e6
+def figure(name: str, unit: float = 1) -> Formula:
+    return lambda medians: medians[name] / unit
 
 
-_PEERS = ("fbgemm", "torchrec", "embedding")
+def _growth_in_mb(schedule: str) -> Formula:
+    return lambda medians: (medians[f"{schedule}_16.peak_bytes"] - medians[f"{schedule}_4.peak_bytes"]) / 1e6
+
+
+def _over_fastest_peer(case: str) -> Formula:
+    return ratio(f"{case}.rate", f"{case}_fbgemm.rate", f"{case}_torchrec.rate", f"{case}_embedding.rate")
+
+
 TARGETS = [
-    Target("W from text to rows in the server / Paddle", ratio("w.rate", "paddle.rate"), 5),
-    Target(
-        "Steps, small model / fastest torch peer", ratio("small.rate", *(f"small_{peer}.rate" for peer in _PEERS)), 1.8
-    ),
-    Target("The same at batch 512", ratio("small_512.rate", *(f"small_512_{peer}.rate" for peer in _PEERS)), 1.5),
-    Target("Embedding step / FBGEMM", ratio("alone.rate", "alone_fbgemm.rate"), 4),
-    Target("The same with 1 to 40 keys a slot", ratio("bags.rate", "bags_fbgemm.rate"), 2),
-    Target("The same at embedx_dim 63", ratio("dim_63.rate", "dim_63_fbgemm.rate"), 1.5),
-    Target("Embedding step / nn.Embedding", ratio("alone.rate", "alone_embedding.rate"), 4),
-    Target("Steps, large model / the dense model alone", ratio("large.rate", "large_dense.rate"), 0.9),
+    Target("W from text to rows in the server / Paddle", ratio("w.rate", "paddle.rate"), least=5),
+    Target("Steps, small model / fastest torch peer", _over_fastest_peer("small"), least=1.8),
+    Target("The same at batch 512", _over_fastest_peer("small_512"), least=1.5),
+    Target("Embedding step / FBGEMM", ratio("alone.rate", "alone_fbgemm.rate"), least=4),
+    Target("The same with 1 to 40 keys a slot", ratio("bags.rate", "bags_fbgemm.rate"), least=2),
+    Target("The same at embedx_dim 63", ratio("dim_63.rate", "dim_63_fbgemm.rate"), least=1.5),
+    Target("Embedding step / nn.Embedding", ratio("alone.rate", "alone_embedding.rate"), least=4),
+    Target("Steps, large model / the dense model alone", ratio("large.rate", "large_dense.rate"), least=0.9),
     Target("Steps, forward-train / eager", ratio("forward-train.rate", "small.rate")),
     Target("Steps, complete-update / eager", ratio("complete-update.rate", "small.rate")),
-    Target("MultiSlot parsing, one thread / Paddle's", ratio("multislot.rate", "paddle.parse_rate"), 3),
-    Target("Parquet with raw keys / MultiSlot", ratio("parquet_raw.rate", "multislot.rate"), 1),
-    Target("Parquet with hashed integers / MultiSlot", ratio("parquet_hashed.rate", "multislot.rate"), 1),
+    Target("MultiSlot parsing, one thread / Paddle's", ratio("multislot.rate", "paddle.parse_rate"), least=3),
+    Target("Parquet with raw keys / MultiSlot", ratio("parquet_raw.rate", "multislot.rate"), least=1),
+    Target("Parquet with hashed integers / MultiSlot", ratio("parquet_hashed.rate", "multislot.rate"), least=1),
     Target("CSV, time / pyarrow's own read", ratio("arrow_csv.rate", "csv.rate"), most=2),
     Target("Ten times W, time / W's", ratio("w10.seconds", "w_passes.seconds"), most=11),
     Target("Ten times W, peak memory / W's", ratio("w10.peak_bytes", "w_passes.peak_bytes"), most=1.3),
-    Target("Wide rows, keys/s of the embedding step / W's", ratio("wide.key_rate", "w.key_rate"), 0.7),
+    Target("Wide rows, keys/s of the embedding step / W's", ratio("wide.key_rate", "w.key_rate"), least=0.7),
     Target("Wide rows, peak memory of 10 passes / 3", ratio("wide.peak_bytes", "wide_3.peak_bytes"), most=1.1),
     Target("Feed of 4 workers, busiest / its share", figure("feed.busiest_share"), most=1.2),
     Target("Feed, samples/s per core", figure("feed.feed_rate_per_core")),
     Target("Time with a dump / without", ratio("w_dump.seconds", "w.seconds"), most=1.15),
     Target("A 1,000-line job / import torch", ratio("tiny.process_seconds", "import.process_seconds"), most=4),
-    Target("Whole-row transfer / bare echo", ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second"), 0.7),
+    Target(
+        "Whole-row transfer / bare echo",
+        ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second"),
+        least=0.7,
+    ),
     Target("Server bytes a key, with embedx", figure("memory.bytes_per_key"), most=100),
     Target("The same at its peak while growing", figure("memory.peak_bytes_per_key"), most=150),
     Target("Server bytes a key, without embedx", figure("memory_bare.bytes_per_key"), most=64),
@@ -130,18 +161,20 @@ TARGETS = [
     Target(
         "Pull of 10,000 keys / Redis",
         ratio("pulls.psgpu_10000_keys_per_second", "pulls.redis_10000_keys_per_second"),
-        5,
+        least=5,
     ),
     Target(
-        "Pull of 1,000 keys / Redis", ratio("pulls.psgpu_1000_keys_per_second", "pulls.redis_1000_keys_per_second"), 1.5
+        "Pull of 1,000 keys / Redis",
+        ratio("pulls.psgpu_1000_keys_per_second", "pulls.redis_1000_keys_per_second"),
+        least=1.5,
     ),
     Target(
         "Pull of 100 keys, p50 / an empty call", ratio("pulls.psgpu_100_p50_ms", "pulls.empty_100_p50_ms"), most=1.5
     ),
     Target("Its p99 during a snapshot / idle", ratio("busy.snapshot_p99_ms", "busy.idle_p99_ms"), most=5),
     Target("Its p99 during a delta / idle", ratio("busy.delta_p99_ms", "busy.replica_idle_p99_ms"), most=5),
-    Target("Dump metrics / Python with scikit-learn", ratio("dump.plain_seconds", "dump.psgpu_seconds"), 10),
-    Target("Their peak memory, GB", lambda median: float(median("dump.psgpu_peak_bytes")) / 1e9, most=1),
-    Target("1F1B, MB more at 16 micro-batches than at 4", _growth("1f1b")),
-    Target("FThenB, likewise", _growth("fthenb")),
+    Target("Dump metrics / Python with scikit-learn", ratio("dump.plain_seconds", "dump.psgpu_seconds"), least=10),
+    Target("Their peak memory, GB", figure("dump.psgpu_peak_bytes", unit=1e9), most=1),
+    Target("1F1B, MB more at 16 micro-batches than at 4", _growth_in_mb("1f1b")),
+    Target("FThenB, likewise", _growth_in_mb("fthenb")),
 ]

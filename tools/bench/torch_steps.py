@@ -1,8 +1,9 @@
 """Steps of the torch peers. Every one gets row numbers, one shared table, and psgpu's dense model."""
 
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,15 @@ from torch import Tensor
 from psgpu.models import Batch, Dnn, Schema
 from psgpu.schema import TableSchema
 from tools.bench.probe import Figures, run_probe
-from tools.bench.workloads import DENSE, WORKLOADS, Drawn
+from tools.bench.workloads import DENSE, WORKLOADS, Drawn, bag_starts
 
-# A peer gives a function from (row numbers, offsets) to [samples, slots x width], and one to call after backward.
-Peer = tuple[Callable[[Any], Tensor], Callable[[], None]]
+_WARM_UP_BATCHES = 3
+_FUSED_PEERS = ("fbgemm", "torchrec")  # they want the bags slot after slot, and a width that is a multiple of 4
+
+
+class Peer(NamedTuple):
+    lookup: Callable[[Tensor, Tensor], Tensor]  # from row numbers and the bags' offsets to [samples, slots x width]
+    update: Callable[[], None] = lambda: None  # after backward; a fused peer has updated its rows by then
 
 
 def _fbgemm(rows: int, slots: int, width: int) -> Peer:
@@ -31,7 +37,7 @@ def _fbgemm(rows: int, slots: int, width: int) -> Peer:
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=0.05,
     )
-    return lambda batch: table(*batch), lambda: None
+    return Peer(lookup=table)
 
 
 def _torchrec(rows: int, slots: int, width: int) -> Peer:
@@ -43,30 +49,45 @@ def _torchrec(rows: int, slots: int, width: int) -> Peer:
     table = FusedEmbeddingBagCollection(
         [config], torchrec.optim.RowWiseAdagrad, {"lr": 0.05}, device=torch.device("cpu")
     )
-    return lambda batch: table(torchrec.KeyedJaggedTensor(names, batch[0], offsets=batch[1])).values(), lambda: None
+
+    def lookup(numbers: Tensor, offsets: Tensor) -> Tensor:
+        return table(torchrec.KeyedJaggedTensor(names, numbers, offsets=offsets)).values()
+
+    return Peer(lookup)
 
 
 def _plain(rows: int, slots: int, width: int, device: str, bags: bool) -> Peer:
-    kind = {"mode": "sum", "include_last_offset": True} if bags else {}
-    table = (torch.nn.EmbeddingBag if bags else torch.nn.Embedding)(rows, width, sparse=True, device=device, **kind)
+    """Use nn.EmbeddingBag or else nn.Embedding, which needs exactly one key in each slot."""
+    table: torch.nn.EmbeddingBag | torch.nn.Embedding
+    if bags:
+        table = torch.nn.EmbeddingBag(rows, width, sparse=True, device=device, mode="sum", include_last_offset=True)
+    else:
+        table = torch.nn.Embedding(rows, width, sparse=True, device=device)
     torch.nn.init.uniform_(table.weight, -1e-4, 1e-4)
     optimizer = torch.optim.Adagrad(table.parameters(), 0.05)
+
+    def lookup(numbers: Tensor, offsets: Tensor) -> Tensor:
+        pooled = table(numbers, offsets) if bags else table(numbers)
+        return pooled.view(-1, slots * width)
 
     def update() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    return lambda batch: table(*batch[: 1 + bags]).view(-1, slots * width), update
+    return Peer(lookup, update)
 
 
 def _batches(drawn: Drawn, size: int, count: int, by_slot: bool, device: str) -> list[tuple[Tensor, Tensor]]:
-    """Row numbers and offsets, in the order that the peer wants them."""
-    starts = (np.cumsum(drawn.sizes, dtype=np.int64) - drawn.sizes.reshape(-1)).reshape(drawn.sizes.shape)
+    """Return each batch's row numbers and offsets, with the bags slot after slot or else sample after sample."""
+    starts = bag_starts(drawn.sizes)
+    order = "F" if by_slot else "C"
     batches = []
     for start in range(0, size * count, size):
-        first, sizes = (a[start : start + size].ravel("F" if by_slot else "C") for a in (starts, drawn.sizes))
+        own_starts = starts[start : start + size].ravel(order)
+        sizes = drawn.sizes[start : start + size].ravel(order)
         offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-        rows = drawn.keys[np.repeat(first - offsets[:-1], sizes) + np.arange(offsets[-1])]
+        shifts = np.repeat(own_starts - offsets[:-1], sizes)  # from a key's place in the batch to that in `drawn`
+        rows = drawn.keys[np.arange(offsets[-1]) + shifts]
         batches.append((torch.tensor(rows, dtype=torch.int64, device=device), torch.tensor(offsets, device=device)))
     return batches
 
@@ -80,41 +101,55 @@ def peer_steps(
     samples: int = 10**9,
     device: str = "cpu",
 ) -> Figures:
-    """Without `hidden`, the embedding step alone. The peer "dense" has no table."""
+    """Time "fbgemm", "torchrec", "embedding", "bag", or "dense", which has no table.
+
+    Without `hidden`, time the embedding step alone.
+    """
     drawn = WORKLOADS[workload].numbered()
-    rows, slots, count = int(drawn.keys.max()) + 1, drawn.sizes.shape[1], min(samples, len(drawn.label)) // batch
-    fused = peer in ("fbgemm", "torchrec")
-    width = -(-(dim + 1) // 4) * 4 if fused else dim + 1
-    fixed = torch.randn(batch, slots * width, device=device) * 1e-3
+    rows = int(drawn.keys.max()) + 1
+    slots = drawn.sizes.shape[1]
+    count = min(samples, len(drawn.label)) // batch
+    is_fused = peer in _FUSED_PEERS
+    width = 4 * math.ceil((dim + 1) / 4) if is_fused else dim + 1
+    fixed = torch.randn(batch, slots * width, device=device) * 1e-3  # stands in for the embeddings, or their gradient
     if peer == "dense":
-        lookup, update = lambda _: fixed.detach().requires_grad_(), lambda: None
-    elif fused:
-        lookup, update = {"fbgemm": _fbgemm, "torchrec": _torchrec}[peer](rows, slots, width)
+        table = Peer(lookup=lambda numbers, offsets: fixed.detach().requires_grad_())
+    elif peer == "fbgemm":
+        table = _fbgemm(rows, slots, width)
+    elif peer == "torchrec":
+        table = _torchrec(rows, slots, width)
     else:
-        lookup, update = _plain(rows, slots, width, device, bags=peer == "bag")
-    batches = _batches(drawn, batch, count, fused, device)
-    label, dense = (torch.from_numpy(array).to(device).split(batch) for array in drawn[:2])
-    schema = Schema("label", None, ("dense",), (DENSE,), (), (TableSchema(0, ("",) * slots, width, 0),))
+        table = _plain(rows, slots, width, device, bags=peer == "bag")
+    batches = _batches(drawn, size=batch, count=count, by_slot=is_fused, device=device)
+    labels = torch.from_numpy(drawn.label).to(device).split(batch)
+    dense = torch.from_numpy(drawn.dense).to(device).split(batch)
+    shape = TableSchema(id=0, slots=("",) * slots, width=width, embed_w=0)
+    schema = Schema(label="label", show=None, dense=("dense",), dense_widths=(DENSE,), sparse=(), tables=(shape,))
     model = Dnn(schema, hidden or []).to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def step(i: int) -> None:
-        pooled = lookup(batches[i])
+        pooled = table.lookup(*batches[i])
         if hidden:
-            logits = model(Batch((pooled,), dense[i], label[i], label[i]))
-            torch.nn.functional.binary_cross_entropy_with_logits(logits, label[i]).backward()
+            logits = model(
+                Batch((pooled,), dense[i], label=labels[i], weight=labels[i])
+            )  # only batch norm reads weight
+            torch.nn.functional.binary_cross_entropy_with_logits(logits, labels[i]).backward()
             optimizer.step()
             optimizer.zero_grad()
         else:
             pooled.backward(fixed)
-        update()
+        table.update()
 
-    for numbers in (range(3), range(count)):
+    def seconds(steps: int) -> float:
         began = time.perf_counter()
-        for number in numbers:
+        for number in range(steps):
             step(number)
         torch.get_device_module(device).synchronize()
-    return {"rate": count * batch / (time.perf_counter() - began)}
+        return time.perf_counter() - began
+
+    seconds(_WARM_UP_BATCHES)
+    return {"rate": count * batch / seconds(count)}
 
 
 if __name__ == "__main__":
