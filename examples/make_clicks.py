@@ -8,17 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
-SLOTS = {"user": 5000, "item": 2000, "city": 50, "tags": 300}
+SLOTS = {"user": 5000, "item": 2000, "city": 50, "tags": 300}  # and how many different values each has
+KEYS_PER_SLOT = 10**12  # a slot's keys start at its own multiple of this, as all slots share one table
+
+
+def slot_text(keys: list[int]) -> str:
+    """In MultiSlot text, a slot is the number of its values, and then the values."""
+    return " ".join(map(str, [len(keys), *keys]))
 
 
 def write_part(path: Path, samples: int, effects: dict[str, np.ndarray], rng: np.random.Generator) -> None:
+    """Write one file. `effects` has what each value of each slot adds to the logit of a click."""
     price = rng.normal(size=samples)
     logits = -1.2 - 0.5 * price
     columns = []
     for number, (name, size) in enumerate(SLOTS.items(), 1):
-        values = (size * rng.random((samples, 3 if name == "tags" else 1)) ** 2).astype(int)
+        values_per_sample = 3 if name == "tags" else 1
+        values = (size * rng.random((samples, values_per_sample)) ** 2).astype(int)  # small values are frequent
         logits += effects[name][values].sum(axis=1)
-        columns.append([f"{len(keys)} {' '.join(map(str, keys))}" for keys in (number * 10**12 + values).tolist()])
+        keys = number * KEYS_PER_SLOT + values
+        columns.append([slot_text(own_keys) for own_keys in keys.tolist()])
     clicks = rng.random(samples) < 1 / (1 + np.exp(-logits))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:
