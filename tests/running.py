@@ -80,15 +80,21 @@ def refusal(name, *words, status=2, **options):
     return errors.split(": error: ")[1].strip()
 
 
-def _hear_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit that it is ignored
+def _let_children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and its children inherit that. They do not inherit a handler.
+
+    `preexec_fn` cannot do this: it makes Popen fork, and gRPC may abort in the fork of a process with open channels.
+    """
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextlib.contextmanager
 def in_background(arguments, **popen_options):
     """Start a process whose output is captured, and kill it at the end of the block."""
+    _let_children_hear_ctrl_c()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(arguments, text=True, preexec_fn=_hear_ctrl_c, **(pipes | popen_options)) as process:
+    with subprocess.Popen(arguments, text=True, **(pipes | popen_options)) as process:
         try:
             yield process
         finally:
