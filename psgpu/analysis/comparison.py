@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.analysis.field_differences import Rows, compare_fields, matches_in
+from psgpu.analysis.field_differences import RowNumbers, compare_fields, matches_in
 from psgpu.analysis.metric_changes import changes
 from psgpu.analysis.scores import Floats, Scores, read_scores
 from psgpu.dump.dump_block import text_of
@@ -20,8 +20,8 @@ Ids = NDArray[np.uint64]  # hashed
 class _Join(NamedTuple):
     """The instances whose id each run has once, in A's order."""
 
-    rows_in_a: Rows
-    rows_in_b: Rows
+    rows_in_a: RowNumbers
+    rows_in_b: RowNumbers
     left_out: dict[str, Ids]  # the other ids, by the reason
 
 
@@ -93,7 +93,7 @@ def _join(ids_a: Ids, ids_b: Ids) -> _Join:
     return _Join(rows_in_a, row_in_b_by_number[numbers_a[rows_in_a]], left_out)
 
 
-def _largest(gaps: Floats, tolerance: float, top: int) -> Rows:
+def _largest(gaps: Floats, tolerance: float, top: int) -> RowNumbers:
     """The positions of the `top` largest gaps above the tolerance, largest first."""
     above = np.flatnonzero(gaps > tolerance)
     return above[np.argsort(-gaps[above], kind="stable")[:top]]

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from psgpu.analysis.scores import Floats
 from psgpu.data.key_hash import hash_texts
-from psgpu.dump.dump_block import ABSENT, Block, Column, text_of
+from psgpu.dump.dump_block import ABSENT, Column, DumpBlock, text_of
 from psgpu.dump.dump_reader import Dump
 from psgpu.native.key_index import KeyIndex
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
 
-Rows = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]
 
 _VALUES_IN_MEMORY = 1 << 25
 
@@ -29,9 +29,9 @@ class FieldDifference:
 class Matches(NamedTuple):
     """The instances of a block whose hashed ids are in an index."""
 
-    block: Block
+    block: DumpBlock
     ids: Ragged  # of all the block's instances
-    rows: Rows  # in the block
+    rows: RowNumbers  # in the block
     numbers: NDArray[np.int32]  # in the index
 
 
@@ -68,7 +68,7 @@ def compare_fields(
     return differences
 
 
-def _load_fields(dump: Dump, index: KeyIndex, names: list[str]) -> tuple[dict[str, Column], Rows]:
+def _load_fields(dump: Dump, index: KeyIndex, names: list[str]) -> tuple[dict[str, Column], RowNumbers]:
     """These fields of the instances in the index, and each instance's row in them by its number in the index."""
     parts: dict[str, list[Column]] = {name: [] for name in names}
     rows_by_number = np.empty(len(index), np.int64)
@@ -97,7 +97,7 @@ def _concatenate(parts: list[Column]) -> Column:
     )
 
 
-def _take(column: Column, rows: Rows, offsets: Offsets) -> Column:
+def _take(column: Column, rows: RowNumbers, offsets: Offsets) -> Column:
     """`offsets` are the column's, which take a pass over all of it to compute."""
     return Column(
         values=Ragged(column.values, offsets)[rows].data,

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.key_hash import hash_texts
-from psgpu.dump.dump_block import CONTENT, ID, Block, Column, text_of
+from psgpu.dump.dump_block import CONTENT, ID, Column, DumpBlock, text_of
 from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
@@ -14,7 +14,7 @@ from psgpu.table.sharding import group_by
 MAX_SEGMENTS = 10_000  # if they are named
 
 
-class Segments:
+class FieldSegments:
     """One segment for each value of a field, or of the id or the content, numbered in order of appearance.
 
     An instance is in the segment of each value that it has. If `named`, `names` has each segment's value as text.
@@ -44,7 +44,7 @@ class Segments:
         order, sizes = group_by(numbers, len(self))
         return np.split(rows[order], np.cumsum(sizes)[:-1])
 
-    def add(self, dump: Dump, block: Block, first_row: int) -> None:
+    def add(self, dump: Dump, block: DumpBlock, first_row: int) -> None:
         """Add a block, whose first instance is row `first_row` of the dump."""
         texts = {ID: block.ids, CONTENT: block.content}.get(self.field)
         if self.field in block.fields:

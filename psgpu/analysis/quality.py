@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.analysis import metrics
-from psgpu.analysis.field_segments import Segments
+from psgpu.analysis.field_segments import FieldSegments
 from psgpu.analysis.metrics import Metrics
 from psgpu.analysis.scores import Floats, Scores
 from psgpu.native.jit import kernel
@@ -129,7 +129,7 @@ def _bucket_error(levels: Levels) -> float:
     return metrics.bucket_error(np.stack(per_class, axis=1).astype(np.int64))
 
 
-def _group_auc(labels: Floats, predictions: Floats, groups: Segments) -> Metrics:
+def _group_auc(labels: Floats, predictions: Floats, groups: FieldSegments) -> Metrics:
     """GAUC: the mean AUC of the groups that have both classes, weighted by their sizes."""
     rows, group_numbers = groups.members
     words = _sort_words(labels[rows], predictions[rows])

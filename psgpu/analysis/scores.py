@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.analysis.field_segments import Segments
+from psgpu.analysis.field_segments import FieldSegments
 from psgpu.data.key_hash import hash_texts
-from psgpu.dump.dump_block import ABSENT, ID, Block
+from psgpu.dump.dump_block import ABSENT, ID, DumpBlock
 from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError
 from psgpu.native.pages import Growing
@@ -21,8 +21,8 @@ class Scores:
     labels: Floats  # [instances], from 0 to 1; likewise the predictions
     predictions: Floats
     ids: NDArray[np.uint64]  # hashed; empty unless asked for
-    by: Segments | None  # named, for metrics of each
-    groups: Segments | None  # unnamed, for GAUC
+    by: FieldSegments | None  # named, for metrics of each
+    groups: FieldSegments | None  # unnamed, for GAUC
 
 
 def read_scores(
@@ -32,8 +32,8 @@ def read_scores(
     labels = Growing(np.float64)
     predictions = Growing(np.float64)
     id_hashes = Growing(np.uint64)
-    segments = Segments(by, named=True) if by else None
-    groups = Segments(group, named=False) if group else None
+    segments = FieldSegments(by, named=True) if by else None
+    groups = FieldSegments(group, named=False) if group else None
     divisions = [division for division in (segments, groups) if division is not None]
 
     wanted = {label, prediction, *(division.field for division in divisions)}
@@ -56,7 +56,7 @@ def read_scores(
     return Scores(labels=labels.array, predictions=predictions.array, ids=id_hashes.array, by=segments, groups=groups)
 
 
-def _probabilities(dump: Dump, block: Block, name: str, role: Literal["label", "prediction"]) -> Floats:
+def _probabilities(dump: Dump, block: DumpBlock, name: str, role: Literal["label", "prediction"]) -> Floats:
     """One value from 0 to 1 for each instance.
 
     Of a prediction with two values it is the second, as in Paddle. A label of -1 is read as 0.

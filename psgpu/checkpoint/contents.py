@@ -7,7 +7,7 @@ from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import write_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
-from psgpu.checkpoint.row_files import Written, read_shard, write_rows
+from psgpu.checkpoint.row_files import Written, read_shard, write_row_file
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.system.storage import Location
@@ -72,14 +72,14 @@ def finish(
     descriptor: Descriptor,
     *,
     tables: Sequence[TableFiles],
-    others: Mapping[str, bytes],
+    extra_files: Mapping[str, bytes],
     metadata: Metadata,
 ) -> Checkpoint:
-    """Add the descriptor and `others`, by file name, to the tables' files in the staging directory, and commit."""
+    """Add the descriptor and `extra_files`, by file name, to the tables' files in the staging directory, and commit."""
     files: list[FileRecord] = []
     for table in tables:
         files += [written.file for written in (*table.rows, *table.deleted)]
-    small_files = {**others, manifest.DESCRIPTOR: descriptor.text.encode()}
+    small_files = {**extra_files, manifest.DESCRIPTOR: descriptor.text.encode()}
     for name, data in small_files.items():
         files.append(write_file(directory.staging() / name, data))
     record = Manifest(
@@ -100,7 +100,7 @@ def write_checkpoint(
     descriptor: Descriptor,
     seeds: Mapping[int, int],
     rows: Mapping[int, Iterable[StoredRows]],
-    others: Mapping[str, bytes] | None = None,
+    extra_files: Mapping[str, bytes] | None = None,
     metadata: Metadata | None = None,
 ) -> Checkpoint:
     """Write a whole directory with one row file for each table, or nothing. `seeds` and `rows` are by table id."""
@@ -108,9 +108,11 @@ def write_checkpoint(
     try:
         tables = []
         for table in descriptor.tables:
-            written = write_rows(staging / rows_name(table.id, shard=0), Layout.of(table), rows[table.id])
+            written = write_row_file(staging / rows_name(table.id, shard=0), Layout.of(table), rows[table.id])
             tables.append(TableFiles(id=table.id, seed=seeds[table.id], rows=[written]))
-        return finish(directory, descriptor, tables=tables, others=others or {}, metadata=metadata or Metadata())
+        return finish(
+            directory, descriptor, tables=tables, extra_files=extra_files or {}, metadata=metadata or Metadata()
+        )
     except BaseException:
         manifest.discard(staging)
         raise

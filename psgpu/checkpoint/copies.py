@@ -25,7 +25,7 @@ def check_new(output: Location) -> None:
 
 
 @contextlib.contextmanager
-def appearing(output: Location) -> Iterator[Location]:
+def atomic_output(output: Location) -> Iterator[Location]:
     """Yield a staging location, which becomes the output when the block ends without an error."""
     check_new(output)
     with writing(output):
@@ -36,7 +36,7 @@ def appearing(output: Location) -> Iterator[Location]:
         except BaseException:
             discard(output.staging())
             raise
-        output.reveal()
+        output.commit_staging()
 
 
 def export_parquet(checkpoint: Checkpoint, output: Location) -> None:
@@ -82,10 +82,12 @@ def shrink_checkpoint(checkpoint: Checkpoint, descriptor: Descriptor, output: Lo
                 pass
         return deleted
     check_new(output)
-    others = {}
+    extra_files = {}
     for file in checkpoint.manifest.files:
         if not file.name.endswith(".arrow") and file.name not in (DESCRIPTOR, STATISTICS):
-            others[file.name] = checkpoint.read(file.name)
+            extra_files[file.name] = checkpoint.read(file.name)
     metadata = Metadata(model=checkpoint.manifest.model)
-    write_checkpoint(output, descriptor, seeds=seeds_of(checkpoint), rows=rows, others=others, metadata=metadata)
+    write_checkpoint(
+        output, descriptor, seeds=seeds_of(checkpoint), rows=rows, extra_files=extra_files, metadata=metadata
+    )
     return deleted

@@ -113,7 +113,7 @@ def commit(directory: Location, manifest: Manifest) -> Checkpoint:
     content["xxh3"] = _checksum(content)
     replace_file(directory.staging() / MANIFEST, json.dumps(content, indent=1).encode())
     with writing(directory):
-        directory.reveal()
+        directory.commit_staging()
     return Checkpoint(directory, manifest)
 
 

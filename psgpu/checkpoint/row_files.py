@@ -29,12 +29,12 @@ class Written(NamedTuple):
     keys: int
 
 
-def write_rows(path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False) -> Written:
+def write_row_file(path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False) -> Written:
     """Write a row file. One for `serving` lacks what only training needs: the history and the optimizer state."""
     return _write(path, row_schema(layout, serving), (to_arrow(layout, batch, serving) for batch in batches))
 
 
-def write_keys(path: Location, batches: Iterable[Keys]) -> Written:
+def write_key_file(path: Location, batches: Iterable[Keys]) -> Written:
     arrow_batches = (pa.RecordBatch.from_arrays([to_array(keys)], schema=_KEY_SCHEMA) for keys in batches)
     return _write(path, _KEY_SCHEMA, arrow_batches)
 
@@ -79,12 +79,12 @@ def _check_columns(found: pa.Schema, expected: pa.Schema) -> None:
             raise ValueError(f'column "{column.name}" is of type {column.type}, not {types[column.name]}')
 
 
-def read_keys(directory: Location, file: FileRecord) -> Iterator[Keys]:
+def read_key_file(directory: Location, file: FileRecord) -> Iterator[Keys]:
     for batch in _read(directory, file, _KEY_SCHEMA):
         yield to_numbers(batch["key"], np.uint64)
 
 
-def read_rows(directory: Location, file: FileRecord, layout: Layout) -> Iterator[StoredRows]:
+def read_row_file(directory: Location, file: FileRecord, layout: Layout) -> Iterator[StoredRows]:
     """Read a row file in batches. Damage may be raised as late as after the last one: discard what came before."""
     for batch in _read(directory, file, row_schema(layout, serving=False)):
         try:
@@ -105,7 +105,7 @@ def read_shard(
     divisor = math.gcd(shards, len(table.shards))
     files_hold_other_shards = divisor < shards
     for name in table.shards[shard % divisor :: divisor]:
-        for batch in read_rows(checkpoint.directory, checkpoint.file(name), layout):
+        for batch in read_row_file(checkpoint.directory, checkpoint.file(name), layout):
             if files_hold_other_shards:
                 yield batch.take(np.flatnonzero(shard_of(batch.keys, shards) == shard))
             else:

@@ -42,7 +42,7 @@ class HeldTables:
     """Every member of the team makes the same calls, with no write of its own in flight.
 
     They divide the files among them, so all must see the same storage. Arguments that go into a manifest, and the
-    `others` (further files' contents, by name), are taken from the first member.
+    `extra_files` (further files' contents, by name), are taken from the first member.
     """
 
     def __init__(self, shards: Shards, lease: pb.Lease, descriptor: Descriptor, team: Team | None = None) -> None:
@@ -82,7 +82,7 @@ class HeldTables:
     def save(
         self,
         root: Location,
-        others: Mapping[str, bytes],
+        extra_files: Mapping[str, bytes],
         *,
         model: ModelRecord | None = None,
         progress: ProgressRecord | None = None,
@@ -94,7 +94,7 @@ class HeldTables:
         has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
         parent = "" if has_deleted else _common_publication(descriptions)
         metadata = Metadata(sequence=number, parent=parent, model=model, progress=progress)
-        saved = self._write(root, "all", others, metadata)
+        saved = self._write(root, "all", extra_files, metadata)
         self._maintain(pb.MaintainRequest(operation=Operation.SAVED, checkpoint=saved.manifest.id))
         return saved
 
@@ -104,7 +104,12 @@ class HeldTables:
         return newest is not None and newest.manifest.id == _common_publication(self._describe())
 
     def publish(
-        self, root: Location, selection: Selection, others: Mapping[str, bytes], *, model: ModelRecord | None = None
+        self,
+        root: Location,
+        selection: Selection,
+        extra_files: Mapping[str, bytes],
+        *,
+        model: ModelRecord | None = None,
     ) -> Checkpoint:
         """Write the selected rows as the next publication under `root`.
 
@@ -112,7 +117,7 @@ class HeldTables:
         follow the newest publication.
         """
         if selection == "delta" and not self.follows(root):
-            self.publish(root, "eligible", others, model=model)
+            self.publish(root, "eligible", extra_files, model=model)
         newest = run_once(self._team, partial(newest_publication, root))
         metadata = Metadata(
             kind="delta" if selection == "delta" else "base",
@@ -120,7 +125,7 @@ class HeldTables:
             parent=newest.manifest.id if newest else "",
             model=model,
         )
-        published = self._write(root, selection, others, metadata)
+        published = self._write(root, selection, extra_files, metadata)
         request = pb.MaintainRequest(
             operation=Operation.PUBLISHED, selection=selection.upper(), publication=published.manifest.id
         )
@@ -146,12 +151,12 @@ class HeldTables:
         self._maintain(request)
 
     def _load_file(self, checkpoint: Checkpoint, table: TableConfig, name: str) -> None:
-        from psgpu.checkpoint.row_files import read_rows
+        from psgpu.checkpoint.row_files import read_row_file
 
         send = partial(write_rows, self._shards, self._lease, table.id)
         in_flight: deque[Future[None]] = deque()
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "load") as pool:
-            for batch in read_rows(checkpoint.directory, checkpoint.file(name), Layout.of(table)):
+            for batch in read_row_file(checkpoint.directory, checkpoint.file(name), Layout.of(table)):
                 in_flight.append(pool.submit(send, batch.keys, batch.rows, batch.history))
                 if len(in_flight) > _BATCHES_IN_FLIGHT:
                     in_flight.popleft().result()
@@ -159,7 +164,7 @@ class HeldTables:
                 future.result()
 
     def _write(
-        self, root: Location, selection: Selection, others: Mapping[str, bytes], metadata: Metadata
+        self, root: Location, selection: Selection, extra_files: Mapping[str, bytes], metadata: Metadata
     ) -> Checkpoint:
         """Write the directory of the metadata's number. The first member begins and commits it, and all fill it."""
         from psgpu.checkpoint import contents
@@ -168,7 +173,7 @@ class HeldTables:
 
         def begin() -> Location:
             staging = manifest.begin(directory)  # first, as it frees what a killed save has left
-            check_space(directory, self._estimate_bytes(selection) + sum(map(len, others.values())))
+            check_space(directory, self._estimate_bytes(selection) + sum(map(len, extra_files.values())))
             return staging
 
         def commit(written: list[_ShardFiles]) -> Checkpoint:
@@ -180,7 +185,9 @@ class HeldTables:
                 deleted = [files.deleted for files in own if files.deleted]
                 seed = self._shards.table(table.id).seed
                 tables.append(contents.TableFiles(id=table.id, seed=seed, rows=rows, deleted=deleted))
-            return contents.finish(directory, self._descriptor, tables=tables, others=others, metadata=metadata)
+            return contents.finish(
+                directory, self._descriptor, tables=tables, extra_files=extra_files, metadata=metadata
+            )
 
         staging = run_once(self._team, begin)
         tasks = [
@@ -196,11 +203,13 @@ class HeldTables:
 
         serving = selection != "all"
         batches = scan_rows(self._shards, shard, table.id, selection)
-        rows = row_files.write_rows(staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving)
+        rows = row_files.write_row_file(
+            staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving
+        )
         deleted = None
         if serving:
             keys = scan_deleted(self._shards, shard, table.id)
-            deleted = row_files.write_keys(staging / contents.deleted_name(table.id, shard), keys)
+            deleted = row_files.write_key_file(staging / contents.deleted_name(table.id, shard), keys)
         return _ShardFiles(table=table.id, rows=rows, deleted=deleted)
 
     def _estimate_bytes(self, selection: Selection) -> int:

@@ -74,7 +74,7 @@ class Tables:
 
     def save(self, directory: FilePath) -> str:
         """Add a numbered checkpoint of the tables to the directory. Returns its path."""
-        return str(self._tables.save(locate(directory), others={}).directory)
+        return str(self._tables.save(locate(directory), extra_files={}).directory)
 
     def load(self, checkpoint: FilePath) -> None:
         """Replace all rows by the checkpoint's."""
@@ -86,9 +86,9 @@ class Tables:
         """Publish the tables together with the dense model of the previous publication, if that has one."""
         root = locate(directory)
         previous = newest_publication(root)
-        others = {}
+        extra_files = {}
         model = None
         if previous and previous.has(ROOT_SCOPE):
-            others[ROOT_SCOPE] = previous.read(ROOT_SCOPE)
+            extra_files[ROOT_SCOPE] = previous.read(ROOT_SCOPE)
             model = previous.manifest.model
-        return str(self._tables.publish(root, selection, others, model=model).directory)
+        return str(self._tables.publish(root, selection, extra_files, model=model).directory)

@@ -7,14 +7,14 @@ import pyarrow as pa
 
 from psgpu.data.arrow_arrays import from_strings, to_array, to_lists, to_numbers, to_strings
 from psgpu.data.formats import cells
-from psgpu.dump.dump_block import ABSENT, CONTENT, ID, Block, Column
+from psgpu.dump.dump_block import ABSENT, CONTENT, ID, Column, DumpBlock
 from psgpu.native.ragged import Offsets, Ragged
 
 _FIELD_SUFFIX = "_field"  # for a field that has the name of the id's or the content's column
 _RENAMED_FIELDS = {name + _FIELD_SUFFIX: name for name in (ID, CONTENT)}
 
 
-def schema_of(blocks: Iterable[Block]) -> pa.Schema:
+def schema_of(blocks: Iterable[DumpBlock]) -> pa.Schema:
     """The columns that hold all these blocks, as `read_dump` describes them."""
     texts: dict[str, pa.DataType] = {}
     whole: dict[str, bool] = {}  # for each field, whether all values are whole
@@ -38,12 +38,12 @@ def schema_of(blocks: Iterable[Block]) -> pa.Schema:
     return pa.schema(columns)
 
 
-def to_arrow(block: Block, schema: pa.Schema) -> pa.RecordBatch:
+def to_arrow(block: DumpBlock, schema: pa.Schema) -> pa.RecordBatch:
     """What an instance lacks is null."""
     return pa.RecordBatch.from_arrays([_array_of(block, field) for field in schema], schema=schema)
 
 
-def _array_of(block: Block, field: pa.Field) -> pa.Array:
+def _array_of(block: DumpBlock, field: pa.Field) -> pa.Array:
     if field.type == pa.string():
         texts = block.ids if field.name == ID else block.content
         if texts is not None:
@@ -70,7 +70,7 @@ def _number_array(column: Column, kind: pa.DataType) -> pa.Array:
     return array
 
 
-def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> Block:
+def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> DumpBlock:
     """Each row counts as a line. Apart from the id and the content, only columns of numbers are read."""
     texts = {}
     fields = {}
@@ -82,7 +82,7 @@ def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> Block:
             texts[name] = from_strings(cells.as_text(values))
         elif pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or pa.types.is_boolean(values.type):
             fields[name] = _column_of(array, values, list_offsets)
-    return Block(
+    return DumpBlock(
         lines=np.arange(1, len(batch) + 1),
         ids=texts.get(ID),
         content=texts.get(CONTENT),

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from psgpu.data.text_blocks import BadLine, Text, count_lines
 from psgpu.dump import cell_index
 from psgpu.dump.cell_index import BadCell, CellIndex, Spans, index_cells
-from psgpu.dump.dump_block import CONTENT, ID, PARAMETERS, Block, Column, Parameter
+from psgpu.dump.dump_block import CONTENT, ID, PARAMETERS, Column, DumpBlock, Parameter
 from psgpu.dump.field_values import BadValue, read_column
 from psgpu.native.number_text import TAB
 from psgpu.native.ragged import Ragged
@@ -53,7 +53,9 @@ def has_content(text: Text) -> bool | None:
     return not is_field
 
 
-def parse_block(text: Text, content: bool, wanted: Collection[str] | None, value_names: Sequence[str] = ()) -> Block:
+def parse_block(
+    text: Text, content: bool, wanted: Collection[str] | None, value_names: Sequence[str] = ()
+) -> DumpBlock:
     """Parse whole lines, as `read_blocks` gives them, or raise BadLine.
 
     `content` says whether instances have that column. `wanted` names the fields to read, and may name ID, CONTENT and
@@ -81,7 +83,7 @@ def parse_block(text: Text, content: bool, wanted: Collection[str] | None, value
         head = _parameter_head(text, line, start)  # also if it is not wanted: the line may be a damaged instance
         if is_wanted(PARAMETERS):
             parameters.append(_parameter(text, line, head, start + head.end()))
-    return Block(
+    return DumpBlock(
         lines=index.instance_lines,
         ids=_texts(text, index, cell_index.ID_CELL) if is_wanted(ID) and not value_names else None,
         content=_texts(text, index, cell_index.CONTENT_CELL) if is_wanted(CONTENT) and content else None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
-from psgpu.checkpoint.copies import appearing
+from psgpu.checkpoint.copies import atomic_output
 from psgpu.data.formats import cells
 from psgpu.dump.arrow_tables import schema_of, to_arrow
 from psgpu.dump.dump_reader import Dump
@@ -35,7 +35,7 @@ def convert(dump: Dump, output: Location, to: str) -> int:
         raise InputError(f"{dump.name} has no instances")
     sink = parquet_sink if to == "parquet" else _csv_sink
     instances = 0
-    with appearing(output) as path, sink(path) as write:
+    with atomic_output(output) as path, sink(path) as write:
         for block in dump.blocks():
             write(to_arrow(block, schema))
             instances += len(block.lines)

@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
 
 
 @dataclass
-class Block:
+class DumpBlock:
     lines: NDArray[np.int64]  # [instances]: the line number of each, from 1
     ids: Ragged | None  # None if the dump has none, or they were not asked for; likewise the content
     content: Ragged | None

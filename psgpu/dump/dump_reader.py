@@ -11,7 +11,7 @@ import numpy as np
 from psgpu.data.paths import DataFile, find_files
 from psgpu.data.text_blocks import BadLine, Text, read_blocks
 from psgpu.dump.block_parser import has_content, parse_block
-from psgpu.dump.dump_block import Block
+from psgpu.dump.dump_block import DumpBlock
 from psgpu.errors import InputError, listing, nearest, warn
 from psgpu.system.machine import cpu_allowance
 
@@ -39,7 +39,7 @@ class Dump:
         if len(folders) > 1:
             warn(f"{self.name}: reading several directories as one dump: {listing(folders, 12)}")
 
-    def blocks(self, wanted: Collection[str] | None = None) -> Iterator[Block]:
+    def blocks(self, wanted: Collection[str] | None = None) -> Iterator[DumpBlock]:
         """All instances in order, with line numbers that count from their file's start. `wanted` is `parse_block`'s."""
         threads = min(_MOST_THREADS, cpu_allowance())
         current_file = None
@@ -59,16 +59,16 @@ class Dump:
                 self.fields |= dict.fromkeys(block.names)
                 yield block
 
-    def missing_field_error(self, name: str, block: Block, row: int = 0) -> InputError:
+    def missing_field_error(self, name: str, block: DumpBlock, row: int = 0) -> InputError:
         suggestion = nearest(name, set(self.fields) - {name})
         fields = listing(self.fields) or "none; a dump of values only needs --names"
         return InputError(f'{block.path}:{block.lines[row]}: no field "{name}".{suggestion} Fields: {fields}')
 
     def _parse_ahead(
         self, wanted: Collection[str] | None, pool: ThreadPoolExecutor, blocks_ahead: int
-    ) -> Iterator[tuple[DataFile, Future[Block]]]:
+    ) -> Iterator[tuple[DataFile, Future[DumpBlock]]]:
         """Each block in order, while the pool works on those that follow it."""
-        pending: deque[tuple[DataFile, Future[Block]]] = deque()
+        pending: deque[tuple[DataFile, Future[DumpBlock]]] = deque()
         for file in self.files:
             submit = self._submit_table if file.container else self._submit_text
             for future in submit(file, wanted, pool):
@@ -80,7 +80,7 @@ class Dump:
 
     def _submit_table(
         self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
-    ) -> Iterator[Future[Block]]:
+    ) -> Iterator[Future[DumpBlock]]:
         from psgpu.data.formats.tabular import read_binary  # pyarrow is slow to import
         from psgpu.dump.arrow_tables import from_arrow
 
@@ -89,12 +89,12 @@ class Dump:
 
     def _submit_text(
         self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
-    ) -> Iterator[Future[Block]]:
+    ) -> Iterator[Future[DumpBlock]]:
         # The last block is what follows the file's last newline, and is not parsed. So each block waits for the next.
         previous = np.empty(0, np.uint8)
         content = False if self._value_names else None  # None until a block has an instance
 
-        def submit(text: Text) -> Future[Block]:
+        def submit(text: Text) -> Future[DumpBlock]:
             nonlocal content
             if content is None:
                 content = has_content(text)
@@ -115,9 +115,9 @@ class Dump:
             warn(f"{file.path}: its last line has no end, as if its writer had been killed, and is left out")
 
 
-def _failed(bad: BadLine) -> Future[Block]:
+def _failed(bad: BadLine) -> Future[DumpBlock]:
     """The error waits for its turn among the blocks, when the number of lines before it is known."""
-    future: Future[Block] = Future()
+    future: Future[DumpBlock] = Future()
     future.set_exception(bad)
     return future
 

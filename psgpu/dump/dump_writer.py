@@ -56,7 +56,7 @@ class AppendedFiles:
             self._directory.sync()
             return {path.name: path.sync() for path in self._paths}
 
-    def go_on(self, finished: Mapping[str, int]) -> None:
+    def continue_after(self, finished: Mapping[str, int]) -> None:
         """After a checkpoint the same files are appended to, so there is nothing to do."""
 
 
@@ -98,7 +98,7 @@ class WholeFiles:
             statuses = {path.name: path.status() for path in paths}
         return {name: status.size for name, status in statuses.items() if status}
 
-    def go_on(self, finished: Mapping[str, int]) -> None:
+    def continue_after(self, finished: Mapping[str, int]) -> None:
         """Number the next files after the finished ones, which are those of all workers in the directory."""
         matches = (re.match(rf"{re.escape(self._prefix)}(\d+)", name) for name in finished)
         self._first_number = max((int(match[1]) + 1 for match in matches if match), default=0)
@@ -137,7 +137,7 @@ def parquet_sink(path: Location) -> Iterator[Write]:
         yield write
 
 
-def cut_back(root: Location, finished: Mapping[str, int]) -> None:
+def truncate_to_checkpoint(root: Location, finished: Mapping[str, int]) -> None:
     """Drop the files and lines that were written after a checkpoint, which has the `finished` sizes by path."""
     with writing(root):
         present = root.files()

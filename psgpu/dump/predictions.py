@@ -53,7 +53,7 @@ def merge_parts(output: Location, workers: int) -> None:
             writer = stack.enter_context(pyarrow.parquet.ParquetWriter(merged_file, _SCHEMA))
             for table in _merged(parts):
                 writer.write_table(table.select(_SCHEMA.names))
-        path.reveal()
+        path.commit_staging()
         (output / PARTS).remove()
 
 

@@ -12,7 +12,7 @@ from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
 from psgpu.config.toml import format_options
 from psgpu.data.paths import DataFile
-from psgpu.dump.dump_writer import cut_back
+from psgpu.dump.dump_writer import truncate_to_checkpoint
 from psgpu.errors import InputError
 from psgpu.job.resolve.request import Request
 from psgpu.system.storage import Local, locate, reading, writing
@@ -82,7 +82,7 @@ class Output:
             if resumed := plan.start.resumed:
                 if complete_numbers(self.path / "checkpoint", after=resumed.manifest.sequence):
                     raise InputError(f"{self.path} has gained a checkpoint while this job started. Run it again.")
-                cut_back(self.path / "dump", plan.state.dumps)
+                truncate_to_checkpoint(self.path / "dump", plan.state.dumps)
             else:
                 for name in _RESULTS:
                     (self.path / name).remove()

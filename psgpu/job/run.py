@@ -214,7 +214,7 @@ class Run:
 
         def pause(*_: Any) -> None:
             signal.signal(signal.SIGTERM, previous)
-            self._workers.stop()
+            self._workers.pause()
 
         previous = signal.signal(signal.SIGTERM, pause)
         try:

@@ -9,7 +9,7 @@ from psgpu.job.cluster import Cluster, cluster_interface
 from psgpu.job.resolve.placement import Placement
 from psgpu.process.children import Children
 from psgpu.worker.job_plan import JobPlan, Rank
-from psgpu.worker.messages import Done, Event, Gather, Gathered, Prepare, Ready, Start, Stop
+from psgpu.worker.messages import Done, Event, Gather, Gathered, Pause, Prepare, Ready, Start
 
 Value = TypeVar("Value")
 
@@ -26,7 +26,7 @@ class Workers(Protocol):
     def run(self, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]) -> list[Done]:
         """Wait for the workers to finish. `check` may be called meanwhile, and ends the job by raising."""
 
-    def stop(self) -> None:
+    def pause(self) -> None:
         """Ask for a checkpoint and a pause after the current pass. A signal handler may call it."""
 
 
@@ -71,9 +71,9 @@ class WorkerProcesses:
                 on_event(message)
         return [reports[process.name] for process in self._processes]
 
-    def stop(self) -> None:
+    def pause(self) -> None:
         for process in self._processes:
-            process.send(Stop())
+            process.send(Pause())
 
 
 class WorkerInProcess:
@@ -83,7 +83,7 @@ class WorkerInProcess:
         self.rendezvous_prefix = ""
         self.directory = directory
         self.doing = "starting"
-        self._stop_asked = False
+        self._pause_asked = False
 
     def gather(self, own: Value) -> list[Value]:
         return [own]
@@ -98,14 +98,14 @@ class WorkerInProcess:
         self._on_event = on_event
         return [self._worker.run(start)]
 
-    def stop(self) -> None:
-        self._stop_asked = True
+    def pause(self) -> None:
+        self._pause_asked = True
 
     def send(self, message: Any) -> None:
         self._on_event(message)
 
-    def stop_asked(self) -> bool:
-        return self._stop_asked
+    def pause_asked(self) -> bool:
+        return self._pause_asked
 
 
 def _environment(placement: Placement, cluster: Cluster) -> dict[str, str]:

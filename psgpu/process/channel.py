@@ -40,7 +40,7 @@ class LauncherChannel(Protocol):
     def send(self, message: object) -> None:
         """Safe from any thread."""
 
-    def stop_asked(self) -> bool: ...
+    def pause_asked(self) -> bool: ...
 
 
 class SocketChannel:
@@ -64,8 +64,8 @@ class SocketChannel:
         assert isinstance(message, kind), f"expected {kind}, and got {message}"
         return message
 
-    def stop_asked(self) -> bool:
-        """While a worker runs, the only message that a launcher sends is the request to stop."""
+    def pause_asked(self) -> bool:
+        """While a worker runs, the only message that a launcher sends is the request to pause."""
         return not self._inbox.empty()
 
     def _listen(self) -> None:

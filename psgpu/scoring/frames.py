@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.columns import choose_columns
-from psgpu.data.formats.delimited import Rows
+from psgpu.data.formats.delimited import TableBlock
 from psgpu.data.formats.tabular import BATCH_ROWS, TableParser, places_of
 from psgpu.data.samples import Samples
 from psgpu.errors import InputError
@@ -29,7 +29,7 @@ class FrameParser:
         for start in range(0, len(table), BATCH_ROWS):
             part = table.slice(start, BATCH_ROWS)
             row_numbers = np.arange(start, start + len(part))
-            parsed = self._parser.convert(Rows(part, row_numbers, lines=len(part), bad=[], size=0), "the table")
+            parsed = self._parser.convert(TableBlock(part, row_numbers, lines=len(part), bad=[], size=0), "the table")
             if parsed.bad:
                 raise InputError(f"row {parsed.bad[0].line}: {parsed.bad[0]}")
             yield parsed.samples

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.row_files import read_keys
+from psgpu.checkpoint.row_files import read_key_file
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.errors import InputError, JobError, warn
 from psgpu.server.pace import BACKGROUND, FULL_SPEED, Pace
@@ -128,7 +128,7 @@ class Follower:
             table = self._state.tables[record.id]
             step = pace.rows_per_turn(table.layout.words)
             for name in record.deleted:
-                for keys in read_keys(delta.directory, delta.file(name)):
+                for keys in read_key_file(delta.directory, delta.file(name)):
                     for start in pace.over(range(0, len(keys), step)):
                         table.remove(keys[start : start + step])
             for batch in rows_of(delta, table.config, self._state.position):

@@ -8,7 +8,7 @@ from psgpu.checkpoint import contents, manifest
 from psgpu.checkpoint.copies import check_new
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ShardRecord
-from psgpu.checkpoint.row_files import Written, write_rows
+from psgpu.checkpoint.row_files import Written, write_row_file
 from psgpu.errors import InputError
 from psgpu.server.data_directory import DataDirectory
 from psgpu.server.shard_state import CLIENT, ShardState
@@ -90,9 +90,9 @@ def _gather(old_shards: list[_OldShard], directory: Location) -> tuple[Checkpoin
             senders[sender] = max(sequence, senders.get(sender, 0))
         for table_id, table in state.tables.items():
             batches = (table.scan(start, _BATCH_ROWS) for start in range(0, len(table), _BATCH_ROWS))
-            files[table_id].append(write_rows(staging / contents.rows_name(table_id, shard), table.layout, batches))
+            files[table_id].append(write_row_file(staging / contents.rows_name(table_id, shard), table.layout, batches))
     tables = [contents.TableFiles(id=table_id, seed=seeds[table_id], rows=rows) for table_id, rows in files.items()]
-    return contents.finish(directory, descriptor, tables=tables, others={}, metadata=Metadata()), senders
+    return contents.finish(directory, descriptor, tables=tables, extra_files={}, metadata=Metadata()), senders
 
 
 def _write_first_snapshot(

@@ -104,7 +104,7 @@ class Shard:
         if self._directory and self._directory.snapshot_is_behind(self.state):
             # Waiting here would take a thread from the pulls.
             raise wire.Busy("pushes are ahead of the snapshot; nothing was changed, try again")
-        with self._lease.free(), self._writing:
+        with self._lease.while_unleased(), self._writing:
             if not self._was_applied(request):  # its first attempt may have held the lock until now
                 table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
                 origin = WriteOrigin(writer=CLIENT, sender=request.sender, sequence=request.sequence)

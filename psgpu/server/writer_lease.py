@@ -70,7 +70,7 @@ class WriterLease:
             yield grant.tables
 
     @contextlib.contextmanager
-    def free(self) -> Iterator[None]:
+    def while_unleased(self) -> Iterator[None]:
         """Keep any job from holding the lease during a client's write."""
         while True:
             with self._lock.shared():

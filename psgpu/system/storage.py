@@ -117,7 +117,7 @@ class Location(abc.ABC):
         """Where to write this file or directory until it is whole. Storage without renames writes in place."""
         return self
 
-    def reveal(self) -> None:
+    def commit_staging(self) -> None:
         """Move what was written at `staging()` here, in one step."""
         return
 
@@ -165,7 +165,7 @@ class Local(Location):
     def staging(self) -> Self:
         return self.parent / f".{self.name}.partial"
 
-    def reveal(self) -> None:
+    def commit_staging(self) -> None:
         self.staging().sync()
         os.replace(self.staging().path, self.path)  # fails if a directory with content has the name
         self.parent.sync()
@@ -208,7 +208,7 @@ class Local(Location):
     def replace(self, data: bytes) -> None:
         with self.staging().create() as file:
             file.write(data)
-        self.reveal()
+        self.commit_staging()
 
     def make_directory(self) -> None:
         os.makedirs(self.path, exist_ok=True)

@@ -195,9 +195,9 @@ class WorkerLoop:
 
     def _due_after(self, current: Pass) -> list[Action]:
         """A signal and the clock reach the workers at different moments, so all go by the first that has noticed."""
-        noticed = self._group.gather_integers([self._launcher.stop_asked(), self._saver.overdue])
-        stop_asked, overdue = np.any(noticed, axis=0)
-        return self._plan.schedule.due(self.state, current.place, stop_asked=bool(stop_asked), overdue=bool(overdue))
+        noticed = self._group.gather_integers([self._launcher.pause_asked(), self._saver.overdue])
+        pause_asked, overdue = np.any(noticed, axis=0)
+        return self._plan.schedule.due(self.state, current.place, pause_asked=bool(pause_asked), overdue=bool(overdue))
 
     def _carry_out(self, action: Action) -> None:
         if action not in (Action.STOP_EARLY, Action.PAUSE):

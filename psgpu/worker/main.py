@@ -21,7 +21,7 @@ from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.loop import WorkerLoop
-from psgpu.worker.messages import Done, Gather, Gathered, Prepare, Ready, Start, Stop
+from psgpu.worker.messages import Done, Gather, Gathered, Pause, Prepare, Ready, Start
 from psgpu.worker.record.profiler import profiling
 
 _WEIGHTS_PER_SLOT = 1500  # a slot costs the feed about as much time as this many weights cost the model
@@ -41,7 +41,7 @@ def main(channel: SocketChannel) -> None:
                 channel.send(Ready())
             case Start() as start:
                 channel.send(worker.run(start))
-            case Stop():
+            case Pause():
                 pass  # the loop has seen it already, or had finished
             case other:
                 raise AssertionError(f"{other} is not a command")

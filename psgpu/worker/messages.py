@@ -56,7 +56,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Stop:
+class Pause:
     """To a worker: save a checkpoint at the end of this pass, and be done."""
 
 

@@ -50,7 +50,7 @@ class Schedule:
         """Whether the day ends after this pass. That changes rows on the servers, so nothing may be pulled ahead."""
         return self.end_of_day and self._ends_training(place, ends_phase)
 
-    def due(self, state: JobState, place: Place, *, stop_asked: bool = False, overdue: bool = False) -> list[Action]:
+    def due(self, state: JobState, place: Place, *, pause_asked: bool = False, overdue: bool = False) -> list[Action]:
         """Return what to do after the pass at `place`, which the state already counts.
 
         `overdue` says that the last checkpoint is more than CHECKPOINT_SECONDS old. Workers must agree on both flags.
@@ -64,7 +64,7 @@ class Schedule:
             epochs_since_best = place.epoch - best_epoch(state.ended)
             is_best = epochs_since_best == 0
             stops_early = epochs_since_best >= self.patience
-        pauses = stop_asked and state.place is not None and not stops_early
+        pauses = pause_asked and state.place is not None and not stops_early
 
         actions = []
         if stops_early:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.checkpoint.records import FileRecord
-from psgpu.checkpoint.row_files import read_keys, read_rows, write_keys, write_rows
+from psgpu.checkpoint.row_files import read_key_file, read_row_file, write_key_file, write_row_file
 from psgpu.config.table_config import RULES
 from psgpu.system.storage import locate
 from psgpu.table.layout import Layout, StoredRows
@@ -51,12 +51,14 @@ class SmallFile:
         table = filled()
         self.path = directory / "rows"
         self.layout = table.layout
-        self.record = write_rows(locate(self.path), self.layout, [table.scan(0, 3), table.scan(len(table) - 3, 3)]).file
+        self.record = write_row_file(
+            locate(self.path), self.layout, [table.scan(0, 3), table.scan(len(table) - 3, 3)]
+        ).file
         self.data = self.path.read_bytes()
 
     def read(self, data, record):
         self.path.write_bytes(data)
-        return list(read_rows(locate(self.path.parent), record, self.layout))
+        return list(read_row_file(locate(self.path.parent), record, self.layout))
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +76,9 @@ def record_of(data):
 def test_rows_come_back_to_the_bit(tmp_path, case):
     table = filled(**case)
     rows = table.scan(0, 1000)
-    written = write_rows(locate(tmp_path / "rows"), table.layout, [table.scan(0, 100), table.scan(100, 1000)])
+    written = write_row_file(locate(tmp_path / "rows"), table.layout, [table.scan(0, 100), table.scan(100, 1000)])
     copy = Table(table.config, seed=1)
-    for batch in read_rows(locate(tmp_path), written.file, table.layout):
+    for batch in read_row_file(locate(tmp_path), written.file, table.layout):
         copy.restore(batch)
     assert as_bytes([copy.scan(0, 1000)]) == as_bytes([rows])
     columns = pa.ipc.open_stream(tmp_path / "rows").read_all().to_pydict()
@@ -90,26 +92,26 @@ def test_rows_come_back_to_the_bit(tmp_path, case):
 def test_any_batches_of_rows_and_keys_come_back(small_file, layout, data):
     batches = data.draw(st.lists(stored_rows(layout), max_size=3))
     directory = locate(small_file.path.parent)
-    rows_file = write_rows(directory / "any", layout, batches).file
-    keys_file = write_keys(directory / "keys", [batch.keys for batch in batches]).file
+    rows_file = write_row_file(directory / "any", layout, batches).file
+    keys_file = write_key_file(directory / "keys", [batch.keys for batch in batches]).file
     with guarded_allocations():
-        rows = list(read_rows(directory, rows_file, layout))
+        rows = list(read_row_file(directory, rows_file, layout))
     assert as_bytes(rows) == as_bytes(batches)
-    keys = [key for batch in read_keys(directory, keys_file) for key in batch.tolist()]
+    keys = [key for batch in read_key_file(directory, keys_file) for key in batch.tolist()]
     assert keys == [key for batch in batches for key in batch.keys.tolist()]
 
 
 def test_any_damage_names_the_file(tmp_path):
     table = filled()
     path = tmp_path / "rows"
-    file = write_rows(locate(path), table.layout, [table.scan(0, 1000)]).file
+    file = write_row_file(locate(path), table.layout, [table.scan(0, 1000)]).file
     whole = path.read_bytes()
     places = [*range(0, 1500, 7), len(whole) - 99]  # the schema, the batch's header and a value
     flipped = [whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :] for place in places]
     for data in [whole[:-1], *flipped]:
         path.write_bytes(data)
         with pytest.raises(InputError, match=f"{path}: damaged"):
-            list(read_rows(locate(tmp_path), file, table.layout))
+            list(read_row_file(locate(tmp_path), file, table.layout))
 
 
 @settings(max_examples=200)

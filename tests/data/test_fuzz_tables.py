@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu.config.paddle.data_feed import Slot
-from psgpu.data.formats.delimited import Rows, parse_rows
+from psgpu.data.formats.delimited import TableBlock, parse_rows
 from psgpu.data.formats.delimited_header import Header, is_utf8
 from psgpu.data.formats.tabular import Tabular
 from psgpu.data.text_blocks import BadLine
@@ -138,7 +138,7 @@ def test_each_item_of_a_list_is_a_key_of_its_own_row(rows):
 
     hashed, raw = (pa.array(column, pa.list_(pa.binary())) for column in zip(*rows, strict=True))
     table = pa.table({"label": [1] * len(rows), "x": [0] * len(rows), "c": hashed, "k": raw})
-    block = Rows(table, origin=np.arange(1, len(rows) + 1), lines=len(rows), bad=[], size=0)
+    block = TableBlock(table, origin=np.arange(1, len(rows) + 1), lines=len(rows), bad=[], size=0)
     parsed = guarded(FORMAT.parser(COLUMNS, ANY_NUMBER_OF_BAD_LINES).convert, block, "test")
     assert {number: sample["keys"] for number, sample in by_line(parsed.samples).items()} == samples
     assert [fault.line for fault in parsed.bad] == [line for line in range(1, len(rows) + 1) if line not in samples]

@@ -19,7 +19,7 @@ def test_the_same_job_takes_over_at_once_and_others_wait():
     lease.acquire("a", 1, "first", {})
     with pytest.raises(LeaseError, match="trained by first"):
         lease.acquire("b", 2, "rival", {})
-    with pytest.raises(LeaseError, match="trained by first"), lease.free():
+    with pytest.raises(LeaseError, match="trained by first"), lease.while_unleased():
         pass
     lease.acquire("a", 2, "second", {})
     lease.release("a", 1)
@@ -35,6 +35,6 @@ def test_a_lapsed_lease_is_good_until_somebody_else_writes():
     time.sleep(0.02)
     assert can_write(lease, "a", 1)
     time.sleep(0.02)
-    with lease.free():
+    with lease.while_unleased():
         pass
     assert not can_write(lease, "a", 1)

@@ -11,7 +11,7 @@ from psgpu.worker.schedule import Action, Schedule
 TRAIN_AND_EVAL = (Phase.TRAIN, Phase.EVAL)
 
 
-def walk(schedule, passes=3, aucs=(), stop_at=None, overdue_at=()):
+def walk(schedule, passes=3, aucs=(), pause_at=None, overdue_at=()):
     """Go through a job as the loop does. Returns the actions after each pass, by names such as "train 1.0"."""
     state = JobState(place=schedule.first)
     log = {}
@@ -26,7 +26,7 @@ def walk(schedule, passes=3, aucs=(), stop_at=None, overdue_at=()):
             auc = aucs[place.epoch - 1] if aucs else 0.5
             state.ended.append(PhaseEnd(place.phase, place.epoch, {"auc": auc, "logloss": 1 / place.epoch}))
         before = copy.deepcopy(state)
-        log[name] = schedule.due(state, place, stop_asked=name == stop_at, overdue=name in overdue_at)
+        log[name] = schedule.due(state, place, pause_asked=name == pause_at, overdue=name in overdue_at)
         assert state == before
         if Action.STOP_EARLY in log[name] or Action.PAUSE in log[name]:
             break
@@ -74,7 +74,7 @@ def test_the_end_of_the_day_replaces_the_last_delta_and_comes_before_the_checkpo
 
 def test_early_stopping_saves_each_better_epoch_and_stops_when_patience_is_out():
     schedule = Schedule(phases=TRAIN_AND_EVAL, epochs=9, checkpoints=True, patience=2)
-    log = walk(schedule, aucs=[0.6, 0.5, 0.7, 0.7, 0.65, 0.9], stop_at="eval 5.1")
+    log = walk(schedule, aucs=[0.6, 0.5, 0.7, 0.7, 0.65, 0.9], pause_at="eval 5.1")
     assert only_busy(log) == {
         "eval 1.1": [Action.SAVE_BEST],
         "eval 3.1": [Action.SAVE_BEST],
@@ -90,11 +90,11 @@ def test_without_an_auc_the_logloss_decides():
     }
 
 
-def test_a_request_to_stop_saves_and_pauses_unless_the_job_is_over():
+def test_a_request_to_pause_saves_and_pauses_unless_the_job_is_over():
     schedule = Schedule(phases=TRAIN_AND_EVAL, checkpoints=True)
-    assert walk(schedule, stop_at="train 1.0") == {"train 1.0": [Action.SAVE, Action.PAUSE]}
-    assert walk(schedule, stop_at="eval 1.0")["eval 1.0"] == [Action.SAVE, Action.PAUSE]
-    assert walk(schedule, stop_at="eval 1.1")["eval 1.1"] == []
+    assert walk(schedule, pause_at="train 1.0") == {"train 1.0": [Action.SAVE, Action.PAUSE]}
+    assert walk(schedule, pause_at="eval 1.0")["eval 1.0"] == [Action.SAVE, Action.PAUSE]
+    assert walk(schedule, pause_at="eval 1.1")["eval 1.1"] == []
 
 
 schedules = st.builds(

@@ -13,7 +13,7 @@ from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
 from psgpu.data.formats import cells
 from psgpu.data.formats.cell_kernels import MISSING_NUMBERS
-from psgpu.data.formats.delimited import Rows, read_rows, with_decimal_points
+from psgpu.data.formats.delimited import TableBlock, read_delimited, with_decimal_points
 from psgpu.data.formats.delimited_header import read_header
 from psgpu.data.formats.tabular import Tabular, read_binary
 from psgpu.data.paths import DataFile, no_samples
@@ -62,8 +62,10 @@ def discover_table(files: Sequence[DataFile], config: JobOptions, needs_label: b
             raise InputError(f"--format {config.format}: {file.path} is {first.format} data")
 
     slots = _judge_columns(first, integers_are_keys=config.dense is not None)
-    no_features = {plain(name) for name in (*header_names, config.show, config.weight, config.ins_id) if name}
-    has_sparse = any(slot.holds_keys and not slot.unique and plain(slot.name) not in no_features for slot in slots)
+    non_feature_names = {plain(name) for name in (*header_names, config.show, config.weight, config.ins_id) if name}
+    has_sparse = any(
+        slot.holds_keys and not slot.unique and plain(slot.name) not in non_feature_names for slot in slots
+    )
     if not has_sparse and not config.bucketize:
         slots = _judge_columns(first, integers_are_keys=True)
     # Two columns of one name are refused later, and only if they are read.
@@ -81,7 +83,7 @@ def _first_rows(file: DataFile, header_names: Sequence[str]) -> _FirstRows | Non
         return _FirstRows(cast(FormatName, file.container), names, table.columns)
 
     header = read_header(file, header_names)
-    table = _join_first_blocks(file, read_rows(file, header, places=range(len(header.names)), start=0, stop=None))
+    table = _join_first_blocks(file, read_delimited(file, header, places=range(len(header.names)), start=0, stop=None))
     if table is None:
         return None
     columns = table.columns
@@ -90,7 +92,7 @@ def _first_rows(file: DataFile, header_names: Sequence[str]) -> _FirstRows | Non
     return _FirstRows("tsv" if header.delimiter == "\t" else "csv", header.names, columns)
 
 
-def _join_first_blocks(file: DataFile, blocks: Iterator[Rows]) -> pa.Table | None:
+def _join_first_blocks(file: DataFile, blocks: Iterator[TableBlock]) -> pa.Table | None:
     """Return up to _MAX_ROWS rows, or None if there are none. If all lines are bad, raise for the first."""
     parts = []
     row_count = 0

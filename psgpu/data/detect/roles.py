@@ -99,7 +99,7 @@ def infer_schema(config: JobOptions, format: Format, tables: Sequence[TableConfi
     # A slot with the usual name of a label or a show is no feature unless it is named, as it may give the answer away.
     reserved = {*roles, names.role("--ins-id", config.ins_id), *map(names.find, ("label", "click", "show"))}
     free = [slot for slot in format.slots if slot.used and slot.name not in reserved]
-    dense, sparse = _choose_features(config, names, free, format.hashes_any)
+    dense, sparse = _choose_features(config, names, free, format.hashes_keys)
     for name in dense:
         if name in roles:
             raise InputError(f'--dense: slot "{name}" is the label, the show or the weight')
@@ -134,7 +134,7 @@ def infer_schema(config: JobOptions, format: Format, tables: Sequence[TableConfi
         show=show,
         weight=weight,
         bucketized=bucketized,
-        dense_transform=config.dense_transform or ("log1p" if format.hashes_any else "none"),
+        dense_transform=config.dense_transform or ("log1p" if format.hashes_keys else "none"),
         list_separator=config.list_separator,
     )
 
@@ -157,12 +157,12 @@ def _choose_show(config: JobOptions, names: Names) -> str | None:
 
 
 def _choose_features(
-    config: JobOptions, names: Names, free: list[Slot], hashes_any: bool
+    config: JobOptions, names: Names, free: list[Slot], hashes_keys: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the dense and the sparse slots. Globs and inference choose among the `free` ones."""
     dense: tuple[str, ...] = ()
     if config.dense is not None:
-        if hashes_any:
+        if hashes_keys:
             may_be_dense = [slot.name for slot in free if slot.numeric]
         else:
             may_be_dense = [slot.name for slot in free if not slot.holds_keys]
@@ -170,7 +170,7 @@ def _choose_features(
 
     not_dense = [slot for slot in free if slot.name not in dense]
     if config.sparse is not None:
-        may_be_sparse = [slot.name for slot in not_dense if hashes_any or slot.holds_keys]
+        may_be_sparse = [slot.name for slot in not_dense if hashes_keys or slot.holds_keys]
         sparse = names.select("--sparse", config.sparse, may_be_sparse)
     else:
         raw = {names.find(name) for name in spelled_out(config.raw_keys or ())}
@@ -180,7 +180,7 @@ def _choose_features(
         dense = tuple(slot.name for slot in free if not (slot.holds_keys or slot.unique or slot.name in sparse))
 
     for name in sparse:
-        if not hashes_any and not names.slots[name].holds_keys:
+        if not hashes_keys and not names.slots[name].holds_keys:
             raise InputError(f'--sparse: slot "{name}" holds floats, not keys')
     for name in dense:
         if not names.slots[name].numeric:
@@ -205,7 +205,7 @@ def _key_modes(config: JobOptions, format: Format, names: Names, sparse: tuple[s
     unsigned = [name for name in sparse if names.slots[name].unsigned]
     if unsigned and config.raw_keys is None:
         warn(f"these uint64 columns are hashed: {listing(unsigned)}. If they hold keys already, give --raw-keys.")
-    return {name: "hashed" if format.hashes_any and name not in raw else "raw" for name in sparse}
+    return {name: "hashed" if format.hashes_keys and name not in raw else "raw" for name in sparse}
 
 
 def _choose_tables(config: JobOptions, sparse: tuple[str, ...], tables: Sequence[TableConfig]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from psgpu.data.arrow_arrays import from_strings
 from psgpu.data.formats import cells
 from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, States
 from psgpu.data.formats.cells import Cells
-from psgpu.data.formats.delimited import Rows, with_decimal_points
+from psgpu.data.formats.delimited import TableBlock, with_decimal_points
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError
@@ -24,7 +24,7 @@ _QUOTED_CHARACTERS = 60  # of a bad cell, in its message
 class ColumnConverter:
     """Converts a block's columns by name, and notes the rows that have a bad cell. Those stay in its results."""
 
-    def __init__(self, rows: Rows, names: Sequence[str], most_bad: int, source: str) -> None:
+    def __init__(self, rows: TableBlock, names: Sequence[str], most_bad: int, source: str) -> None:
         """`names` are those of the rows' columns, in order. `source` says in errors where the rows are from."""
         self._rows = rows
         self._columns = dict(zip(names, rows.table.columns, strict=True))

@@ -14,8 +14,8 @@ from psgpu.data.formats.line_parser import (
     VALUE_AT,
     Buffers,
     Integers,
+    KernelResult,
     LineFormat,
-    Outcome,
     faulted,
     finished,
 )
@@ -34,14 +34,14 @@ _TOO_FEW_CELLS, _TOO_MANY_CELLS, _BAD_NUMBER = range(1, 4)
 
 @dataclass(frozen=True)
 class Criteo(LineFormat):
-    hashes_any = True
+    hashes_keys = True
     name: FormatName = "criteo"
     slots: tuple[Slot, ...] = SLOTS
 
-    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> Outcome:
+    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
         return _parse(text, roles, out)
 
-    def explain(self, outcome: Outcome, excerpt: str, columns: Columns) -> str:
+    def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
         name = self.slots[outcome.slot].name
         if outcome.fault == _BAD_NUMBER:
             cell = excerpt.split("\t")[0].strip()
@@ -51,7 +51,7 @@ class Criteo(LineFormat):
 
 
 @kernel
-def _parse(block: Text, roles: Integers, out: Buffers) -> Outcome:
+def _parse(block: Text, roles: Integers, out: Buffers) -> KernelResult:
     """Parse lines with one cell for each slot. An empty cell gives no key, and NaN as a number other than the label."""
     text = at(block, 0)
     i = sample = line = keys_written = 0

@@ -25,7 +25,7 @@ _RECORD_FIELDS = 4
 _START, _LENGTH, _LINE, _CELLS = range(_RECORD_FIELDS)  # what _find_records notes of a record
 
 
-class Rows(NamedTuple):
+class TableBlock(NamedTuple):
     """One block of a table, with its cells not yet converted. Lines count from 1 within the block."""
 
     table: pa.Table
@@ -36,7 +36,9 @@ class Rows(NamedTuple):
     decimal_comma: bool = False
 
 
-def read_rows(file: DataFile, header: Header, places: Collection[int], start: int, stop: int | None) -> Iterator[Rows]:
+def read_delimited(
+    file: DataFile, header: Header, places: Collection[int], start: int, stop: int | None
+) -> Iterator[TableBlock]:
     """Read a byte range as one block, or without `stop` the whole file.
 
     The tables have the columns at the positions `places`, as strings, named by their position.
@@ -62,14 +64,14 @@ def read_rows(file: DataFile, header: Header, places: Collection[int], start: in
         yield parse_rows(unfinished, header, places, may_continue=False)
 
 
-def parse_rows(text: Text, header: Header, places: Collection[int], may_continue: bool) -> Rows:
+def parse_rows(text: Text, header: Header, places: Collection[int], may_continue: bool) -> TableBlock:
     """Parse whole lines. If the text `may_continue`, a last record with an open quote is left out of the size."""
     lines = count_lines(text)
     if _each_line_is_a_row(text, ord(header.delimiter)):
         table = _split_cells(text, header, places)
         if table is not None and len(table) == lines:
             origin = np.arange(1, lines + 1)
-            return Rows(table, origin, lines=lines, bad=[], size=len(text), decimal_comma=header.decimal_comma)
+            return TableBlock(table, origin, lines=lines, bad=[], size=len(text), decimal_comma=header.decimal_comma)
 
     records = np.empty((lines + 1, _RECORD_FIELDS), np.int64)
     cleaned = np.empty(len(text), np.uint8)
@@ -92,7 +94,7 @@ def parse_rows(text: Text, header: Header, places: Collection[int], may_continue
     if table is None or len(table) != len(starts):
         raise _find_what_arrow_refused(text.tobytes())
     origin = records[fits, _LINE]
-    return Rows(table, origin, lines=whole_lines, bad=bad, size=whole_bytes, decimal_comma=header.decimal_comma)
+    return TableBlock(table, origin, lines=whole_lines, bad=bad, size=whole_bytes, decimal_comma=header.decimal_comma)
 
 
 def with_decimal_points(column: pa.Array, numeric: bool) -> pa.Array:

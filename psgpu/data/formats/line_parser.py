@@ -60,7 +60,7 @@ class Buffers(NamedTuple):
     text_lengths: Integers  # [ID or CONTENT, n]
 
 
-class Outcome(NamedTuple):
+class KernelResult(NamedTuple):
     """Where and why a kernel stopped."""
 
     fault: int  # NO_FAULT, or the format's code for what is wrong with the last line read
@@ -73,16 +73,16 @@ class Outcome(NamedTuple):
 
 
 @inline
-def finished(samples: int, lines: int) -> Outcome:
-    return Outcome(NO_FAULT, samples, lines, slot=0, position=0, announced=0, found=0)
+def finished(samples: int, lines: int) -> KernelResult:
+    return KernelResult(NO_FAULT, samples, lines, slot=0, position=0, announced=0, found=0)
 
 
 @inline
 def faulted(
     fault: int, samples: int, lines: int, slot: int, position: int, announced: int = 0, found: int = 0
-) -> Outcome:
-    """Make an `Outcome` with defaults, which numba allows for a function but not for a named tuple."""
-    return Outcome(fault, samples, lines, slot, position, announced, found)
+) -> KernelResult:
+    """Make an `KernelResult` with defaults, which numba allows for a function but not for a named tuple."""
+    return KernelResult(fault, samples, lines, slot, position, announced, found)
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,14 @@ class LineFormat(Format):
         return ()
 
     @abc.abstractmethod
-    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> Outcome:
+    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
         """Parse the text into `out`, up to its first bad line, and add the names of unlisted slots to `unknown`.
 
         `roles` has a row for each prefix and then for each slot.
         """
 
     @abc.abstractmethod
-    def explain(self, outcome: Outcome, excerpt: str, columns: Columns) -> str:
+    def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
         """Return the message for a fault. `excerpt` is the line from the fault's position on, cut short if long."""
 
 
@@ -171,7 +171,7 @@ class LineParser(Parser):
             text_lengths=np.empty((2, count), np.int64),
         )
 
-    def _collect(self, text: Text, buffers: Buffers, outcome: Outcome) -> Samples:
+    def _collect(self, text: Text, buffers: Buffers, outcome: KernelResult) -> Samples:
         """Return the complete samples in the buffers. What fills only a small part of its buffer is copied out."""
         count = outcome.samples
         key_offsets = buffers.key_offsets[: count + 1]
@@ -193,7 +193,7 @@ class LineParser(Parser):
         whole = Ragged(text, np.array([0, len(text)]))
         return whole.spans(buffers.text_starts[kind, :count], buffers.text_lengths[kind, :count])
 
-    def _explain(self, text: Text, outcome: Outcome) -> str:
+    def _explain(self, text: Text, outcome: KernelResult) -> str:
         following = text[outcome.position : outcome.position + _QUOTED_BYTES].tobytes()
         excerpt = following.split(b"\n")[0].decode(errors="replace")
         return self._format.explain(outcome, excerpt, self.columns)

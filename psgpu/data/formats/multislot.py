@@ -21,8 +21,8 @@ from psgpu.data.formats.line_parser import (
     WIDTH,
     Buffers,
     Integers,
+    KernelResult,
     LineFormat,
-    Outcome,
     faulted,
     finished,
     quoted_token,
@@ -71,10 +71,10 @@ class MultiSlot(LineFormat):
                 position += count + 1
         return replace(self, slots=tuple(slots))
 
-    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> Outcome:
+    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
         return _parse(text, roles, out)
 
-    def explain(self, outcome: Outcome, excerpt: str, columns: Columns) -> str:
+    def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
         prefixes = list(self._prefixes_by_name())
         if outcome.slot < len(prefixes):
             place = prefixes[outcome.slot]
@@ -102,7 +102,7 @@ class MultiSlot(LineFormat):
 
 
 @kernel
-def _parse(block: Text, roles: Integers, out: Buffers) -> Outcome:
+def _parse(block: Text, roles: Integers, out: Buffers) -> KernelResult:
     """Parse MultiSlot lines. Any byte up to the space, except the newline, separates tokens.
 
     Key 0 is padding and is dropped. Whether a key is 0 cannot be predicted, so there is no branch on it: every key is

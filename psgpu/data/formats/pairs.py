@@ -21,8 +21,8 @@ from psgpu.data.formats.line_parser import (
     WIDTH,
     Buffers,
     Integers,
+    KernelResult,
     LineFormat,
-    Outcome,
     faulted,
     finished,
     quoted_token,
@@ -83,7 +83,7 @@ class Pairs(LineFormat):
     def _slot_entries(self) -> Integers:
         return slot_entries([slot.name for slot in self.slots], self._syntax.first_slot)
 
-    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> Outcome:
+    def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
         lookup = new_lookup(self._slot_entries)
         scratch = _Scratch(
             seen=np.empty(len(roles), np.int64),
@@ -95,7 +95,7 @@ class Pairs(LineFormat):
             unknown.update(unknown_names(lookup, text))
         return outcome
 
-    def explain(self, outcome: Outcome, excerpt: str, columns: Columns) -> str:
+    def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
         token = quoted_token(excerpt)
         if outcome.fault == _NO_COLON:
             advice = "" if self.has_id else " Do the lines begin with an id (--parse-ins-id)?"
@@ -118,7 +118,7 @@ class Pairs(LineFormat):
 @kernel
 def _parse(
     block: Text, roles: Integers, syntax: _Syntax, lookup: SlotLookup, scratch: _Scratch, out: Buffers
-) -> Outcome:
+) -> KernelResult:
     """Parse lines of pairs. Tokens of slots that are not listed are passed over, and their names noted in `lookup`."""
     text = at(block, 0)
     seen = at(scratch.seen, 0)

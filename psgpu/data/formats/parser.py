@@ -30,7 +30,7 @@ class Parsed(NamedTuple):
 class Format(abc.ABC):
     """What is known of the data before it is read. It is pickled and sent to the workers."""
 
-    hashes_any: ClassVar[bool] = False  # keys are made by hashing, so any slot can be sparse
+    hashes_keys: ClassVar[bool] = False  # keys are made by hashing, so any slot can be sparse
     tabular: ClassVar[bool] = False
     name: FormatName
     slots: tuple[Slot, ...]

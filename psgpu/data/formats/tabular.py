@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from psgpu.data.columns import Columns
 from psgpu.data.formats.column_converter import ColumnConverter
-from psgpu.data.formats.delimited import Rows, read_rows
+from psgpu.data.formats.delimited import TableBlock, read_delimited
 from psgpu.data.formats.delimited_header import Header, read_header
 from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.paths import DataFile, open_parquet
@@ -26,7 +26,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"  # Arrow data without it is in the stream format
 class Tabular(Format):
     """Tables with named columns. Each file may be of another kind, and have its own order of columns."""
 
-    hashes_any = True
+    hashes_keys = True
     tabular = True
 
     def parser(self, columns: Columns, most_bad: int = 0) -> "TableParser":
@@ -54,15 +54,15 @@ class TableParser(Parser):
                 self._headers[file.path] = read_header(file, self.wanted)
             header = self._headers[file.path]
             places = places_of(self.wanted, header.names, file.path)
-            blocks = read_rows(file, header, places, start, stop)
+            blocks = read_delimited(file, header, places, start, stop)
         return (self.convert(rows, file.path) for rows in blocks)
 
     def empty(self) -> Samples:
         table = pa.table({name: pa.nulls(0, pa.string()) for name in self.wanted})
-        rows = Rows(table, origin=np.empty(0, np.int64), lines=0, bad=[], size=0)
+        rows = TableBlock(table, origin=np.empty(0, np.int64), lines=0, bad=[], size=0)
         return self.convert(rows, source="").samples
 
-    def convert(self, rows: Rows, source: str) -> Parsed:
+    def convert(self, rows: TableBlock, source: str) -> Parsed:
         """Make samples of rows that have the `wanted` columns, in that order. Errors name `source`."""
         columns = self.columns
         converter = ColumnConverter(rows, self.wanted, self.most_bad, source)
@@ -94,7 +94,7 @@ def places_of(wanted: Sequence[str], names: Sequence[str], source: str) -> list[
     return chosen
 
 
-def read_binary(file: DataFile, group: int | None, wanted: Sequence[str] | None) -> Iterator[Rows]:
+def read_binary(file: DataFile, group: int | None, wanted: Sequence[str] | None) -> Iterator[TableBlock]:
     """Read a Parquet or Arrow file in blocks of at most BATCH_ROWS rows. A row counts as a line.
 
     `group` chooses one row group of a Parquet file, and `wanted` the columns. None means all.
@@ -110,7 +110,9 @@ def read_binary(file: DataFile, group: int | None, wanted: Sequence[str] | None)
             for batch in batches:
                 for start in range(0, len(batch), BATCH_ROWS):
                     part = batch.slice(start, BATCH_ROWS)
-                    yield Rows(part, origin=np.arange(1, len(part) + 1), lines=len(part), bad=[], size=part.nbytes)
+                    yield TableBlock(
+                        part, origin=np.arange(1, len(part) + 1), lines=len(part), bad=[], size=part.nbytes
+                    )
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{file.path}: the {file.container} data is truncated or damaged ({error})") from None
 

@@ -57,7 +57,7 @@ class Dumper:
 
     def continue_after(self, finished: Mapping[str, int]) -> None:
         """Tell the writer of all workers' finished files, so that a new file gets a new name."""
-        self._files.go_on({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
+        self._files.continue_after({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
 
     def _write_parameters(self, batches: int, parameters: Mapping[str, Tensor]) -> None:
         text = []
