@@ -3,13 +3,12 @@
 import datetime
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from psgpu.distributed.collectives import Group
-
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def on_workers(count, work, timeout=60):
@@ -26,5 +25,5 @@ def on_workers(count, work, timeout=60):
         process_group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
         return work(Group(process_group)), process_group  # no connection closes before all have finished
 
-    with ThreadPoolExecutor(count) as threads:
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(count) as threads:
         return [result for result, _ in threads.map(run, range(count))]
