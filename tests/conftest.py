@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.making import table_text
 
@@ -18,6 +19,8 @@ hypothesis.settings.register_profile(
     "psgpu", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
 )
 hypothesis.settings.load_profile("psgpu")
+# Hypothesis also draws constants from the source of the modules loaded so far, so earlier tests would change examples.
+providers._get_local_constants = providers.Constants
 
 
 @pytest.fixture(scope="session")

@@ -95,6 +95,8 @@ def plain_reading(data, accessor):
     """The fields of each key, and the numbers of the bad lines."""
     rows = {}
     bad_lines = []
+    if b"\n" not in data and b"\r" in data.rstrip(b"\r"):  # its lines end in a carriage return alone
+        data = data.replace(b"\r", b"\n")
     for number, line in enumerate(data.decode(errors="replace").split("\n"), start=1):
         if not line.strip():
             continue
@@ -117,7 +119,9 @@ def assert_read_plainly(path, data, accessor):
             read(path, accessor)
         place = re.match(rf"{re.escape(str(path))}:(\d+): (.*)", str(caught.value))
         if not place:
-            assert b"\0" in data and "is binary" in str(caught.value)
+            is_binary = b"\0" in data and "is binary" in str(caught.value)
+            cannot_be_recoded = b"\n" not in data and not data.isascii() and "not valid text" in str(caught.value)
+            assert is_binary or cannot_be_recoded
         elif "comes twice" not in place[2]:  # the first of the two lines may be bad in another way
             assert int(place[1]) in bad_lines
         return
