@@ -1,5 +1,6 @@
 """Connections to all shards of a service."""
 
+import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,7 @@ _ERROR_BY_STATUS = {
 _RETRIED_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
+_RECONNECT_SECONDS = 0.1  # how long to wait for a connection after each pause
 _CONNECT_SECONDS = 10  # how long the first call is retried, so that a wrong address is soon reported
 _MOST_THREADS = 32
 _OPTIONS = [
@@ -68,11 +70,12 @@ class Connection:
             except grpc.RpcError as error:
                 status = error.code()
                 reason = error.details()
-            seconds_left = deadline - time.monotonic() - pause
+            seconds_left = deadline - time.monotonic() - pause - _RECONNECT_SECONDS
             try_again = self._retry and status in _RETRIED_STATUSES and seconds_left > pause
             if not try_again:
                 break
             time.sleep(pause * random.uniform(0.5, 1))  # so that clients do not all return at once
+            self._wait_for_connection()
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if status == grpc.StatusCode.DEADLINE_EXCEEDED:
             reason = f"no answer to {method} in {timeout:g} s"
@@ -81,6 +84,15 @@ class Connection:
             reason = f"cannot be reached ({last_error})"
         error_class = _ERROR_BY_STATUS.get(status, ServiceError)
         raise error_class(f"server {self.address}: {reason}")
+
+    def _wait_for_connection(self) -> None:
+        """Before 1.80, grpcio reconnects late or never unless a call is waiting for the connection.
+
+        Describe is that call, because it is cheap and changes nothing.
+        """
+        describe = self._methods["Describe"]
+        with contextlib.suppress(grpc.RpcError):  # if the server is still away, the caller's next attempt fails too
+            describe(pb.DescribeRequest(), timeout=_RECONNECT_SECONDS, metadata=self._metadata, wait_for_ready=True)
 
     def close(self) -> None:
         self._channel.close()
