@@ -108,6 +108,8 @@ class Part(NamedTuple):
         """Select this message's rows from an array with a row for each of the caller's keys."""
         if isinstance(self.places, slice):
             return array[self.places]
+        if not array.flags.c_contiguous:  # `take` would first copy all of it
+            return array[self.places]
         return array.take(self.places, axis=0)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from psgpu.client.connection import Connection, Part, Shards
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
-from psgpu.table.layout import Keys, Rows, StoredRows
+from psgpu.table.layout import DELTA_SCORE, SCORE_COLUMNS, Keys, Rows, Scores, StoredRows
 
 
 def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
@@ -26,10 +26,39 @@ def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows, places: NDArra
     shards.for_each_part(keys, words, send)
 
 
+def read_scores(shards: Shards, table: int, keys: Keys) -> Scores:
+    """Each key's stored show, click and delta_score, as float64 [n, 3]. An absent key gives zeros.
+
+    `advance_scores` of table/delta_scores.py takes them from pass to pass. Released servers may lack this call.
+    """
+    scores = np.zeros((len(keys), SCORE_COLUMNS), np.float64)
+
+    def send(part: Part) -> None:
+        reply = part.connection.call("ReadScores", pb.ReadScoresRequest(table=table, keys=part.of(keys).tobytes()))
+        stored = np.flatnonzero(np.frombuffer(reply.found, np.bool_))
+        places = stored + part.places.start if isinstance(part.places, slice) else part.places[stored]
+        scores[places] = np.frombuffer(reply.scores, np.float64).reshape(-1, SCORE_COLUMNS)
+
+    shards.for_each_part(keys, wire.SCORES_WORDS, send)
+    return scores
+
+
 def write_rows(
-    shards: Shards, lease: pb.Lease, table: int, keys: Keys, rows: Rows, history: Rows | None = None
+    shards: Shards,
+    lease: pb.Lease,
+    table: int,
+    keys: Keys,
+    rows: Rows,
+    history: Rows | None = None,
+    *,
+    delta_scores: NDArray[np.floating] | None = None,
 ) -> None:
-    """Replace or create the keys' rows [n, words]. Without `history` [n, 2], the servers update their own."""
+    """Replace or create the keys' rows [n, words].
+
+    The servers zero unseen_days, and add the score of the change in counts to delta_score. With `delta_scores` [n],
+    they store those instead of the sums. With `history` [n, 2], they store both as given. They refuse NaN in either.
+    """
+    assert history is None or delta_scores is None
 
     def send(part: Part) -> None:
         request = pb.WriteRowsRequest(
@@ -37,6 +66,11 @@ def write_rows(
         )
         if history is not None:
             request.history = part.of(history).tobytes()
+        elif delta_scores is not None:
+            own_scores = part.of(delta_scores)
+            seen_today = np.zeros((len(own_scores), wire.HISTORY_WORDS), np.float32)
+            seen_today[:, DELTA_SCORE] = own_scores
+            request.history = seen_today.tobytes()
         part.connection.call("WriteRows", request)
 
     shards.for_each_part(keys, rows.shape[1] + wire.HISTORY_WORDS, send)

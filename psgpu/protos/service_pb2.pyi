@@ -145,6 +145,22 @@ class ReadRowsReply(_message.Message):
     rows: bytes
     def __init__(self, rows: _Optional[bytes] = ...) -> None: ...
 
+class ReadScoresRequest(_message.Message):
+    __slots__ = ("table", "keys")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    keys: bytes
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class ReadScoresReply(_message.Message):
+    __slots__ = ("found", "scores")
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    found: bytes
+    scores: bytes
+    def __init__(self, found: _Optional[bytes] = ..., scores: _Optional[bytes] = ...) -> None: ...
+
 class WriteRowsRequest(_message.Message):
     __slots__ = ("table", "keys", "rows", "lease", "history")
     TABLE_FIELD_NUMBER: _ClassVar[int]

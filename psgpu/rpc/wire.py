@@ -16,7 +16,8 @@ METHODS = {
     for method in SERVICE.methods
 }
 
-READS = frozenset({"Describe", "Pull", "ReadRows", "ScanRows", "ScanDeleted"})  # the methods that change nothing
+# The methods that change nothing.
+READS = frozenset({"Describe", "Pull", "ReadRows", "ReadScores", "ScanRows", "ScanDeleted"})
 
 # The columns of a push's counts, in order, with the value that each has if it is not given.
 PUSH_DEFAULTS = {"show": 1, "click": 0, "slot": -1}
@@ -24,6 +25,7 @@ PUSH_DEFAULTS = {"show": 1, "click": 0, "slot": -1}
 KEY_BYTES = 8
 WORD_BYTES = 4
 HISTORY_WORDS = 2  # delta_score and unseen_days
+SCORES_WORDS = 6  # show, click and delta_score as float64
 
 MAX_MESSAGE_BYTES = 64 << 20
 MESSAGE_BYTES = 2 << 20  # what psgpu itself sends: fastest, and within other gRPC clients' default limit

@@ -134,6 +134,13 @@ class Shard:
         _check_reply_size(keys, table.layout.words)
         return pb.ReadRowsReply(rows=table.read(keys).tobytes())
 
+    def ReadScores(self, request: pb.ReadScoresRequest) -> pb.ReadScoresReply:
+        table = self._table(request.table)
+        keys = self._own_keys(request.keys)
+        _check_reply_size(keys, wire.SCORES_WORDS + 1)  # with room for `found`
+        scores, found = table.scores(keys)
+        return pb.ReadScoresReply(found=found.tobytes(), scores=scores.tobytes())
+
     def WriteRows(self, request: pb.WriteRowsRequest) -> pb.WriteRowsReply:
         keys = self._own_keys(request.keys)
         words = self._table(request.table).layout.words
@@ -145,6 +152,8 @@ class Shard:
             admit = partial(self._admit, request.table, WriteOrigin(writer=job))
             if history_bytes:
                 history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
+                if np.isnan(history).any():
+                    raise InputError("history holds NaN; nothing was changed")
                 table.restore(StoredRows(keys, rows, history), admit)
             else:
                 table.write(keys, rows, settings.get(request.table, table.config), admit)

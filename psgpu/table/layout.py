@@ -31,6 +31,10 @@ SHOW, CLICK, SLOT = range(COUNT_COLUMNS)
 HISTORY_COLUMNS = 2
 DELTA_SCORE, UNSEEN_DAYS = range(HISTORY_COLUMNS)
 
+# Columns of a stored row's scores: SHOW, CLICK and this one.
+STORED_DELTA_SCORE = 2
+SCORE_COLUMNS = 3
+
 WORD_BYTES = 4
 LINE_WORDS = 16  # in a cache line
 PREFETCH_WORDS = 256  # of a row at most: the processor's own prefetcher follows a longer one
@@ -38,6 +42,7 @@ _PADDING_WORDS = 4  # a row's size is a multiple of this
 
 Rows = NDArray[np.float32]
 Keys = NDArray[np.uint64]
+Scores = NDArray[np.float64]
 
 
 class Layout(NamedTuple):

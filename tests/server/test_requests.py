@@ -141,8 +141,8 @@ def plain_write(keys, rows, history):
     """Each key's show, click and embed_w after a write, or ValueError if it must be refused."""
     keys = unpack("Q", keys)
     words = unpack("f", rows, LAYOUT.words * len(keys))
-    if history:
-        unpack("f", history, 2 * len(keys))
+    if history and any(map(math.isnan, unpack("f", history, 2 * len(keys)))):
+        raise ValueError("wrong value")
     if not all(map(math.isfinite, words)):
         raise ValueError("wrong value")
     starts = range(0, len(words), LAYOUT.words)
@@ -157,7 +157,8 @@ def test_written_rows_are_stored_or_refused_whole(fields):
     try:
         expected = plain_write(**fields)
     except ValueError:
-        with pytest.raises(InputError, match=r"^(keys|rows|history) has |a row holds NaN"), guarded_allocations():
+        names_the_place = r"^(keys|rows|history) has |^(a row|history) holds NaN"
+        with pytest.raises(InputError, match=names_the_place), guarded_allocations():
             shard.WriteRows(request)
         assert len(shard.state.tables[0]) == 0
         return
@@ -200,6 +201,7 @@ def valid_requests():
         "RenewLease": LEASE,
         "ReleaseLease": LEASE,
         "ReadRows": pb.ReadRowsRequest(keys=keys),
+        "ReadScores": pb.ReadScoresRequest(keys=keys),
         "WriteRows": pb.WriteRowsRequest(keys=keys, rows=ones.tobytes(), lease=LEASE, history=ones[:4].tobytes()),
         "ScanRows": pb.ScanRowsRequest(start=1, selection=pb.DELTA),
         "ScanDeleted": pb.ScanRowsRequest(start=2**64 - 1),

@@ -15,11 +15,14 @@ from psgpu.table.layout import (
     COUNT_COLUMNS,
     DELTA_SCORE,
     HISTORY_COLUMNS,
+    SCORE_COLUMNS,
+    STORED_DELTA_SCORE,
     UNSEEN_DAYS,
     WORD_BYTES,
     Keys,
     Layout,
     Rows,
+    Scores,
     StoredRows,
     settings,
 )
@@ -86,6 +89,17 @@ class Table:
             seed = np.uint64(self.seed)
             pull(self._settings, seed, self._heads.array, self._tails.array, keys, found, spare_row, out)
         return out, found >= 0
+
+    def scores(self, keys: Keys) -> tuple[Scores, NDArray[np.bool_]]:
+        """The show, click and delta_score [m, 3] of the m keys that exist, in order; and which those are."""
+        with self._lock.shared():
+            found = self._index.find(keys)
+            exists = found >= 0
+            heads = self._heads.array.take(found[exists], axis=0)
+        scores = np.empty((len(heads), SCORE_COLUMNS), np.float64)
+        scores[:, :STORED_DELTA_SCORE] = packed_rows.counts_of(self.layout, heads)
+        scores[:, STORED_DELTA_SCORE] = heads[:, packed_rows.HISTORY + DELTA_SCORE]
+        return scores, exists
 
     def scan(
         self, start: int, limit: int, selection: lifecycle.Selection = "all", config: TableConfig | None = None
@@ -189,8 +203,7 @@ class Table:
 
     def _counts(self, span: slice) -> NDArray[Any]:
         """A view [n, 2] of show and click."""
-        words = slice(packed_rows.COUNTS, packed_rows.COUNTS + 2 * self.layout.count_words)
-        return self.layout.counts(self._heads.array[span, words])
+        return packed_rows.counts_of(self.layout, self._heads.array[span])
 
     def _history(self, span: slice) -> Floats:
         """A view [n, 2] of delta_score and unseen_days."""

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
+from psgpu.table.delta_scores import score_of_change
 from psgpu.table.layout import CLICK, DELTA_SCORE, HISTORY_COLUMNS, SHOW, UNSEEN_DAYS, Keys, Layout, Rows
 from psgpu.table.rules import read_counts, score, start_row
 
@@ -45,6 +46,11 @@ def head_words(layout: Layout) -> int:
 
 def tail_words(layout: Layout) -> int:
     return layout.embedx_dim + layout.end - layout.embedx_state
+
+
+def counts_of(layout: Layout, heads: Floats) -> NDArray[np.floating]:
+    """A view [n, 2] of the heads' show and click."""
+    return layout.counts(heads[:, COUNTS : COUNTS + 2 * layout.count_words])
 
 
 def _counts_and_slot_words(layout: Layout) -> int:
@@ -181,7 +187,7 @@ def next_history(layout: Layout) -> Callable[..., None]:
                 delta_score += score(at(settings, 0), pushed[i, SHOW], pushed[i, CLICK])
             else:
                 show, click = read_counts(layout, at(rows, i * layout.words))
-                delta_score += score(at(settings, 0), show - old_show, click - old_click)
+                delta_score += score_of_change(at(settings, 0), old_show, old_click, show, click)
             history[i, DELTA_SCORE] = delta_score
             history[i, UNSEEN_DAYS] = 0
 

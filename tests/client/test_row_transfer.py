@@ -1,0 +1,76 @@
+import contextlib
+
+import numpy as np
+import pytest
+
+from psgpu import InputError
+from psgpu.client.connection import Shards
+from psgpu.client.held_lease import HeldLease
+from psgpu.client.row_transfer import read_rows, read_scores, scan_rows, write_rows
+from psgpu.config.paddle.descriptor import parse_descriptor
+from psgpu.table.delta_scores import advance_scores
+from psgpu.table.layout import Layout
+from tests.making import table_text
+from tests.running import serving
+
+SCORE = "nonclk_coeff: 0.3 click_coeff: 1.7 zero_init: false"
+TEXT = table_text(score=SCORE) + table_text("adam", 3, accessor="CtrDoubleAccessor", number=1, score=SCORE)
+TEXT = TEXT.replace("} }\nserver_param { downpour_server_param {", "")
+TABLES = parse_descriptor(TEXT, "test").tables
+
+
+@pytest.fixture(scope="module")
+def addresses(tmp_path_factory):
+    path = tmp_path_factory.mktemp("descriptor") / "fleet.prototxt"
+    path.write_text(TEXT)
+    with serving(shards=2, fleet_desc=path) as addresses:
+        yield addresses
+
+
+@contextlib.contextmanager
+def leased(addresses):
+    with Shards(addresses, 60) as shards, HeldLease(shards, "job", "test", TEXT) as held:
+        yield shards, held.lease
+
+
+def stored_history(shards, table, keys):
+    history = {}
+    for shard in range(len(shards.connections)):
+        for batch in scan_rows(shards, shard, table):
+            history |= dict(zip(batch.keys.tolist(), batch.history.tolist(), strict=True))
+    return [history[key] for key in keys.tolist()]
+
+
+@pytest.mark.parametrize("table", TABLES, ids=["float", "double"])
+def test_one_write_with_advanced_scores_equals_a_write_after_every_pass(addresses, table):
+    layout = Layout.of(table)
+    rng = np.random.default_rng(0)
+    written_often = np.arange(1000, 1200, dtype=np.uint64)
+    written_once = np.arange(2000, 2200, dtype=np.uint64)
+    rows = np.empty((200, layout.words), np.float32)
+    with leased(addresses) as (shards, lease):
+        read_rows(shards, table.id, written_often, rows)
+        layout.counts(rows)[::2] = 100 * rng.random((100, 2))
+        for keys in (written_often, written_once):
+            write_rows(shards, lease, table.id, keys[::2], rows[::2])
+
+        scores = read_scores(shards, table.id, written_once)
+        assert scores[:, :2].tolist() == layout.counts(rows).tolist()
+        assert scores[::2, 2].all() and not scores[1::2].any()
+        for _ in range(5):
+            layout.counts(rows)[:] += rng.integers(0, 50, (200, 2))
+            write_rows(shards, lease, table.id, written_often, rows)
+            advance_scores(table, scores, layout.counts(rows))
+        write_rows(shards, lease, table.id, written_once, rows, delta_scores=scores[:, 2])
+
+        assert stored_history(shards, table.id, written_once) == stored_history(shards, table.id, written_often)
+        assert read_scores(shards, table.id, written_often).tolist() == scores.tolist()
+
+
+def test_a_delta_score_of_nan_is_refused(addresses):
+    key = np.uint64([5])
+    rows = np.ones((1, Layout.of(TABLES[0]).words), np.float32)
+    with leased(addresses) as (shards, lease):
+        with pytest.raises(InputError, match="history holds NaN; nothing was changed"):
+            write_rows(shards, lease, 0, key, rows, delta_scores=np.float64([np.nan]))
+        assert not read_scores(shards, 0, key).any()
