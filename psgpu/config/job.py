@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from psgpu.config import sections
-from psgpu.config.options import GivenOptions, Options, flag, option
+from psgpu.config.options import GivenOptions, Options, flag, option, size_bytes
 from psgpu.errors import InputError
 
 # Each of the options on the left has no effect without one of those on the right.
@@ -25,6 +25,7 @@ _EXCLUDES = {
     "fleet_desc": (("embedding_dim", "sparse_optimizer", "sparse_lr"), "the descriptor sets that"),
     "resume": (("overwrite",), "one continues a job and the other replaces it"),
     "checkpoint": (("checkpoint_every", "keep_checkpoints", "resume", "early_stop"), "that needs checkpoints"),
+    "cache": (("cache_dir", "parsed_memory"), "that needs the cache"),
     "early_stop": (("end_of_day", "publish"), "the last epoch may be given up"),
 }
 
@@ -42,6 +43,7 @@ class JobOptions(
     sections.Checkpoints,
     sections.Workers,
     sections.Readers,
+    sections.Caches,
     sections.Servers,
     sections.Service,
     sections.Dump,
@@ -57,6 +59,10 @@ class JobOptions(
             raise InputError(
                 f"--compile-backend {self.compile_backend} has no mode {self.compile_mode}; only inductor has"
             )
+        for name in ("parsed_memory", "resident_memory"):
+            size_bytes(name, getattr(self, name))
+        if self.cache_dir and "://" in self.cache_dir:
+            raise InputError(f"--cache-dir {self.cache_dir}: it must be a local directory")
         if self.dump_name and "/" in self.dump_name:
             raise InputError(f'--dump-name is "{self.dump_name}"; it must not contain a slash')
         if self.dump_format == "parquet" and (self.dump_param or self.dump_converter):

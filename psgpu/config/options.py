@@ -5,6 +5,7 @@ import enum
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,8 @@ from typing import Any, ClassVar, Literal, Self
 from psgpu.errors import InputError, nearest
 
 Field = dataclasses.Field[Any]
+
+_UNIT_BYTES = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 class Inherit(enum.Flag):
@@ -69,6 +72,16 @@ def is_path(field: Field) -> bool:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def size_bytes(name: str, size: str | None, allow_zero: bool = True) -> int | None:
+    """Return the bytes in an option's value such as 512M, or None if it has none."""
+    if size is None:
+        return None
+    match = re.fullmatch(r"(?P<amount>\d{1,20}\.?\d*) ?(?P<unit>[KMGT]?)I?B?", size.upper())
+    if not match or (float(match["amount"]) == 0 and not allow_zero):
+        raise InputError(f'{flag(name)} is "{size}"; write a size such as 512M or 40G')
+    return int(float(match["amount"]) * _UNIT_BYTES[match["unit"]])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -273,6 +273,22 @@ class Readers(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Caches(Options):
+    section = "caches"
+    cache: bool = option(True, help="keep parsed data for later epochs, in memory or else in temporary files")
+    cache_dir: str | None = option(None, metavar="DIR", help="local directory that keeps it for later jobs too")
+    parsed_memory: str | None = option(
+        None, metavar="SIZE", help="of a worker for parsed data, such as 4G (default: an eighth of its share)"
+    )
+    resident_memory: str | None = option(
+        None,
+        metavar="SIZE",
+        help="of a worker's device for rows that stay between passes (default: with one epoch 0, else an eighth of "
+        "its share, or a third of a GPU)",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Servers(Options):
     section = "servers"
     shards: int | None = option(None, minimum=1, maximum=256, help="servers to start (default: one per worker)")

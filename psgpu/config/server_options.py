@@ -5,12 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from psgpu.config.options import Options, option
+from psgpu.config.options import Options, option, size_bytes
 from psgpu.config.sections import MAX_SEED
 from psgpu.errors import InputError
 
 _LARGEST_PORT = 65535
-_UNIT_BYTES = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 def check_address(address: str) -> None:
@@ -105,12 +104,7 @@ class ServerConfig(_Server, _Access):
     @property
     def memory_limit(self) -> int | None:
         """`max_memory` in bytes."""
-        if self.max_memory is None:
-            return None
-        match = re.fullmatch(r"(?P<amount>\d+\.?\d*) ?(?P<unit>[KMGT]?)I?B?", self.max_memory.upper())
-        if not match or float(match["amount"]) == 0:
-            raise InputError(f'--max-memory is "{self.max_memory}"; write a size such as 512M or 40G')
-        return int(float(match["amount"]) * _UNIT_BYTES[match["unit"]])
+        return size_bytes("max_memory", self.max_memory, allow_zero=False)
 
     @property
     def position(self) -> tuple[int, int]:

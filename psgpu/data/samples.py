@@ -52,6 +52,9 @@ class Samples:
         slot_count = self.sizes.shape[1]
         if list(slots) == list(range(slot_count)):
             return self
+        if not slots:
+            no_keys = Ragged(np.empty(0, np.uint64), np.zeros(len(self) + 1, np.int64))
+            return replace(self, sizes=np.empty((len(self), 0), np.uint16), keys=no_keys)
         chosen = np.array(slots, np.int64)
         sizes = self.sizes.take(chosen, axis=1)
         offsets = offsets_of(sizes.sum(axis=1, dtype=np.int64))

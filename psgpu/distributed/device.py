@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from psgpu.errors import InputError
+from psgpu.table.layout import empty_rows
 
 # Steps run on "compute", transfers on "copy", and the work that follows a collective on "callbacks".
 StreamName = Literal["compute", "copy", "callbacks"]
@@ -43,6 +44,12 @@ class Device:
         The tensors must not change afterwards.
         """
         return lambda: tensors
+
+    def empty_rows(self, count: int, words: int) -> Tensor:
+        """Return uninitialised rows on the device."""
+        if self.torch.type == "cpu":
+            return torch.from_numpy(empty_rows(count, words))  # NumPy asks for huge pages, and torch does not
+        return torch.empty((count, words), dtype=torch.float32, device=self.torch)
 
     def on(self, stream: StreamName) -> Any:
         """Return a context in which work is queued on that stream."""
@@ -186,7 +193,7 @@ def _replace_each(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
 
 
 def check_room(room: int | None, cache_bytes: int, samples: int, batch_size: int) -> None:
-    """Raise if a pass's rows do not fit beside the previous pass's and a copy of those that the two share."""
+    """Raise if a pass's rows do not fit beside the previous pass's and a copy of those that are written back."""
     needed = 3 * cache_bytes
     if room is None or needed <= room:
         return

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.config.table_config import TableConfig
+from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.layout import Layout, settings
 
 
@@ -28,7 +29,7 @@ class Routing(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """The rows of a pass that one worker owns."""
+    """The rows that one worker holds on its device."""
 
     keys: Tensor  # int64 [n], with the bits of the uint64 keys
     rows: Tensor  # float32 [n, words]
@@ -37,11 +38,12 @@ class Cache(NamedTuple):
 class Kernels(abc.ABC):
     """The kernels for one table on one device. Results are written into `out`."""
 
-    def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
+    def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: Threads = ONE_THREAD) -> None:
         self.layout = Layout.of(table)
         self.settings = settings(table)
         self.seed = seed
         self.device = device
+        self.threads = threads
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, *shape: int) -> Tensor:

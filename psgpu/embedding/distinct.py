@@ -1,234 +1,161 @@
-"""A batch's distinct rows and their merged counts. None of it depends on the model, so it is done ahead."""
+"""A batch's distinct keys and their merged counts. None of it depends on the model, so it is done ahead.
+
+Keys are numbers here. Each kernel is one flat loop, which the processor runs much faster than one that does it all.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data import columns
-from psgpu.data.samples import Samples
-from psgpu.native.jit import Pointer, at, copy, inline, kernel, prefetch
-from psgpu.table.layout import CLICK, COUNT_COLUMNS, LINE_WORDS, SHOW, SLOT
+from psgpu.embedding.bags import Integers, renumber
+from psgpu.native.jit import Pointer, at, inline, kernel, prefetch
+from psgpu.table.layout import CLICK, COUNT_COLUMNS, SHOW, SLOT
 
-Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
-ONE_KEY_EACH = np.empty(0, np.int32)  # in place of offsets
-
-# Shuffled samples lie anywhere in the pass, so their data is prefetched in three stages. Each stage reads what the one
-# before it has fetched: a sample's offset, then its keys, and for the very next sample the stamps of those keys.
-_OFFSETS_AHEAD = 12
-_KEYS_AHEAD = 6
-_MOST_KEYS_PREFETCHED = 256
-_MOST_STAMPS_PREFETCHED = 32
+_STAMPS_AHEAD = 48
 
 
-class Distinct(NamedTuple):
-    rows: Integers  # in order of first appearance
-    counts: Floats  # [distinct, 3]: show, click, smallest slot
-    inverse: Integers  # [occurrences]: the position of each in `rows`
-    offsets: Integers  # [bags + 1] into `inverse`, or ONE_KEY_EACH
-
-    @property
-    def bags(self) -> int:
-        return len(self.offsets) - 1 if len(self.offsets) else len(self.inverse)
+class ByOwner(NamedTuple):
+    sizes: NDArray[np.int64]  # [workers]: how many of the keys each one owns
+    numbers: Integers  # the owners' own numbers for the keys, owner after owner
 
 
 class Deduplicator:
-    """Finds the distinct rows of one batch after another, in a pass with that many rows. It is for one thread.
+    """Finds the distinct numbers of one batch after another, all of which are below `limit`. It is for one thread.
 
-    Each row has a *stamp*: `first_stamp` plus its position among the batch's distinct rows. After a batch,
+    Each number has a *stamp*: `first_stamp` plus its position among the batch's distinct ones. After a batch,
     `first_stamp` moves past all stamps. So a smaller stamp means "not yet in this batch", and nothing is cleared.
     """
 
-    def __init__(self, rows: int) -> None:
-        self._stamps = np.full(rows, -1, np.int32)
+    def __init__(self, limit: int) -> None:
+        self._stamps = np.full(limit, -1, np.int32)
         self._first_stamp = 0
-        # The current batch's results. Between batches, every row of the counts is (0, 0, inf).
-        self._rows = np.empty(0, np.int32)
-        self._counts = np.empty((0, COUNT_COLUMNS), np.float32)
+        self._distinct = np.empty(0, np.int32)
 
-    def of_samples(self, samples: Samples, order: NDArray[np.int64], slot_numbers: Floats) -> Distinct:
-        """`samples.keys` holds row numbers. `order` picks the batch's samples; -1 is padding, whose bags are empty."""
-        sample_offsets = samples.keys.offsets
-        chosen = order[order >= 0]
-        occurrences = int((sample_offsets[chosen + 1] - sample_offsets[chosen]).sum())
-        self._prepare(occurrences)
-        inverse = np.empty(occurrences, np.int32)
-        offsets = np.empty(len(order) * len(slot_numbers) + 1, np.int32)
-        distinct, one_key_each = _of_samples(
-            keys=samples.keys.data,
-            sample_offsets=sample_offsets,
-            sizes=samples.sizes,
-            values=samples.values,
-            order=order,
-            slot_numbers=slot_numbers,
-            stamps=self._stamps,
-            first_stamp=self._first_stamp,
-            rows=self._rows,
-            counts=self._counts,
-            inverse=inverse,
-            offsets=offsets,
-        )
-        return self._finish(distinct, inverse, ONE_KEY_EACH if one_key_each else offsets)
-
-    def of_requests(self, rows: Integers, counts: Floats) -> Distinct:
-        """Merge, at their owner, the rows that the workers ask for. Each comes with that worker's counts [n, 3]."""
-        self._prepare(len(rows))
-        inverse = np.empty(len(rows), np.int32)
-        distinct = _of_requests(rows, counts, self._stamps, self._first_stamp, self._rows, self._counts, inverse)
-        return self._finish(distinct, inverse, ONE_KEY_EACH)
-
-    def _prepare(self, occurrences: int) -> None:
-        """Make room for a batch's results, and start the stamps again if they could overflow an int32."""
-        most_distinct = min(occurrences, len(self._stamps))
-        if most_distinct > len(self._rows):
-            self._rows = np.empty(2 * most_distinct, np.int32)
-            self._counts = np.zeros((2 * most_distinct, COUNT_COLUMNS), np.float32)
-            self._counts[:, SLOT] = np.inf
+    def replace_by_positions(self, numbers: Integers) -> Integers:
+        """Return the distinct numbers in order of first appearance, and replace each number by its position there."""
+        most_distinct = min(len(numbers), len(self._stamps))
+        if most_distinct >= len(self._distinct):
+            self._distinct = np.empty(2 * most_distinct + 1, np.int32)
         if self._first_stamp + most_distinct >= 2**31:
             self._stamps[:] = -1
             self._first_stamp = 0
+        count = _replace_by_positions(numbers, self._stamps, self._first_stamp, self._distinct)
+        self._first_stamp += count
+        return self._distinct[:count].copy()
 
-    def _finish(self, distinct: int, inverse: Integers, offsets: Integers) -> Distinct:
-        counts = np.empty((distinct, COUNT_COLUMNS), np.float32)
-        _move_counts(self._counts, counts)
-        self._first_stamp += distinct
-        return Distinct(self._rows[:distinct].copy(), counts, inverse, offsets)
+
+def group_by_owner(distinct: Integers, inverse: Integers, workers: int) -> ByOwner:
+    """Sort the distinct keys by owner, keeping their order otherwise, and make `inverse` point into the result.
+
+    Here a key's number is its owner's own number for it times `workers`, plus the owner.
+    """
+    grouped = ByOwner(sizes=np.zeros(workers, np.int64), numbers=np.empty_like(distinct))
+    new_positions = np.empty_like(distinct)
+    _group_by_owner(distinct, grouped.sizes, np.empty(workers, np.int64), grouped.numbers, new_positions)
+    renumber(inverse, new_positions)
+    return grouped
+
+
+def count_samples(
+    distinct: int, inverse: Integers, offsets: Integers, shows: Floats, clicks: Floats, slot_numbers: Floats
+) -> Floats:
+    """Return [distinct, 3]: each key's shows and clicks over its occurrences, and the smallest of their slots."""
+    counts = np.empty((distinct, COUNT_COLUMNS), np.float32)
+    _count_samples(inverse, offsets, shows, clicks, slot_numbers, counts)
+    return counts
+
+
+def merge_counts(distinct: int, inverse: Integers, asked_counts: Floats) -> Floats:
+    """Like `count_samples`, at a key's owner, from the counts [n, 3] of the workers that ask for it."""
+    counts = np.empty((distinct, COUNT_COLUMNS), np.float32)
+    _merge_counts(inverse, asked_counts, counts)
+    return counts
+
+
+@kernel
+def _replace_by_positions(number_array: Integers, stamp_array: Integers, first_stamp: int, out: Integers) -> int:
+    """Returns how many distinct numbers it has put into `out`, which must have room for one more."""
+    numbers = at(number_array, 0)
+    stamps = at(stamp_array, 0)
+    count = 0
+    for i in range(len(number_array)):
+        prefetch(at(stamps, numbers[min(i + _STAMPS_AHEAD, len(number_array) - 1)]))
+        number = numbers[i]
+        # The processor cannot predict whether a number is new, so a mask stands in for the branch.
+        position = stamps[number] - first_stamp
+        new_mask = position >> 63  # -1, which is all ones, for a new number, and otherwise 0
+        position = (position & ~new_mask) | (count & new_mask)
+        stamps[number] = first_stamp + position
+        numbers[i] = position
+        at(out, count)[0] = number  # it stays there only if it is counted
+        count -= new_mask
+    return count
+
+
+@kernel
+def _group_by_owner(
+    distinct: Integers, sizes: NDArray[np.int64], starts: NDArray[np.int64], out: Integers, new_positions: Integers
+) -> None:
+    """A counting sort. `sizes` comes in as zeros, and `starts` [workers] is scratch space."""
+    workers = np.uint32(len(sizes))
+    for i in range(len(distinct)):
+        at(sizes, np.uint32(distinct[i]) % workers)[0] += 1
+    start = 0
+    for owner in range(len(sizes)):
+        starts[owner] = start
+        start += sizes[owner]
+    for i in range(len(distinct)):
+        number = np.uint32(distinct[i])
+        next_position = at(starts, number % workers)
+        at(out, next_position[0])[0] = number // workers
+        new_positions[i] = next_position[0]
+        next_position[0] += 1
 
 
 @inline
-def _add_occurrence(
-    row: int,
-    show: float,
-    click: float,
-    slot: float,
-    stamps: Pointer,
-    first_stamp: int,
-    distinct: int,
-    rows: Pointer,
-    counts: Pointer,
-) -> tuple[int, int]:
-    """Count one occurrence of a row. Returns its position among the distinct rows, and their new number."""
-    # The processor cannot predict whether a row is new, so a mask stands in for the branch.
-    position = stamps[row] - first_stamp
-    new_mask = position >> 63  # -1, which is all ones, for a new row, and otherwise 0
-    position = (position & ~new_mask) | (distinct & new_mask)
-    stamps[row] = first_stamp + position
-    rows[position] = row
-    count = at(counts, COUNT_COLUMNS * position)
-    count[SHOW] += show
-    count[CLICK] += click
-    count[SLOT] = min(count[SLOT], slot)
-    return position, distinct - new_mask
-
-
-@kernel
-def _of_samples(
-    keys: Integers,
-    sample_offsets: NDArray[np.int64],
-    sizes: NDArray[np.uint16],
-    values: Floats,
-    order: NDArray[np.int64],
-    slot_numbers: Floats,
-    stamps: Integers,
-    first_stamp: int,
-    rows: Integers,
-    counts: Floats,
-    inverse: Integers,
-    offsets: Integers,
-) -> tuple[int, bool]:
-    """Fill the last four arrays. Returns the number of distinct rows, and whether every bag holds exactly one key."""
-    slots = len(slot_numbers)
-    distinct = 0
-    written = 0
-    uneven = 0  # not 0 once a bag's size differs from 1
-    offsets[0] = 0
-    for i in range(len(order)):
-        if i + _OFFSETS_AHEAD < len(order) and order[i + _OFFSETS_AHEAD] >= 0:
-            far = order[i + _OFFSETS_AHEAD]
-            near = max(0, order[i + _KEYS_AHEAD])  # sample 0 stands in for padding
-            following = max(0, order[i + 1])
-            prefetch(at(sample_offsets, far))
-            prefetch(at(values, far * values.shape[1]))
-            prefetch(at(sizes, far * slots))
-            prefetch(at(sizes, far * slots + slots - 1))
-            start = sample_offsets[near]
-            stop = min(sample_offsets[near + 1], start + _MOST_KEYS_PREFETCHED)
-            for key in range(start, stop + LINE_WORDS - 1, LINE_WORDS):  # the keys need not begin on a cache line
-                prefetch(at(keys, key))
-            start = sample_offsets[following]
-            stop = min(sample_offsets[following + 1], start + _MOST_STAMPS_PREFETCHED)
-            for key in range(start, stop):
-                prefetch(at(stamps, at(keys, key)[0]))
-
-        sample = order[i]
-        bag_ends = at(offsets, i * slots + 1)
-        if sample < 0:
-            for slot in range(slots):
-                bag_ends[slot] = written
-            uneven = 1
-            continue
-        shifted_keys = at(keys, sample_offsets[sample] - written)  # so that `written` indexes it, like `inverse`
-        bag_sizes = at(sizes, sample * slots)
-        show = values[sample, columns.SHOW]
-        click = values[sample, columns.LABEL]
-        for slot in range(slots):
-            slot_number = at(slot_numbers, slot)[0]
-            end = written + bag_sizes[slot]
-            while written < end:
-                position, distinct = _add_occurrence(
-                    row=shifted_keys[written],
-                    show=show,
-                    click=click,
-                    slot=slot_number,
-                    stamps=at(stamps, 0),
-                    first_stamp=first_stamp,
-                    distinct=distinct,
-                    rows=at(rows, 0),
-                    counts=at(counts, 0),
-                )
-                at(inverse, written)[0] = position
-                written += 1
-            bag_ends[slot] = written
-            uneven |= bag_sizes[slot] ^ 1
-    return distinct, uneven == 0
-
-
-@kernel
-def _of_requests(
-    asked_rows: Integers,
-    asked_counts: Floats,
-    stamps: Integers,
-    first_stamp: int,
-    rows: Integers,
-    counts: Floats,
-    inverse: Integers,
-) -> int:
-    """Fill the last three arrays. Returns the number of distinct rows."""
-    distinct = 0
-    for i in range(len(asked_rows)):
-        count = at(asked_counts, COUNT_COLUMNS * i)
-        inverse[i], distinct = _add_occurrence(
-            row=asked_rows[i],
-            show=count[SHOW],
-            click=count[CLICK],
-            slot=count[SLOT],
-            stamps=at(stamps, 0),
-            first_stamp=first_stamp,
-            distinct=distinct,
-            rows=at(rows, 0),
-            counts=at(counts, 0),
-        )
-    return distinct
-
-
-@kernel
-def _move_counts(counts: Floats, out: Floats) -> None:
-    """Copy the merged counts out, and leave the buffer ready for the next batch."""
-    copy(at(out, 0), at(counts, 0), out.size)
-    for i in range(len(out)):
+def _start_counts(counts: Floats) -> None:
+    for i in range(len(counts)):
         count = at(counts, COUNT_COLUMNS * i)
         count[SHOW] = 0
         count[CLICK] = 0
         count[SLOT] = np.inf
+
+
+@inline
+def _add_occurrence(count: Pointer, show: float, click: float, slot: float) -> None:
+    count[SHOW] += show
+    count[CLICK] += click
+    count[SLOT] = slot if slot < count[SLOT] else count[SLOT]
+
+
+@kernel
+def _count_samples(
+    inverse: Integers, offsets: Integers, shows: Floats, clicks: Floats, slot_numbers: Floats, counts: Floats
+) -> None:
+    _start_counts(counts)
+    slots = len(slot_numbers)
+    slot_number = at(slot_numbers, 0)
+    for sample in range(len(shows)):
+        show = shows[sample]
+        click = clicks[sample]
+        if len(offsets) == 0:  # every bag holds one key
+            position = at(inverse, sample * slots)
+            for slot in range(slots):
+                _add_occurrence(at(counts, COUNT_COLUMNS * position[slot]), show, click, slot_number[slot])
+            continue
+        position = at(inverse, 0)
+        offset = at(offsets, sample * slots)
+        for slot in range(slots):
+            for i in range(offset[slot], offset[slot + 1]):
+                _add_occurrence(at(counts, COUNT_COLUMNS * position[i]), show, click, slot_number[slot])
+
+
+@kernel
+def _merge_counts(inverse: Integers, asked_counts: Floats, counts: Floats) -> None:
+    _start_counts(counts)
+    for i in range(len(inverse)):
+        asked = at(asked_counts, COUNT_COLUMNS * i)
+        _add_occurrence(at(counts, COUNT_COLUMNS * inverse[i]), asked[SHOW], asked[CLICK], asked[SLOT])

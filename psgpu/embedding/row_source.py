@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import read_rows
 from psgpu.table.layout import Keys, Rows
@@ -16,8 +13,8 @@ class RowSource(Protocol):
     def seed(self, table: int) -> int:
         """Return the seed of the table's initial values."""
 
-    def read(self, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
-        """Fill `rows`, or `rows[places]`, with a whole row for each key. An absent key gives its initial row."""
+    def read(self, table: int, keys: Keys, rows: Rows) -> None:
+        """Fill `rows` with a whole row for each key. An absent key gives its initial row."""
 
 
 class LocalRows:
@@ -27,8 +24,8 @@ class LocalRows:
     def seed(self, table: int) -> int:
         return self._tables[table].seed
 
-    def read(self, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
-        rows[slice(None) if places is None else places] = self._tables[table].read(keys)
+    def read(self, table: int, keys: Keys, rows: Rows) -> None:
+        rows[:] = self._tables[table].read(keys)
 
 
 class RemoteRows:
@@ -38,5 +35,5 @@ class RemoteRows:
     def seed(self, table: int) -> int:
         return self._shards.table(table).seed
 
-    def read(self, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
-        read_rows(self._shards, table, keys, rows, places)
+    def read(self, table: int, keys: Keys, rows: Rows) -> None:
+        read_rows(self._shards, table, keys, rows)

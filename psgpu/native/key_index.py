@@ -22,6 +22,7 @@ MAX_KEYS = 2**31 - 2
 _MAX_LOAD = 0.7  # some entry is always empty, so every search ends
 _MIN_BITS = 6
 _KEYS_AHEAD = 24  # how far ahead to prefetch: the work on this many keys takes about as long as a cache miss
+_QUICK_KEYS_AHEAD = 96  # the same in `_find_at_home`, which does less for each key
 _ROW_MASK = np.uint64(0xFFFFFFFF)
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / 1.618...
 
@@ -52,6 +53,15 @@ class KeyIndex:
         rows = np.empty(len(keys), np.int32)
         _find(self._entries.array, self._bits, self._keys.array, keys, rows)
         return rows
+
+    def find_at_home(self, keys: Keys, out: RowNumbers) -> RowNumbers:
+        """Write the row numbers of the keys whose entry is at their home, and return the positions of the other keys.
+
+        This is much quicker than `find`, and finds nearly all frequent keys, as those were inserted early.
+        Safe beside other finds, not beside insert.
+        """
+        missed = np.empty(len(keys), np.int32)
+        return missed[: _find_at_home(self._entries.array, self._bits, self._keys.array, keys, out, missed)]
 
     def reserve(self, count: int) -> None:
         """Grow at once, so that holding that many keys needs no more memory to be mapped."""
@@ -174,6 +184,28 @@ def _find(entry_array: Entries, bits: int, row_keys: Keys, key_array: Keys, row_
             prefetch(at(row_keys, rows[i + _KEYS_AHEAD]))
         if rows[i] >= 0 and at(row_keys, rows[i])[0] != keys[i]:
             rows[i], _ = _probe(entries, bits, at(row_keys, 0), keys[i])
+
+
+@kernel
+def _find_at_home(
+    entry_array: Entries, bits: int, row_keys: Keys, key_array: Keys, row_array: RowNumbers, missed: RowNumbers
+) -> int:
+    """Returns the number of missed keys. Like `_find` it takes two loops, but no branch in them depends on a key."""
+    entries = at(entry_array, 0)
+    keys = at(key_array, 0)
+    rows = at(row_array, 0)
+    count = len(key_array)
+    for i in range(count):
+        prefetch(at(entries, _home(_hash(keys[min(i + _QUICK_KEYS_AHEAD, count - 1)]), bits)))
+        rows[i] = _row_of(entries[_home(_hash(keys[i]), bits)])
+
+    misses = 0
+    for i in range(count):
+        prefetch(at(row_keys, rows[min(i + _QUICK_KEYS_AHEAD, count - 1)]))
+        row = rows[i]
+        at(missed, misses)[0] = i  # it stays there only if it is counted
+        misses += (row < 0) | (at(row_keys, max(row, 0))[0] != keys[i])
+    return misses
 
 
 @kernel

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import math
 import mmap
+import weakref
 from typing import Any
 
 import numpy as np
@@ -91,3 +92,36 @@ class Growing:
 
     def clear(self) -> None:
         self._length = 0
+
+
+class Arena:
+    """Fills one array after another. The memory of a finished array is used again once nothing refers to it."""
+
+    def __init__(self, dtype: DTypeLike, *row_shape: int) -> None:
+        self._dtype = dtype
+        self._row_shape = row_shape
+        self._free: list[Growing] = []
+        self._current: Growing | None = None
+
+    def __len__(self) -> int:
+        return 0 if self._current is None else len(self._current)
+
+    def extend(self, rows: int) -> NDArray[Any]:
+        """Append that many rows to the current array. Fill the returned view, and drop it before the next call."""
+        return self._begun().extend(rows)
+
+    def finish(self) -> NDArray[Any]:
+        """Return the current array, and begin an empty one."""
+        growing = self._begun()
+        self._current = None
+        filled = growing.array
+        # Every view of the result keeps this array alive. Without the memoryview, NumPy would skip it for its base.
+        lent = np.frombuffer(filled.reshape(-1).data, filled.dtype)
+        weakref.finalize(lent, self._free.append, growing)
+        return lent.reshape(filled.shape)
+
+    def _begun(self) -> Growing:
+        if self._current is None:
+            self._current = self._free.pop() if self._free else Growing(self._dtype, *self._row_shape)
+            self._current.clear()
+        return self._current

@@ -13,9 +13,12 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
-from psgpu.embedding.plan import Plan, Planner
+from psgpu.embedding.numbering import Numbering
+from psgpu.embedding.ownership import assign_owners
+from psgpu.embedding.plan import BatchSamples, Plan
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
+from psgpu.native.threads import ONE_THREAD
 from psgpu.schema import Schema
 from psgpu.system.timers import StageTimers
 
@@ -39,29 +42,33 @@ class Scorer:
         self._timers = timers
 
     @functools.cached_property
-    def _planners(self) -> list[Planner]:
-        return self._embeddings.planners(threads=1, timers=self._timers)
+    def _numberings(self) -> list[Numbering]:
+        return self._embeddings.numberings()
 
     def score(self, samples: Samples) -> NDArray[np.float32]:
         """Return the samples' probabilities. They are planned and pulled as one batch, on the CPU."""
-        one_batch = np.arange(len(samples)).reshape(1, -1)
-        indexes = []
+        alone = Group()
+        tables = []
+        for numbering in self._numberings:
+            numbering.add([samples], ONE_THREAD)
+            tables.append(numbering.finish())
+        caches = self._embeddings.pull([table.keys for table in tables])
+        planners = self._embeddings.planners(
+            ownerships=[assign_owners(table.keys, alone) for table in tables],
+            cache_rows=[np.arange(len(table.keys), dtype=np.int32) for table in tables],
+        )
+        no_counts = np.zeros(len(samples), np.float32)  # only an update would read them
+        whole = BatchSamples(order=np.arange(len(samples)), shows=no_counts, clicks=no_counts)
         plans = []
-        for planner in self._planners:
-            planner.start()
-            planner.add(samples)
-            index, (plan,) = planner.finish(samples, one_batch, Group())
-            indexes.append(index)
-            plans.append(plan)
-        pulled = self._embeddings.pull(indexes)
-        caches = [rows.to_cache(carried_from=None) for rows in pulled]
+        for planner, table in zip(planners, tables, strict=True):
+            plans += planner.plan(table.bags, [whole], alone, ONE_THREAD)
         dense = np.ascontiguousarray(samples.values[:, DENSE : DENSE + self._schema.dense_dim])
         batch = Batch.of_arrays(dense=dense, label=samples.values[:, LABEL], weight=samples.values[:, WEIGHT])
         return self.logits(batch, plans, caches).sigmoid().numpy()
 
     @torch.no_grad()
     def logits(self, batch: Batch, plans: Sequence[Plan], caches: Sequence[Cache]) -> Tensor:
-        """Return the logits of a batch without embeddings. A worker has planned and pulled its whole pass ahead."""
+        """Return the logits of a batch without embeddings. A worker has its plans and rows ready."""
         with self._timers.time("gather"):
             batch = batch.with_embeddings(self._embeddings.pool(caches, plans, len(batch.label)))
         with self._timers.time("dense"):

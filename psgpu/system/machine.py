@@ -27,13 +27,32 @@ def cpu_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
     cpus = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cpus = len(os.sched_getaffinity(0))
+    for group in _own_cgroups(membership):
+        quota = _cpu_quota(cgroups, group)
+        if quota is not None:
+            cpus = min(cpus, quota)
+    return cpus
+
+
+def memory_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Bytes that this process may use: the machine's, capped by the limit of every cgroup above it."""
+    allowed = memory_bytes()
+    for group in _own_cgroups(membership):
+        version_2 = cgroups / group / "memory.max"
+        version_1 = cgroups / "memory" / group / "memory.limit_in_bytes"
+        for limit in _words(version_2) + _words(version_1):
+            if limit.isdigit():  # else it is "max"
+                allowed = min(allowed, int(limit))
+    return allowed
+
+
+def _own_cgroups(membership: Path) -> list[Path]:
+    """The cgroups that this process is in, and all above them."""
+    groups = []
     for line in _words(membership):
         own_group = Path(line.split(":", 2)[-1].lstrip("/"))  # a line is NUMBER:CONTROLLERS:PATH
-        for group in (own_group, *own_group.parents):
-            quota = _cpu_quota(cgroups, group)
-            if quota is not None:
-                cpus = min(cpus, quota)
-    return cpus
+        groups += [own_group, *own_group.parents]
+    return groups
 
 
 def _cpu_quota(cgroups: Path, group: Path) -> int | None:

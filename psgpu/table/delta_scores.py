@@ -21,19 +21,21 @@ def score_of_change(settings: Pointer, old_show: Any, old_click: Any, show: Any,
     return score(settings, show - old_show, click - old_click)
 
 
-def advance_scores(table: TableConfig, scores: Scores, counts: NDArray[np.floating]) -> None:
-    """Change `scores` [n, 3] as a server would on a write of rows with the show and click `counts` [n, 2].
+def advance_scores(table: TableConfig, scores: Scores, rows: NDArray[np.int32], counts: NDArray[np.floating]) -> None:
+    """Change `scores[rows]` as a server would on a write of rows with the show and click `counts` [n, 2].
 
     `table` has the lease holder's coefficients. A row whose counts are unchanged gains nothing.
     """
-    assert scores.shape == (len(counts), SCORE_COLUMNS)
-    _advance(settings(table), scores, np.ascontiguousarray(counts, np.float64))
+    assert len(rows) == len(counts) and rows.max(initial=-1) < len(scores)
+    _advance(settings(table), scores, rows, np.ascontiguousarray(counts, np.float64))
 
 
 @kernel
-def _advance(settings: NDArray[np.float32], scores: Scores, counts: NDArray[np.float64]) -> None:
-    for i in range(len(scores)):
-        stored = at(scores, SCORE_COLUMNS * i)
+def _advance(
+    settings: NDArray[np.float32], scores: Scores, rows: NDArray[np.int32], counts: NDArray[np.float64]
+) -> None:
+    for i in range(len(rows)):
+        stored = at(scores, SCORE_COLUMNS * rows[i])
         new = at(counts, 2 * i)
         gain = score_of_change(at(settings, 0), stored[SHOW], stored[CLICK], new[SHOW], new[CLICK])
         stored[STORED_DELTA_SCORE] = np.float32(stored[STORED_DELTA_SCORE]) + gain

@@ -53,6 +53,16 @@ class DataPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CachePlan:
+    """What a worker keeps from pass to pass. A size of None is chosen by the worker, which knows its machine."""
+
+    keeps_parsed: bool
+    directory: str  # keeps parsed passes for later jobs; empty if there is none
+    parsed_bytes: int | None
+    resident_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepPlan:
     """How the dense model takes a step."""
 
@@ -102,6 +112,7 @@ class Topology:
 class JobPlan:
     descriptor: Descriptor
     data: DataPlan
+    cache: CachePlan
     model: ModelSettings
     step: StepPlan
     schedule: Schedule

@@ -3,11 +3,12 @@
 import contextlib
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import assert_never
 
 import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from psgpu.analysis import metrics
@@ -16,17 +17,20 @@ from psgpu.client.connection import Shards
 from psgpu.client.held_tables import HeldTables
 from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
-from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.row_source import RemoteRows
 from psgpu.errors import listing, warn
+from psgpu.native.threads import OpenMpTeam
 from psgpu.process.channel import LauncherChannel
 from psgpu.protos.service_pb2 import Lease
 from psgpu.scoring.scorer import Scorer
 from psgpu.system.machine import return_freed_memory
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
-from psgpu.worker.feed.passes import Pass, Passes
+from psgpu.worker.feed.parsed import Reading
+from psgpu.worker.feed.passes import Passes
+from psgpu.worker.feed.preparation import Pass
+from psgpu.worker.feed.windows import Window
 from psgpu.worker.feed.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
@@ -75,6 +79,7 @@ class WorkerLoop:
         self._saver = Saver(plan, tables, model, self._group, self._report)
         self._saver.prepare_tables(self.state, keep=start.keep_tables)
 
+        compute_threads = OpenMpTeam(torch.get_num_threads())
         embeddings = Embeddings(  # only now, as a checkpoint brings its tables' seeds
             plan.data.columns,
             plan.descriptor.tables,
@@ -83,31 +88,34 @@ class WorkerLoop:
             backend=plan.topology.kernels,
             device=device.torch,
             group=self._group,
+            threads=compute_threads,
         )
         self._trainer = Trainer(embeddings, model.norm, model.local.step, timers)
         self._scorer = Scorer(plan.schema, embeddings, model.norm, model.local.step.predict, timers)
-        self._write_back = WriteBack(plan.descriptor.tables, shards, lease, timers)
+        # Others may be reading running servers.
+        self._write_back = WriteBack(
+            plan.descriptor.tables, shards, lease, timers, every_pass=plan.uses_running_servers
+        )
         self._passes = Passes(
             plan=plan,
-            readers=rank.readers,
+            rank=rank,
             prefetch=prefetch,
+            temporary_directory=launcher.directory,
             embeddings=embeddings,
             write_back=self._write_back,
-            group=groups.feed,
+            groups=groups,
+            compute_threads=compute_threads,
             device=device,
             timers=timers,
         )
+        self._resident = self._passes.resident
         self._phase_began = time.perf_counter() - self.state.seconds
 
     def run(self) -> dict[str, Tensor]:
         """Return the root scope. If the state still has a place afterwards, the job has paused."""
-        caches: Sequence[Cache] = ()
         with contextlib.closing(self._write_back), contextlib.closing(self._passes):
-            for current in self._passes:  # the next one is read and built meanwhile
-                caches = current.caches(self._device, carried_from=caches)
-                self._take_steps(current, caches)
-                if current.place.phase is Phase.TRAIN:
-                    self._write_back.start(current.keys, self._device.fetch([cache.rows for cache in caches]))
+            for current, windows in self._passes:  # the next one is read and built meanwhile
+                self._take_steps(current, windows)
                 self._advance(current)
                 actions = self._due_after(current)
                 for action in actions:
@@ -119,20 +127,26 @@ class WorkerLoop:
             return self._saver.return_to_checkpoint(self.state.best)
         return self._model.variables()
 
-    def _take_steps(self, current: Pass, caches: Sequence[Cache]) -> None:
+    def _take_steps(self, current: Pass, windows: Iterator[Window]) -> None:
         phase, epoch, number = current.place
+        caches = self._resident.caches
         if self._recorder is None:
             self._recorder = self._new_recorder()
-        self._model.begin_pass(current.place, len(current.steps))
-        for index, step in enumerate(self._device.upload(current.steps)):
-            self._launcher.doing = f"in {phase.label} epoch {epoch}, pass {number + 1}, step {index + 1}"
-            if phase is Phase.TRAIN:
-                logits = self._trainer.step(step, caches)
-            else:
-                logits = self._scorer.logits(step.batch, step.plans, caches)
-            self._recorder.add(current, index, step, logits, self._model.local.step.bad)
+        self._model.begin_pass(current.place, current.steps)
+        for window in windows:
+            for index, step in enumerate(self._device.upload(window.steps), window.first_step):
+                self._launcher.doing = f"in {phase.label} epoch {epoch}, pass {number + 1}, step {index + 1}"
+                if phase is Phase.TRAIN:
+                    logits = self._trainer.step(step, caches)
+                else:
+                    logits = self._scorer.logits(step.batch, step.plans, caches)
+                self._recorder.add(current, window, index, step, logits, self._model.local.step.bad)
+            window.steps.clear()  # so that the next window can have their memory
         if not self._model.end_pass(trained=phase is Phase.TRAIN):
             raise not_finite(current.place)
+        if phase is Phase.TRAIN:
+            with self._timers.time("write-back"):
+                self._resident.end_training_pass()
 
     def _new_recorder(self) -> Recorder:
         recorder = Recorder(
@@ -156,15 +170,15 @@ class WorkerLoop:
             self._count_found_keys(current)
         if current.place.phase is Phase.TRAIN:
             self.state.passes += 1
-        self.state.place = self._plan.schedule.after(current.place, current.ends_phase)
-        self.state.position = current.next_position
-        if current.ends_phase:
+        self.state.place = self._plan.schedule.after(current.place, current.reading.ends_phase)
+        self.state.position = current.reading.next_position
+        if current.reading.ends_phase:
             self._end_phase(current)
         else:
             self.state.seconds = time.perf_counter() - self._phase_began
 
     def _count_found_keys(self, current: Pass) -> None:
-        for found, asked in self._group.gather_integers([current.stored_keys, sum(map(len, current.keys))]):
+        for found, asked in self._group.gather_integers([current.stored_keys, current.owned_keys]):
             self._keys_found += found
             self._keys_asked += asked
         self.state.keys_found = self._keys_found / max(1, self._keys_asked)
@@ -173,6 +187,8 @@ class WorkerLoop:
 
     def _end_phase(self, current: Pass) -> None:
         assert self._recorder
+        if self._plan.schedule.ends_training(current.place, ends_phase=True):
+            self._resident.write_back()
         self._write_back.wait()
         self._recorder.close()
         summed = self._recorder.statistics.summed(self._group)
@@ -181,7 +197,7 @@ class WorkerLoop:
         result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
         if not self._plan.data.columns.labelled:
             result = {name: result[name] for name in ("samples", "predicted_ctr")}
-        result["bad_lines"] = current.bad_lines
+        result["bad_lines"] = current.reading.bad_lines
         result["seconds"] = time.perf_counter() - self._phase_began
 
         end = PhaseEnd(current.place.phase, current.place.epoch, result)
@@ -191,7 +207,7 @@ class WorkerLoop:
         self._recorder = None
         self._report(end)
         if len(self.state.ended) == 1 and not self._plan.start.resumes:
-            self._warn_of_idle_slots()
+            self._warn_of_idle_slots(current.reading)
 
     def _due_after(self, current: Pass) -> list[Action]:
         """A signal and the clock reach the workers at different moments, so all go by the first that has noticed."""
@@ -202,6 +218,7 @@ class WorkerLoop:
     def _carry_out(self, action: Action) -> None:
         if action not in (Action.STOP_EARLY, Action.PAUSE):
             self._launcher.doing = "saving or publishing"
+            self._resident.write_back()
             self._write_back.wait()
         match action:
             case Action.STOP_EARLY:
@@ -230,10 +247,13 @@ class WorkerLoop:
 
     def _release_pass(self, current: Pass) -> None:
         self._launcher.doing = "waiting for the next pass"
-        if current.ends_phase:
+        if current.reading.ends_phase:
             self._phase_began = time.perf_counter()
-        current.release()
-        if current.place.number > 0 and not current.ends_phase:  # it takes time, which a short phase cannot win back
+        if self._recorder:
+            self._recorder.wait()  # it may still refer to the samples, whose memory the next pass can have
+        if (
+            current.place.number > 0 and not current.reading.ends_phase
+        ):  # it takes time, which a short phase cannot win back
             return_freed_memory()
 
     def _finish_dump_files(self) -> None:
@@ -247,9 +267,8 @@ class WorkerLoop:
                 self.state.dumps[name] = max(size, self.state.dumps.get(name, 0))
         dumper.continue_after(self.state.dumps)
 
-    def _warn_of_idle_slots(self) -> None:
-        parser = self._passes.parser
-        everyone = self._group.gather_objects((parser.unknown.copy(), parser.always_empty))
+    def _warn_of_idle_slots(self, last: Reading) -> None:
+        everyone = self._group.gather_objects((set(last.unknown_slots), set(last.empty_slots)))
         groups = {
             "in the data and not read": set.union(*(unknown for unknown, _ in everyone)),
             "always empty": set.intersection(*(empty for _, empty in everyone)),

@@ -48,7 +48,7 @@ class Schedule:
 
     def ends_day(self, place: Place, ends_phase: bool) -> bool:
         """Whether the day ends after this pass. That changes rows on the servers, so nothing may be pulled ahead."""
-        return self.end_of_day and self._ends_training(place, ends_phase)
+        return self.end_of_day and self.ends_training(place, ends_phase)
 
     def due(self, state: JobState, place: Place, *, pause_asked: bool = False, overdue: bool = False) -> list[Action]:
         """Return what to do after the pass at `place`, which the state already counts.
@@ -57,7 +57,7 @@ class Schedule:
         """
         trained = place.phase is Phase.TRAIN
         ends_phase = state.place is None or state.place.number == 0
-        ends_training = self._ends_training(place, ends_phase)
+        ends_training = self.ends_training(place, ends_phase)
         is_best = False
         stops_early = False
         if self.patience and place.phase is Phase.EVAL and ends_phase:
@@ -86,5 +86,5 @@ class Schedule:
             actions.append(Action.PAUSE)
         return actions
 
-    def _ends_training(self, place: Place, ends_phase: bool) -> bool:
+    def ends_training(self, place: Place, ends_phase: bool) -> bool:
         return place.phase is Phase.TRAIN and ends_phase and place.epoch == self.epochs

@@ -60,7 +60,7 @@ def test_one_write_with_advanced_scores_equals_a_write_after_every_pass(addresse
         for _ in range(5):
             layout.counts(rows)[:] += rng.integers(0, 50, (200, 2))
             write_rows(shards, lease, table.id, written_often, rows)
-            advance_scores(table, scores, layout.counts(rows))
+            advance_scores(table, scores, np.arange(len(rows), dtype=np.int32), layout.counts(rows))
         write_rows(shards, lease, table.id, written_once, rows, delta_scores=scores[:, 2])
 
         assert stored_history(shards, table.id, written_once) == stored_history(shards, table.id, written_often)

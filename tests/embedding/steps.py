@@ -10,9 +10,10 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.lookup import Lookup
-from psgpu.embedding.plan import Planner
+from psgpu.embedding.numbering import Numbering
+from psgpu.embedding.plan import BatchSamples, Planner
 from psgpu.native.ragged import Ragged, offsets_of
-from psgpu.system.timers import StageTimers
+from psgpu.native.threads import ONE_THREAD
 from psgpu.table.store.memory_table import Table
 from tests.making import EDGE_KEYS, paddle_lines, read_trace
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
@@ -28,6 +29,17 @@ def samples_of(bags, shows, clicks, slots):
     weights = np.ones(len(bags))
     values = np.column_stack([clicks, shows, weights]).astype(np.float32)
     return Samples(values, origin=np.arange(len(bags)), sizes=sizes, keys=Ragged(keys, offsets_of(sizes.sum(axis=1))))
+
+
+def plan_batches(kernels, samples, order, slot_numbers, threads=ONE_THREAD):
+    """Return the key of each row, and a plan for each batch of `order`. The samples are numbered in two pieces."""
+    numbering = Numbering(range(len(slot_numbers)))
+    numbering.add([samples[:1], samples[1:]], threads)
+    keys, bags = numbering.finish()
+    values = np.concatenate([samples.values, np.zeros((1, 3), np.float32)])  # the last row is for padding
+    batches = [BatchSamples(own, shows=values[own, 1], clicks=values[own, 0]) for own in np.array(order, np.int64)]
+    planner = Planner(kernels, slot_numbers, len(keys), cache_rows=np.arange(len(keys), dtype=np.int32))
+    return keys, planner.plan(bags, batches, Group(), threads)
 
 
 def on_device(value, device):
@@ -57,21 +69,19 @@ class Stepper:
             order.append(-1)
             grads = np.concatenate([grads, np.ones((1, *grads.shape[1:]))])
         samples = samples_of(bags, shows, clicks, len(self.slots))
-        planner = Planner(self.kernels, range(len(self.slots)), self.slots, threads=1, timers=StageTimers())
-        planner.add(samples)
-        index, (plan,) = planner.finish(samples, np.array([order]), Group())
+        keys, (plan,) = plan_batches(self.kernels, samples, [order], self.slots)
 
         device = self.kernels.device
         plan = on_device(plan, device)
         cache = Cache(
-            keys=torch.from_numpy(index.keys.view(np.int64)).to(device),
-            rows=torch.from_numpy(self.table.read(index.keys)).to(device),
+            keys=torch.from_numpy(keys.view(np.int64)).to(device),
+            rows=torch.from_numpy(self.table.read(keys)).to(device),
         )
         lookup = Lookup(self.kernels, len(self.slots), Group(), self.cvm)
         pooled = lookup.forward(cache, plan, len(order)).cpu().numpy().copy()
         mean_grads = torch.tensor(grads / GLOBAL_SAMPLES, dtype=torch.float32, device=device)
         lookup.backward(cache, plan, mean_grads, GLOBAL_SAMPLES, self.bad)
-        self.table.write(index.keys, cache.rows.cpu().numpy(), self.table.config)
+        self.table.write(keys, cache.rows.cpu().numpy(), self.table.config)
         assert not pooled[len(bags) :].any()
         return pooled[: len(bags)]
 

@@ -18,7 +18,7 @@ from psgpu.schema import Feature, Schema, TableSchema, Target
 from psgpu.system.timers import StageTimers
 from psgpu.worker.feed.cutter import Cutter
 from psgpu.worker.job_plan import DataPlan
-from psgpu.worker.job_state import Phase, Place, Position
+from psgpu.worker.job_state import Phase, Position
 from tests.threaded_workers import on_workers
 
 FORMAT = MultiSlot("multislot", (Slot("label", holds_keys=False, width=1), Slot("key", holds_keys=True)))
@@ -62,7 +62,7 @@ def cut_on_worker(data, start, readers, group):
     """Return, for each pass, this worker's samples by their number in the pass, and where the pass ended."""
     cutter = Cutter(
         data,
-        Place(Phase.TRAIN, epoch=1, number=0),
+        Phase.TRAIN,
         start,
         parser=FORMAT.parser(data.columns, data.max_bad_lines),
         group=group,
@@ -70,6 +70,7 @@ def cut_on_worker(data, start, readers, group):
         most_readers=readers,
         timeout=60,
         timers=StageTimers(),
+        report_skipped=lambda message: None,
     )
     passes = []
     with contextlib.closing(cutter):

@@ -1,7 +1,7 @@
 """psgpu's steps alone, made of the worker's own parts."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,19 +16,24 @@ from psgpu.data.samples import Samples, value_columns
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import CopyingDevice, Device
 from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.ownership import assign_owners
 from psgpu.embedding.row_source import LocalRows
 from psgpu.job.resolve.resolution import step_plan
 from psgpu.models import Dnn
 from psgpu.models.model_schema import ModelSchema
-from psgpu.native.key_index import KeyIndex
 from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.native.threads import OpenMpTeam, Pool
 from psgpu.schema import DenseFeature, Feature, Schema, TableSchema, Target
 from psgpu.system.machine import cpu_allowance
 from psgpu.system.timers import StageTimers
 from psgpu.table.store.memory_table import Table
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.dense_step import DenseStep
-from psgpu.worker.feed.steps import Step, make_steps
+from psgpu.worker.feed.collector import Collector
+from psgpu.worker.feed.cutter import Piece
+from psgpu.worker.feed.deal import Batching, LoneDealer
+from psgpu.worker.feed.steps import Step
+from psgpu.worker.feed.windows import WindowMaker, window_batches
 from psgpu.worker.trainer import Trainer
 from tools.bench.probe import Figures, run_probe
 from tools.bench.workloads import DENSE, WORKLOADS, descriptor
@@ -52,8 +57,8 @@ def steps(
     """
     drawn = WORKLOADS[workload].numbered()
     size = min(samples, len(drawn.label)) // batch * batch
-    keys = Ragged(drawn.keys.astype(np.uint64), offsets_of(drawn.sizes.sum(1)))
-    parsed = Samples(value_columns(drawn.label, drawn.dense), np.arange(len(keys)), drawn.sizes, keys)[:size]
+    bags = Ragged(drawn.keys.astype(np.uint64), offsets_of(drawn.sizes.sum(1)))
+    parsed = Samples(value_columns(drawn.label, drawn.dense), np.arange(len(bags)), drawn.sizes, bags)[:size]
     slots = drawn.sizes.shape[1]
     table = read_descriptor(str(descriptor(dim))).tables[0]
     columns = _columns(table, slots)
@@ -61,6 +66,8 @@ def steps(
     on_gpu = device == "cuda"
     place = CopyingDevice(torch.device("cuda:0")) if on_gpu else Device(torch.device("cpu"))
     timers = StageTimers()
+    alone = Group()
+    threads = Pool(min(16, cpu_allowance()), "plan") if on_gpu else OpenMpTeam(torch.get_num_threads())
     embeddings = Embeddings(
         columns,
         [table],
@@ -68,12 +75,12 @@ def steps(
         use_cvm=False,
         backend="triton" if on_gpu else "numba",
         device=place.torch,
-        group=Group(),
+        group=alone,
+        threads=threads,
     )
-    every_key = KeyIndex()
-    every_key.insert(np.arange(drawn.keys.max() + 1, dtype=np.uint64))
-    (pulled,) = place.upload(map(place.stage, embeddings.pull([every_key])))
-    caches = [pulled.to_cache(carried_from=None)]
+    share = Collector(parsed[:0], embeddings.numberings(), [], threads, timers).collect([Piece(0, parsed)])
+    keys = share.tables[0].keys
+    (caches,) = place.upload([place.stage(embeddings.pull([keys]))])
     grads = torch.randn(batch, slots, table.width, device=place.torch) * 1e-6
     dense = _dense_step(columns.schema, hidden or [], JobOptions(output="-", **options), place)
     trainer = Trainer(embeddings, None, dense, timers)
@@ -91,28 +98,39 @@ def steps(
             torch.cuda.set_sync_debug_mode("default")
         torch.get_device_module(device).synchronize()
 
-    for count, forbid_syncs in ((_WARM_UP_BATCHES * batch, False), (size, strict)):  # only the second run counts
-        (planner,) = embeddings.planners(min(16, cpu_allowance()), timers)
-        planner.add(parsed)
-        order = np.arange(count).reshape(-1, batch)
-        began = time.perf_counter()
-        _, plans = planner.finish(parsed, order, Group())
-        by_batch = [(plan,) for plan in plans]
-        made = make_steps(parsed, order, by_batch, pass_samples=count, batch_size=batch, dense_dim=DENSE)
-        staged = [place.stage(step) for step in made]
-        planned = time.perf_counter()
-        run(place.upload(staged), forbid_syncs)
-    figures = {"rate": size / (time.perf_counter() - began), "plan_seconds": planned - began}
+    def staged_steps(count: int) -> Iterator[Any]:
+        """Plan the first samples in their order, a window at a time, as a worker does."""
+        values_per_sample = len(parsed.keys.data) / size + parsed.values.shape[1]
+        batching = Batching(count, batch, batch, window_batches(values_per_sample * batch, threads.count))
+        maker = WindowMaker(
+            batching=batching,
+            dealer=LoneDealer(share, np.arange(count), batching),
+            planners=embeddings.planners([assign_owners(keys, alone)], [np.arange(len(keys), dtype=np.int32)]),
+            dense_dim=DENSE,
+            device=place,
+            timers=timers,
+        )
+        for window in range(batching.windows):
+            yield from maker.make(window, alone, threads).steps
+
+    run(place.upload(staged_steps(_WARM_UP_BATCHES * batch)), forbid_syncs=False)
+    timers.seconds |= {"deal": 0, "build": 0}
+    began = time.perf_counter()
+    run(place.upload(staged_steps(size)), strict)
+    figures = {
+        "rate": size / (time.perf_counter() - began),
+        "plan_seconds": timers.seconds["deal"] + timers.seconds["build"],
+    }
 
     if on_gpu:
-        resident = list(place.upload(staged))
+        resident = list(place.upload(staged_steps(size)))
         torch.cuda.synchronize()
         began = time.perf_counter()
         run(resident, strict)
         figures["device_rate"] = size / (time.perf_counter() - began)
         # The least traffic: each bag written and read once, each distinct row read twice and written once.
         row_bytes = 4 * embeddings.layouts[0].words
-        moved = 2 * grads.nbytes + 3 * row_bytes * np.mean([len(plan.targets) for plan in plans])
+        moved = 2 * grads.nbytes + 3 * row_bytes * np.mean([len(step.plans[0].targets) for step in resident])
         figures["bytes_per_second"] = figures["device_rate"] / batch * moved
     assert dense.bad.item() == 0
     assert caches[0].rows[:, 0].sum() > size, "the rows' shows were not counted"

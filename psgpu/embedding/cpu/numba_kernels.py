@@ -21,14 +21,37 @@ Floats = NDArray[np.float32]
 
 _ROWS_AHEAD = 16  # how far ahead rows are prefetched, as they are visited in no order
 _WORDS_BEFORE_WEIGHTS = 4  # in the usual row: show, click, slot and has_embedx
+# With less work than this for each thread, handing it out takes longer than it saves.
+_LEAST_GATHERED = 8192  # rows
+_LEAST_POOLED = 32768  # keys
+_LEAST_UPDATED = 2048  # rows
 
 
 class NumbaKernels(Kernels):
+    """Threads take different rows or bags, so no sum changes its order. `merge` cannot be split that way."""
+
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
-        _gather(self.layout, out.shape[1])(cache.rows.numpy(), targets.numpy(), out.numpy())
+        gather = _gather(self.layout, out.shape[1])
+        rows = cache.rows.numpy()
+        target_array = targets.numpy()
+        weights = out.numpy()
+        self._in_parts(lambda part: gather(rows, target_array[part], weights[part]), len(targets), _LEAST_GATHERED)
 
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
-        _pool(weights.shape[1])(weights.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
+        pool = _pool(weights.shape[1])
+        weight_array = weights.numpy()
+        inverse = routing.inverse.numpy()
+        offsets = routing.offsets.numpy()
+        sums = out.numpy().reshape(routing.bags, weights.shape[1])
+
+        def pool_bags(part: slice) -> None:
+            if len(offsets):
+                pool(weight_array, inverse, offsets[part.start : part.stop + 1], sums[part])
+            else:
+                pool(weight_array, inverse[part], offsets, sums[part])
+
+        least_bags = _LEAST_POOLED * routing.bags // max(1, len(inverse))
+        self._in_parts(pool_bags, routing.bags, least_bags)
 
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
         _merge(self.layout.width)(grads.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
@@ -48,17 +71,30 @@ class NumbaKernels(Kernels):
         merged = buffer.numpy()
         if not finite(merged.reshape(-1)):
             bad.fill_(np.nan)
-        if bad.item() == 0:
-            apply_pushes(self.layout)(
+        if bad.item() != 0:
+            return
+        apply = apply_pushes(self.layout)
+        keys = cache.keys.numpy().view(np.uint64)
+        rows = cache.rows.numpy()
+        target_array = targets.numpy()
+        count_array = counts.numpy()
+
+        def update_rows(part: slice) -> None:
+            apply(
                 settings=self.settings,
                 seed=np.uint64(self.seed),
-                keys=cache.keys.numpy().view(np.uint64),
-                rows=cache.rows.numpy(),
-                targets=targets.numpy(),
-                counts=counts.numpy(),
-                grads=merged,
+                keys=keys,
+                rows=rows,
+                targets=target_array[part],
+                counts=count_array[part],
+                grads=merged[part],
                 scale=scale,
             )
+
+        self._in_parts(update_rows, len(targets), _LEAST_UPDATED)
+
+    def _in_parts(self, work: Callable[[slice], None], length: int, least: int) -> None:
+        self.threads.map(work, self.threads.ranges(length, least))
 
 
 @specialised

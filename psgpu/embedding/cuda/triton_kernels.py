@@ -18,6 +18,7 @@ from psgpu.config.table_config import TableConfig
 from psgpu.embedding.backend import Cache, Kernels, Routing
 from psgpu.embedding.cuda.segments import Segments, make_segments
 from psgpu.embedding.cuda.triton_rules import create_embedx, earns_embedx, step
+from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table import layout as L
 
 # A kernel may read only those globals that are constexpr.
@@ -33,8 +34,8 @@ _TILE_ELEMENTS = 8 * _THREADS
 
 
 class TritonKernels(Kernels):
-    def __init__(self, table: TableConfig, seed: int, device: torch.device) -> None:
-        super().__init__(table, seed, device)
+    def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: Threads = ONE_THREAD) -> None:
+        super().__init__(table, seed, device, threads)
         self._settings = torch.from_numpy(self.settings).to(device)
         self._seed = torch.tensor([seed], dtype=torch.int64, device=device)
 

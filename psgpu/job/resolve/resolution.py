@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from psgpu.config.job import JobOptions
 from psgpu.config.model_settings import ModelSettings
-from psgpu.config.options import is_path
+from psgpu.config.options import is_path, size_bytes
 from psgpu.data.detect.file_format import default_pass_size
 from psgpu.errors import InputError, warn
 from psgpu.job.resolve.continuity import check_fits_checkpoint, describe_files
@@ -15,7 +15,7 @@ from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request, model_file
 from psgpu.system.storage import locate
-from psgpu.worker.job_plan import DataPlan, DumpPlan, JobPlan, StepPlan, Topology
+from psgpu.worker.job_plan import CachePlan, DataPlan, DumpPlan, JobPlan, StepPlan, Topology
 from psgpu.worker.job_state import JobState
 from psgpu.worker.schedule import Schedule
 
@@ -33,6 +33,7 @@ def resolve(request: Request, placement: Placement, files: Files, *, workers: in
     plan = JobPlan(
         descriptor=request.descriptor,
         data=data,
+        cache=_cache_plan(options),
         model=ModelSettings.from_options(resolved),
         step=step_plan(options, placement.micro_batches),
         schedule=schedule,
@@ -91,6 +92,18 @@ def _data_plan(source: DataSource, workers: int) -> DataPlan:
         shuffle=options.shuffle,
         max_bad_lines=options.max_bad_lines,
         feed_text=source.feed.text if source.feed else "",
+    )
+
+
+def _cache_plan(options: JobOptions) -> CachePlan:
+    resident_bytes = size_bytes("resident_memory", options.resident_memory)
+    if resident_bytes is None and options.epochs == 1:
+        resident_bytes = 0  # most keys that the next pass lacks never come again, and their rows would only pile up
+    return CachePlan(
+        keeps_parsed=options.cache,
+        directory=_absolute(options.cache_dir) if options.cache_dir else "",
+        parsed_bytes=size_bytes("parsed_memory", options.parsed_memory),
+        resident_bytes=resident_bytes,
     )
 
 

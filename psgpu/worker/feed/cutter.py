@@ -7,7 +7,7 @@ lies in the pass and in its file, although its samples stay with its owner.
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,10 +17,9 @@ from psgpu.data.reader import Block, Reader, Unit, units
 from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
-from psgpu.errors import warn
 from psgpu.system.timers import StageTimers
 from psgpu.worker.job_plan import DataPlan
-from psgpu.worker.job_state import Place, Position
+from psgpu.worker.job_state import Phase, Position
 
 _NAMED_BAD_LINES = 10
 
@@ -70,7 +69,7 @@ class Cutter:
     def __init__(
         self,
         data: DataPlan,
-        place: Place,
+        phase: Phase,
         start: Position,
         *,
         parser: Parser,
@@ -79,12 +78,16 @@ class Cutter:
         most_readers: int,
         timeout: float,
         timers: StageTimers,
+        report_skipped: Callable[[str], None],
     ) -> None:
-        """This worker has `readers` threads. The size of the units follows `most_readers`, on which all agree."""
-        self._files = data.files[place.phase]
+        """This worker has `readers` threads. The size of the units follows `most_readers`, on which all agree.
+
+        The owners of the phase's first bad lines call `report_skipped` with a message for each.
+        """
+        self._files = data.files[phase]
         self._pass_size = data.pass_size
         self._max_bad_lines = data.max_bad_lines
-        self._names_bad_lines = place.epoch == 1
+        self._report_skipped = report_skipped
         self._group = group
         self._timeout = timeout
 
@@ -190,9 +193,9 @@ class Cutter:
         bad_lines_before = self.bad_lines
         self.bad_lines += pending.size.bad_lines
         pending.too_many_bad_lines = pending.size.bad_lines > 0 and self.bad_lines > self._max_bad_lines
-        if pending.block and self._names_bad_lines and not pending.too_many_bad_lines:
+        if pending.block and not pending.too_many_bad_lines:
             for fault in pending.block.bad[: max(0, _NAMED_BAD_LINES - bad_lines_before)]:
-                warn(f"skipped {self._located(fault)}")
+                self._report_skipped(f"skipped {self._located(fault)}")
         skipped = min(self._samples_to_skip, pending.left)
         self._use(pending, skipped)
         self._samples_to_skip -= skipped

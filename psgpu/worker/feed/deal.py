@@ -1,22 +1,59 @@
 """Dealing a pass: a seeded permutation makes the global batches, and each worker gets its slice of each.
 
-A sample's *place* is its number in the shuffled pass. Place p lies in batch `p // batch_size`.
+A sample's *place* is its number in the shuffled pass. Place p lies in batch `p // batch_size`. A pass is dealt one
+*window* of batches at a time, so that the copies stay small.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
+from psgpu.embedding.bags import Bags
+from psgpu.embedding.ownership import Ownership
+from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.native.threads import Threads
 from psgpu.table.sharding import group_by
+from psgpu.worker.feed.parsed import Share
 
 Places = NDArray[np.int64]
 Order = NDArray[np.int64]  # [batches, local size]: which of a worker's samples stands where; -1 is padding
+
+
+class Batching(NamedTuple):
+    """How a pass falls into batches and windows. It is the same on every worker."""
+
+    samples: int  # in the pass
+    batch_size: int  # over all workers
+    local_size: int  # rows in a worker's slice of a batch, with the padding
+    window_batches: int
+
+    @property
+    def batches(self) -> int:
+        return math.ceil(self.samples / self.batch_size)
+
+    @property
+    def windows(self) -> int:
+        return math.ceil(self.batches / self.window_batches)
+
+    def batches_of(self, window: int) -> range:
+        return range(window * self.window_batches, min((window + 1) * self.window_batches, self.batches))
+
+    def samples_in(self, batch: int) -> int:
+        return min(self.batch_size, self.samples - batch * self.batch_size)
+
+
+class Dealt(NamedTuple):
+    """One worker's slices of a window's batches."""
+
+    samples: Samples  # these and perhaps others, with only the keys that are dumped
+    bags: list[Bags]  # their keys' shared numbers, for each table
+    order: Order  # into both
 
 
 def slice_sizes(batch_size: int, workers: int) -> list[int]:
@@ -30,28 +67,89 @@ def shuffled(size: int, seed: Sequence[int] | None) -> Places:
     return np.arange(size) if seed is None else np.random.default_rng(seed).permutation(size)
 
 
-def exchange(samples: Samples, places: Places, batch_size: int, group: Group) -> tuple[Samples, Places]:
-    """Send each sample to the worker whose slice holds its place. Returns the received samples and their places."""
-    worker_at = np.repeat(np.arange(group.size, dtype=np.int32), slice_sizes(batch_size, group.size))
-    by_worker, sent = group_by(worker_at[places % batch_size], group.size)
-    received = group.transpose(sent)
+class LoneDealer:
+    """A lone worker has every sample already, and copies none."""
 
-    def exchange_column(column: Any) -> Any:
-        if not isinstance(column, Ragged):
-            return group.exchange_array(column, received, sent)
-        offsets = offsets_of(group.exchange_array(column.lengths, received, sent))
-        values_received = np.diff(offsets[offsets_of(received)])
-        values_sent = np.diff(column.offsets[offsets_of(sent)])
-        return Ragged(group.exchange_array(column.data, values_received, values_sent), offsets)
+    def __init__(self, share: Share, all_places: Places, batching: Batching) -> None:
+        self._share = share
+        self._batching = batching
+        self._order = _arrange(all_places, range(batching.batches), batching, Group())
 
-    columns = {name: exchange_column(column) for name, column in samples[by_worker].columns().items()}
-    return Samples(**columns), exchange_column(places[by_worker])
+    def deal(self, window: int, group: Group, threads: Threads) -> Dealt:
+        batches = self._batching.batches_of(window)
+        bags = [table.bags for table in self._share.tables]
+        return Dealt(self._share.samples, bags, self._order[batches.start : batches.stop])
 
 
-def arrange(places: Places, pass_samples: int, batch_size: int, local_size: int, group: Group) -> Order:
-    """Lay this worker's samples out in its slices of the batches."""
-    slice_start = sum(slice_sizes(batch_size, group.size)[: group.rank])
-    order = np.full((math.ceil(pass_samples / batch_size), local_size), -1, np.int64)
-    batch, place_in_batch = np.divmod(places, batch_size)
-    order.reshape(-1)[batch * local_size + place_in_batch - slice_start] = np.arange(len(places))
+class Dealer:
+    """Sends each sample to the worker whose slice holds its place. All workers make the same calls."""
+
+    def __init__(
+        self, share: Share, all_places: Places, batching: Batching, ownerships: Sequence[Ownership], group: Group
+    ) -> None:
+        self._samples = share.samples
+        self._batching = batching
+        self._ownerships = ownerships
+        self._bags = _in_one_form([table.bags for table in share.tables], len(share.samples), group)
+        own_places = [all_places[start : start + length] for start, length in share.spans]
+        self._places = np.concatenate([np.empty(0, np.int64), *own_places])
+
+        worker_at = np.repeat(np.arange(group.size, dtype=np.int32), slice_sizes(batching.batch_size, group.size))
+        windows = (self._places // (batching.window_batches * batching.batch_size)).astype(np.int32)
+        destinations = windows * np.int32(group.size) + worker_at[self._places % batching.batch_size]
+        self._by_destination, sent = group_by(destinations, batching.windows * group.size)
+        # Both count samples, as [windows, workers].
+        self._sent = sent.reshape(-1, group.size)
+        self._received = group.transpose(self._sent.T).T
+        self._starts = offsets_of(self._sent.sum(axis=1))
+
+    def deal(self, window: int, group: Group, threads: Threads) -> Dealt:
+        chosen = self._by_destination[self._starts[window] : self._starts[window + 1]]
+        sent = self._sent[window]
+        received = self._received[window]
+
+        def exchange(column: Any) -> Any:
+            if not isinstance(column, Ragged):
+                if column.ndim == 2 and column.shape[1] == 0:
+                    return np.empty((received.sum(), 0), column.dtype)
+                return group.exchange_array(column, received, sent)
+            offsets = offsets_of(group.exchange_array(column.lengths, received, sent))
+            values_received = np.diff(offsets[offsets_of(received)])
+            values_sent = np.diff(column.offsets[offsets_of(sent)])
+            return Ragged(group.exchange_array(column.data, values_received, values_sent), offsets)
+
+        def exchange_bags(bags: Bags) -> Bags:
+            if bags.one_key_each:
+                return bags._replace(numbers=exchange(bags.numbers.reshape(len(chosen), bags.slots)).reshape(-1))
+            numbers = exchange(Ragged(bags.numbers, bags.offsets))
+            return Bags(numbers.data, exchange(bags.sizes), numbers.offsets)
+
+        samples = Samples(**{name: exchange(column) for name, column in self._samples[chosen].columns().items()})
+        bags = []
+        for own, ownership in zip(self._bags, self._ownerships, strict=True):
+            assert ownership.shared_numbers is not None
+            bags.append(exchange_bags(own.renumbered(chosen, ownership.shared_numbers, threads)))
+        places = exchange(self._places.take(chosen))
+        return Dealt(samples, bags, _arrange(places, self._batching.batches_of(window), self._batching, group))
+
+
+def _in_one_form(tables: list[Bags], samples: int, group: Group) -> list[Bags]:
+    """A table's bags can do without sizes only if they can on every worker."""
+    one_key_each = np.all(group.gather_integers([bags.one_key_each for bags in tables]), axis=0)
+    return [bags if simple else bags.with_sizes(samples) for bags, simple in zip(tables, one_key_each, strict=True)]
+
+
+def _arrange(places: Places, batches: range, batching: Batching, group: Group) -> Order:
+    """Lay this worker's samples out in its slices of these batches."""
+    slice_start = sum(slice_sizes(batching.batch_size, group.size)[: group.rank])
+    order = np.full((len(batches), batching.local_size), -1, np.int64)
+    _fill_order(places, batches.start * batching.batch_size + slice_start, batching.batch_size, order)
     return order
+
+
+@kernel
+def _fill_order(places: Places, first_place: int, batch_size: int, order: Order) -> None:
+    for sample in range(len(places)):
+        place = np.uint32(places[sample] - first_place)  # a division is quicker in 32 bits
+        batch = place // np.uint32(batch_size)
+        at(order, batch * order.shape[1] + place % np.uint32(batch_size))[0] = sample

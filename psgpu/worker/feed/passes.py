@@ -1,60 +1,32 @@
-"""A job's passes, each read, dealt, planned and pulled while the one before it trains.
+"""A job's passes, and what runs beside what.
 
-While pass N trains, N-1 is written back on one thread and N+1 is prepared on another. The pull for N+1
-waits for that write-back, and leaves out the keys of N, whose final rows are carried over on the device.
-A key always has the same owner, so a worker waits only for its own write-backs.
+While pass N trains, the rows that it has evicted are written back on one thread. With prefetch, N+1 is prepared on
+another, and the next window of N on a third. The pull for N+1 waits for that write-back, and leaves out the keys that
+are on the device. A key always has the same owner, so a worker waits only for its own write-backs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-import numpy as np
-
-from psgpu.data.samples import Samples
-from psgpu.distributed.collectives import Group
-from psgpu.distributed.device import Device, check_room
-from psgpu.embedding.backend import Cache
+from psgpu.distributed.device import Device
+from psgpu.distributed.process_groups import Groups
 from psgpu.embedding.embeddings import Embeddings
-from psgpu.embedding.plan import Plan
-from psgpu.errors import InputError
-from psgpu.native.key_index import KeyIndex
+from psgpu.native.threads import Pool, Threads
+from psgpu.system.machine import memory_allowance
 from psgpu.system.timers import StageTimers
-from psgpu.table.layout import WORD_BYTES, Keys
-from psgpu.worker.feed import deal
-from psgpu.worker.feed.cutter import Cutter, Piece
-from psgpu.worker.feed.steps import make_steps
+from psgpu.worker.feed.admission import Admission
+from psgpu.worker.feed.pass_cache import PassCache
+from psgpu.worker.feed.preparation import Pass, Preparation, Prepared
+from psgpu.worker.feed.resident import ResidentRows
+from psgpu.worker.feed.source import PassSource
+from psgpu.worker.feed.windows import Window, WindowMaker
 from psgpu.worker.feed.write_back import WriteBack
-from psgpu.worker.job_plan import JobPlan
-from psgpu.worker.job_state import Phase, Place, Position
+from psgpu.worker.job_plan import JobPlan, Rank
+from psgpu.worker.job_state import Place
 
-
-@dataclass(kw_only=True)
-class Pass:
-    """One worker's part of a pass, ready to be stepped through."""
-
-    place: Place
-    ends_phase: bool
-    next_position: Position  # where the following pass begins
-    fraction: float  # of the phase's bytes, at its end
-    bad_lines: int  # in the phase so far
-    steps: list[Any]  # each Step, staged for the device
-    rows: list[Any]  # each table's PulledRows, staged likewise
-    keys: list[Keys]  # of those rows
-    stored_keys: int  # how many of them the servers had, where the plan counts that; else 0
-    samples: Samples  # with only the keys that are dumped
-    order: deal.Order  # into `samples`
-
-    def caches(self, device: Device, carried_from: Sequence[Cache]) -> list[Cache]:
-        """Put the rows on the device. `carried_from` are the previous pass's caches, if there was one."""
-        previous: Sequence[Cache | None] = carried_from or [None] * len(self.rows)
-        return [rows.to_cache(before) for rows, before in zip(device.upload(self.rows), previous, strict=True)]
-
-    def release(self) -> None:
-        """Free the plans now: the loop still refers to this pass while it waits for the next."""
-        self.steps.clear()
-        self.rows.clear()
+_MEMORY_PARTS = 8  # each cache may take one part of a worker's memory. The servers may need most of it
+_GPU_PARTS = 3  # resident rows may take one part of what is free: growing the cache needs the other two
 
 
 class Passes:
@@ -62,166 +34,116 @@ class Passes:
         self,
         *,
         plan: JobPlan,
-        readers: int,
+        rank: Rank,
         prefetch: bool,
+        temporary_directory: str,
         embeddings: Embeddings,
         write_back: WriteBack,
-        group: Group,
+        groups: Groups,
+        compute_threads: Threads,
         device: Device,
         timers: StageTimers,
     ) -> None:
-        """`group` is for this object's thread alone."""
+        """Without `prefetch`, the `compute_threads` make the windows, between the steps."""
         self._plan = plan
-        self._data = plan.data
-        self._readers = readers
         self._prefetch = prefetch
-        self._embeddings = embeddings
         self._write_back = write_back
-        self._group = group
-        self._device = device
         self._timers = timers
-        self.parser = plan.data.format.parser(plan.data.columns, plan.data.max_bad_lines)
-        self._no_samples = self.parser.empty()
-        self._planners = embeddings.planners(readers, timers)
-        self._dumped_slots = [plan.data.columns.keys.index(name) for name in plan.dumped_slots]
-        self._thread = ThreadPoolExecutor(1, "prepare")
-        self._cutter: Cutter | None = None
-        self._previous_keys: Sequence[KeyIndex] = ()  # those whose rows carry over
+        self.resident = ResidentRows(embeddings.layouts, device, write_back)
 
-    def __iter__(self) -> Iterator[Pass]:
-        """The write-back of a training pass must be started before the next pass is asked for."""
+        self._preparing_thread = ThreadPoolExecutor(1, "prepare")
+        self._preparing_pool = Pool(rank.readers, "prepare")
+        self._window_thread = ThreadPoolExecutor(1, "plan")
+        self._window_pool = Pool(rank.readers, "plan")
+        self._compute_threads = compute_threads
+        self._window_group = groups.planning
+
+        cache = PassCache(
+            memory_bytes=_parsed_bytes(plan, rank),
+            directory=Path(plan.cache.directory or temporary_directory),
+            outlives_job=bool(plan.cache.directory),
+            rank=rank,
+            threads=self._preparing_pool,
+        )
+        self._source = PassSource(
+            plan=plan,
+            numberings=embeddings.numberings(),
+            cache=cache,
+            group=groups.feed,
+            threads=self._preparing_pool,
+            timers=timers,
+        )
+        self._admission = Admission(embeddings, device, _resident_bytes(plan, rank, device))
+        self._preparation = Preparation(
+            plan=plan,
+            source=self._source,
+            admission=self._admission,
+            embeddings=embeddings,
+            group=groups.feed,
+            threads=self._preparing_pool,
+            device=device,
+            timers=timers,
+        )
+
+    def __iter__(self) -> Iterator[tuple[Pass, Iterator[Window]]]:
+        """Yield each pass with its windows, once its rows are in `resident`. The windows must all be taken."""
         schedule = self._plan.schedule
         place = self._plan.state.place
         coming = None
         while place:
-            with self._timers.time("wait"):
-                current = (coming or self._start_preparing(place)).result()
-            place = schedule.after(current.place, current.ends_phase)
+            current, windows = self._begin(coming or self._start_preparing(place))
+            ends_phase = current.reading.ends_phase
+            place = schedule.after(current.place, ends_phase)
             coming = None
-            if schedule.ends_day(current.place, current.ends_phase):  # its rows are about to change on the servers
-                self._previous_keys = ()
+            if schedule.ends_day(current.place, ends_phase):  # its rows are about to change on the servers
+                self._admission.forget()
             elif place and self._prefetch:
                 coming = self._start_preparing(place)
-            yield current
+            yield current, windows
 
     def close(self) -> None:
-        if self._cutter:
-            self._cutter.close()
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._source.close()
+        for thread in (self._preparing_thread, self._window_thread):
+            thread.shutdown(wait=False, cancel_futures=True)
+        self._preparing_pool.close()
+        self._window_pool.close()
 
-    def _start_preparing(self, place: Place) -> Future[Pass]:
-        return self._thread.submit(self._prepare, place, self._write_back.latest)
+    def _start_preparing(self, place: Place) -> Future[Prepared]:
+        return self._preparing_thread.submit(self._preparation.prepare, place, self._write_back.last_write)
 
-    def _prepare(self, place: Place, earlier_rows_written: Future[None]) -> Pass:
-        cutter = self._cutter_for(place)
-        for planner in self._planners:
-            planner.start()
-        samples, order = self._deal(cutter, place)
-        indexes, plans = self._plan_batches(samples, order)
-        with self._timers.time("deal"):
-            steps = make_steps(
-                samples,
-                order,
-                plans,
-                pass_samples=cutter.size,
-                batch_size=self._data.batch_size,
-                dense_dim=self._plan.schema.dense_dim,
-            )
-            staged_steps = [self._device.stage(step) for step in steps]
-        check_room(self._device.room, self._cache_bytes(indexes), cutter.size, self._data.batch_size)
-
-        earlier_rows_written.result()
-        staged_rows, stored_keys = self._pull(place, indexes)
-        ends_phase = cutter.finished()
-        return Pass(
-            place=place,
-            ends_phase=ends_phase,
-            next_position=Position() if ends_phase else cutter.position,
-            fraction=cutter.fraction,
-            bad_lines=cutter.bad_lines,
-            steps=staged_steps,
-            rows=staged_rows,
-            keys=[index.keys for index in indexes],
-            stored_keys=stored_keys,
-            samples=samples,
-            order=order,
-        )
-
-    def _cutter_for(self, place: Place) -> Cutter:
-        if self._cutter is None or place.number == 0:
-            is_first_of_run = self._cutter is None
-            self._cutter = Cutter(
-                self._data,
-                place,
-                start=self._plan.state.position if is_first_of_run else Position(),
-                parser=self.parser,
-                group=self._group,
-                readers=self._readers,
-                most_readers=self._plan.topology.readers,
-                timeout=self._plan.timeout,
-                timers=self._timers,
-            )
-        return self._cutter
-
-    def _deal(self, cutter: Cutter, place: Place) -> tuple[Samples, deal.Order]:
-        """Return this worker's samples of the pass and their order. Their keys have gone to the planners."""
-        # A lone worker keeps every sample, so it numbers a piece's keys while later pieces are being parsed.
-        is_alone = self._group.size == 1
-        pieces = []
-        for start, samples in self._cut(cutter):
-            pieces.append(Piece(start, self._hand_keys_over(samples) if is_alone else samples))
-        if not cutter.size:
-            raise InputError(f"no samples in the {place.phase.flag} files")
-
-        with self._timers.time("deal"):
-            shuffles = self._data.shuffle and place.phase is Phase.TRAIN
-            all_places = deal.shuffled(cutter.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
-            places = np.concatenate([all_places[piece.start : piece.start + len(piece.samples)] for piece in pieces])
-            samples = Samples.concatenate([piece.samples for piece in pieces])
-            pieces.clear()  # frees their memory before the exchange takes more
-            if not is_alone:
-                samples, places = deal.exchange(samples, places, self._data.batch_size, self._group)
-            order = deal.arrange(places, cutter.size, self._data.batch_size, self._plan.local_size, self._group)
-        if not is_alone:
-            samples = self._hand_keys_over(samples)
-        return samples, order
-
-    def _cut(self, cutter: Cutter) -> Iterator[Piece]:
-        yield Piece(0, self._no_samples)  # so that a worker that has read none still has the columns
-        yield from cutter.cut()
-
-    def _hand_keys_over(self, samples: Samples) -> Samples:
-        """Give the samples' keys to the planners, and return the samples with only the keys that are dumped."""
-        for planner in self._planners:
-            planner.add(samples)
-        return samples.with_slots(self._dumped_slots)
-
-    def _plan_batches(self, samples: Samples, order: deal.Order) -> tuple[list[KeyIndex], list[tuple[Plan, ...]]]:
-        """Return each table's keys that this worker owns, and for each batch a plan for each table."""
-        indexes = []
-        plans_by_table = []
-        for planner in self._planners:
-            index, plans = planner.finish(samples, order, self._group)
-            indexes.append(index)
-            plans_by_table.append(plans)
-        return indexes, list(zip(*plans_by_table, strict=True))
-
-    def _cache_bytes(self, indexes: Sequence[KeyIndex]) -> int:
-        total = 0
-        for index, layout in zip(indexes, self._embeddings.layouts, strict=True):
-            total += index.keys.nbytes + len(index) * layout.words * WORD_BYTES
-        return total
-
-    def _pull(self, place: Place, indexes: Sequence[KeyIndex]) -> tuple[list[Any], int]:
-        """Return each table's staged rows and, where the plan counts them, how many of them were stored."""
-        stored_keys = 0
+    def _begin(self, coming: Future[Prepared]) -> tuple[Pass, Iterator[Window]]:
+        """Afterwards only the windows refer to the pass's samples, so their memory is free once those are used up."""
+        with self._timers.time("wait"):
+            prepared = coming.result()
         with self._timers.time("build"):
-            pulled = self._embeddings.pull(indexes, self._previous_keys)
-            if self._plan.counts_found_keys(place):
-                for rows, layout in zip(pulled, self._embeddings.layouts, strict=True):
-                    stored_keys += rows.count_stored(layout)
-            staged = [self._device.stage(rows) for rows in pulled]
-        if place.phase is not Phase.PREDICT:  # it reports the keys found in every pass, so it carries no rows over
-            self._previous_keys = indexes
-        self._timers.count("rows", sum(map(len, indexes)))
-        return staged, stored_keys
+            self.resident.begin_pass(prepared.arrivals)
+        return prepared.summary, self._windows(prepared.windows, prepared.first_window)
+
+    def _windows(self, maker: WindowMaker, window: Window) -> Iterator[Window]:
+        for following in range(1, maker.batching.windows):
+            if self._prefetch:
+                coming = self._window_thread.submit(maker.make, following, self._window_group, self._window_pool)
+                yield window
+                with self._timers.time("wait"):
+                    window = coming.result()
+            else:
+                yield window
+                with self._timers.time("wait"):
+                    window = maker.make(following, self._window_group, self._compute_threads)
+        yield window
+
+
+def _parsed_bytes(plan: JobPlan, rank: Rank) -> int:
+    return _part_of_memory(rank) if plan.cache.parsed_bytes is None else plan.cache.parsed_bytes
+
+
+def _resident_bytes(plan: JobPlan, rank: Rank, device: Device) -> int:
+    asked = plan.cache.resident_bytes
+    if device.room is None:
+        return _part_of_memory(rank) if asked is None else asked
+    most = max(0, device.room // _GPU_PARTS)
+    return most if asked is None else min(asked, most)
+
+
+def _part_of_memory(rank: Rank) -> int:
+    return memory_allowance() // (_MEMORY_PARTS * rank.workers_on_machine)

@@ -1,4 +1,4 @@
-"""The steps of a pass: for each batch, one worker's values and plans."""
+"""The steps of a window: for each batch, one worker's values and plans."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,12 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.data.columns import DENSE, LABEL, WEIGHT
-from psgpu.data.samples import Samples
-from psgpu.embedding.plan import Plan
+from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.bags import SampleNumbers
+from psgpu.embedding.plan import BatchSamples, Plan, Planner
 from psgpu.models.batch import Batch
 from psgpu.native.jit import at, kernel, prefetch
-from psgpu.worker.feed.deal import Order
+from psgpu.native.threads import Threads
+from psgpu.system.timers import StageTimers
+from psgpu.worker.feed.deal import Dealt
 
 Floats = NDArray[np.float32]
 _PREFETCH_DISTANCE = 16  # samples
@@ -30,43 +33,50 @@ class Step(NamedTuple):
 
 
 def make_steps(
-    samples: Samples,
-    order: Order,
-    plans: Sequence[tuple[Plan, ...]],
+    dealt: Dealt,
+    global_samples: Sequence[int],
+    planners: Sequence[Planner],
     *,
-    pass_samples: int,
-    batch_size: int,
     dense_dim: int,
+    group: Group,
+    threads: Threads,
+    timers: StageTimers,
 ) -> list[Step]:
-    """Return a step for each row of `order`. `pass_samples` and `batch_size` count all workers' samples."""
-    global_samples = np.minimum(batch_size, pass_samples - batch_size * np.arange(len(order)))
-    dense = np.empty((*order.shape, dense_dim), np.float32)
-    label = np.empty(order.shape, np.float32)
-    weight = np.empty(order.shape, np.float32)
-    _take_values(samples.values, order.reshape(-1), label, weight, dense)
-    share = weight / global_samples[:, None].astype(np.float32)
+    """Return a step for each batch, of which `global_samples` has the sizes. Every worker of the group must call it."""
 
-    real = order >= 0
-    return [
-        Step(
-            global_samples=int(global_samples[i]),
-            batch=Batch.of_arrays(dense=dense[i], label=label[i], weight=weight[i]),
-            share=torch.from_numpy(share[i]),
-            real=torch.from_numpy(real[i]),
-            plans=plans[i],
+    def begin_step(batch: int) -> tuple[Step, BatchSamples]:
+        order = dealt.order[batch]
+        label, show, weight = (np.empty(len(order), np.float32) for _ in range(3))
+        dense = np.empty((len(order), dense_dim), np.float32)
+        _take_values(dealt.samples.values, order, label, show, weight, dense)
+        step = Step(
+            global_samples=global_samples[batch],
+            batch=Batch.of_arrays(dense=dense, label=label, weight=weight),
+            share=torch.from_numpy(weight / np.float32(global_samples[batch])),
+            real=torch.from_numpy(order >= 0),
+            plans=(),
         )
-        for i in range(len(order))
-    ]
+        return step, BatchSamples(order, shows=show, clicks=label)
+
+    with timers.time("deal"):
+        steps, batches = zip(*threads.map(begin_step, range(len(global_samples))), strict=True)
+    with timers.time("build"):
+        by_table = [
+            planner.plan(bags, batches, group, threads) for planner, bags in zip(planners, dealt.bags, strict=True)
+        ]
+    return [step._replace(plans=tuple(plans)) for step, *plans in zip(steps, *by_table, strict=True)]
 
 
 @kernel
-def _take_values(values: Floats, order: Order, label: Floats, weight: Floats, dense: Floats) -> None:
-    """Copy the samples' values in this flat order, and write zeros for padding.
+def _take_values(
+    values: Floats, order: SampleNumbers, label: Floats, show: Floats, weight: Floats, dense: Floats
+) -> None:
+    """Copy the samples' values in this order, and write zeros for padding.
 
     The order is random, so each sample would miss the cache. Both ends of a later sample's values are prefetched, since
     they may lie in two cache lines. For padding that address is before the array, which a prefetch allows.
     """
-    width = dense.shape[2]
+    width = dense.shape[1]
     stride = values.shape[1]
     for i in range(len(order)):
         if i + _PREFETCH_DISTANCE < len(order):
@@ -76,6 +86,7 @@ def _take_values(values: Floats, order: Order, label: Floats, weight: Floats, de
         sample = at(values, order[i] * stride)
         real = order[i] >= 0
         at(label, i)[0] = sample[LABEL] if real else 0
+        at(show, i)[0] = sample[SHOW] if real else 0
         at(weight, i)[0] = sample[WEIGHT] if real else 0
         out = at(dense, i * width)
         for column in range(width):

@@ -15,7 +15,6 @@ from psgpu.dump.dump_writer import AppendedFiles, WholeFiles, file_count, parque
 from psgpu.errors import LeaseError
 from psgpu.system.storage import Local, Location, writing
 from psgpu.worker.dense.capture import Capture
-from psgpu.worker.feed.deal import Order
 from psgpu.worker.job_plan import DumpPlan, JobPlan, Rank
 from psgpu.worker.job_state import Place
 from psgpu.worker.messages import Start
@@ -40,16 +39,19 @@ class Dumper:
         self._files = _open_files(plan.dump, plan.output / "dump" / self._folder, rank)
         self.continue_after(finished)
 
-    def write(self, samples: Samples, order: Order, predictions: Tensor, captured: Sequence[Tensor]) -> None:
-        """Dump some batches. Each captured tensor has them as its first dimension, as `order` has."""
+    def write(self, samples: Samples, real: NDArray[np.bool_], predictions: Tensor, captured: Sequence[Tensor]) -> None:
+        """Dump some batches. `real` [batches, local size] says where the samples stand in them; the rest is padding.
+
+        Each captured tensor has the batches as its first dimension too.
+        """
         modules = self._capture.modules
         if self._capture.fields:
             outputs = dict(zip(modules, captured[: len(modules)], strict=True))
-            self._write_fields(samples, order.reshape(-1), {"prediction": predictions, **outputs})
+            self._write_fields(samples, real.reshape(-1), {"prediction": predictions, **outputs})
         if self._capture.parameters:
             parameters = dict(zip(self._capture.parameters, captured[len(modules) :], strict=True))
-            self._write_parameters(len(order), parameters)
-        self._batches_before += len(order)
+            self._write_parameters(len(real), parameters)
+        self._batches_before += len(real)
 
     def finish(self) -> dict[str, int]:
         """Make this worker's files durable. Returns their sizes by their path under dump/."""
@@ -66,10 +68,9 @@ class Dumper:
                 text.append(lines.parameter_line(self._batches_before + batch, name, values.numpy()[batch]))
         self._put(b"".join(text))
 
-    def _write_fields(self, samples: Samples, order: NDArray[np.int64], computed: Mapping[str, Tensor]) -> None:
+    def _write_fields(self, samples: Samples, real: NDArray[np.bool_], computed: Mapping[str, Tensor]) -> None:
         dump = self._plan.dump
-        rows = np.flatnonzero(order >= 0)  # of the computed tensors; the others are padding
-        samples = samples[order[rows]]
+        rows = np.flatnonzero(real)  # of the computed tensors
         ids = lines.instance_ids(samples, self._file_names)
         if dump.interval > 1:
             kept = lines.select(samples, ids, dump.interval, self._plan.seed if dump.sampling == "random" else None)
@@ -80,7 +81,7 @@ class Dumper:
         fields: dict[str, lines.Field] = {}
         for name in self._capture.fields:
             if name in computed:
-                fields[name] = computed[name].numpy().reshape(len(order), -1).take(rows, axis=0)
+                fields[name] = computed[name].numpy().reshape(len(real), -1).take(rows, axis=0)
             else:
                 fields[name] = self._input_field(samples, name)
 

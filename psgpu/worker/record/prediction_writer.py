@@ -1,11 +1,12 @@
 """Turning the predictions of finished steps into one worker's part of predictions.parquet."""
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.data.samples import Samples
 from psgpu.dump import lines
 from psgpu.dump.predictions import PredictionPart
-from psgpu.worker.feed.deal import Order
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase
 
@@ -15,12 +16,10 @@ class PredictionWriter:
         self._part = PredictionPart(plan.output, rank.worker)
         self._file_names = lines.file_names(plan.data.files[Phase.PREDICT])
 
-    def write(self, samples: Samples, order: Order, predictions: Tensor) -> None:
-        """`predictions` has one value for each entry of `order`, padding included."""
-        flat = order.reshape(-1)
-        real = flat >= 0
-        own = samples[flat[real]]
-        self._part.write(lines.instance_ids(own, self._file_names), predictions.numpy()[real], own.origin)
+    def write(self, samples: Samples, real: NDArray[np.bool_], predictions: Tensor) -> None:
+        """`predictions` has one value for each entry of `real`, which is false for padding."""
+        own = predictions.numpy()[real.reshape(-1)]
+        self._part.write(lines.instance_ids(samples, self._file_names), own, samples.origin)
 
     def close(self) -> None:
         self._part.close()

@@ -4,22 +4,26 @@ A step only keeps its tensors. They are handled a chunk of steps at a time, on t
 possible and then on another thread, so the steps pay neither many small operations nor a host sync.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from psgpu.analysis import metrics
+from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device
+from psgpu.embedding.bags import SampleNumbers
 from psgpu.errors import JobError
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
-from psgpu.worker.feed.deal import Order
-from psgpu.worker.feed.passes import Pass
+from psgpu.worker.feed.preparation import Pass
 from psgpu.worker.feed.steps import Step
+from psgpu.worker.feed.windows import Window
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import JobState, Phase, Place
 from psgpu.worker.messages import Progress, Start
@@ -48,6 +52,8 @@ class _HeldStep(NamedTuple):
     label: Tensor
     real: Tensor
     captured: list[Tensor]
+    window: Window
+    order: SampleNumbers  # into the window's samples
 
 
 class Recorder:
@@ -90,15 +96,16 @@ class Recorder:
         self._samples = place.number * plan.data.pass_size  # in the phase so far
         self._fraction_before_pass = 0.0
 
-    def add(self, current: Pass, index: int, step: Step, logits: Tensor, bad: Tensor) -> None:
+    def add(self, current: Pass, window: Window, index: int, step: Step, logits: Tensor, bad: Tensor) -> None:
         """Take in the pass's step of that index. `bad` is NaN if any step so far was not finite."""
-        self._held.append(_HeldStep(logits, step.batch.label, step.real, self._capture.take()))
+        order = window.order[index - window.first_step]
+        self._held.append(_HeldStep(logits, step.batch.label, step.real, self._capture.take(), window, order))
         self._samples += step.global_samples
-        ends_pass = index + 1 == len(current.steps)
+        ends_pass = index + 1 == current.steps
         if ends_pass or self._chunk_is_full():
             self._handle_chunk(current, index + 1, bad)
         if ends_pass:
-            self._fraction_before_pass = current.fraction
+            self._fraction_before_pass = current.reading.fraction
 
     def wait(self) -> None:
         """Wait until all chunks have been written, or raise why one was not."""
@@ -122,7 +129,6 @@ class Recorder:
     def _handle_chunk(self, current: Pass, steps_done: int, bad: Tensor) -> None:
         held = self._held
         self._held = []
-        order = current.order[steps_done - len(held) : steps_done]
         logits = torch.cat([step.logits for step in held]).float()
         labels = torch.cat([step.label for step in held])
         real = torch.cat([step.real for step in held])
@@ -140,19 +146,26 @@ class Recorder:
                 raise not_finite(current.place)
             if fetch_outputs:
                 with self._timers.time("dump"):
-                    self._write(current, order, fetch_outputs())
+                    self._write(held, fetch_outputs())
             if send_progress:
                 send_progress(sums)
 
         self.wait()
         self._last_chunk = self._thread.submit(finish_on_host)
 
-    def _write(self, current: Pass, order: Order, outputs: Sequence[Tensor]) -> None:
+    def _write(self, held: Sequence[_HeldStep], outputs: Sequence[Tensor]) -> None:
         predictions, *captured = outputs
+        real = np.stack([step.order >= 0 for step in held])
+        parts = []
+        for _, of_one_window in itertools.groupby(held, lambda step: step.window.first_step):
+            steps = list(of_one_window)
+            order = np.concatenate([step.order for step in steps])
+            parts.append(steps[0].window.samples[order[order >= 0]])
+        samples = Samples.concatenate(parts)
         if self.dumper:
-            self.dumper.write(current.samples, order, predictions, captured)
+            self.dumper.write(samples, real, predictions, captured)
         if self._predictions:
-            self._predictions.write(current.samples, order, predictions)
+            self._predictions.write(samples, real, predictions)
 
     def _progress_sender(self, current: Pass, steps_done: int) -> Callable[[Tensor], None] | None:
         """If a report is due, return a function that sends it, given the statistics' sums on the host."""
@@ -161,8 +174,8 @@ class Recorder:
             return None
         self._reported_at = now
         samples = self._samples
-        pass_fraction = current.fraction - self._fraction_before_pass
-        fraction = self._fraction_before_pass + pass_fraction * steps_done / len(current.steps)
+        pass_fraction = current.reading.fraction - self._fraction_before_pass
+        fraction = self._fraction_before_pass + pass_fraction * steps_done / current.steps
         fetch_buckets = self._device.fetch([self.statistics.auc_buckets.view(_PROGRESS_AUC_BUCKETS, -1, 2).sum(1)])
 
         def send(sums: Tensor) -> None:

@@ -1,0 +1,90 @@
+"""Gathering the pieces of a pass, and numbering their keys."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from psgpu.data.samples import Samples
+from psgpu.embedding.numbering import Numbering
+from psgpu.native.pages import Arena
+from psgpu.native.ragged import offsets_of
+from psgpu.native.threads import Threads
+from psgpu.system.timers import StageTimers
+from psgpu.worker.feed.cutter import Piece
+from psgpu.worker.feed.parsed import Share
+
+_KEYS_PER_PIECE = 1 << 17  # a thread takes at most about this many at a time
+_KEYS_PER_THREAD = 1 << 18  # pieces are gathered until each thread has this many, so that threads are seldom woken
+
+
+class Collector:
+    """Gathers the pieces of one pass after another into arenas. This is the one copy that a lone worker makes."""
+
+    def __init__(
+        self,
+        no_samples: Samples,
+        numberings: Sequence[Numbering],
+        dumped_slots: Sequence[int],
+        threads: Threads,
+        timers: StageTimers,
+    ) -> None:
+        """`no_samples` has the pieces' columns, and `dumped_slots` are positions among their slots."""
+        self._no_samples = no_samples
+        self._numberings = numberings
+        self._dumped_slots = dumped_slots
+        self._threads = threads
+        self._timers = timers
+        self._values = Arena(np.float32, no_samples.values.shape[1])
+
+    def collect(self, pieces: Iterable[Piece]) -> Share:
+        """Later pieces are being parsed meanwhile."""
+        spans = []
+        details = [self._details(self._no_samples)]
+        for group in _in_groups(pieces, self._threads.count * _KEYS_PER_THREAD):
+            spans += [(piece.start, len(piece.samples)) for piece in group]
+            with self._timers.time("build"):
+                details += self._add([piece.samples for piece in group])
+        with self._timers.time("build"):
+            return Share(
+                samples=replace(Samples.concatenate(details), values=self._values.finish()),
+                tables=[numbering.finish() for numbering in self._numberings],
+                spans=np.array(spans, np.int64).reshape(-1, 2),
+            )
+
+    def _add(self, pieces: list[Samples]) -> list[Samples]:
+        """Returns the pieces' details."""
+        for numbering in self._numberings:
+            numbering.add(pieces, self._threads)
+        starts = offsets_of([len(piece) for piece in pieces])
+        values = np.split(self._values.extend(int(starts[-1])), starts[1:-1])
+
+        def take(piece: int) -> Samples:
+            values[piece][:] = pieces[piece].values
+            return self._details(pieces[piece])
+
+        return self._threads.map(take, range(len(pieces)))
+
+    def _details(self, samples: Samples) -> Samples:
+        """Return what only dumps and predictions need: all but the values and the keys that are not dumped."""
+        return replace(samples.with_slots(self._dumped_slots), values=np.empty((len(samples), 0), np.float32))
+
+
+def _in_groups(pieces: Iterable[Piece], group_size: int) -> Iterator[list[Piece]]:
+    """Yield the pieces, with the large ones cut up, in groups of at least that many keys and samples."""
+    group: list[Piece] = []
+    size = 0
+    for start, samples in pieces:
+        work = len(samples.keys.data) + len(samples)
+        step = max(1, len(samples) * _KEYS_PER_PIECE // max(1, work))
+        if step >= len(samples):
+            group.append(Piece(start, samples))
+        else:
+            group += [Piece(start + first, samples[first : first + step]) for first in range(0, len(samples), step)]
+        size += work
+        if size >= group_size:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group

@@ -1,0 +1,59 @@
+"""Telling whether parsing some files would give what it gave before."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from psgpu.data.paths import DataFile
+from psgpu.native.source_digest import source_digest
+from psgpu.system.storage import Local, locate
+from psgpu.worker.feed import collector
+from psgpu.worker.job_plan import DataPlan
+
+_THREADS = 16  # asking about a remote file is mostly waiting
+
+
+class Identity(NamedTuple):
+    """Two hashes. They are apart so that the passes of changed files replace the old ones, and do not pile up."""
+
+    request: str  # of the files' paths and of every setting that a parsed pass depends on
+    content: str  # of those, of the files' present state, and of the code that parses them
+
+
+def identify(data: DataPlan, files: Sequence[DataFile], dumped_slots: Sequence[str], workers: int) -> Identity | None:
+    """Return None if that cannot be told."""
+    if any(file.command for file in files):  # it may sample, or read other files
+        return None
+    schema = data.columns.schema
+    # Jobs that differ only in their tables' widths share a cache.
+    tables = [table.slots for table in schema.tables]
+    columns = replace(data.columns, schema=replace(schema, tables=()))
+    settings = [data.format, columns, tables, dumped_slots, data.pass_size, data.max_bad_lines, workers]
+    try:
+        request = _hash([settings, [(locate(file.path).real(), file.encoding) for file in files]])
+        code = [source_digest(inspect.getfile(source)) for source in (type(data.format), collector)]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            states = list(pool.map(_state, files))
+    except OSError:  # if a file is at fault, reading it says so
+        return None
+    return Identity(request, content=_hash([request, code, files, states]))
+
+
+def _state(file: DataFile) -> Any:
+    location = locate(file.path)
+    if not isinstance(location, Local):
+        return location.status()
+    status = os.stat(location.path)
+    # The second time also moves if a tool has changed the content and put the first time back.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _hash(value: Any) -> str:
+    plain = msgspec.to_builtins(value, order="deterministic", enc_hook=repr)
+    return xxhash.xxh3_128_hexdigest(ascii(plain).encode())

@@ -1,0 +1,70 @@
+"""A pass as it comes from the files: parsed and numbered, and not yet shuffled. It is the same in every epoch."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psgpu.data.samples import Samples
+from psgpu.embedding.bags import Bags
+from psgpu.embedding.numbering import Numbered
+from psgpu.native.ragged import Ragged
+from psgpu.worker.job_state import Position
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What a worker found when it read a pass."""
+
+    token: int  # random, and shared by the workers that read it together: another reading may divide it otherwise
+    size: int  # samples, over all workers
+    ends_phase: bool
+    next_position: Position  # where the following pass begins
+    fraction: float  # of the phase's bytes, at its end
+    bad_lines: int  # in the phase so far
+    skipped: tuple[str, ...]  # the messages about some of them
+    unknown_slots: frozenset[str]  # in the data so far, and not read
+    empty_slots: frozenset[str]  # without a key so far
+
+
+class Share(NamedTuple):
+    """The samples of a pass that one worker has read."""
+
+    samples: Samples  # with only the keys that are dumped
+    tables: list[Numbered]
+    spans: NDArray[np.int64]  # [pieces, 2]: where each run of these samples starts in the pass, and its length
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return all that it holds, by name."""
+        arrays: dict[str, NDArray[Any]] = {"spans": self.spans}
+        for name, column in self.samples.columns().items():
+            if isinstance(column, Ragged):
+                arrays |= {name: column.data, f"{name}.offsets": column.offsets}
+            else:
+                arrays[name] = column
+        for table, (keys, bags) in enumerate(self.tables):
+            arrays[f"{table}.keys"] = keys
+            arrays |= {f"{table}.{name}": array for name, array in bags._asdict().items()}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Share":
+        columns: dict[str, Any] = {}
+        for name in (field.name for field in fields(Samples) if field.name in arrays):
+            offsets = arrays.get(f"{name}.offsets")
+            columns[name] = arrays[name] if offsets is None else Ragged(arrays[name], offsets)
+        tables: list[Numbered] = []
+        while f"{len(tables)}.keys" in arrays:
+            bags = Bags(*(arrays[f"{len(tables)}.{name}"] for name in Bags._fields))
+            tables.append(Numbered(arrays[f"{len(tables)}.keys"], bags))
+        return cls(Samples(**columns), tables, arrays["spans"])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays().values())
+
+
+class ParsedPass(NamedTuple):
+    share: Share
+    reading: Reading

@@ -1,0 +1,148 @@
+"""Where a parsed pass comes from: the cache if every worker has it there, and else the files."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from psgpu.data.formats.parser import Parser
+from psgpu.distributed.collectives import Group
+from psgpu.embedding.numbering import Numbering
+from psgpu.errors import InputError, warn
+from psgpu.native.threads import Threads
+from psgpu.system.timers import StageTimers
+from psgpu.worker.feed.collector import Collector
+from psgpu.worker.feed.cutter import Cutter
+from psgpu.worker.feed.input_identity import Identity, identify
+from psgpu.worker.feed.parsed import ParsedPass, Reading
+from psgpu.worker.feed.pass_cache import PassCache
+from psgpu.worker.job_plan import JobPlan
+from psgpu.worker.job_state import Place, Position
+
+_NO_TOKEN = -1
+
+
+class PassSource:
+    """Every worker asks for the job's passes in their order."""
+
+    def __init__(
+        self,
+        *,
+        plan: JobPlan,
+        numberings: Sequence[Numbering],
+        cache: PassCache,
+        group: Group,
+        threads: Threads,
+        timers: StageTimers,
+    ) -> None:
+        self._plan = plan
+        self._data = plan.data
+        self._cache = cache
+        self._group = group
+        self._readers = threads.count
+        self._timers = timers
+        self._parser = self._new_parser()
+        dumped_slots = [plan.data.columns.keys.index(name) for name in plan.dumped_slots]
+        self._collector = Collector(self._parser.empty(), numberings, dumped_slots, threads, timers)
+        self._cutter: Cutter | None = None  # only while it stands at the next pass
+        self._position = plan.state.position  # of the next pass
+        self._last_reading: Reading | None = None  # within the phase
+        self._identity: Identity | None = None  # of the phase's input, if the cache is in use
+        self._skipped: list[str] = []
+        timers.count("bytes", 0)  # the summary has that count even if all comes from the cache
+
+    def take(self, place: Place) -> ParsedPass:
+        if place.number == 0 or place == self._plan.state.place:
+            self._identity = self._identify(place)
+        needed_again = place.epoch < self._plan.schedule.epochs
+        parsed = self._from_cache(place, needed_again)
+        if parsed:
+            self.close()
+            for message in parsed.reading.skipped:
+                _name_bad_line(place, message)
+        else:
+            parsed = self._from_files(place)
+            if self._identity:
+                with self._timers.time("read"):
+                    self._cache.keep(self._identity, place.number, parsed, needed_again)
+        self._position = parsed.reading.next_position
+        self._last_reading = None if parsed.reading.ends_phase else parsed.reading
+        if parsed.reading.ends_phase:
+            self.close()
+        return parsed
+
+    def close(self) -> None:
+        """Stop reading ahead. A later `take` begins again."""
+        cutter = self._cutter
+        self._cutter = None
+        if cutter:
+            cutter.close()
+
+    def _identify(self, place: Place) -> Identity | None:
+        settings = self._plan.cache
+        has_use = settings.directory or self._plan.schedule.epochs > 1
+        if not (settings.keeps_parsed and has_use):
+            return None
+        return identify(self._data, self._data.files[place.phase], self._plan.dumped_slots, self._group.size)
+
+    def _from_cache(self, place: Place, needed_again: bool) -> ParsedPass | None:
+        parsed = None
+        if self._identity:
+            with self._timers.time("read"):
+                parsed = self._cache.find(self._identity, place.number, needed_again)
+        token = parsed.reading.token if parsed else _NO_TOKEN
+        all_agree = all(other == token for (other,) in self._group.gather_integers([token]))
+        return parsed if all_agree else None
+
+    def _from_files(self, place: Place) -> ParsedPass:
+        cutter = self._cutter or self._start_cutter(place)
+        self._skipped = []
+        share = self._collector.collect(cutter.cut())
+        if not cutter.size:
+            raise InputError(f"no samples in the {place.phase.flag} files")
+        ends_phase = cutter.finished()
+        (first_workers_token,), *_ = self._group.gather_integers([secrets.randbits(62)])
+        reading = Reading(
+            token=first_workers_token,
+            size=cutter.size,
+            ends_phase=ends_phase,
+            next_position=Position() if ends_phase else cutter.position,
+            fraction=cutter.fraction,
+            bad_lines=cutter.bad_lines,
+            skipped=tuple(self._skipped),
+            unknown_slots=frozenset(self._parser.unknown.copy()),  # readers are adding to it
+            empty_slots=frozenset(self._parser.always_empty),
+        )
+        if before := self._last_reading:  # it may have come from the cache, and then this parser has not seen it
+            unknown_slots = reading.unknown_slots | before.unknown_slots
+            reading = replace(
+                reading, unknown_slots=unknown_slots, empty_slots=reading.empty_slots & before.empty_slots
+            )
+        return ParsedPass(share, reading)
+
+    def _start_cutter(self, place: Place) -> Cutter:
+        def report_skipped(message: str) -> None:
+            self._skipped.append(message)
+            _name_bad_line(place, message)
+
+        self._parser = self._new_parser()  # what it notes of the slots must be about these files alone
+        self._cutter = Cutter(
+            self._data,
+            place.phase,
+            start=self._position,
+            parser=self._parser,
+            group=self._group,
+            readers=self._readers,
+            most_readers=self._plan.topology.readers,
+            timeout=self._plan.timeout,
+            timers=self._timers,
+            report_skipped=report_skipped,
+        )
+        return self._cutter
+
+    def _new_parser(self) -> Parser:
+        return self._data.format.parser(self._data.columns, self._data.max_bad_lines)
+
+
+def _name_bad_line(place: Place, message: str) -> None:
+    if place.epoch == 1:
+        warn(message)
