@@ -24,9 +24,7 @@ def guarded_zeros(shape, dtype=float):
     size = count * np.dtype(dtype).itemsize
     usable = math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, usable + mmap.PAGESIZE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    if _mprotect(address + usable, mmap.PAGESIZE, _PROT_NONE):
-        raise OSError(ctypes.get_errno(), "mprotect failed")
+    _protect(memory, usable)
     return np.frombuffer(memory, dtype, count, offset=usable - size).reshape(shape)
 
 
@@ -35,6 +33,20 @@ def guarded_text(data, padding=0):
     buffer = guarded_zeros(len(data) + padding, np.uint8)
     buffer[: len(data)] = np.frombuffer(data, np.uint8)
     return buffer[: len(data)]
+
+
+def text_behind_guard(data, padding):
+    """The bytes as a uint8 array that has the guard page right before it instead."""
+    memory = mmap.mmap(-1, mmap.PAGESIZE + len(data) + padding)
+    memory[mmap.PAGESIZE : mmap.PAGESIZE + len(data)] = data
+    _protect(memory, 0)
+    return np.frombuffer(memory, np.uint8, len(data), offset=mmap.PAGESIZE)
+
+
+def _protect(memory, offset):
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if _mprotect(address + offset, mmap.PAGESIZE, _PROT_NONE):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
 @contextlib.contextmanager

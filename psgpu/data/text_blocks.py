@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import shutil
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from psgpu.data.paths import HEAD_BYTES, DataFile, encoding_of
 from psgpu.errors import InputError
-from psgpu.native.jit import at, kernel, signed
+from psgpu.native.jit import at, kernel
 from psgpu.native.number_text import NEWLINE, PADDING
+from psgpu.native.separators import count_newlines
 from psgpu.system.shell import filtered
 from psgpu.system.storage import locate
 
@@ -22,9 +23,9 @@ MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 2 << 20
 _TAIL_BYTES = 1 + PADDING  # after a block's text: a newline, should it lack one, and the padding
 _SPARE_BYTES = 1 << 16  # after a byte range, so that the rest of its last line seldom needs a larger buffer
+_CACHE_LINE_BYTES = 64
 _MAX_CHARACTER_BYTES = 4  # in UTF-8
 _CHECKED_BYTES = 64  # at a file's start, where a zero byte means binary data or UTF-16
-_COUNTED_BYTES = 1 << 16  # with one 32-bit counter
 
 Text = NDArray[np.uint8]
 
@@ -48,13 +49,22 @@ class NotText(BadLine):
     """The data has a zero byte."""
 
 
+def _new_buffer(size: int) -> Text:
+    return np.empty(size, np.uint8)
+
+
 def read_blocks(
-    file: DataFile, start: int, stop: int | None, block_bytes: int = BLOCK_BYTES
+    file: DataFile,
+    start: int,
+    stop: int | None,
+    block_bytes: int = BLOCK_BYTES,
+    get_buffer: Callable[[int], Text] = _new_buffer,
 ) -> Generator[Text, None, None]:
     """Yield the lines that begin in a byte range as one block, or without `stop` all lines in several.
 
     A whole file is decompressed and converted to UTF-8 as needed. Its last block is what follows its last newline.
     A block is empty or ends in a newline, and PADDING bytes after it may be read.
+    A caller that is done with each block before it asks for the next may let `get_buffer` return the same memory again.
     """
     try:
         with locate(file.path).open() as stream:
@@ -62,10 +72,10 @@ def read_blocks(
                 raise InputError(f"{file.path}: its size changed after the job started")
             stream.seek(0)
             if stop is not None:
-                yield _read_range(stream, start, min(stop, file.size))
+                yield _read_range(stream, start, min(stop, file.size), get_buffer)
                 return
             with _as_utf8(stream, file) as text:
-                yield from _read_stream(text, block_bytes)
+                yield from _read_stream(text, block_bytes, get_buffer)
     except OSError as error:
         raise InputError(f"{file.path}: {_explain(error, file)}") from None
     except UnicodeError as error:
@@ -131,13 +141,15 @@ def _too_long(line: int) -> BadLine:
     return BadLine(line, f"the line is longer than {MAX_LINE_BYTES >> 20} MiB, the limit. Is this a text file?")
 
 
-def _read_range(stream: Any, start: int, stop: int) -> Text:
+def _read_range(stream: Any, start: int, stop: int, get_buffer: Callable[[int], Text]) -> Text:
     if start:
         # A line that began earlier belongs to an earlier range. If none did, this reads only the newline at start - 1.
         stream.seek(start - 1)
         stream.readline(stop - start + 1)
     remaining = stop - stream.tell()
-    buffer = np.empty(remaining + _SPARE_BYTES, np.uint8)
+    buffer = get_buffer(remaining + _SPARE_BYTES)
+    # The system copies from its cache a third faster if source and target lie alike within their cache lines.
+    buffer = buffer[(stream.tell() - buffer.ctypes.data) % _CACHE_LINE_BYTES :]
     size = stream.readinto(buffer[:remaining])
     if size and buffer[size - 1] != NEWLINE:
         rest_of_line = stream.readline(MAX_LINE_BYTES)
@@ -151,19 +163,19 @@ def _read_range(stream: Any, start: int, stop: int) -> Text:
     return _as_block(buffer, size, begins_file=start == 0)
 
 
-def _read_stream(stream: Any, block_bytes: int) -> Iterator[Text]:
+def _read_stream(stream: Any, block_bytes: int, get_buffer: Callable[[int], Text]) -> Iterator[Text]:
     unfinished = np.empty(0, np.uint8)  # the start of a line whose end has not been read
     begins_file = True
     while True:
         carried = len(unfinished)
-        buffer = np.empty(carried + block_bytes + _TAIL_BYTES, np.uint8)
+        buffer = get_buffer(carried + block_bytes + _TAIL_BYTES)
         buffer[:carried] = unfinished
         size = carried + stream.readinto(buffer.data[carried : carried + block_bytes])
         if size == carried:
             yield _as_block(buffer, size, begins_file)
             return
         end = _after_last_newline(buffer[:size])
-        unfinished = buffer[end:size]
+        unfinished = buffer[end:size].copy()
         if end:
             yield _as_block(buffer, end, begins_file)
             begins_file = False
@@ -206,16 +218,4 @@ def _after_last_newline(text: Text) -> int:
 
 @kernel
 def count_lines(text: Text) -> int:
-    """Return the number of newlines.
-
-    The inner loop adds comparisons and has no branch, so it vectorises. Its counter is cast back to 32 bits at each
-    step, or numba would widen it to 64, and a vector would take half as many bytes.
-    """
-    total = 0
-    for start in range(0, len(text), _COUNTED_BYTES):
-        part = at(text, start)
-        count = np.int32(0)
-        for i in range(min(_COUNTED_BYTES, len(text) - start)):
-            count = np.int32(count + (part[i] == NEWLINE))
-        total += signed(count)
-    return total
+    return count_newlines(at(text, 0), len(text))

@@ -11,7 +11,7 @@ import numpy as np
 
 from psgpu.native.jit import Pointer, at, inline, load, signed, store, trailing_zeros
 
-PADDING = 16
+PADDING = 64  # `separators` loads that many bytes at a time
 NEWLINE = ord("\n")
 SPACE = ord(" ")
 TAB = ord("\t")

@@ -33,9 +33,9 @@ _TIMES = st.tuples(
 categories = st.sampled_from(_WHOLE_NUMBERS + _BOOLEANS) | _TIMES | words
 
 # Pieces that mean something to some parser, or lie just beyond a limit.
-_PIECES = [bytes([byte]) for byte in b'\0\n\r\t :,;"#019-+.e\xff']
-_PIECES += [b"", b"1 ", b"65536", b"1e39", b"nan", b"9" * 30, b"%d" % 2**64, b"%d" % (-(2**63) - 1)]
-_pieces = st.sampled_from(_PIECES) | st.binary(max_size=2)
+PIECES = [bytes([byte]) for byte in b'\0\n\r\t :,;"#019-+.e\xff']
+PIECES += [b"", b"1 ", b"65536", b"1e39", b"nan", b"9" * 30, b"%d" % 2**64, b"%d" % (-(2**63) - 1)]
+_pieces = st.sampled_from(PIECES) | st.binary(max_size=2)
 noise = st.binary(max_size=100) | st.lists(_pieces, max_size=60).map(b"".join)
 
 

@@ -1,5 +1,6 @@
 """The kernels of the line formats against a plain reading, with guard pages behind their text and their buffers."""
 
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,10 +14,12 @@ from psgpu.data.formats.criteo import Criteo
 from psgpu.data.formats.line_parser import LineFormat
 from psgpu.data.formats.multislot import MultiSlot
 from psgpu.data.formats.pairs import Pairs
+from psgpu.data.paths import find_files
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.native.number_text import PADDING
 from tests.data import plain_reading
 from tests.data.fuzzing import (
+    PIECES,
     by_line,
     categories,
     columns_of,
@@ -29,7 +32,7 @@ from tests.data.fuzzing import (
     number_texts,
     words,
 )
-from tests.guard_page import guarded_text
+from tests.guard_page import guarded_allocations, guarded_text, text_behind_guard
 
 SLOTS = (
     Slot("click", holds_keys=True),
@@ -124,7 +127,10 @@ CASES = {
 
 
 def parse(case, text, most_bad=ANY_NUMBER_OF_BAD_LINES):
-    return guarded(case.format.parser(case.columns, most_bad).parse, guarded_text(text, PADDING))
+    """Parse with a guard page before the text, and then with one behind it and behind each buffer."""
+    case.format.parser(case.columns, most_bad).parse(text_behind_guard(text, PADDING))
+    with guarded_allocations():  # a new parser, as the first keeps its buffers
+        return case.format.parser(case.columns, most_bad).parse(guarded_text(text, PADDING))
 
 
 def check(case, text):
@@ -195,6 +201,86 @@ def test_a_slot_may_have_keys_up_to_the_limit(name):
     assert parsed.samples.sizes.tolist() == [[MAX_KEYS_IN_SLOT, 0]]
     [fault] = parsed.bad
     assert fault.line == 2 and "limit" in str(fault)
+
+
+# Lines long enough for the readers of several numbers at once. Hypothesis is too slow to draw many of them.
+
+RUN_SLOTS = (
+    Slot("click", holds_keys=True),
+    *(Slot(f"a{number}", holds_keys=True) for number in range(70)),
+    Slot("x", holds_keys=False, width=8),
+    Slot("old", holds_keys=True, used=False),
+    Slot("y", holds_keys=False, width=67),
+    *(Slot(f"b{number}", holds_keys=True) for number in range(9)),
+)
+RUNS = case(MultiSlot("multislot", RUN_SLOTS), multislot_lines, plain_reading.multislot_line)
+ODD_KEYS = [b"0", b"000", b"-5", b"%d" % (2**64 - 1), b"0" * 30 + b"7", b" 12", b"\t3"]
+ODD_NUMBERS = [b"1e3", b"+2", b"0.123456789", b"-.5", b"7.", b"-0", b" 4"]
+
+
+def random_key(rng, odd_share):
+    return rng.choice(ODD_KEYS) if rng.random() < odd_share else b"%d" % rng.getrandbits(rng.randint(1, 64))
+
+
+def random_number(rng, odd_share):
+    if rng.random() < odd_share:
+        return rng.choice(ODD_NUMBERS)
+    return b"%.*f" % (rng.randrange(5), rng.uniform(-1, 1) * 10 ** rng.randrange(3))
+
+
+def line_with_runs(rng, odd_share):
+    slots = [[rng.choice([b"0", b"1", b"-1"])]]
+    for slot in RUN_SLOTS[1:]:
+        if slot.holds_keys:
+            count = rng.choice([0, 2, 8, 9, 64, 65]) if rng.random() < odd_share / 2 else 1
+            slots.append([random_key(rng, odd_share) for _ in range(count)])
+        else:
+            slots.append([random_number(rng, odd_share) for _ in range(slot.width)])
+    return b" ".join(token for values in slots for token in (b"%d" % len(values), *values))
+
+
+def with_one_fault(rng, line):
+    start = rng.randrange(len(line))
+    return rng.choice([line[:start], line[:start] + rng.choice(PIECES) + line[start + rng.randrange(2) :]])
+
+
+@pytest.mark.parametrize(("case", "draw_line"), [(RUNS, line_with_runs)], ids=["multislot"])
+@pytest.mark.parametrize("odd_share", [0, 0.03, 0.3])
+def test_long_lines_are_read_plainly_whether_or_not_their_values_are_ordinary(case, draw_line, odd_share):
+    rng = random.Random(0)
+    lines = [draw_line(rng, odd_share) + rng.choice([b"", b"", b" ", b"\r"]) for _ in range(120)]
+    assert check(case, b"\n".join(lines[:40]) + b"\n") == []
+    bad = check(case, b"".join(with_one_fault(rng, line) + b"\n" for line in lines))
+    assert 40 < len(bad) < 140
+
+
+@pytest.mark.parametrize(
+    ("token", "text", "message"),
+    [
+        (2 + 2 * 9 + 1, b"12x", "slot \"a9\" holds '12x', which is not a 64-bit key"),
+        (2 + 2 * 69 + 1, b"%d" % 2**64, f"slot \"a69\" holds '{2**64}', which is not a 64-bit key"),
+        (2 + 2 * 5, b"1x", "slot \"a5\" must begin with a count, not '1x'"),
+        (2 + 2 * 70 + 8, b"1.2.3", "slot \"x\" holds '1.2.3', which is not a finite float32"),
+    ],
+)
+def test_a_fault_within_a_run_is_named_by_its_own_slot(token, text, message):
+    line = line_with_runs(random.Random(0), odd_share=0)
+    tokens = line.split()
+    tokens[token] = text
+    [fault] = parse(RUNS, line + b"\n" + b" ".join(tokens) + b"\n").bad
+    assert fault.line == 2 and str(fault).startswith(message)
+
+
+def test_samples_outlive_the_parsers_next_block(tmp_path):
+    case = CASES["multislot, id and content"]
+    parser = case.format.parser(case.columns)
+    blocks = []
+    for name, text in {"first": "1 a 1 b 1 1 1 5 0 2 3 4 1 6\n", "second": "1 c 1 d 1 0 1 7 0 2 1 2 1 8\n"}.items():
+        (tmp_path / name).write_text(text)
+        [file] = find_files([tmp_path / name])
+        blocks += parser.read(file, 0, file.size)
+    first = {"values": [1, 1, 1, 3, 4], "keys": [[5], [6]], "id": b"a", "content": b"b"}
+    assert by_line(blocks[0].samples) == {1: first}
 
 
 def test_unlisted_slots_are_noted_until_their_buffer_is_full():

@@ -23,6 +23,9 @@ from psgpu.data.text_blocks import BadLine, Text, after_lines, count_lines, read
 from psgpu.errors import InputError
 from psgpu.native.jit import inline
 from psgpu.native.ragged import Ragged
+from psgpu.native.scratch import Scratch
+from psgpu.native.separators import SPARE_ENDS
+from psgpu.native.vector_code import LANES
 
 Integers = NDArray[np.int64]
 
@@ -42,10 +45,11 @@ class Role(NamedTuple):
     key_at: int = NOWHERE  # its column in `Buffers.sizes`
     text_at: int = NOWHERE  # ID or CONTENT
     seed: int = 0  # for hashing its values, as an int64
+    keys_run: int = 0  # how many slots in a row, from this one on, are kept only as keys
 
 
 # Kernels get the roles as an int64 array [slots, fields of Role]. These are its columns.
-HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED = range(len(Role._fields))
+HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN = range(len(Role._fields))
 
 
 class Buffers(NamedTuple):
@@ -58,6 +62,7 @@ class Buffers(NamedTuple):
     key_offsets: Integers  # [n + 1]: where each sample's keys begin
     text_starts: Integers  # [ID or CONTENT, n]: positions in the block
     text_lengths: Integers  # [ID or CONTENT, n]
+    ends: NDArray[np.int32]  # working space, for where the tokens or cells of a line end
 
 
 class KernelResult(NamedTuple):
@@ -122,13 +127,16 @@ class LineParser(Parser):
         key_columns = {name: column for column, name in enumerate(columns.parsed)}
         roles = [Role(text_at=place) for place in format.prefixes()]
         roles += [_role_of(slot, columns, key_columns.get(slot.name, NOWHERE)) for slot in format.slots]
-        self._roles = np.array(roles, np.int64)
+        self._roles = np.array(_with_runs(roles), np.int64)
         self._kept_texts = {role.text_at for role in roles}
+        self._text = Scratch(np.uint8)
+        self._keys = Scratch(np.uint64)
+        self._ends = Scratch(np.int32)
 
     def read(self, file: DataFile, start: int, stop: int | None) -> Iterator[Parsed]:
         if file.container:
             raise InputError(f"{file.path}: this is {file.container} data, and the job reads {self._format.name} text")
-        return map(self.parse, read_blocks(file, start, stop))
+        return map(self.parse, read_blocks(file, start, stop, get_buffer=self._text.take))
 
     def empty(self) -> Samples:
         return self.parse(np.empty(0, np.uint8)).samples
@@ -165,14 +173,15 @@ class LineParser(Parser):
             values=self._new_values(count),
             origin=np.empty(count, np.int64),
             sizes=np.empty((count, len(self.columns.parsed)), np.uint16),
-            keys=np.empty(text_bytes // MIN_TOKEN_BYTES + 1, np.uint64),
+            keys=self._keys.take(text_bytes // MIN_TOKEN_BYTES + LANES),
             key_offsets=np.zeros(count + 1, np.int64),
             text_starts=np.empty((2, count), np.int64),
             text_lengths=np.empty((2, count), np.int64),
+            ends=self._ends.take(text_bytes + SPARE_ENDS),
         )
 
     def _collect(self, text: Text, buffers: Buffers, outcome: KernelResult) -> Samples:
-        """Return the complete samples in the buffers. What fills only a small part of its buffer is copied out."""
+        """Return the complete samples in the buffers. They share no memory with the text or other scratch space."""
         count = outcome.samples
         key_offsets = buffers.key_offsets[: count + 1]
         samples = Samples(
@@ -197,6 +206,17 @@ class LineParser(Parser):
         following = text[outcome.position : outcome.position + _QUOTED_BYTES].tobytes()
         excerpt = following.split(b"\n")[0].decode(errors="replace")
         return self._format.explain(outcome, excerpt, self.columns)
+
+
+def _with_runs(roles: Sequence[Role]) -> list[Role]:
+    """Fill in `keys_run`. The slots of a run have consecutive columns in `Buffers.sizes`."""
+    marked = []
+    keys_run = 0
+    for role in reversed(roles):
+        is_only_keys = role.key_at != NOWHERE and role.value_at == NOWHERE and role.text_at == NOWHERE
+        keys_run = keys_run + 1 if is_only_keys else 0
+        marked.append(role._replace(keys_run=keys_run))
+    return marked[::-1]
 
 
 def _role_of(slot: Slot, columns: Columns, key_at: int) -> Role:

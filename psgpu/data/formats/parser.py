@@ -15,6 +15,7 @@ from psgpu.data.formats.dense_values import Buckets, transform_dense
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine
+from psgpu.native.jit import at, kernel
 
 
 class Parsed(NamedTuple):
@@ -71,9 +72,7 @@ class Parser(abc.ABC):
     def _new_values(self, count: int) -> NDArray[np.float32]:
         """Return `Samples.values` with the default label, show and weight. The other columns are not set."""
         values = np.empty((count, self.columns.value_count), np.float32)
-        values[:, LABEL] = 0
-        values[:, SHOW] = 1
-        values[:, WEIGHT] = 1
+        _set_defaults(values)
         return values
 
     def _finish(self, parsed: Parsed, may_lack_dense: bool = True) -> Parsed:
@@ -81,9 +80,8 @@ class Parser(abc.ABC):
 
         A missing value comes in as NaN. `parsed.samples.values` is changed in place.
         """
-        labels = parsed.samples.values[:, LABEL]
-        labels[labels == -1] = 0
-        parsed = self._without_wrong_samples(parsed)
+        if not _settle_labels(parsed.samples.values):
+            parsed = self._without_wrong_samples(parsed)
         samples = parsed.samples
         if self._buckets:
             samples = self._buckets.add_keys(samples)
@@ -100,10 +98,7 @@ class Parser(abc.ABC):
         samples = parsed.samples
         checked = samples.values[:, :DENSE]
         labels = samples.values[:, LABEL]
-        # Any comparison with NaN is false, so ">= 0" also finds what is missing.
-        if not len(samples) or (checked.min() >= 0 and labels.max() <= 1):
-            return parsed
-        wrong_values = ~(checked >= 0)
+        wrong_values = ~(checked >= 0)  # any comparison with NaN is false, so this also finds what is missing
         wrong_values[:, LABEL] |= labels > 1
         wrong_samples = wrong_values.any(axis=1)
         bad = list(parsed.bad)
@@ -122,3 +117,24 @@ class Parser(abc.ABC):
         }[column]
         found = "is missing" if np.isnan(value) else f"holds {value:g}"
         return f'slot "{name}" is the {role} and {found}; it must be {allowed}'
+
+
+@kernel
+def _set_defaults(values: NDArray[np.float32]) -> None:
+    for sample in range(len(values)):
+        row = at(values, sample * values.shape[1])
+        row[LABEL] = 0
+        row[SHOW] = 1
+        row[WEIGHT] = 1
+
+
+@kernel
+def _settle_labels(values: NDArray[np.float32]) -> bool:
+    """Replace the label -1 by 0. Return whether all labels, shows and weights are then present and in range."""
+    all_right = True
+    for sample in range(len(values)):
+        row = at(values, sample * values.shape[1])
+        label = np.float32(0) if row[LABEL] == -1 else row[LABEL]
+        row[LABEL] = label
+        all_right &= (label >= 0) & (label <= 1) & (row[SHOW] >= 0) & (row[WEIGHT] >= 0)
+    return all_right
