@@ -1,12 +1,18 @@
 """The one way in which a column's text value becomes a key. Stored tables depend on it, so it must never change."""
 
+from typing import Any
+
 import numpy as np
 import xxhash
+from numba import types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from psgpu.data.xxh64 import xxh64
+from psgpu.data.xxh64 import xxh64, xxh64_of_words
 from psgpu.native.jit import Pointer, at, inline, kernel, load
 from psgpu.native.ragged import Ragged
+from psgpu.native.short_numbers import lowest_bits
+from psgpu.native.vector_code import BYTE, INT16, INT64, LANES, Vector, load_spans
 from psgpu.schema import plain
 
 _ZERO, _NINE, _POINT, _MINUS, _PLUS, _COLON, _E = b"09.-+:e"
@@ -19,6 +25,7 @@ _FALS = int.from_bytes(b"fals", "little")
 _MIDNIGHT = int.from_bytes(b"00:00:00", "little")
 
 _TRUE_FALSE = np.frombuffer(b"truefalse", np.uint8)
+_WORD_BYTES = 8
 _DATE_LENGTH = len("2026-01-31")
 _TIME_LENGTH = len("2026-01-31 09:30:00")
 _ZONE_LENGTH = len("+01:00")
@@ -53,6 +60,37 @@ def value_key(text: Pointer, length: int, seed: np.uint64) -> np.uint64:
         return xxh64(at(_TRUE_FALSE, 4 * (length - 4)), length, seed)  # "true" is at 0, "false" at 4
     kept = _time_length(text, length) if _is_time(text, length) else _number_length(text, length)
     return xxh64(text, kept, seed)
+
+
+@inline
+def word_keys(text: Pointer, ends: Pointer, count: int, seeds: Pointer, keys: Pointer, sizes: Pointer) -> np.uint64:
+    """Hash the `count` cells after `ends[0]`, LANES at a time, in the manner of the readers of `short_numbers`.
+
+    Cell k has the seed `seeds[k]`, and gives `keys[k]` and the size 1, or if it is empty only the size 0. Return the
+    mask of those that are refused: all but the empty ones, and those of eight bytes that are their own spelling.
+    """
+    if count < LANES or ends[1] < _WORD_BYTES:
+        return lowest_bits(count)
+    refused = np.uint64(0)
+    for group in range(0, count, LANES):
+        k = min(group, count - LANES)  # the last group overlaps the one before, so as not to go beyond the end
+        refused |= _word_keys(text, at(ends, k), at(seeds, k), at(keys, k), at(sizes, k)) << np.uint64(k)
+    return refused
+
+
+@intrinsic
+def _word_keys(_: Any, text: Any, ends: Any, seeds: Any, keys: Any, sizes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        text, ends, seeds, keys, sizes = args
+        lengths, [words] = load_spans(builder, text, ends, step=1, words=1)
+        xxh64_of_words(words, Vector.load(builder, seeds, INT64, LANES)).store(keys)
+        has_value = lengths.differs(0)
+        has_value.convert("zext", INT16).store(sizes)
+        # Eight bytes are too many for a boolean and too few for a time. Only white space or a point could change them.
+        may_change = (words.view(BYTE) <= _POINT).any_in_word()
+        return (has_value & (lengths.differs(_WORD_BYTES) | may_change)).as_bits()
+
+    return types.uint64(text, ends, seeds, keys, sizes), generate
 
 
 @inline

@@ -7,6 +7,7 @@ Every constant is cast, because numba makes a float of a sum of a signed and an 
 import numpy as np
 
 from psgpu.native.jit import Pointer, at, inline, load
+from psgpu.native.vector_code import Vector
 
 _PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -66,3 +67,17 @@ def xxh64(text: Pointer, length: int, seed: np.uint64) -> np.uint64:
     state = (state ^ (state >> np.uint64(33))) * _PRIME_2
     state = (state ^ (state >> np.uint64(29))) * _PRIME_3
     return state ^ (state >> np.uint64(32))
+
+
+def xxh64_of_words(words: Vector, seeds: Vector) -> Vector:
+    """Generate the code for the same steps on several texts at once. Each is a lane of exactly eight bytes."""
+
+    def rotate_left(word: Vector, bits: int) -> Vector:
+        return word << bits | word >> (64 - bits)
+
+    state = seeds + _PRIME_5 + 8
+    state ^= rotate_left(words * _PRIME_2, 31) * _PRIME_1
+    state = rotate_left(state, 27) * _PRIME_1 + _PRIME_4
+    state = (state ^ state >> 33) * _PRIME_2
+    state = (state ^ state >> 29) * _PRIME_3
+    return state ^ state >> 32

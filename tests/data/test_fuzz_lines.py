@@ -239,14 +239,40 @@ def line_with_runs(rng, odd_share):
     return b" ".join(token for values in slots for token in (b"%d" % len(values), *values))
 
 
+# Several have eight bytes, like the ordinary ones, but are hashed in another spelling.
+ODD_CATEGORIES = [b"12345.00", b" 1234567", b"1234567\r", b"  TRUE  ", b"a.b-c,d!", b"abcdefg", b"abcdefghi", b" "]
+
+
+def criteo_line_of_words(rng, odd_share):
+    def category():
+        if rng.random() < odd_share:
+            return rng.choice(ODD_CATEGORIES)
+        return rng.choice([b"%08x" % rng.getrandbits(32), bytes(rng.choices(range(ord("/"), 256), k=8))])
+
+    cells = [random_number(rng, odd_share) for _ in range(13)] + [category() for _ in range(26)]
+    return b"\t".join([rng.choice([b"0", b"1", b"-1"])] + [cell if rng.random() < 0.8 else b"" for cell in cells])
+
+
+def criteo_runs(**options):
+    return case(Criteo(), criteo_lines, plain_reading.criteo_line, **options), criteo_line_of_words
+
+
+LONG_LINES = {
+    "multislot": (RUNS, line_with_runs),
+    "criteo": criteo_runs(),
+    "criteo, runs cut short": criteo_runs(ins_id="C10", dense=[f"I{number}" for number in (*range(3, 13), 2, 1)]),
+}
+
+
 def with_one_fault(rng, line):
     start = rng.randrange(len(line))
     return rng.choice([line[:start], line[:start] + rng.choice(PIECES) + line[start + rng.randrange(2) :]])
 
 
-@pytest.mark.parametrize(("case", "draw_line"), [(RUNS, line_with_runs)], ids=["multislot"])
+@pytest.mark.parametrize("name", LONG_LINES)
 @pytest.mark.parametrize("odd_share", [0, 0.03, 0.3])
-def test_long_lines_are_read_plainly_whether_or_not_their_values_are_ordinary(case, draw_line, odd_share):
+def test_long_lines_are_read_plainly_whether_or_not_their_values_are_ordinary(name, odd_share):
+    case, draw_line = LONG_LINES[name]
     rng = random.Random(0)
     lines = [draw_line(rng, odd_share) + rng.choice([b"", b"", b" ", b"\r"]) for _ in range(120)]
     assert check(case, b"\n".join(lines[:40]) + b"\n") == []

@@ -13,6 +13,7 @@ from psgpu.native.jit import at, inline, kernel
 from psgpu.native.ragged import Ragged, offsets_of
 
 _MAX_BUCKET = 256  # a float32 is below 2^128
+_TILE_ROWS = 64
 _FRACTION_BITS = 52  # of a float64; its exponent lies above them
 _ROOT_OF_HALF_BITS = 0x3FE6A09E667F3BCD  # the float64 nearest to sqrt(1/2)
 _LN_2 = 0.6931471805599453
@@ -42,14 +43,26 @@ class Buckets:
         return replace(samples, sizes=sizes, keys=Ragged.join([samples.keys, keys]))
 
 
-@kernel
 def transform_dense(values: NDArray[np.float32], width: int, take_logarithm: bool) -> None:
     """In the `width` dense columns of `Samples.values`, replace NaN by 0, and if asked x by sign(x) * ln(1 + |x|)."""
-    for row in range(len(values)):
-        dense = at(values, row * values.shape[1] + DENSE)
-        for i in range(width):
-            value = np.float64(0 if np.isnan(dense[i]) else dense[i])
-            dense[i] = np.copysign(_log1p(abs(value)), value) if take_logarithm else value
+    if not width:
+        return
+    is_dense = np.zeros((_TILE_ROWS, values.shape[1]), np.uint8)
+    is_dense[:, DENSE : DENSE + width] = 1
+    _transform(values, is_dense, take_logarithm)
+
+
+@kernel
+def _transform(values: NDArray[np.float32], is_dense: NDArray[np.uint8], take_logarithm: bool) -> None:
+    """Go through tiles of rows as flat arrays, other columns included. One row is too short to vectorise well."""
+    chosen = at(is_dense, 0)
+    for start in range(0, values.size, is_dense.size):
+        tile = at(values, start)
+        for i in range(min(is_dense.size, values.size - start)):
+            old = tile[i]
+            value = np.float64(0 if np.isnan(old) else old)
+            new = np.float32(np.copysign(_log1p(abs(value)), value) if take_logarithm else value)
+            tile[i] = new if chosen[i] else old
 
 
 @inline

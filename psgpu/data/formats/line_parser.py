@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.config.paddle.data_feed import Slot
-from psgpu.data.columns import Columns
+from psgpu.data.columns import LABEL, Columns
 from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.key_hash import column_seed
 from psgpu.data.paths import DataFile
@@ -46,10 +46,11 @@ class Role(NamedTuple):
     text_at: int = NOWHERE  # ID or CONTENT
     seed: int = 0  # for hashing its values, as an int64
     keys_run: int = 0  # how many slots in a row, from this one on, are kept only as keys
+    numbers_run: int = 0  # the same for those kept only as single numbers, other than the label
 
 
 # Kernels get the roles as an int64 array [slots, fields of Role]. These are its columns.
-HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN = range(len(Role._fields))
+HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN, NUMBERS_RUN = range(len(Role._fields))
 
 
 class Buffers(NamedTuple):
@@ -173,7 +174,8 @@ class LineParser(Parser):
             values=self._new_values(count),
             origin=np.empty(count, np.int64),
             sizes=np.empty((count, len(self.columns.parsed)), np.uint16),
-            keys=self._keys.take(text_bytes // MIN_TOKEN_BYTES + LANES),
+            # Beyond its last key, a kernel may use a place for each slot, or for each lane of a vector.
+            keys=self._keys.take(text_bytes // MIN_TOKEN_BYTES + max(len(self._roles), LANES)),
             key_offsets=np.zeros(count + 1, np.int64),
             text_starts=np.empty((2, count), np.int64),
             text_lengths=np.empty((2, count), np.int64),
@@ -209,13 +211,18 @@ class LineParser(Parser):
 
 
 def _with_runs(roles: Sequence[Role]) -> list[Role]:
-    """Fill in `keys_run`. The slots of a run have consecutive columns in `Buffers.sizes`."""
+    """Fill in the lengths of the runs. The slots of a run have consecutive columns in the buffers."""
     marked = []
-    keys_run = 0
+    following = Role()
     for role in reversed(roles):
-        is_only_keys = role.key_at != NOWHERE and role.value_at == NOWHERE and role.text_at == NOWHERE
-        keys_run = keys_run + 1 if is_only_keys else 0
-        marked.append(role._replace(keys_run=keys_run))
+        is_text = role.text_at != NOWHERE
+        if role.key_at != NOWHERE and role.value_at == NOWHERE and not is_text:
+            role = role._replace(keys_run=following.keys_run + 1)
+        if role.value_at not in (NOWHERE, LABEL) and role.width == 1 and role.key_at == NOWHERE and not is_text:
+            is_continued = following.value_at == role.value_at + 1
+            role = role._replace(numbers_run=following.numbers_run + 1 if is_continued else 1)
+        marked.append(role)
+        following = role
     return marked[::-1]
 
 
