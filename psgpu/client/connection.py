@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import grpc
@@ -16,7 +17,7 @@ from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.config.server_options import check_address
 from psgpu.errors import InputError, LeaseError, ServiceError
 from psgpu.protos import service_pb2 as pb
-from psgpu.rpc import wire
+from psgpu.rpc import array_messages, wire
 
 Keys = NDArray[np.uint64]
 
@@ -53,9 +54,9 @@ class Connection:
         self._channel = credentials.channel(address, _OPTIONS)
         self._methods = {
             name: self._channel.unary_unary(
-                f"/{wire.SERVICE.full_name}/{name}", request.SerializeToString, reply.FromString
+                f"/{wire.SERVICE.full_name}/{name}", array_messages.serialize, partial(array_messages.parse, reply)
             )
-            for name, (request, reply) in wire.METHODS.items()
+            for name, (_, reply) in wire.METHODS.items()
         }
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:

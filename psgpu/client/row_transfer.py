@@ -9,21 +9,24 @@ from numpy.typing import NDArray
 from psgpu.client.connection import Connection, Part, Shards
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
+from psgpu.rpc.array_messages import ArrayMessage
 from psgpu.table.layout import DELTA_SCORE, SCORE_COLUMNS, Keys, Rows, Scores, StoredRows
 
 
 def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
     """Fill `rows`, or `rows[places]`, with one row for each key. An absent key gives its initial row."""
-    words = rows.shape[1]
-    # One opaque item for each row, which NumPy scatters faster than rows of floats.
-    items = rows.view(f"V{wire.WORD_BYTES * words}").reshape(-1)
+    items = _as_items(rows)
 
     def send(part: Part) -> None:
-        reply = part.connection.call("ReadRows", pb.ReadRowsRequest(table=table, keys=part.of(keys).tobytes()))
+        request = ArrayMessage(pb.ReadRowsRequest(table=table, omit_absent=True), keys=part.of(keys))
+        reply = part.connection.call("ReadRows", request)
         targets = part.places if places is None else part.of(places)
+        if reply.found:
+            items[targets] = np.frombuffer(reply.initial_row, items.dtype)
+            targets = _chosen(targets, reply.found)
         items[targets] = np.frombuffer(reply.rows, items.dtype)
 
-    shards.for_each_part(keys, words, send)
+    shards.for_each_part(keys, rows.shape[1], send)
 
 
 def read_scores(shards: Shards, table: int, keys: Keys) -> Scores:
@@ -32,15 +35,27 @@ def read_scores(shards: Shards, table: int, keys: Keys) -> Scores:
     `advance_scores` of table/delta_scores.py takes them from pass to pass. Released servers may lack this call.
     """
     scores = np.zeros((len(keys), SCORE_COLUMNS), np.float64)
+    items = _as_items(scores)
 
     def send(part: Part) -> None:
-        reply = part.connection.call("ReadScores", pb.ReadScoresRequest(table=table, keys=part.of(keys).tobytes()))
-        stored = np.flatnonzero(np.frombuffer(reply.found, np.bool_))
-        places = stored + part.places.start if isinstance(part.places, slice) else part.places[stored]
-        scores[places] = np.frombuffer(reply.scores, np.float64).reshape(-1, SCORE_COLUMNS)
+        reply = part.connection.call("ReadScores", ArrayMessage(pb.ReadScoresRequest(table=table), keys=part.of(keys)))
+        items[_chosen(part.places, reply.found)] = np.frombuffer(reply.scores, items.dtype)
 
     shards.for_each_part(keys, wire.SCORES_WORDS, send)
     return scores
+
+
+def _as_items(rows: NDArray[np.floating]) -> NDArray[np.void]:
+    """View each row as one opaque item, which NumPy scatters faster than rows of floats."""
+    return rows.view(f"V{rows.itemsize * rows.shape[1]}").reshape(-1)
+
+
+def _chosen(places: slice | NDArray[np.int64], found: bytes) -> NDArray[np.int64]:
+    """Those of a message's places whose keys the server has found."""
+    stored = np.flatnonzero(np.frombuffer(found, np.bool_))
+    if isinstance(places, slice):
+        return stored + int(places.start)
+    return places[stored]
 
 
 def write_rows(
@@ -61,17 +76,13 @@ def write_rows(
     assert history is None or delta_scores is None
 
     def send(part: Part) -> None:
-        request = pb.WriteRowsRequest(
-            table=table, keys=part.of(keys).tobytes(), rows=part.of(rows).tobytes(), lease=lease
-        )
+        arrays = {"keys": part.of(keys), "rows": part.of(rows)}
         if history is not None:
-            request.history = part.of(history).tobytes()
+            arrays["history"] = part.of(history)
         elif delta_scores is not None:
-            own_scores = part.of(delta_scores)
-            seen_today = np.zeros((len(own_scores), wire.HISTORY_WORDS), np.float32)
-            seen_today[:, DELTA_SCORE] = own_scores
-            request.history = seen_today.tobytes()
-        part.connection.call("WriteRows", request)
+            arrays["history"] = np.zeros((len(arrays["keys"]), wire.HISTORY_WORDS), np.float32)
+            arrays["history"][:, DELTA_SCORE] = part.of(delta_scores)
+        part.connection.call("WriteRows", ArrayMessage(pb.WriteRowsRequest(table=table, lease=lease), **arrays))
 
     shards.for_each_part(keys, rows.shape[1] + wire.HISTORY_WORDS, send)
 

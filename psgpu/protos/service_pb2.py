@@ -14,15 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apsgpu/protos/service.proto\x12\x08psgpu.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xde\x01\n\rDescribeReply\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x12\n\nfleet_desc\x18\x03 \x01(\t\x12#\n\x06tables\x18\x04 \x03(\x0b\x32\x13.psgpu.v1.TableInfo\x12\x12\n\ngeneration\x18\x05 \x01(\x04\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x12\n\ncheckpoint\x18\x07 \x01(\t\x12\x0e\n\x06writer\x18\x08 \x01(\t\x12\x13\n\x0bpublication\x18\t \x01(\t\x12\x11\n\tread_only\x18\n \x01(\x08\"\x8f\x01\n\tTableInfo\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05width\x18\x02 \x01(\r\x12\x11\n\trow_words\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0c\n\x04keys\x18\x05 \x01(\x04\x12\x18\n\x10keys_with_embedx\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x08 \x01(\x04\"I\n\x0bPullRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x08\x12\r\n\x05\x66ound\x18\x04 \x01(\x08\"*\n\tPullReply\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\r\n\x05\x66ound\x18\x02 \x01(\x0c\"\x86\x01\n\x0bPushRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\r\n\x05grads\x18\x03 \x01(\x0c\x12\x0c\n\x04show\x18\x04 \x01(\x0c\x12\r\n\x05\x63lick\x18\x05 \x01(\x0c\x12\x0c\n\x04slot\x18\x06 \x01(\x0c\x12\x0e\n\x06sender\x18\x07 \x01(\t\x12\x10\n\x08sequence\x18\x08 \x01(\x04\"\x0b\n\tPushReply\"(\n\x05Lease\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\"Y\n\x13\x41\x63quireLeaseRequest\x12\x1e\n\x05lease\x18\x01 \x01(\x0b\x32\x0f.psgpu.v1.Lease\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x12\n\nfleet_desc\x18\x03 \x01(\t\"\x0c\n\nLeaseReply\".\n\x0fReadRowsRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"\x1d\n\rReadRowsReply\x12\x0c\n\x04rows\x18\x01 \x01(\x0c\"0\n\x11ReadScoresRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"0\n\x0fReadScoresReply\x12\r\n\x05\x66ound\x18\x01 \x01(\x0c\x12\x0e\n\x06scores\x18\x02 \x01(\x0c\"n\n\x10WriteRowsRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x12\x1e\n\x05lease\x18\x04 \x01(\x0b\x32\x0f.psgpu.v1.Lease\x12\x0f\n\x07history\x18\x05 \x01(\x0c\"\x10\n\x0eWriteRowsReply\"W\n\x0fScanRowsRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\x04\x12&\n\tselection\x18\x03 \x01(\x0e\x32\x13.psgpu.v1.Selection\"J\n\rScanRowsReply\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\x12\x0f\n\x07history\x18\x03 \x01(\x0c\x12\x0c\n\x04next\x18\x04 \x01(\x04\"\xab\x02\n\x0fMaintainRequest\x12\x1e\n\x05lease\x18\x01 \x01(\x0b\x32\x0f.psgpu.v1.Lease\x12\x36\n\toperation\x18\x02 \x01(\x0e\x32#.psgpu.v1.MaintainRequest.Operation\x12\r\n\x05seeds\x18\x03 \x03(\x04\x12&\n\tselection\x18\x04 \x01(\x0e\x32\x13.psgpu.v1.Selection\x12\x13\n\x0bpublication\x18\x05 \x01(\t\x12\x12\n\ncheckpoint\x18\x06 \x01(\t\"`\n\tOperation\x12\x08\n\x04NONE\x10\x00\x12\t\n\x05\x43LEAR\x10\x01\x12\n\n\x06SHRINK\x10\x02\x12\x0f\n\x0b\x43OUNT_STALE\x10\x03\x12\x07\n\x03\x41GE\x10\x04\x12\r\n\tPUBLISHED\x10\x05\x12\t\n\x05SAVED\x10\x06\" \n\rMaintainReply\x12\x0f\n\x07\x64\x65leted\x18\x01 \x03(\x04*7\n\tSelection\x12\x07\n\x03\x41LL\x10\x00\x12\x0c\n\x08\x45LIGIBLE\x10\x01\x12\x08\n\x04\x42\x41SE\x10\x02\x12\t\n\x05\x44\x45LTA\x10\x03\x32\xf6\x05\n\x0fParameterServer\x12>\n\x08\x44\x65scribe\x12\x19.psgpu.v1.DescribeRequest\x1a\x17.psgpu.v1.DescribeReply\x12\x32\n\x04Pull\x12\x15.psgpu.v1.PullRequest\x1a\x13.psgpu.v1.PullReply\x12\x32\n\x04Push\x12\x15.psgpu.v1.PushRequest\x1a\x13.psgpu.v1.PushReply\x12\x43\n\x0c\x41\x63quireLease\x12\x1d.psgpu.v1.AcquireLeaseRequest\x1a\x14.psgpu.v1.LeaseReply\x12\x33\n\nRenewLease\x12\x0f.psgpu.v1.Lease\x1a\x14.psgpu.v1.LeaseReply\x12\x35\n\x0cReleaseLease\x12\x0f.psgpu.v1.Lease\x1a\x14.psgpu.v1.LeaseReply\x12>\n\x08ReadRows\x12\x19.psgpu.v1.ReadRowsRequest\x1a\x17.psgpu.v1.ReadRowsReply\x12\x44\n\nReadScores\x12\x1b.psgpu.v1.ReadScoresRequest\x1a\x19.psgpu.v1.ReadScoresReply\x12\x41\n\tWriteRows\x12\x1a.psgpu.v1.WriteRowsRequest\x1a\x18.psgpu.v1.WriteRowsReply\x12>\n\x08ScanRows\x12\x19.psgpu.v1.ScanRowsRequest\x1a\x17.psgpu.v1.ScanRowsReply\x12\x41\n\x0bScanDeleted\x12\x19.psgpu.v1.ScanRowsRequest\x1a\x17.psgpu.v1.ScanRowsReply\x12>\n\x08Maintain\x12\x19.psgpu.v1.MaintainRequest\x1a\x17.psgpu.v1.MaintainReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apsgpu/protos/service.proto\x12\x08psgpu.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xde\x01\n\rDescribeReply\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0e\n\x06shards\x18\x02 \x01(\r\x12\x12\n\nfleet_desc\x18\x03 \x01(\t\x12#\n\x06tables\x18\x04 \x03(\x0b\x32\x13.psgpu.v1.TableInfo\x12\x12\n\ngeneration\x18\x05 \x01(\x04\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x12\n\ncheckpoint\x18\x07 \x01(\t\x12\x0e\n\x06writer\x18\x08 \x01(\t\x12\x13\n\x0bpublication\x18\t \x01(\t\x12\x11\n\tread_only\x18\n \x01(\x08\"\x8f\x01\n\tTableInfo\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05width\x18\x02 \x01(\r\x12\x11\n\trow_words\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0c\n\x04keys\x18\x05 \x01(\x04\x12\x18\n\x10keys_with_embedx\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x08 \x01(\x04\"I\n\x0bPullRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x08\x12\r\n\x05\x66ound\x18\x04 \x01(\x08\"*\n\tPullReply\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\r\n\x05\x66ound\x18\x02 \x01(\x0c\"\x86\x01\n\x0bPushRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\r\n\x05grads\x18\x03 \x01(\x0c\x12\x0c\n\x04show\x18\x04 \x01(\x0c\x12\r\n\x05\x63lick\x18\x05 \x01(\x0c\x12\x0c\n\x04slot\x18\x06 \x01(\x0c\x12\x0e\n\x06sender\x18\x07 \x01(\t\x12\x10\n\x08sequence\x18\x08 \x01(\x04\"\x0b\n\tPushReply\"(\n\x05Lease\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\"Y\n\x13\x41\x63quireLeaseRequest\x12\x1e\n\x05lease\x18\x01 \x01(\x0b\x32\x0f.psgpu.v1.Lease\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x12\n\nfleet_desc\x18\x03 \x01(\t\"\x0c\n\nLeaseReply\"C\n\x0fReadRowsRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x13\n\x0bomit_absent\x18\x03 \x01(\x08\"A\n\rReadRowsReply\x12\x0c\n\x04rows\x18\x01 \x01(\x0c\x12\r\n\x05\x66ound\x18\x02 \x01(\x0c\x12\x13\n\x0binitial_row\x18\x03 \x01(\x0c\"0\n\x11ReadScoresRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"0\n\x0fReadScoresReply\x12\r\n\x05\x66ound\x18\x01 \x01(\x0c\x12\x0e\n\x06scores\x18\x02 \x01(\x0c\"n\n\x10WriteRowsRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x12\x1e\n\x05lease\x18\x04 \x01(\x0b\x32\x0f.psgpu.v1.Lease\x12\x0f\n\x07history\x18\x05 \x01(\x0c\"\x10\n\x0eWriteRowsReply\"W\n\x0fScanRowsRequest\x12\r\n\x05table\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\x04\x12&\n\tselection\x18\x03 \x01(\x0e\x32\x13.psgpu.v1.Selection\"J\n\rScanRowsReply\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\x12\x0f\n\x07history\x18\x03 \x01(\x0c\x12\x0c\n\x04next\x18\x04 \x01(\x04\"\xab\x02\n\x0fMaintainRequest\x12\x1e\n\x05lease\x18\x01 \x01(\x0b\x32\x0f.psgpu.v1.Lease\x12\x36\n\toperation\x18\x02 \x01(\x0e\x32#.psgpu.v1.MaintainRequest.Operation\x12\r\n\x05seeds\x18\x03 \x03(\x04\x12&\n\tselection\x18\x04 \x01(\x0e\x32\x13.psgpu.v1.Selection\x12\x13\n\x0bpublication\x18\x05 \x01(\t\x12\x12\n\ncheckpoint\x18\x06 \x01(\t\"`\n\tOperation\x12\x08\n\x04NONE\x10\x00\x12\t\n\x05\x43LEAR\x10\x01\x12\n\n\x06SHRINK\x10\x02\x12\x0f\n\x0b\x43OUNT_STALE\x10\x03\x12\x07\n\x03\x41GE\x10\x04\x12\r\n\tPUBLISHED\x10\x05\x12\t\n\x05SAVED\x10\x06\" \n\rMaintainReply\x12\x0f\n\x07\x64\x65leted\x18\x01 \x03(\x04*7\n\tSelection\x12\x07\n\x03\x41LL\x10\x00\x12\x0c\n\x08\x45LIGIBLE\x10\x01\x12\x08\n\x04\x42\x41SE\x10\x02\x12\t\n\x05\x44\x45LTA\x10\x03\x32\xf6\x05\n\x0fParameterServer\x12>\n\x08\x44\x65scribe\x12\x19.psgpu.v1.DescribeRequest\x1a\x17.psgpu.v1.DescribeReply\x12\x32\n\x04Pull\x12\x15.psgpu.v1.PullRequest\x1a\x13.psgpu.v1.PullReply\x12\x32\n\x04Push\x12\x15.psgpu.v1.PushRequest\x1a\x13.psgpu.v1.PushReply\x12\x43\n\x0c\x41\x63quireLease\x12\x1d.psgpu.v1.AcquireLeaseRequest\x1a\x14.psgpu.v1.LeaseReply\x12\x33\n\nRenewLease\x12\x0f.psgpu.v1.Lease\x1a\x14.psgpu.v1.LeaseReply\x12\x35\n\x0cReleaseLease\x12\x0f.psgpu.v1.Lease\x1a\x14.psgpu.v1.LeaseReply\x12>\n\x08ReadRows\x12\x19.psgpu.v1.ReadRowsRequest\x1a\x17.psgpu.v1.ReadRowsReply\x12\x44\n\nReadScores\x12\x1b.psgpu.v1.ReadScoresRequest\x1a\x19.psgpu.v1.ReadScoresReply\x12\x41\n\tWriteRows\x12\x1a.psgpu.v1.WriteRowsRequest\x1a\x18.psgpu.v1.WriteRowsReply\x12>\n\x08ScanRows\x12\x19.psgpu.v1.ScanRowsRequest\x1a\x17.psgpu.v1.ScanRowsReply\x12\x41\n\x0bScanDeleted\x12\x19.psgpu.v1.ScanRowsRequest\x1a\x17.psgpu.v1.ScanRowsReply\x12>\n\x08Maintain\x12\x19.psgpu.v1.MaintainRequest\x1a\x17.psgpu.v1.MaintainReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'psgpu.protos.service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_SELECTION']._serialized_start=1656
-  _globals['_SELECTION']._serialized_end=1711
+  _globals['_SELECTION']._serialized_start=1713
+  _globals['_SELECTION']._serialized_end=1768
   _globals['_DESCRIBEREQUEST']._serialized_start=40
   _globals['_DESCRIBEREQUEST']._serialized_end=57
   _globals['_DESCRIBEREPLY']._serialized_start=60
@@ -44,27 +44,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_LEASEREPLY']._serialized_start=832
   _globals['_LEASEREPLY']._serialized_end=844
   _globals['_READROWSREQUEST']._serialized_start=846
-  _globals['_READROWSREQUEST']._serialized_end=892
-  _globals['_READROWSREPLY']._serialized_start=894
-  _globals['_READROWSREPLY']._serialized_end=923
-  _globals['_READSCORESREQUEST']._serialized_start=925
-  _globals['_READSCORESREQUEST']._serialized_end=973
-  _globals['_READSCORESREPLY']._serialized_start=975
-  _globals['_READSCORESREPLY']._serialized_end=1023
-  _globals['_WRITEROWSREQUEST']._serialized_start=1025
-  _globals['_WRITEROWSREQUEST']._serialized_end=1135
-  _globals['_WRITEROWSREPLY']._serialized_start=1137
-  _globals['_WRITEROWSREPLY']._serialized_end=1153
-  _globals['_SCANROWSREQUEST']._serialized_start=1155
-  _globals['_SCANROWSREQUEST']._serialized_end=1242
-  _globals['_SCANROWSREPLY']._serialized_start=1244
-  _globals['_SCANROWSREPLY']._serialized_end=1318
-  _globals['_MAINTAINREQUEST']._serialized_start=1321
-  _globals['_MAINTAINREQUEST']._serialized_end=1620
-  _globals['_MAINTAINREQUEST_OPERATION']._serialized_start=1524
-  _globals['_MAINTAINREQUEST_OPERATION']._serialized_end=1620
-  _globals['_MAINTAINREPLY']._serialized_start=1622
-  _globals['_MAINTAINREPLY']._serialized_end=1654
-  _globals['_PARAMETERSERVER']._serialized_start=1714
-  _globals['_PARAMETERSERVER']._serialized_end=2472
+  _globals['_READROWSREQUEST']._serialized_end=913
+  _globals['_READROWSREPLY']._serialized_start=915
+  _globals['_READROWSREPLY']._serialized_end=980
+  _globals['_READSCORESREQUEST']._serialized_start=982
+  _globals['_READSCORESREQUEST']._serialized_end=1030
+  _globals['_READSCORESREPLY']._serialized_start=1032
+  _globals['_READSCORESREPLY']._serialized_end=1080
+  _globals['_WRITEROWSREQUEST']._serialized_start=1082
+  _globals['_WRITEROWSREQUEST']._serialized_end=1192
+  _globals['_WRITEROWSREPLY']._serialized_start=1194
+  _globals['_WRITEROWSREPLY']._serialized_end=1210
+  _globals['_SCANROWSREQUEST']._serialized_start=1212
+  _globals['_SCANROWSREQUEST']._serialized_end=1299
+  _globals['_SCANROWSREPLY']._serialized_start=1301
+  _globals['_SCANROWSREPLY']._serialized_end=1375
+  _globals['_MAINTAINREQUEST']._serialized_start=1378
+  _globals['_MAINTAINREQUEST']._serialized_end=1677
+  _globals['_MAINTAINREQUEST_OPERATION']._serialized_start=1581
+  _globals['_MAINTAINREQUEST_OPERATION']._serialized_end=1677
+  _globals['_MAINTAINREPLY']._serialized_start=1679
+  _globals['_MAINTAINREPLY']._serialized_end=1711
+  _globals['_PARAMETERSERVER']._serialized_start=1771
+  _globals['_PARAMETERSERVER']._serialized_end=2529
 # @@protoc_insertion_point(module_scope)

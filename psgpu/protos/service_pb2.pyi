@@ -132,18 +132,24 @@ class LeaseReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ReadRowsRequest(_message.Message):
-    __slots__ = ("table", "keys")
+    __slots__ = ("table", "keys", "omit_absent")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    OMIT_ABSENT_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    omit_absent: bool
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., omit_absent: bool = ...) -> None: ...
 
 class ReadRowsReply(_message.Message):
-    __slots__ = ("rows",)
+    __slots__ = ("rows", "found", "initial_row")
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ROW_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
-    def __init__(self, rows: _Optional[bytes] = ...) -> None: ...
+    found: bytes
+    initial_row: bytes
+    def __init__(self, rows: _Optional[bytes] = ..., found: _Optional[bytes] = ..., initial_row: _Optional[bytes] = ...) -> None: ...
 
 class ReadScoresRequest(_message.Message):
     __slots__ = ("table", "keys")

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -10,7 +11,7 @@ from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
 from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, warn
-from psgpu.rpc import wire
+from psgpu.rpc import array_messages, wire
 from psgpu.server.gate import Gate
 from psgpu.server.shard import Shard
 from psgpu.server.shard_state import ShardState
@@ -134,8 +135,9 @@ class Server:
                 if monitor:
                     monitor.observe(name, status.name, time.perf_counter() - began)
 
-        request_type, reply_type = wire.METHODS[name]
-        return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, reply_type.SerializeToString)
+        request_type, _ = wire.METHODS[name]
+        parse = partial(array_messages.parse, request_type)
+        return grpc.unary_unary_rpc_method_handler(handle, parse, array_messages.serialize)
 
 
 def _start_follower(config: ServerConfig, state: ShardState, loaded: Checkpoint | None) -> "Follower | None":

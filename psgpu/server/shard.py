@@ -12,6 +12,7 @@ from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
+from psgpu.rpc.array_messages import ArrayMessage
 from psgpu.server.shard_state import CLIENT, Operation, ShardState, selection_of
 from psgpu.server.writer_lease import WriterLease
 from psgpu.table.layout import Keys, Rows, StoredRows
@@ -128,24 +129,29 @@ class Shard:
         self._lease.release(request.job, request.generation)
         return pb.LeaseReply()
 
-    def ReadRows(self, request: pb.ReadRowsRequest) -> pb.ReadRowsReply:
+    def ReadRows(self, request: pb.ReadRowsRequest) -> ArrayMessage:
         table = self._table(request.table)
         keys = self._own_keys(request.keys)
         _check_reply_size(keys, table.layout.words)
-        return pb.ReadRowsReply(rows=table.read(keys).tobytes())
+        if not (request.omit_absent and table.has_one_initial_row):
+            return ArrayMessage(pb.ReadRowsReply(), rows=table.read(keys))
+        rows, found = table.read_stored(keys)
+        if len(rows) == len(keys):
+            return ArrayMessage(pb.ReadRowsReply(), rows=rows)
+        return ArrayMessage(pb.ReadRowsReply(), rows=rows, found=found, initial_row=table.initial_row())
 
-    def ReadScores(self, request: pb.ReadScoresRequest) -> pb.ReadScoresReply:
+    def ReadScores(self, request: pb.ReadScoresRequest) -> ArrayMessage:
         table = self._table(request.table)
         keys = self._own_keys(request.keys)
         _check_reply_size(keys, wire.SCORES_WORDS + 1)  # with room for `found`
         scores, found = table.scores(keys)
-        return pb.ReadScoresReply(found=found.tobytes(), scores=scores.tobytes())
+        return ArrayMessage(pb.ReadScoresReply(), found=found, scores=scores)
 
     def WriteRows(self, request: pb.WriteRowsRequest) -> pb.WriteRowsReply:
         keys = self._own_keys(request.keys)
         words = self._table(request.table).layout.words
         rows = wire.to_floats("rows", request.rows, (len(keys), words))
-        history_bytes = request.history  # protobuf copies a field each time it is read
+        history_bytes = request.history  # protobuf copies a small message's field each time it is read
         job = request.lease.job
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
             table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
@@ -160,15 +166,14 @@ class Shard:
             self.state.note_write(job)
         return pb.WriteRowsReply()
 
-    def ScanRows(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
+    def ScanRows(self, request: pb.ScanRowsRequest) -> ArrayMessage:
         table = self._table(request.table)
         count = wire.keys_per_message(table.layout.words + wire.HISTORY_WORDS)
         settings = self._lease.tables.get(request.table)
         keys, rows, history = table.scan(request.start, count, selection_of(request.selection), settings)
         stop = request.start + count
-        return pb.ScanRowsReply(
-            keys=keys.tobytes(), rows=rows.tobytes(), history=history.tobytes(), next=stop if stop < len(table) else 0
-        )
+        reply = pb.ScanRowsReply(next=stop if stop < len(table) else 0)
+        return ArrayMessage(reply, keys=keys, rows=rows, history=history)
 
     def ScanDeleted(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
         table = self._table(request.table)

@@ -200,7 +200,7 @@ def valid_requests():
         "AcquireLease": pb.AcquireLeaseRequest(lease=pb.Lease(job="job", generation=2), fleet_desc=CTR.text),
         "RenewLease": LEASE,
         "ReleaseLease": LEASE,
-        "ReadRows": pb.ReadRowsRequest(keys=keys),
+        "ReadRows": pb.ReadRowsRequest(keys=keys, omit_absent=True),
         "ReadScores": pb.ReadScoresRequest(keys=keys),
         "WriteRows": pb.WriteRowsRequest(keys=keys, rows=ones.tobytes(), lease=LEASE, history=ones[:4].tobytes()),
         "ScanRows": pb.ScanRowsRequest(start=1, selection=pb.DELTA),
@@ -252,7 +252,8 @@ def test_any_message_is_answered_or_refused_without_a_change(valid_requests, met
         assert message != valid
         assert contents(shard) == before
         return
-    assert isinstance(reply, reply_type)
+    assert reply.DESCRIPTOR is reply_type.DESCRIPTOR
+    reply_type.FromString(reply.SerializeToString())
     if method in wire.READS:
         assert contents(shard) == before
     stored = shard.state.tables[0].scan(0, 1000)

@@ -78,6 +78,26 @@ class Table:
         with self._lock.shared():
             return self._unpack(keys, self._index.find(keys))
 
+    def read_stored(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
+        """The whole rows of the keys that exist, in order; and which those are."""
+        with self._lock.shared():
+            found = self._index.find(keys)
+            exists = found >= 0
+            if exists.all():
+                return self._unpack(keys, found), exists
+            stored = np.flatnonzero(exists)
+            return self._unpack(keys[stored], found[stored]), exists
+
+    @property
+    def has_one_initial_row(self) -> bool:
+        """Whether all keys start alike: with an embed_w of zero, and without embedx."""
+        return self.layout.embed_dim > 0 and self.config.zero_init
+
+    def initial_row(self) -> Rows:
+        """The row [1, words] of any absent key, if the table `has_one_initial_row`."""
+        assert self.has_one_initial_row
+        return self._unpack(keys=np.zeros(1, np.uint64), found=np.full(1, -1, np.int32))
+
     def pull(self, keys: Keys, counts: bool = False) -> tuple[Floats, NDArray[np.bool_]]:
         """The weights [n, width], or with `counts` [n, 2 + width] with show and click first; and which keys exist."""
         columns = 2 + self.layout.width if counts else self.layout.width
@@ -215,6 +235,8 @@ class Table:
 
     def _unpack(self, keys: Keys, found: Found) -> Rows:
         rows = np.empty((len(keys), self.layout.words), np.float32)
+        keys = keys.view()
+        keys.flags.writeable = False  # as a message's are, or numba would compile the kernel twice
         unpack = packed_rows.unpack(self.layout)
         unpack(self._settings, np.uint64(self.seed), self._heads.array, self._tails.array, keys, found, rows)
         return rows
