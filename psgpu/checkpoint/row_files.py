@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,6 @@ from psgpu.errors import InputError
 from psgpu.system.storage import Location
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows
 from psgpu.table.sharding import shard_of
-from psgpu.table.store.packed_rows import all_finite
 
 _KEY_SCHEMA = pa.schema({"key": pa.uint64()})
 
@@ -89,8 +88,6 @@ def read_row_file(directory: Location, file: FileRecord, layout: Layout) -> Iter
     for batch in _read(directory, file, row_schema(layout, serving=False)):
         try:
             rows = _from_arrow(layout, batch)
-            if not all_finite(layout, rows.rows):
-                raise ValueError("a row holds NaN or Inf")
         except (ValueError, KeyError) as error:
             raise InputError(f"{directory / file.name}: damaged: {error}") from None
         yield rows
@@ -152,11 +149,11 @@ def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
     serving = "delta_score" not in batch.schema.names
     rows = np.zeros((len(batch), layout.words), np.float32)
     counts = layout.counts(rows)
-    counts[:, 0] = to_numbers(batch["show"], counts.dtype)
-    counts[:, 1] = to_numbers(batch["click"], counts.dtype)
-    rows[:, layout.slot] = to_numbers(batch["slot"])
+    counts[:, 0] = _finite_numbers(batch["show"], counts.dtype)
+    counts[:, 1] = _finite_numbers(batch["click"], counts.dtype)
+    rows[:, layout.slot] = _finite_numbers(batch["slot"])
     if layout.embed_dim:
-        rows[:, layout.weights] = to_numbers(batch["embed_w"])
+        rows[:, layout.weights] = _finite_numbers(batch["embed_w"])
 
     has_embedx = np.diff(to_numbers(batch["embedx"].offsets, np.int32)) > 0
     rows[:, layout.has_embedx] = has_embedx
@@ -164,7 +161,7 @@ def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
         if words.stop == words.start:
             continue
         items = _as_items(rows, words)
-        values = to_numbers(batch[name].values).view(items.dtype)
+        values = _finite_numbers(batch[name].values).view(items.dtype)
         if name == "embed_state" or has_embedx.all():
             items[:] = values
         else:
@@ -175,6 +172,14 @@ def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
         history[:, 0] = to_numbers(batch["delta_score"])
         history[:, 1] = to_numbers(batch["unseen_days"])
     return StoredRows(to_numbers(batch["key"], np.uint64), rows, history)
+
+
+def _finite_numbers(column: pa.Array, dtype: Any = np.float32) -> NDArray[Any]:
+    """View a column of a row's floats, or raise ValueError. A kernel would cost a loading client numba's start."""
+    numbers = to_numbers(column, dtype)
+    if not np.isfinite(numbers).all():
+        raise ValueError("a row holds NaN or Inf")
+    return numbers
 
 
 def _list_columns(layout: Layout, serving: bool) -> dict[str, slice]:

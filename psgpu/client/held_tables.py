@@ -72,10 +72,11 @@ class HeldTables:
             if has_rows:  # a damaged checkpoint must not cost the servers their rows
                 files = checkpoint.manifest.files
                 run_shared(self._team, [partial(verify_file, checkpoint.directory, file) for file in files])
-            self._clear(seeds | {table.id: table.seed for table in checkpoint.manifest.tables})
+            stored_seeds = {table.id: table.seed for table in checkpoint.manifest.tables}
+            self._clear(seeds | stored_seeds, _expected_keys(checkpoint))
             self._load_rows(checkpoint)
         elif has_rows:
-            self._clear(seeds)
+            self._clear(seeds, expected_keys={})
         self._shards.describe()  # every member needs the new seeds
         return True
 
@@ -132,9 +133,13 @@ class HeldTables:
         self._maintain(request)
         return published
 
-    def _clear(self, seeds: Mapping[int, int]) -> None:
-        in_order = [seeds[table.id] for table in self._descriptor.tables]
-        self._maintain(pb.MaintainRequest(operation=Operation.CLEAR, seeds=in_order))
+    def _clear(self, seeds: Mapping[int, int], expected_keys: Mapping[int, int]) -> None:
+        """Both are by table id. `expected_keys` are those that all shards together are about to get."""
+        request = pb.MaintainRequest(operation=Operation.CLEAR)
+        for table in self._descriptor.tables:
+            request.seeds.append(seeds[table.id])
+            request.expected_keys.append(expected_keys.get(table.id, 0) // len(self._shards.connections))
+        self._maintain(request)
 
     def _load_rows(self, checkpoint: Checkpoint) -> None:
         """Fill the empty tables, and tell the servers which checkpoint they then equal."""
@@ -247,6 +252,16 @@ def newest_publication(root: Location) -> Checkpoint | None:
     if not manifest.complete_numbers(root):
         return None
     return manifest.open_checkpoint(root).require("base", "delta")
+
+
+def _expected_keys(checkpoint: Checkpoint) -> dict[int, int]:
+    """The number of keys that the manifest gives for each table, by id, if the table's files could hold that many."""
+    expected = {}
+    for table in checkpoint.manifest.tables:
+        file_bytes = sum(checkpoint.file(name).size for name in table.shards)
+        if 0 < wire.KEY_BYTES * table.keys < file_bytes < 2**63:
+            expected[table.id] = table.keys
+    return expected
 
 
 def _common_publication(descriptions: Sequence[pb.DescribeReply]) -> str:

@@ -90,6 +90,10 @@ class KeyIndex:
         bits = self._bits if count <= self._capacity else _bits_for(count)
         return 8 * (count + (1 << bits))  # keys and entries are 8 bytes each
 
+    def has_room_for(self, count: int) -> bool:
+        """Whether it can hold that many keys without growing."""
+        return count <= self._capacity
+
 
 def _bits_for(count: int) -> int:
     return int(count / _MAX_LOAD + 1).bit_length()

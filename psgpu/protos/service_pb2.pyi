@@ -208,7 +208,7 @@ class ScanRowsReply(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., history: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
 
 class MaintainRequest(_message.Message):
-    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint")
+    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint", "expected_keys")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[MaintainRequest.Operation]
@@ -231,13 +231,15 @@ class MaintainRequest(_message.Message):
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     PUBLICATION_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     operation: MaintainRequest.Operation
     seeds: _containers.RepeatedScalarFieldContainer[int]
     selection: Selection
     publication: str
     checkpoint: str
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    expected_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ..., expected_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MaintainReply(_message.Message):
     __slots__ = ("deleted",)

@@ -1,5 +1,6 @@
 """The calls that one server answers, as methods named after them."""
 
+import contextlib
 import threading
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from psgpu.server.shard_state import CLIENT, Operation, ShardState, selection_of
 from psgpu.server.writer_lease import WriterLease
 from psgpu.table.layout import Keys, Rows, StoredRows
 from psgpu.table.sharding import shard_of
-from psgpu.table.store.memory_table import Table
+from psgpu.table.store.memory_table import Admit, Table
 from psgpu.table.store.packed_rows import tail_words
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ class Shard:
             if not self._was_applied(request):  # its first attempt may have held the lock until now
                 table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
                 origin = WriteOrigin(writer=CLIENT, sender=request.sender, sequence=request.sequence)
-                table.push(keys, counts, grads, partial(self._admit, request.table, origin))
+                table.push(keys, counts, grads, self._admission(request.table, origin))
                 self.state.note_write(CLIENT, request.sender, request.sequence)
         return pb.PushReply()
 
@@ -155,7 +156,7 @@ class Shard:
         job = request.lease.job
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
             table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
-            admit = partial(self._admit, request.table, WriteOrigin(writer=job))
+            admit = self._admission(request.table, WriteOrigin(writer=job))
             if history_bytes:
                 history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
                 if np.isnan(history).any():
@@ -190,11 +191,28 @@ class Shard:
                 raise InputError(f"CLEAR needs a seed for each of {len(settings)} tables")
             if self._directory and request.operation != Operation.COUNT_STALE:
                 self._directory.log_operation(request, self._lease_fleet_desc)
-            return pb.MaintainReply(deleted=self.state.maintain(request, settings))
+            deleted = self.state.maintain(request, settings)
+            if request.operation == Operation.CLEAR:
+                self._expect_keys(dict(zip(settings, request.expected_keys, strict=False)))
+            return pb.MaintainReply(deleted=deleted)
+
+    def _expect_keys(self, counts: dict[int, int]) -> None:
+        """Prepare empty tables for that many keys, by table id. It is a hint, and never fails."""
+        if self._memory_limit:  # an index for keys that never come would count against it
+            return
+        for table_id, count in counts.items():
+            with contextlib.suppress(MemoryError):
+                self.state.tables[table_id].expect(count)
 
     def _was_applied(self, request: pb.PushRequest) -> bool:
         last_sequence = self.state.senders.get(request.sender)
         return last_sequence is not None and request.sequence <= last_sequence
+
+    def _admission(self, table_id: int, origin: WriteOrigin) -> Admit | None:
+        """What a table must call before this write, or None if there is neither a limit nor a log."""
+        if not (self._memory_limit or self._directory):
+            return None
+        return partial(self._admit, table_id, origin)
 
     def _admit(self, table_id: int, origin: WriteOrigin, rows: StoredRows, new_keys: int) -> None:
         """Refuse or log a write. A table calls this with the resulting rows, just before it stores them."""

@@ -63,9 +63,7 @@ class SmallFile:
 
 @pytest.fixture(scope="module")
 def small_file(tmp_path_factory):
-    file = SmallFile(tmp_path_factory.mktemp("rows"))
-    file.read(file.data, file.record)  # compiles the kernel, which must not happen with guarded allocations
-    return file
+    return SmallFile(tmp_path_factory.mktemp("rows"))
 
 
 def record_of(data):
@@ -99,6 +97,23 @@ def test_any_batches_of_rows_and_keys_come_back(small_file, layout, data):
     assert as_bytes(rows) == as_bytes(batches)
     keys = [key for batch in read_key_file(directory, keys_file) for key in batch.tolist()]
     assert keys == [key for batch in batches for key in batch.keys.tolist()]
+
+
+@pytest.mark.parametrize("case", [{}, {"rule": "adam", "dim": 3, "accessor": "CtrDoubleAccessor"}], ids=str)
+def test_nan_or_inf_in_any_field_is_refused(tmp_path, case):
+    table = filled(**case)
+    layout = table.layout
+    fields = [*range(layout.slot + 1), *range(layout.weights, layout.end)]
+    for word in fields:
+        batch = table.scan(0, 1000)
+        row = batch.rows[:, layout.has_embedx].argmax()
+        if word < layout.slot:
+            layout.counts(batch.rows)[row, word // layout.count_words] = np.nan
+        else:
+            batch.rows[row, word] = -np.inf
+        file = write_row_file(locate(tmp_path / "rows"), layout, [batch]).file
+        with pytest.raises(InputError, match="rows: damaged: a row holds NaN or Inf"):
+            list(read_row_file(locate(tmp_path), file, layout))
 
 
 def test_any_damage_names_the_file(tmp_path):

@@ -32,8 +32,8 @@ LEASE = pb.Lease(job="job", generation=1)
 ODD_BYTES = [struct.pack("<f", number) for number in (math.nan, math.inf, -1, 3e38)] + [bytes(8), b"\xff" * 8]
 
 
-def new_shard(descriptor, shards=1, leased=False):
-    shard = Shard(ShardState(descriptor, position=(0, shards)), ServerConfig(), directory=None)
+def new_shard(descriptor, shards=1, leased=False, **options):
+    shard = Shard(ShardState(descriptor, position=(0, shards)), ServerConfig(**options), directory=None)
     if leased:
         shard.AcquireLease(pb.AcquireLeaseRequest(lease=LEASE, fleet_desc=descriptor.text))
     return shard
@@ -185,6 +185,16 @@ def test_a_pull_of_any_bytes_gives_a_row_for_each_key_or_is_refused(keys):
     assert list(reply.found) == is_stored
     rows = [[-1, -2, -3, -4] if stored else [0, 0, 0, 0] for stored in is_stored]
     assert unpack("f", reply.values) == [number for row in rows for number in row]
+
+
+@pytest.mark.parametrize(
+    ("expected_keys", "max_memory", "grows"), [(10_000, None, True), (10_000, "1G", False), (2**64 - 1, None, False)]
+)
+def test_clearing_sizes_the_index_for_the_expected_keys_where_that_is_safe(expected_keys, max_memory, grows):
+    shard = new_shard(CTR, leased=True, max_memory=max_memory)
+    clear = pb.MaintainRequest(lease=LEASE, operation="CLEAR", seeds=[1], expected_keys=[expected_keys])
+    shard.Maintain(clear)
+    assert (shard.state.tables[0].nbytes() > 8 * 10_000) == grows
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.config.table_config import RULES
+from psgpu.table.layout import StoredRows
 from psgpu.table.store.memory_table import Table
 from tests.making import EDGE_KEYS, table_config
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
@@ -91,6 +92,29 @@ def test_written_rows_gain_the_score_of_their_change():
         rows[0, :2] = show, click
         table.write(keys, rows, config)
     assert table.scan(0, 1).history.tolist() == [[pytest.approx(0.1 * 27 + 3), 0]]
+
+
+@pytest.mark.parametrize("with_history", [False, True])
+def test_a_large_write_stores_the_same_whether_or_not_it_is_admitted_first(with_history):
+    """Without `admit`, a write of mostly new keys takes a shorter way. These have duplicates and reuse freed rows."""
+    config = table_config()
+    rng = np.random.default_rng(0)
+    plain = Table(config, 0)
+    admitted = Table(config, 0)
+    for _ in range(12):
+        keys = rng.integers(0, 20_000, 1000, np.uint64)
+        rows = rng.random((1000, plain.layout.words), np.float32)
+        rows[:, plain.layout.has_embedx] = keys % 2
+        stored = StoredRows(keys, rows, history=rng.random((1000, 2), np.float32))
+        for table, admit in ((plain, None), (admitted, lambda *_: None)):
+            if with_history:
+                table.restore(stored, admit)
+            else:
+                table.write(keys, rows, config, admit)
+            table.remove(keys[:100])
+        assert plain.nbytes() == admitted.nbytes()
+        for found, expected in zip(plain.scan(0, 20_000), admitted.scan(0, 20_000), strict=True):
+            assert np.array_equal(found, expected)
 
 
 def test_readers_see_whole_rows_while_the_table_grows():

@@ -37,6 +37,7 @@ Admit = Callable[[StoredRows, int], None]
 
 _NO_PUSHED_COUNTS = np.empty((0, COUNT_COLUMNS), np.float32)
 _ROWS_PER_LOCK = 1 << 14  # an operation on the whole table lets readers in after this many rows
+_SAMPLED_KEYS = 256  # of a write, to guess whether most of its keys are new
 
 
 class Table:
@@ -154,15 +155,16 @@ class Table:
 
     def write(self, keys: Keys, rows: Rows, scoring: TableConfig, admit: Admit | None = None) -> None:
         """Replace or create trained rows. `scoring` turns the change in counts into delta_score."""
-        self._require_finite(rows)
-        found = self._index.find(keys)
-        history = self._next_history(scoring, found, rows, _NO_PUSHED_COUNTS)
-        self._put(StoredRows(keys, rows, history), found, admit)
+        self._replace(keys, rows, lambda found: self._next_history(scoring, found, rows, _NO_PUSHED_COUNTS), admit)
 
     def restore(self, stored: StoredRows, admit: Admit | None = None) -> None:
         """Store rows with their history, as `scan` gave them."""
-        self._require_finite(stored.rows)
-        self._put(stored, self._index.find(stored.keys), admit)
+        self._replace(stored.keys, stored.rows, lambda _: stored.history, admit)
+
+    def expect(self, count: int) -> None:
+        """Give the index its size for that many keys at once, which is quicker than growing to it."""
+        with self._lock.exclusive():
+            self._index.reserve(count)
 
     def remove(self, keys: Keys) -> None:
         """Delete those of the keys that exist. Their memory is kept for later keys."""
@@ -229,10 +231,6 @@ class Table:
         """A view [n, 2] of delta_score and unseen_days."""
         return self._heads.array[span, packed_rows.HISTORY : packed_rows.HISTORY + HISTORY_COLUMNS]
 
-    def _require_finite(self, rows: Rows) -> None:
-        if not packed_rows.all_finite(self.layout, rows):
-            raise InputError("a row holds NaN or Inf; nothing was changed")
-
     def _unpack(self, keys: Keys, found: Found) -> Rows:
         rows = np.empty((len(keys), self.layout.words), np.float32)
         keys = keys.view()
@@ -246,16 +244,47 @@ class Table:
         packed_rows.next_history(self.layout)(settings(scoring), self._heads.array, found, rows, pushed, history)
         return history
 
+    def _replace(self, keys: Keys, rows: Rows, history_of: Callable[[Found], Floats], admit: Admit | None) -> None:
+        """Store whole rows. `history_of` gives their history from the keys' row numbers before the write."""
+        if not packed_rows.all_finite(self.layout, rows):
+            raise InputError("a row holds NaN or Inf; nothing was changed")
+        if admit or not self._can_insert_unseen(keys):
+            found = self._index.find(keys)
+            self._put(StoredRows(keys, rows, history_of(found)), found, admit)
+            return
+        with self._lock.exclusive():
+            count_before = len(self)
+            self._reserve(new_keys=len(keys), rows=len(keys))
+            row_numbers = self._index.insert(keys.copy())  # a message's are read-only, which numba would compile for
+            found = np.where(row_numbers < count_before, row_numbers, -1)
+            self._pack(row_numbers, rows, history_of(found))
+
+    def _can_insert_unseen(self, keys: Keys) -> bool:
+        """Whether to insert the keys without a `find` first, which saves a search for each new one.
+
+        For stored keys it would only keep readers out for longer. Nor may the index grow for keys that it has.
+        """
+        if len(keys) <= _SAMPLED_KEYS or not self._index.has_room_for(len(self) + len(keys)):
+            return False
+        absent = np.count_nonzero(self._index.find(keys[:_SAMPLED_KEYS]) < 0)
+        return bool(absent > _SAMPLED_KEYS // 2)
+
     def _put(self, stored: StoredRows, found: Found, admit: Admit | None) -> None:
         """Store the rows at the row numbers `found`. Where that is -1, the key is inserted and `found` filled in."""
         new = np.flatnonzero(found < 0)
         if admit:
             admit(stored, len(new))
         with self._lock.exclusive():
-            # All memory is mapped first, so that running out of it changes nothing.
-            self._heads.reserve(len(self) + len(new))
-            self._tails.reserve(self.keys_with_embedx + len(found))
-            self._index.reserve(len(self) + len(new))
+            self._reserve(new_keys=len(new), rows=len(found))
             found[new] = self._index.insert(stored.keys[new])
-            pack = packed_rows.pack(self.layout)
-            pack(self._heads.array, self._tails.array, self._tail_pool, found, stored.rows, stored.history)
+            self._pack(found, stored.rows, stored.history)
+
+    def _reserve(self, new_keys: int, rows: int) -> None:
+        """Map all the memory that a write can need. This comes first, so that running out of it changes nothing."""
+        self._heads.reserve(len(self) + new_keys)
+        self._tails.reserve(self.keys_with_embedx + rows)
+        self._index.reserve(len(self) + new_keys)
+
+    def _pack(self, row_numbers: Found, rows: Rows, history: Floats) -> None:
+        pack = packed_rows.pack(self.layout)
+        pack(self._heads.array, self._tails.array, self._tail_pool, row_numbers, rows, history)
