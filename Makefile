@@ -68,6 +68,7 @@ programs: build/programs
 build/programs:
 	micromamba create --quiet --yes --prefix ./$@ --channel conda-forge seaweedfs grpcurl redis-server
 
+# ONLY names groups or probes, as in ONLY="whole linear". ONLY=--help lists the groups.
 bench: .venv/ready
 	$(BIN)/pip install --quiet --constraint constraints.txt redis hiredis
 	$(BIN)/python -m tools.bench $(ONLY)

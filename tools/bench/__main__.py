@@ -1,11 +1,13 @@
 """Run the probes in turn, several times, and print medians, spreads and ratios."""
 
 import argparse
+import compileall
 import json
 import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,12 @@ from psgpu.system.machine import cpu_allowance
 from tools.bench.peers import python_of
 from tools.bench.probe import ROOT, WORK, Figures, probe_command
 from tools.bench.targets import TARGETS, Probe, Target, probes
-from tools.bench.workloads import WORKLOADS
+from tools.bench.workloads import W
+
+_PROBE_SECONDS = 1800
+_ERROR_CHARACTERS = 8000  # of a failed probe's output, from its end
+# Small, but with several passes and epochs and a dump, so that it calls the kernels that the measured jobs call.
+_WARM_UP_JOB = {"workload": "tiny", "batch_size": 128, "pass_size": 256, "epochs": 2, "dump_fields": "label,prediction"}
 
 # The chart's panels, and in each the probe of each bar. psgpu's bar comes first.
 _PANELS = {
@@ -29,30 +36,56 @@ _PANELS = {
 }
 
 
+class ProbeError(Exception):
+    """Its text ends with what the probe has printed last."""
+
+
 def measure(probe: Probe) -> Figures:
     command = probe_command(probe.call, probe.arguments, python=python_of(probe.peer))
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
-    if done.returncode:
-        sys.exit(f"{probe.call} failed:\n{done.stderr[-4000:]}")
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=_PROBE_SECONDS, check=True)
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        last_words = (error.stderr or b"").decode(errors="replace")[-_ERROR_CHARACTERS:]
+        raise ProbeError(f"{error}\n{last_words}") from None
     figures: Figures = json.loads(done.stdout.splitlines()[-1])
     return figures
 
 
-def measure_in_rounds(chosen: dict[str, Probe], rounds: int) -> dict[str, list[float]]:
-    """Return the values of each "probe.figure". The probes take turns, so a slow spell of the machine hits all."""
-    if any(probe.group in ("job", "pipeline") for probe in chosen.values()):
-        WORKLOADS["w"].written()
-        measure(Probe("job", "jobs:job", {"workload": "tiny", "dump_fields": "label"}))  # compiles the kernels
+def warm_up(chosen: Iterable[Probe]) -> None:
+    """Compile the kernels of the jobs: they depend on the code, on the data's form and on there being other workers."""
+    # pip has done this for the release and the peers. With PYTHONDONTWRITEBYTECODE, nothing would for a checkout.
+    compileall.compile_dir(ROOT / "psgpu", quiet=1)
+    kinds = set()
+    for probe in chosen:
+        if probe.call in ("jobs:job", "jobs:cached_job"):
+            given = probe.arguments
+            kinds.add((given.get("released", False), given.get("form", "multislot"), min(given.get("workers", 1), 2)))
+    for released, form, workers in sorted(kinds):
+        measure(Probe("", "jobs:job", _WARM_UP_JOB | {"released": released, "form": form, "workers": workers}))
+
+
+def measure_in_rounds(chosen: dict[str, Probe], rounds: int) -> tuple[dict[str, list[float]], list[str]]:
+    """Return the values of each "probe.figure", and the probes that failed, whose errors are printed at once.
+
+    The probes take turns, so a slow spell of the machine hits all.
+    """
     runs: dict[str, list[float]] = {}
+    failed: list[str] = []
     for number in range(1, rounds + 1):
         for name, probe in chosen.items():
-            if probe.slow and number > 1:
+            if name in failed or (probe.slow and number > 1):
                 continue
             print(f"round {number}: {name}", file=sys.stderr, flush=True)
-            for figure, value in measure(probe).items():
+            try:
+                figures = measure(probe)
+            except ProbeError as error:
+                print(f"{name} failed: {error}", file=sys.stderr, flush=True)
+                failed.append(name)
+                continue
+            for figure, value in figures.items():
                 runs.setdefault(f"{name}.{figure}", []).append(value)
-    return runs
+    return runs, failed
 
 
 def judge(target: Target, medians: Figures) -> dict[str, Any] | None:
@@ -87,16 +120,44 @@ def plot(medians: Figures, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
+def print_process_times(names: Iterable[str], medians: Figures) -> None:
+    """Print the wall time and the CPU time of the probes that run whole programs."""
+    columns = {
+        "rate": "samples/s",
+        "seconds": "training, s",
+        "process_seconds": "start to exit, s",
+        "process_cpu_seconds": "CPU of all processes, s",
+    }
+    rows = [
+        [name, *(medians.get(f"{name}.{figure}", "") for figure in columns)]
+        for name in names
+        if f"{name}.process_seconds" in medians
+    ]
+    if rows:
+        print_table(["program", *columns.values()], rows)
+        print()
+
+
+def choose_probes() -> tuple[dict[str, Probe], int]:
+    """Return the probes that the command line names, and the number of rounds."""
+    known = probes()
+    groups = sorted({group for probe in known.values() for group in probe.groups.split()})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="groups (job, steps, service, dump, pipeline) or probes")
+    parser.add_argument("only", nargs="*", help=f"groups ({', '.join(groups)}) or probes")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    chosen = probes()
-    if options.only:
-        chosen = {name: probe for name, probe in chosen.items() if name in options.only or probe.group in options.only}
+    wanted = set(options.only or groups)
+    if unknown := wanted - {*groups, *known}:
+        parser.error(f"no group or probe is named {', '.join(sorted(unknown))}")
+    return {name: probe for name, probe in known.items() if wanted & {name, *probe.groups.split()}}, options.rounds
 
-    runs = measure_in_rounds(chosen, options.rounds)
+
+def main() -> None:
+    chosen, rounds = choose_probes()
+    if any(probe.peer in ("paddle", "vw") for probe in chosen.values()):
+        W.written()  # which takes psgpu, and their environments have none
+    warm_up(chosen.values())
+    runs, failed = measure_in_rounds(chosen, rounds)
     medians = {name: statistics.median(values) for name, values in runs.items()}
     judged = [judge(target, medians) for target in TARGETS]
     results = [row for row in judged if row is not None]
@@ -104,10 +165,13 @@ def main() -> None:
     spreads = [[name, medians[name], min(values), max(values)] for name, values in runs.items()]
     print_table(["figure", "median", "least", "most"], spreads)
     print()
+    print_process_times(chosen, medians)
     print_table(["measure", "value", "target", ""], [list(row.values()) for row in results])
-    report = {"cpus": cpu_allowance(), "runs": runs, "targets": results}
+    report = {"cpus": cpu_allowance(), "runs": runs, "targets": results, "failed": failed}
     (WORK / "results.json").write_text(json.dumps(report, indent=1))
     plot(medians, WORK / "performance.png")
+    if failed:
+        sys.exit(f"These probes failed, so their targets are missing: {', '.join(failed)}. Their errors are above.")
 
 
 if __name__ == "__main__":

@@ -1,56 +1,99 @@
 """Whole jobs, run as users run them."""
 
 import json
+import os
+import statistics
 import subprocess
 import sys
-import time
-from typing import Any
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
 
-from tools.bench.probe import WORK, Figures, run_probe
-from tools.bench.workloads import WORKLOADS, descriptor
+from tools.bench.criteo_files import Form, criteo_files
+from tools.bench.peers import released_code
+from tools.bench.probe import ROOT, WORK, Figures, run_probe, timing_processes
+from tools.bench.workloads import WORKLOADS, Workload, descriptor
 
 _DEFAULTS = {"model": "dnn", "hidden": "64,32", "batch_size": 4096, "device": "cpu"}
 
 
-def job(workload: str = "w", files: int | None = None, **options: Any) -> Figures:
-    """Train on the workload's first `files`, or on all. An option of None is left out.
+def job(
+    workload: str = "w",
+    form: Form | Literal["multislot"] = "multislot",
+    files: int | None = None,
+    released: bool = False,
+    **options: Any,
+) -> Figures:
+    """Train on the workload's first `files`, or on all, with today's code or the release's. None leaves an option out.
 
-    `rate` runs from text on disk to rows back in the server. The stages' rates are from the first worker's timers.
+    `rate` and `seconds` cover the first epoch, from files on disk to rows back in the server, without the start of the
+    processes and the final save. `later_rate` covers the other epochs, each from the end of the one before.
+    `process_seconds` and `process_cpu_seconds` cover the launcher, the workers and the servers from start to exit.
+    The stages' rates are from the first worker's timers.
     """
     source = WORKLOADS[workload]
-    directory = source.written()
-    output = WORK / "out"
-    paths = [directory / f"data/part-{number}" for number in range(files or source.files)]
-    command = [sys.executable, "-m", "psgpu.cli.train", "--overwrite", "--train", *paths]
-    inputs = {"fleet_desc": descriptor(), "data_feed": directory / "feed", "output": output}
-    for name, value in (inputs | _DEFAULTS | options).items():
-        if value is not None:
-            command += ["--" + name.replace("_", "-"), str(value)]
+    paths, data_options = _data(source, form)
+    paths = paths[:files]
+    summary, spent = _run(paths, data_options | _DEFAULTS | options, code=released_code() if released else ROOT)
 
-    began = time.perf_counter()
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    process_seconds = time.perf_counter() - began
-
-    summary = json.loads((output / "summary.json").read_text())
-    train = summary["train"]
-    worker = summary["workers"][0]
-    assert train["samples"] == len(paths) * source.lines
+    epochs = [epoch["train"] for epoch in summary["epochs"]]
+    samples = len(paths) * source.lines
+    assert all(epoch["samples"] == samples for epoch in epochs)
     if workload in ("w", "w10") and files is None and "model" not in options:
-        assert train["auc"] > 0.68, "the model did not learn"
-    return {
-        "rate": train["samples"] / train["seconds"],
-        "seconds": train["seconds"],
-        "process_seconds": process_seconds,
-        "auc": train["auc"],
+        assert epochs[0]["auc"] > 0.68, "the model did not learn"
+
+    worker = summary["workers"][0]
+    all_samples = samples * len(epochs)
+    figures = {
+        "rate": samples / epochs[0]["seconds"],
+        "seconds": epochs[0]["seconds"],
+        **spent,
+        "auc": epochs[0]["auc"],
+        "logloss": epochs[0]["logloss"],
         "peak_bytes": worker["peak_bytes"],
         "key_rate": worker["keys"] / (worker["seconds"]["gather"] + worker["seconds"]["update"]),
-        **_feed_figures(summary["workers"], train["samples"]),
-        **{f"{stage}_rate": train["samples"] / seconds for stage, seconds in worker["seconds"].items() if seconds},
+        **{f"{stage}_rate": all_samples / seconds for stage, seconds in worker["seconds"].items() if seconds},
     }
+    if len(epochs) > 1:
+        figures["later_rate"] = samples / statistics.mean(epoch["seconds"] for epoch in epochs[1:])
+    if options.get("threads_per_worker") == 1:
+        figures |= _feed_figures(summary["workers"], all_samples)
+    return figures
+
+
+def cached_job(**arguments: Any) -> Figures:
+    """Measure a second job, which reads the parsed passes that the first has kept."""
+    with tempfile.TemporaryDirectory(dir=WORK) as directory:
+        job(**arguments, cache_dir=directory)
+        return job(**arguments, cache_dir=directory)
+
+
+def _data(source: Workload, form: Form | Literal["multislot"]) -> tuple[list[Path], dict[str, Any]]:
+    """Return the workload's files in that form, and the options that describe them."""
+    if form == "multislot":
+        directory = source.written()
+        return [directory / f"data/part-{number}" for number in range(source.files)], {"data_feed": directory / "feed"}
+    return criteo_files(source, form), {"dense": "I*", "sparse": "C*"}
+
+
+def _run(paths: list[Path], options: dict[str, Any], code: Path) -> tuple[dict[str, Any], Figures]:
+    """Run the `psgpu-train` of the package in the folder `code`. Return its summary, and its processes' times."""
+    with tempfile.TemporaryDirectory(dir=WORK) as output:
+        # -P: the working directory holds today's code, and must not hide the release's.
+        command = [sys.executable, "-Pm", "psgpu.cli.train", "--train", *paths]
+        for name, value in ({"fleet_desc": descriptor(), "output": output} | options).items():
+            if value is not None:
+                command += ["--" + name.replace("_", "-"), str(value)]
+        with timing_processes() as spent:
+            subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": str(code)})
+        return json.loads(Path(output, "summary.json").read_text()), spent
 
 
 def _feed_figures(workers: list[dict[str, Any]], samples: int) -> Figures:
-    """The feed's time is all that a worker spends off its stepping thread, so this needs one compute thread."""
+    """The feed's time is all that a worker spends off its stepping thread. The servers' is not part of it.
+
+    That holds with one compute thread: torch then has no others that spin, and the feed has threads of its own.
+    """
     feeding = [worker for worker in workers if "keys" in worker]  # later pipeline stages have no feed
     shares = []
     for count in ("bytes", "keys", "rows"):
@@ -61,10 +104,10 @@ def _feed_figures(workers: list[dict[str, Any]], samples: int) -> Figures:
 
 
 def import_torch() -> Figures:
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "import torch"], check=True)
-    return {"process_seconds": time.perf_counter() - began}
+    with timing_processes() as spent:
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return spent
 
 
 if __name__ == "__main__":
-    run_probe(job, import_torch)
+    run_probe(job, cached_job, import_torch)

@@ -11,12 +11,14 @@ import struct
 import subprocess
 import sys
 import time
+import traceback
 from typing import Any
 
-from tools.bench.probe import WORK, Figures, probe_command, run_probe
+from tools.bench.probe import WORK, Figures, probe_command, run_probe, timing_processes
 from tools.bench.workloads import DENSE, W
 
 _THREADS = 2
+_POLL_SECONDS = 1
 _SIOCSIFFLAGS = 0x8914  # the ioctl that sets a network interface's flags
 _UP_AND_RUNNING = 0x41
 
@@ -60,6 +62,7 @@ def server(hidden: list[int], resave: str = "") -> Figures:
 
 
 def trainer(hidden: list[int], resave: str = "") -> Figures:
+    """`rate` runs from text on disk to the last push having reached the server, without start-up and saving."""
     import paddle
     from paddle.distributed import fleet
 
@@ -84,6 +87,7 @@ def trainer(hidden: list[int], resave: str = "") -> Figures:
     samples = W.files * W.lines
     return {
         "rate": samples / (ended - began),
+        "seconds": ended - began,
         "step_rate": samples / (ended - loaded),
         "parse_rate": samples / (loaded - began) / _THREADS,
     }
@@ -110,14 +114,30 @@ def inside(hidden: list[int], resave: str = "") -> Figures:
         command = probe_command(f"paddle_job:{probe}", {"hidden": hidden, "resave": resave})
         return subprocess.Popen(command, env=environment | {"TRAINING_ROLE": role}, cwd=WORK, text=True, stdout=stdout)
 
-    server_process = start("server", role="PSERVER", stdout=sys.stderr)
-    trainer_process = start("trainer", role="TRAINER", stdout=subprocess.PIPE)
-    assert trainer_process.stdout
-    try:
-        return next(json.loads(line) for line in trainer_process.stdout if line.startswith('{"rate"'))
-    finally:
-        server_process.kill()
-        trainer_process.kill()
+    with timing_processes() as spent:
+        server_process = start("server", role="PSERVER", stdout=sys.stderr)
+        trainer_process = start("trainer", role="TRAINER", stdout=subprocess.PIPE)
+        try:
+            figures = _figures_of(trainer_process, server_process)
+        finally:
+            for process in (server_process, trainer_process):
+                process.kill()
+                process.wait()
+    return figures | spent
+
+
+def _figures_of(trainer_process: "subprocess.Popen[str]", server_process: "subprocess.Popen[str]") -> Figures:
+    """Wait for the trainer's figures. Raises if either process fails, as the other would wait for ever."""
+    while True:
+        try:
+            printed, _ = trainer_process.communicate(timeout=_POLL_SECONDS)
+            break
+        except subprocess.TimeoutExpired:
+            if server_process.poll() is not None:
+                raise RuntimeError(f"Paddle's server exited with status {server_process.returncode}") from None
+    if trainer_process.returncode:
+        raise RuntimeError(f"Paddle's trainer exited with status {trainer_process.returncode}")
+    return next(json.loads(line) for line in printed.splitlines() if line.startswith('{"rate"'))
 
 
 def paddle_job(hidden: list[int], resave: str = "") -> Figures:
@@ -131,4 +151,10 @@ def paddle_job(hidden: list[int], resave: str = "") -> Figures:
 
 
 if __name__ == "__main__":
-    run_probe(paddle_job, inside, server, trainer)
+    # Paddle's threads keep a process from ending in the usual way, even after an error.
+    try:
+        run_probe(paddle_job, inside, server, trainer)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,10 +1,14 @@
-"""The virtual environments of the systems that psgpu is compared with."""
+"""Installing the systems that psgpu is compared with."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 from tools.bench.probe import ROOT
+
+RELEASE = "ae14e70"  # psgpu's first release, which is a peer too
+_RELEASE_COMMIT = "ae14e709a76c5c91205654e46e8d2d7ab8338712"
+_PEERS = ROOT / "build/peers"
 
 # The arguments of each `pip install`.
 _INSTALLS = {
@@ -13,6 +17,7 @@ _INSTALLS = {
         "torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions protobuf numpy",
         "--no-deps torchrec==1.8.0",
     ],
+    "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
 
 
@@ -20,10 +25,24 @@ def python_of(peer: str | None) -> Path:
     """Return a peer's interpreter, which is set up on first use. None stands for psgpu itself."""
     if peer is None:
         return Path(sys.executable)
-    home = ROOT / "build/peers" / peer
+    home = _PEERS / peer
     if not (home / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
         for packages in _INSTALLS[peer]:
             subprocess.run([home / "bin/pip", "install", "--quiet", *packages.split()], check=True, cwd=home)
         (home / "ready").touch()
     return home / "bin/python"
+
+
+def released_code() -> Path:
+    """Return the PYTHONPATH of the release, which is installed from this repository's history on first use.
+
+    It has no environment of its own. On the same libraries as today's code, only psgpu differs: a package that is
+    merely installed, such as triton, can already change torch's memory and the time of its import.
+    """
+    home = _PEERS / RELEASE
+    if not (home / "ready").exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", home]
+        subprocess.run([*pip, f"git+{ROOT.as_uri()}@{_RELEASE_COMMIT}"], check=True)
+        (home / "ready").touch()
+    return home

@@ -1,9 +1,12 @@
 """What every probe shares. Peers import this, so it needs only the standard library."""
 
+import contextlib
 import ctypes
 import json
+import resource
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,26 @@ def probe_command(call: str, arguments: dict[str, Any], python: str | Path = sys
     """Return the command that runs the probe "module:function"."""
     module, function = call.split(":")
     return [str(python), "-m", f"tools.bench.{module}", function, json.dumps(arguments)]
+
+
+@contextlib.contextmanager
+def timing_processes() -> Iterator[Figures]:
+    """Give figures that are filled in at the end of the block, which must have waited for the processes it started.
+
+    `process_seconds` is the wall time, and `process_cpu_seconds` the user and system time of those processes and of
+    all that they have waited for in turn. So both include imports, and whatever comes after the training.
+    """
+    spent: Figures = {}
+    cpu_before = _cpu_seconds_of_children()
+    began = time.perf_counter()
+    yield spent
+    spent["process_seconds"] = time.perf_counter() - began
+    spent["process_cpu_seconds"] = _cpu_seconds_of_children() - cpu_before
+
+
+def _cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def run_probe(*probes: Callable[..., Figures]) -> None:

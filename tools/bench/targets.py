@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tools.bench.peers import RELEASE
 from tools.bench.probe import Figures
-from tools.bench.workloads import descriptor
+from tools.bench.workloads import W, descriptor
 
 SMALL = [64, 32]  # hidden layers
 LARGE = [400, 400, 400]
+_LR = {"model": "lr", "hidden": None}
 
 Formula = Callable[[Figures], float]  # of the medians, which are named "probe.figure"
 
 
 class Probe(NamedTuple):
-    group: str
+    groups: str  # separated by spaces
     call: str  # module:function
     arguments: dict[str, Any]
     peer: str | None = None  # in whose environment it runs
@@ -28,27 +30,91 @@ class Target(NamedTuple):
 
 
 def probes() -> dict[str, Probe]:
-    return _job_probes() | _service_probes() | _dump_probes() | _step_probes() | _pipeline_probes()
+    """They run in this order, in which those that are compared stand close together."""
+    return (
+        _whole_job_probes()
+        | _linear_probes()
+        | _feed_probes()
+        | _memory_probes()
+        | _start_probes()
+        | _reading_probes()
+        | _epoch_probes()
+        | _step_probes()
+        | _service_probes()
+        | _dump_probes()
+        | _pipeline_probes()
+    )
 
 
-def _job_probes() -> dict[str, Probe]:
+def _job(groups: str, slow: bool = False, **arguments: Any) -> Probe:
+    return Probe(f"job {groups}", "jobs:job", arguments, slow=slow)
+
+
+def _whole_job_probes() -> dict[str, Probe]:
     return {
-        "paddle": Probe("job", "paddle_job:paddle_job", {"hidden": SMALL}, peer="paddle"),
-        "w": Probe("job", "jobs:job", {}),
-        "w_dump": Probe("job", "jobs:job", {"dump_fields": "label,prediction"}),
-        "w10": Probe("job", "jobs:job", {"workload": "w10", "pass_size": 250_000}, slow=True),
-        "w_passes": Probe("job", "jobs:job", {"pass_size": 250_000}),
-        "feed": Probe("job", "jobs:job", {"workers": 4, "model": "lr", "hidden": None}, slow=True),
-        "wide": Probe("job", "jobs:job", {"workload": "wide", "batch_size": 1024, "pass_size": 16384}),
-        "wide_3": Probe("job", "jobs:job", {"workload": "wide", "batch_size": 1024, "pass_size": 16384, "files": 12}),
-        "tiny": Probe("job", "jobs:job", {"workload": "tiny"}),
-        "import": Probe("job", "jobs:import_torch", {}),
-        "multislot": Probe("job", "reading:parse", {"kind": "multislot"}),
-        "parquet_raw": Probe("job", "reading:parse", {"kind": "parquet", "raw_keys": "*"}),
-        "parquet_hashed": Probe("job", "reading:parse", {"kind": "parquet", "raw_keys": []}),
-        "csv": Probe("job", "reading:parse", {"kind": "csv"}),
-        "arrow_csv": Probe("job", "reading:arrow_csv", {}),
+        "paddle": Probe("job whole", "paddle_job:paddle_job", {"hidden": SMALL}, peer="paddle"),
+        "w_dump": _job("whole", dump_fields="label,prediction"),
+        "w": _job("whole peak"),
+        "w_two": _job("whole", workers=2),
+        "w_released": _job("whole peak", released=True),
+        "criteo": _job("formats", form="criteo"),
+        "criteo_released": _job("formats", form="criteo", released=True),
+        "parquet": _job("formats", form="parquet"),
+        "parquet_released": _job("formats", form="parquet", released=True),
     }
+
+
+def _linear_probes() -> dict[str, Probe]:
+    return {
+        "vw": Probe("job linear", "vw_job:vw_job", {}, peer="vw"),
+        "lr": _job("linear", **_LR),
+        "vw_cached": Probe("job linear", "vw_job:vw_job", {"cached": True}, peer="vw"),
+        "lr_cached": Probe("job linear", "jobs:cached_job", _LR),
+    }
+
+
+def _feed_probes() -> dict[str, Probe]:
+    feed = _LR | {"threads_per_worker": 1}
+    return {
+        "feed_1": _job("feed", **feed),
+        "feed_1_released": _job("feed", **feed, released=True),
+        "feed_4": _job("feed", **feed, workers=4, slow=True),
+        "feed_4_released": _job("feed", **feed, workers=4, released=True, slow=True),
+    }
+
+
+def _memory_probes() -> dict[str, Probe]:
+    wide = {"workload": "wide", "batch_size": 1024, "pass_size": 16384}
+    return {
+        "w_16_passes": _job("peak", pass_size=W.lines, slow=True),
+        "w_4_passes": _job("peak", pass_size=W.lines, files=4, slow=True),
+        "w10": _job("scale", workload="w10", pass_size=250_000, slow=True),
+        "w_passes": _job("scale", pass_size=250_000),
+        "wide": _job("scale", **wide),
+        "wide_3": _job("scale", **wide, files=12, slow=True),
+    }
+
+
+def _start_probes() -> dict[str, Probe]:
+    return {
+        "tiny_released": _job("start", workload="tiny", released=True),
+        "tiny": _job("start", workload="tiny"),
+        "import": Probe("job start", "jobs:import_torch", {}),
+    }
+
+
+def _reading_probes() -> dict[str, Probe]:
+    return {
+        "multislot": Probe("job reading", "reading:parse", {"kind": "multislot"}),
+        "parquet_raw": Probe("job reading", "reading:parse", {"kind": "parquet", "raw_keys": "*"}),
+        "parquet_hashed": Probe("job reading", "reading:parse", {"kind": "parquet", "raw_keys": []}),
+        "csv": Probe("job reading", "reading:parse", {"kind": "csv"}),
+        "arrow_csv": Probe("job reading", "reading:arrow_csv", {}),
+    }
+
+
+def _epoch_probes() -> dict[str, Probe]:
+    return {"w_epochs": _job("epochs", epochs=3)}
 
 
 def _service_probes() -> dict[str, Probe]:
@@ -80,7 +146,8 @@ def _step_probes() -> dict[str, Probe]:
     }
     found = {}
     for case, (arguments, peers) in cases.items():
-        found[case] = Probe("steps", "steps:steps", arguments)
+        groups = "steps job epochs" if case == "small" else "steps"  # later epochs are measured against it
+        found[case] = Probe(groups, "steps:steps", arguments)
         for peer in peers:
             peer_arguments = arguments | {"peer": peer}
             found[f"{case}_{peer}"] = Probe("steps", "torch_steps:peer_steps", peer_arguments, peer="torchrec")
@@ -114,6 +181,10 @@ def figure(name: str, unit: float = 1) -> Formula:
     return lambda medians: medians[name] / unit
 
 
+def _over_release(probe: str, name: str) -> Formula:
+    return ratio(f"{probe}.{name}", f"{probe}_released.{name}")
+
+
 def _growth_in_mb(schedule: str) -> Formula:
     return lambda medians: (medians[f"{schedule}_16.peak_bytes"] - medians[f"{schedule}_4.peak_bytes"]) / 1e6
 
@@ -122,8 +193,24 @@ def _over_fastest_peer(case: str) -> Formula:
     return ratio(f"{case}.rate", f"{case}_fbgemm.rate", f"{case}_torchrec.rate", f"{case}_embedding.rate")
 
 
+_TRANSFER = ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second")
+_LOADING = ratio("checkpoint.load", "checkpoint.plain_load")
+
 TARGETS = [
     Target("W from text to rows in the server / Paddle", ratio("w.rate", "paddle.rate"), least=5),
+    Target("The same, CPU time of all processes", ratio("w.process_cpu_seconds", "paddle.process_cpu_seconds")),
+    Target(f"W / {RELEASE}", _over_release("w", "rate")),
+    Target("The same, CPU time of all processes ", _over_release("w", "process_cpu_seconds")),
+    Target("Second and later epochs / the steps alone", ratio("w_epochs.later_rate", "small.rate"), least=0.85),
+    Target("lr from text / Vowpal Wabbit", ratio("lr.rate", "vw.rate"), least=2),
+    Target("The same, each from its cache", ratio("lr_cached.rate", "vw_cached.rate"), least=2.5),
+    Target(f"Feed, samples a CPU second / {RELEASE}", _over_release("feed_1", "feed_rate_per_core"), least=2.5),
+    Target("The same with 4 workers", _over_release("feed_4", "feed_rate_per_core"), least=2.5),
+    Target("Two workers / one", ratio("w_two.rate", "w.rate"), least=0.9),
+    Target(f"Job on raw Criteo text / {RELEASE}", _over_release("criteo", "rate"), least=1.7),
+    Target(f"Job on Parquet with hashed columns / {RELEASE}", _over_release("parquet", "rate"), least=1.7),
+    Target(f"W, the worker's peak memory / {RELEASE}", _over_release("w", "peak_bytes"), most=0.75),
+    Target("Its peak over 16 passes / 4", ratio("w_16_passes.peak_bytes", "w_4_passes.peak_bytes"), most=1.1),
     Target("Steps, small model / fastest torch peer", _over_fastest_peer("small"), least=1.8),
     Target("The same at batch 512", _over_fastest_peer("small_512"), least=1.5),
     Target("Embedding step / FBGEMM", ratio("alone.rate", "alone_fbgemm.rate"), least=4),
@@ -141,15 +228,13 @@ TARGETS = [
     Target("Ten times W, peak memory / W's", ratio("w10.peak_bytes", "w_passes.peak_bytes"), most=1.3),
     Target("Wide rows, keys/s of the embedding step / W's", ratio("wide.key_rate", "w.key_rate"), least=0.7),
     Target("Wide rows, peak memory of 10 passes / 3", ratio("wide.peak_bytes", "wide_3.peak_bytes"), most=1.1),
-    Target("Feed of 4 workers, busiest / its share", figure("feed.busiest_share"), most=1.2),
-    Target("Feed, samples/s per core", figure("feed.feed_rate_per_core")),
+    Target("Feed of 4 workers, busiest / its share", figure("feed_4.busiest_share"), most=1.2),
+    Target("Feed of 4 workers, samples/s per core", figure("feed_4.feed_rate_per_core")),
     Target("Time with a dump / without", ratio("w_dump.seconds", "w.seconds"), most=1.15),
     Target("A 1,000-line job / import torch", ratio("tiny.process_seconds", "import.process_seconds"), most=4),
-    Target(
-        "Whole-row transfer / bare echo",
-        ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second"),
-        least=0.7,
-    ),
+    Target(f"A 1,000-line job, time / {RELEASE}", _over_release("tiny", "process_seconds")),
+    Target("Whole-row transfer / bare echo", _TRANSFER, least=0.7),
+    Target("The same, against the lower bar", _TRANSFER, least=0.5),
     Target("Server bytes a key, with embedx", figure("memory.bytes_per_key"), most=100),
     Target("The same at its peak while growing", figure("memory.peak_bytes_per_key"), most=150),
     Target("Server bytes a key, without embedx", figure("memory_bare.bytes_per_key"), most=64),
@@ -157,7 +242,8 @@ TARGETS = [
     Target(
         "Saving 10 million keys, time / transfer + Arrow", ratio("checkpoint.save", "checkpoint.plain_save"), most=2
     ),
-    Target("Loading them, likewise", ratio("checkpoint.load", "checkpoint.plain_load"), most=2),
+    Target("Loading them, likewise", _LOADING, most=2),
+    Target("The same, against the lower bar ", _LOADING, most=2.5),
     Target(
         "Pull of 10,000 keys / Redis",
         ratio("pulls.psgpu_10000_keys_per_second", "pulls.redis_10000_keys_per_second"),
