@@ -19,6 +19,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from psgpu.native.source_digest import source_digest
@@ -44,12 +45,34 @@ def _cache_directory(function: Callable[..., Any]) -> str:
     return os.path.join(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "psgpu", name)
 
 
+class _ContextForLoading:
+    """numba's target context, as a kernel's cache gets to see it.
+
+    Before it loads a cached kernel, numba "refreshes" the context: it imports and registers all that it can compile,
+    which takes longer than importing numba. Machine code that works on numbers needs none of that, only numba's
+    runtime. If the kernel has to be compiled after all, the compiler refreshes the real context itself.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def refresh(self) -> None:
+        rtsys.initialize(self._context)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, and cache it on disk if any place is writable."""
     previous_directory = numba.config.CACHE_DIR
     try:
         numba.config.CACHE_DIR = _cache_directory(function)  # numba reads it while it decorates
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
+        # numba does not document this attribute, so it is left alone whenever its private names are.
+        if _PRIVATE_OPTIONS and hasattr(dispatcher, "targetctx"):
+            dispatcher.targetctx = _ContextForLoading(dispatcher.targetctx)
+        return cast(Function, dispatcher)
     except (OSError, RuntimeError):  # there is no source file, or no writable place
         return cast(Function, numba.njit(**_OPTIONS)(function))
     finally:

@@ -50,24 +50,43 @@ for compiled in (plain, adding(1)):
     print(compiled(10), "loaded" if compiled.stats.cache_hits else "compiled")
 """
 
+LOAD_AND_COMPILE = """
+import sys
+from psgpu.trial.kernels import adding, plain
+for compiled in (plain, adding(2)):
+    print(compiled(10), "with" if "numba.np.arraymath" in sys.modules else "without", "the compiler")
+"""
 
-def test_a_kernel_is_compiled_again_only_after_an_edit_to_what_it_imports(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "psgpu")
-    trial = tmp_path / "psgpu/trial"
+
+def copy_with_trial(directory):
+    """Copy the package, add SOURCES to it, and return their folder."""
+    shutil.copytree(PACKAGE, directory / "psgpu")
+    trial = directory / "psgpu/trial"
     trial.mkdir()
     for name, source in SOURCES.items():
         (trial / name).write_text(source)
+    return trial
 
-    def run_kernels():
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
-        command = [sys.executable, "-B", "-c", RUN_KERNELS]
-        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
 
-    assert run_kernels() == ["20 compiled", "21 compiled"]
+def printed_by(code, directory):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(directory / "cache"), "PYTHONPATH": str(directory)}
+    command = [sys.executable, "-B", "-c", code]
+    return subprocess.check_output(command, cwd=directory, env=environment, text=True).splitlines()
+
+
+def test_a_kernel_is_compiled_again_only_after_an_edit_to_what_it_imports(tmp_path):
+    trial = copy_with_trial(tmp_path)
+    assert printed_by(RUN_KERNELS, tmp_path) == ["20 compiled", "21 compiled"]
     (trial / "unrelated.py").write_text(SOURCES["unrelated.py"] + "EDITED = True\n")
-    assert run_kernels() == ["20 loaded", "21 loaded"]
+    assert printed_by(RUN_KERNELS, tmp_path) == ["20 loaded", "21 loaded"]
     (trial / "constants.py").write_text("FACTOR = 3\n")
-    assert run_kernels() == ["30 compiled", "31 compiled"]
+    assert printed_by(RUN_KERNELS, tmp_path) == ["30 compiled", "31 compiled"]
+
+
+def test_a_cached_kernel_is_loaded_without_the_compiler_which_still_works_afterwards(tmp_path):
+    copy_with_trial(tmp_path)
+    printed_by(RUN_KERNELS, tmp_path)
+    assert printed_by(LOAD_AND_COMPILE, tmp_path) == ["20 without the compiler", "22 with the compiler"]
 
 
 def module_name(path):
