@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import os
 import signal
 import sys
@@ -160,3 +161,5 @@ def run_command(command: Callable[[], None]) -> None:
     except BrokenPipeError:  # the reader has left, as `head` does; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    finally:
+        gc.freeze()  # or else Python's exit searches all of numba's objects for garbage, several times over

@@ -51,10 +51,12 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
                 workers = WorkerInProcess(children.directory)
             else:
                 workers = WorkerProcesses(children, placement, cluster, options.timeout)
+
+            from psgpu.job.run import Run  # only now, so that numba and gRPC load while the workers import torch
+
+            # The servers are still ready before the workers. Started earlier, they would take a CPU from those.
             shards = placement.shards if cluster.local_rank == 0 else 0  # one launcher of each machine starts them
             servers = [start_server(children, f"server {shard}") for shard in range(shards)]
-
-            from psgpu.job.run import Run  # only now, so that numba and gRPC load while the children import torch
 
             run = Run(request, placement, cluster, output=output, children=children, workers=workers, servers=servers)
             return run.run(files)
