@@ -132,18 +132,24 @@ class LeaseReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ReadRowsRequest(_message.Message):
-    __slots__ = ("table", "keys")
+    __slots__ = ("table", "keys", "omit_absent")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    OMIT_ABSENT_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    omit_absent: bool
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., omit_absent: bool = ...) -> None: ...
 
 class ReadRowsReply(_message.Message):
-    __slots__ = ("rows",)
+    __slots__ = ("rows", "found", "initial_row")
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ROW_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
-    def __init__(self, rows: _Optional[bytes] = ...) -> None: ...
+    found: bytes
+    initial_row: bytes
+    def __init__(self, rows: _Optional[bytes] = ..., found: _Optional[bytes] = ..., initial_row: _Optional[bytes] = ...) -> None: ...
 
 class ReadScoresRequest(_message.Message):
     __slots__ = ("table", "keys")
@@ -202,7 +208,7 @@ class ScanRowsReply(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., history: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
 
 class MaintainRequest(_message.Message):
-    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint")
+    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint", "expected_keys")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[MaintainRequest.Operation]
@@ -225,13 +231,15 @@ class MaintainRequest(_message.Message):
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     PUBLICATION_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     operation: MaintainRequest.Operation
     seeds: _containers.RepeatedScalarFieldContainer[int]
     selection: Selection
     publication: str
     checkpoint: str
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    expected_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ..., expected_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MaintainReply(_message.Message):
     __slots__ = ("deleted",)

@@ -1,5 +1,6 @@
 """The calls that one server answers, as methods named after them."""
 
+import contextlib
 import threading
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,11 +13,12 @@ from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
+from psgpu.rpc.array_messages import ArrayMessage
 from psgpu.server.shard_state import CLIENT, Operation, ShardState, selection_of
 from psgpu.server.writer_lease import WriterLease
 from psgpu.table.layout import Keys, Rows, StoredRows
 from psgpu.table.sharding import shard_of
-from psgpu.table.store.memory_table import Table
+from psgpu.table.store.memory_table import Admit, Table
 from psgpu.table.store.packed_rows import tail_words
 
 if TYPE_CHECKING:
@@ -108,7 +110,7 @@ class Shard:
             if not self._was_applied(request):  # its first attempt may have held the lock until now
                 table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
                 origin = WriteOrigin(writer=CLIENT, sender=request.sender, sequence=request.sequence)
-                table.push(keys, counts, grads, partial(self._admit, request.table, origin))
+                table.push(keys, counts, grads, self._admission(request.table, origin))
                 self.state.note_write(CLIENT, request.sender, request.sequence)
         return pb.PushReply()
 
@@ -128,28 +130,33 @@ class Shard:
         self._lease.release(request.job, request.generation)
         return pb.LeaseReply()
 
-    def ReadRows(self, request: pb.ReadRowsRequest) -> pb.ReadRowsReply:
+    def ReadRows(self, request: pb.ReadRowsRequest) -> ArrayMessage:
         table = self._table(request.table)
         keys = self._own_keys(request.keys)
         _check_reply_size(keys, table.layout.words)
-        return pb.ReadRowsReply(rows=table.read(keys).tobytes())
+        if not (request.omit_absent and table.has_one_initial_row):
+            return ArrayMessage(pb.ReadRowsReply(), rows=table.read(keys))
+        rows, found = table.read_stored(keys)
+        if len(rows) == len(keys):
+            return ArrayMessage(pb.ReadRowsReply(), rows=rows)
+        return ArrayMessage(pb.ReadRowsReply(), rows=rows, found=found, initial_row=table.initial_row())
 
-    def ReadScores(self, request: pb.ReadScoresRequest) -> pb.ReadScoresReply:
+    def ReadScores(self, request: pb.ReadScoresRequest) -> ArrayMessage:
         table = self._table(request.table)
         keys = self._own_keys(request.keys)
         _check_reply_size(keys, wire.SCORES_WORDS + 1)  # with room for `found`
         scores, found = table.scores(keys)
-        return pb.ReadScoresReply(found=found.tobytes(), scores=scores.tobytes())
+        return ArrayMessage(pb.ReadScoresReply(), found=found, scores=scores)
 
     def WriteRows(self, request: pb.WriteRowsRequest) -> pb.WriteRowsReply:
         keys = self._own_keys(request.keys)
         words = self._table(request.table).layout.words
         rows = wire.to_floats("rows", request.rows, (len(keys), words))
-        history_bytes = request.history  # protobuf copies a field each time it is read
+        history_bytes = request.history  # protobuf copies a small message's field each time it is read
         job = request.lease.job
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
             table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
-            admit = partial(self._admit, request.table, WriteOrigin(writer=job))
+            admit = self._admission(request.table, WriteOrigin(writer=job))
             if history_bytes:
                 history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
                 if np.isnan(history).any():
@@ -160,15 +167,14 @@ class Shard:
             self.state.note_write(job)
         return pb.WriteRowsReply()
 
-    def ScanRows(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
+    def ScanRows(self, request: pb.ScanRowsRequest) -> ArrayMessage:
         table = self._table(request.table)
         count = wire.keys_per_message(table.layout.words + wire.HISTORY_WORDS)
         settings = self._lease.tables.get(request.table)
         keys, rows, history = table.scan(request.start, count, selection_of(request.selection), settings)
         stop = request.start + count
-        return pb.ScanRowsReply(
-            keys=keys.tobytes(), rows=rows.tobytes(), history=history.tobytes(), next=stop if stop < len(table) else 0
-        )
+        reply = pb.ScanRowsReply(next=stop if stop < len(table) else 0)
+        return ArrayMessage(reply, keys=keys, rows=rows, history=history)
 
     def ScanDeleted(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
         table = self._table(request.table)
@@ -185,11 +191,28 @@ class Shard:
                 raise InputError(f"CLEAR needs a seed for each of {len(settings)} tables")
             if self._directory and request.operation != Operation.COUNT_STALE:
                 self._directory.log_operation(request, self._lease_fleet_desc)
-            return pb.MaintainReply(deleted=self.state.maintain(request, settings))
+            deleted = self.state.maintain(request, settings)
+            if request.operation == Operation.CLEAR:
+                self._expect_keys(dict(zip(settings, request.expected_keys, strict=False)))
+            return pb.MaintainReply(deleted=deleted)
+
+    def _expect_keys(self, counts: dict[int, int]) -> None:
+        """Prepare empty tables for that many keys, by table id. It is a hint, and never fails."""
+        if self._memory_limit:  # an index for keys that never come would count against it
+            return
+        for table_id, count in counts.items():
+            with contextlib.suppress(MemoryError):
+                self.state.tables[table_id].expect(count)
 
     def _was_applied(self, request: pb.PushRequest) -> bool:
         last_sequence = self.state.senders.get(request.sender)
         return last_sequence is not None and request.sequence <= last_sequence
+
+    def _admission(self, table_id: int, origin: WriteOrigin) -> Admit | None:
+        """What a table must call before this write, or None if there is neither a limit nor a log."""
+        if not (self._memory_limit or self._directory):
+            return None
+        return partial(self._admit, table_id, origin)
 
     def _admit(self, table_id: int, origin: WriteOrigin, rows: StoredRows, new_keys: int) -> None:
         """Refuse or log a write. A table calls this with the resulting rows, just before it stores them."""
