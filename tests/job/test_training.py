@@ -9,7 +9,18 @@ from psgpu.models import Batch, Schema
 from psgpu.schema import TableSchema
 from tests.making import EDGE_KEYS, table_config, table_text, write_log
 from tests.reference import ReferenceTable, assert_same_lines
-from tests.running import MODELS, SMOOTH_SGD, assert_same_model, dumped, run, saved_lines, saved_scope, serving, train
+from tests.running import (
+    MODELS,
+    SMOOTH_SGD,
+    assert_same_model,
+    dumped,
+    run,
+    saved_lines,
+    saved_scope,
+    serving,
+    train,
+    train_here,
+)
 from tests.user_models import Smooth
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -144,3 +155,22 @@ def test_one_small_file_on_three_workers_over_epochs_and_two_tables(tmp_path):
     assert [epoch["eval"]["samples"] for epoch in summary["epochs"]] == [40, 40]
     assert len(dumped(tmp_path / "three/dump/train/epoch-2")) == 10
     assert len(list((tmp_path / "three/dump/eval/epoch-1").iterdir())) == 2
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_pass_of_several_windows_is_the_same_as_a_pass_of_one(options, tmp_path, prefetch):
+    """A window has at most 256 batches for each reader."""
+    job = options | {"batch_size": 2, "prefetch": prefetch}
+    train_here(**job, readers=1, output=tmp_path / "several")
+    train_here(**job, readers=2, output=tmp_path / "one")
+    assert_same_model(tmp_path / "several", tmp_path / "one", tolerance=0)
+    assert dumped(tmp_path / "several/dump/train") == dumped(tmp_path / "one/dump/train")
+
+
+@pytest.mark.slow
+def test_two_workers_take_a_pass_of_several_windows_like_a_pass_of_one(options, tmp_path):
+    job = options | {"batch_size": 2, "workers": 2, "shards": 1}
+    train(**job, readers=1, output=tmp_path / "several")
+    train(**job, readers=2, output=tmp_path / "one")
+    assert_same_model(tmp_path / "several", tmp_path / "one", tolerance=0)
+    assert dumped(tmp_path / "several/dump/train") == dumped(tmp_path / "one/dump/train")

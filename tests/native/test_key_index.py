@@ -73,6 +73,9 @@ def test_the_index_numbers_keys_like_a_dict(expected, operations):
     for operation, keys in operations:
         array = guarded_keys(keys)
         assert index.find(array).tolist() == [plain.rows.get(key, -1) for key in keys]
+        at_home = guarded_zeros(len(keys), np.int32)
+        missed = index.find_at_home(array, out=at_home)
+        assert np.delete(at_home, missed).tolist() == [plain.rows[key] for key in np.delete(array, missed).tolist()]
         if operation == "insert":
             rows = index.insert(array, out=guarded_zeros(len(keys), np.int32))
             assert rows.tolist() == [plain.insert(key) for key in keys]

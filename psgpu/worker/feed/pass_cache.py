@@ -15,6 +15,8 @@ from psgpu.worker.feed.parsed import ParsedPass
 from psgpu.worker.feed.pass_file import DamagedError, read_pass, write_pass
 from psgpu.worker.job_plan import Rank
 
+_SPARE_BYTES = 1 << 30
+
 
 class PassCache:
     """A pass is named by the identity of its phase's input, and by its number in the phase."""
@@ -37,11 +39,15 @@ class PassCache:
         path = self._path(identity, number)
         if path in self._in_memory:
             kept_identity, kept = self._in_memory[path]
+            if not needed_again:
+                self._drop_from_memory(path)
             if kept_identity == identity:
                 return kept
         parsed = self._read(path, identity)
         if parsed and needed_again:
             self._keep_in_memory(path, identity, parsed)
+        if not needed_again and not self._outlives_job:  # the last checkpoint may need the room
+            _remove(path)
         return parsed
 
     def keep(self, identity: Identity, number: int, parsed: ParsedPass, needed_again: bool) -> None:
@@ -91,8 +97,7 @@ class PassCache:
             with path.open("wb") as file:
                 write_pass(file, parsed, identity.content, self._threads)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                path.unlink()
+            _remove(path)
             self._can_write = False
             advice = "" if self._outlives_job else " --cache-dir names another place, and --no-cache does without."
             warn(
@@ -101,8 +106,14 @@ class PassCache:
             )
 
     def _take_room(self, size: int) -> None:
-        """Checkpoints and dumps may need the same disk, so a machine's workers leave as much free as they write."""
+        """Checkpoints and dumps may need the same disk, so a machine's workers leave more free than they write."""
         self._written_bytes += size
         workers = self._rank.workers_on_machine
-        if shutil.disk_usage(self._directory).free - workers * size < workers * self._written_bytes:
-            raise OSError(errno.ENOSPC, "it would take more than half of the free space")
+        free_afterwards = shutil.disk_usage(self._directory).free - workers * size
+        if free_afterwards < _SPARE_BYTES + workers * self._written_bytes:
+            raise OSError(errno.ENOSPC, "it would leave too little free space")
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

@@ -8,6 +8,7 @@ The header has a checksum for each chunk of each array, so that several threads 
 copied into reused memory and not mapped: a mapped file that is cut short or replaced over NFS would kill the worker.
 """
 
+import json
 import math
 import os
 from typing import Any, BinaryIO, NamedTuple
@@ -57,7 +58,7 @@ def write_pass(file: BinaryIO, parsed: ParsedPass, identity: str, threads: Threa
         arrays=[_Array(name, array.dtype.str, array.shape) for name, array in arrays.items()],
         checksums=threads.map(_checksum, chunks),
     )
-    text = msgspec.json.encode(header)
+    text = json.dumps(msgspec.to_builtins(header)).encode()  # it can hold a path that is not UTF-8
     file.write(b"%s %s %d %s\n" % (_VERSION, identity.encode(), len(text), _checksum(text).encode()))
     file.write(text)
     for content in contents:
@@ -102,7 +103,7 @@ def _read_header(file: BinaryIO, identity: str) -> _Header | None:
     text = file.read(min(int(length), os.fstat(file.fileno()).st_size))
     if _checksum(text).encode() != checksum:
         raise DamagedError
-    return msgspec.json.decode(text, type=_Header)
+    return msgspec.convert(json.loads(text), _Header)
 
 
 def _chunk_starts(size: int) -> range:
