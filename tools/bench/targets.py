@@ -67,9 +67,11 @@ def _whole_job_probes() -> dict[str, Probe]:
 def _linear_probes() -> dict[str, Probe]:
     return {
         "vw": Probe("job linear", "vw_job:vw_job", {}, peer="vw"),
+        "vw_sgd": Probe("job linear", "vw_job:vw_job", {"rule": "sgd"}, peer="vw", slow=True),
         "lr": _job("linear", **_LR),
         "vw_cached": Probe("job linear", "vw_job:vw_job", {"cached": True}, peer="vw"),
         "lr_cached": Probe("job linear", "jobs:cached_job", _LR),
+        "vw_sgd_cached": Probe("job linear", "vw_job:vw_job", {"rule": "sgd", "cached": True}, peer="vw", slow=True),
     }
 
 
@@ -204,6 +206,8 @@ TARGETS = [
     Target("Second and later epochs / the steps alone", ratio("w_epochs.later_rate", "small.rate"), least=0.85),
     Target("lr from text / Vowpal Wabbit", ratio("lr.rate", "vw.rate"), least=2),
     Target("The same, each from its cache", ratio("lr_cached.rate", "vw_cached.rate"), least=2.5),
+    Target("lr from text / Vowpal Wabbit with plain SGD", ratio("lr.rate", "vw_sgd.rate")),
+    Target("The same, each from its cache ", ratio("lr_cached.rate", "vw_sgd_cached.rate")),
     Target(f"Feed, samples a CPU second / {RELEASE}", _over_release("feed_1", "feed_rate_per_core"), least=2.5),
     Target("The same with 4 workers", _over_release("feed_4", "feed_rate_per_core"), least=2.5),
     Target("Two workers / one", ratio("w_two.rate", "w.rate"), least=0.9),

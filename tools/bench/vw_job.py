@@ -9,10 +9,13 @@ from pathlib import Path
 from tools.bench.probe import WORK, Figures, probe_command, run_probe, timing_processes
 from tools.bench.workloads import DENSE, W
 
-# `--adaptive` alone is plain Adagrad, psgpu's rule, and is faster than VW's default rule. Its 4 million weights are
-# enough for W's keys. One thread parses while another learns.
-_SETTINGS = "--quiet --loss_function logistic --bit_precision 22 --hash all --adaptive --learning_rate 0.05"
-_WORST_LOSS = 0.55  # it reaches 0.52, and predicting the mean gives about 0.6
+# 4 million weights are enough for W's keys. One thread parses while another learns.
+_SETTINGS = "--quiet --loss_function logistic --bit_precision 22 --hash all"
+_RULES = {
+    "adagrad": "--adaptive --learning_rate 0.05",  # psgpu's rule; VW's default adds to it, and is no faster
+    "sgd": "--sgd --power_t 0 --learning_rate 0.02",  # VW's fastest: it keeps nothing beside a weight
+}
+_WORST_LOSS = 0.56  # predicting the mean gives over 0.6
 
 
 def _vw_line(multislot_line: bytes) -> bytes:
@@ -58,13 +61,13 @@ def _train_in_new_process(arguments: list[str]) -> Figures:
     return json.loads(printed.splitlines()[-1]) | spent
 
 
-def vw_job(cached: bool = False) -> Figures:
+def vw_job(rule: str = "adagrad", cached: bool = False) -> Figures:
     """With `cached`, measure a second job, which reads the cache that the first has written."""
-    data = ["--data", str(_text())]
+    arguments = [*_RULES[rule].split(), "--data", str(_text())]
     if not cached:
-        return _train_in_new_process(data)
+        return _train_in_new_process(arguments)
     with tempfile.TemporaryDirectory(dir=WORK) as directory:
-        arguments = [*data, "--cache_file", f"{directory}/cache"]
+        arguments += ["--cache_file", f"{directory}/cache"]
         _train_in_new_process(arguments)
         return _train_in_new_process(arguments)
 
