@@ -13,6 +13,8 @@ from psgpu.native.pages import Arena
 from psgpu.native.ragged import offsets_of
 from psgpu.native.threads import Threads
 
+_SPARE_KEYS = 1 << 19  # an index with room to spare seldom grows, and has more of its keys at their home
+
 
 class Numbered(NamedTuple):
     """One table's keys in the samples that a worker has read."""
@@ -49,6 +51,7 @@ class Numbering:
         if len(self._offsets) or not all(map(_has_one_key_each, pieces)):
             self._add_sizes(pieces, threads)
         self._samples += sum(map(len, pieces))
+        self._index.reserve(min(len(self._index) + min(int(key_starts[-1]), _SPARE_KEYS), MAX_KEYS))
         numbers = np.split(self._numbers.extend(int(key_starts[-1])), key_starts[1:-1])
 
         def look_up(piece: int) -> tuple[Integers, Keys]:

@@ -92,10 +92,7 @@ class WorkerLoop:
         )
         self._trainer = Trainer(embeddings, model.norm, model.local.step, timers)
         self._scorer = Scorer(plan.schema, embeddings, model.norm, model.local.step.predict, timers)
-        # Others may be reading running servers.
-        self._write_back = WriteBack(
-            plan.descriptor.tables, shards, lease, timers, every_pass=plan.uses_running_servers
-        )
+        self._write_back = WriteBack(plan.descriptor.tables, shards, lease, timers)
         self._passes = Passes(
             plan=plan,
             rank=rank,
@@ -144,9 +141,11 @@ class WorkerLoop:
             window.steps.clear()  # so that the next window can have their memory
         if not self._model.end_pass(trained=phase is Phase.TRAIN):
             raise not_finite(current.place)
-        if phase is Phase.TRAIN:
-            with self._timers.time("write-back"):
-                self._resident.end_training_pass()
+        # Others may be reading running servers.
+        if self._plan.uses_running_servers or self._plan.schedule.ends_training(
+            current.place, current.reading.ends_phase
+        ):
+            self._resident.write_back()
 
     def _new_recorder(self) -> Recorder:
         recorder = Recorder(
@@ -187,8 +186,6 @@ class WorkerLoop:
 
     def _end_phase(self, current: Pass) -> None:
         assert self._recorder
-        if self._plan.schedule.ends_training(current.place, ends_phase=True):
-            self._resident.write_back()
         self._write_back.wait()
         self._recorder.close()
         summed = self._recorder.statistics.summed(self._group)

@@ -13,6 +13,7 @@ from psgpu.distributed.device import Device
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.bags import Integers
 from psgpu.embedding.embeddings import Embeddings
+from psgpu.native.jit import kernel
 from psgpu.native.key_index import MAX_KEYS, KeyIndex
 from psgpu.table.layout import WORD_BYTES, Keys, Layout
 
@@ -41,6 +42,8 @@ class Admission:
     def forget(self) -> None:
         """Have the next pass pull all its rows, and evict all that are there."""
         self._indexes = [KeyIndex() for _ in self._embeddings.layouts]  # from each key to its row in the cache
+        # The keys of a cache that has just begun anew. They enter its index only when another pass needs that.
+        self._not_indexed = [np.empty(0, np.uint64) for _ in self._indexes]
 
     def bytes_of(self, counts: Sequence[int]) -> int:
         """Return the device memory for that many rows of each table."""
@@ -54,34 +57,60 @@ class Admission:
 
         With `counts_stored`, which needs an empty cache, it also returns how many of the keys the servers had.
         """
+        for index, earlier in zip(self._indexes, self._not_indexed, strict=True):
+            index.reserve(len(earlier))
+            index.insert(earlier)
         found = [index.find(own) for index, own in zip(self._indexes, keys, strict=True)]
         sizes = [len(index) + int(np.count_nonzero(rows < 0)) for index, rows in zip(self._indexes, found, strict=True)]
         needed_bytes = self.bytes_of(sizes)
-        appends = any(map(len, self._indexes)) and needed_bytes <= self._room_bytes and max(sizes) <= MAX_KEYS
+        if any(map(len, self._indexes)) and needed_bytes <= self._room_bytes and max(sizes) <= MAX_KEYS:
+            growth = min(2, self._room_bytes / needed_bytes)  # so that a row is seldom moved
+            return self._append(keys, found, capacities=[int(growth * size) for size in sizes]), 0
+        return self._begin_anew(keys, found, counts_stored)
 
-        kept: list[Integers | None] = []
-        arriving = []
-        for table, (own, rows) in enumerate(zip(keys, found, strict=True)):
-            is_there = rows >= 0
-            if appends:
-                kept.append(None)
-            else:
-                kept.append(rows[is_there])
-                self._indexes[table] = KeyIndex(expected=len(own))
-                rows[is_there] = self._indexes[table].insert(own[is_there])
-            index = self._indexes[table]
-            first = len(index) if appends else 0
-            rows[~is_there] = index.insert(own[~is_there])
-            arriving.append(index.keys[first:].copy())
+    def _append(self, keys: Sequence[Keys], found: Sequence[Integers], capacities: Sequence[int]) -> list[Arrival]:
+        new_keys = []
+        for index, own, rows in zip(self._indexes, keys, found, strict=True):
+            absent = np.flatnonzero(rows < 0)
+            new_keys.append(own.take(absent))
+            rows.put(absent, index.insert(new_keys[-1]))
+        self._not_indexed = [np.empty(0, np.uint64) for _ in keys]
+        return [
+            Arrival(rows=rows, kept=None, capacity=capacity, pulled=self._device.stage(pulled))
+            for rows, capacity, pulled in zip(found, capacities, self._embeddings.pull(new_keys), strict=True)
+        ]
 
-        pulled = self._embeddings.pull(arriving, blank=[0 if rows is None else len(rows) for rows in kept])
+    def _begin_anew(
+        self, keys: Sequence[Keys], found: Sequence[Integers], counts_stored: bool
+    ) -> tuple[list[Arrival], int]:
+        self.forget()
+        kept = [np.empty(np.count_nonzero(rows >= 0), np.int32) for rows in found]
+        self._not_indexed = [np.empty_like(own) for own in keys]
+        for own, rows, old_rows, ordered in zip(keys, found, kept, self._not_indexed, strict=True):
+            _put_kept_first(own, rows, old_rows, ordered)
+        pulled = self._embeddings.pull(self._not_indexed, blank=[len(old_rows) for old_rows in kept])
         stored = sum(map(_count_stored, pulled, self._embeddings.layouts)) if counts_stored else 0
-        growth = min(2, self._room_bytes / max(1, needed_bytes))  # so that a row is seldom moved
         arrivals = [
-            Arrival(rows, max(len(index), int(growth * len(index))), old_rows, self._device.stage(cache))
-            for rows, index, old_rows, cache in zip(found, self._indexes, kept, pulled, strict=True)
+            Arrival(rows=rows, kept=old_rows, capacity=len(rows), pulled=self._device.stage(cache))
+            for rows, old_rows, cache in zip(found, kept, pulled, strict=True)
         ]
         return arrivals, stored
+
+
+@kernel
+def _put_kept_first(keys: Keys, rows: Integers, kept: Integers, ordered_keys: Keys) -> None:
+    """Replace each key's old row, or -1, by its new row. Fills `kept` with the old rows, and orders the keys."""
+    next_kept = 0
+    next_new = len(kept)
+    for i in range(len(keys)):
+        if rows[i] >= 0:
+            kept[next_kept] = rows[i]
+            rows[i] = next_kept
+            next_kept += 1
+        else:
+            rows[i] = next_new
+            next_new += 1
+        ordered_keys[rows[i]] = keys[i]
 
 
 def _count_stored(pulled: Cache, layout: Layout) -> int:

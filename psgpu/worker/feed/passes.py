@@ -23,7 +23,7 @@ from psgpu.worker.feed.source import PassSource
 from psgpu.worker.feed.windows import Window, WindowMaker
 from psgpu.worker.feed.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
-from psgpu.worker.job_state import Place
+from psgpu.worker.job_state import Phase, Place
 
 _MEMORY_PARTS = 8  # each cache may take one part of a worker's memory. The servers may need most of it
 _GPU_PARTS = 3  # resident rows may take one part of what is free: growing the cache needs the other two
@@ -116,7 +116,7 @@ class Passes:
         with self._timers.time("wait"):
             prepared = coming.result()
         with self._timers.time("build"):
-            self.resident.begin_pass(prepared.arrivals)
+            self.resident.begin_pass(prepared.arrivals, trains=prepared.summary.place.phase is Phase.TRAIN)
         return prepared.summary, self._windows(prepared.windows, prepared.first_window)
 
     def _windows(self, maker: WindowMaker, window: Window) -> Iterator[Window]:

@@ -1,7 +1,7 @@
 """The delta_score of rows that have been trained and not yet written back.
 
-At each write, a server adds the score of the row's new counts to its delta_score, and rounds. If a row is written once
-for several passes, that sum is made here instead, pass by pass, so that it has the same bits.
+At each write, a server adds the score of the row's new counts to its delta_score, and rounds. If a row is trained in
+several passes and written once, that sum is made here instead, pass by pass, so that it has the same bits.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ from psgpu.table.layout import SCORE_COLUMNS, STORED_DELTA_SCORE, Keys
 
 
 class PendingScores:
-    """One table's. Rows are named by their places in the cache, and only the scores of changed rows mean anything."""
+    """One table's. Rows are named by their places in the cache, and only those that were started mean anything."""
 
     def __init__(self, table: TableConfig, shards: Shards) -> None:
         self._table = table
@@ -25,18 +25,17 @@ class PendingScores:
         self._scores = Pages(np.float64, 0, SCORE_COLUMNS)
 
     def start(self, rows: Integers, keys: Keys) -> None:
-        """Read what the servers hold for rows that have just changed for the first time."""
+        """Begin from what the servers hold."""
         self._make_room(rows)
         self._scores.array[rows] = read_scores(self._shards, self._table.id, keys)
 
     def add_pass(self, rows: Integers, counts: NDArray[np.floating]) -> None:
-        """`counts` [n, 2] are the shows and clicks that the pass has left these rows with."""
+        """`counts` [n, 2] are the shows and clicks that a pass has left these rows with."""
         advance_scores(self._table, self._scores.array, rows, counts)
 
-    def renumber(self, kept: Integers) -> None:
-        """Follow a cache that has begun anew, with these rows at its start."""
-        self._make_room(kept)
-        self._scores.array[: len(kept)] = self._scores.array.take(kept, axis=0)
+    def renumber(self, old_rows: Integers, new_rows: Integers) -> None:
+        self._make_room(new_rows)
+        self._scores.array[new_rows] = self._scores.array.take(old_rows, axis=0)
 
     def of(self, rows: Integers) -> NDArray[np.float64]:
         return self._scores.array[:, STORED_DELTA_SCORE][rows]

@@ -14,7 +14,7 @@ from psgpu.embedding.bags import Integers
 from psgpu.errors import JobError
 from psgpu.protos.service_pb2 import Lease
 from psgpu.system.timers import StageTimers
-from psgpu.table.layout import Layout
+from psgpu.table.layout import Keys, Layout, Rows
 from psgpu.table.store.packed_rows import all_finite
 from psgpu.worker.feed.pending_scores import PendingScores
 
@@ -24,23 +24,20 @@ Fetch = Callable[[], Sequence[Tensor]]  # gives tensors on the host, once they h
 class Outgoing(NamedTuple):
     """Some rows of one table."""
 
-    rows: Integers  # their places in the cache
     fetch: Fetch  # their keys and their contents
+    scored: Integers  # the places in the cache of the first ones, which `count_pass` has had
 
 
 class WriteBack:
     """It does its tasks in their order, and none after one has failed. At most one write is in flight."""
 
-    def __init__(
-        self, tables: Sequence[TableConfig], shards: Shards, lease: Lease, timers: StageTimers, *, every_pass: bool
-    ) -> None:
-        """Unless the rows are written after `every_pass`, `count_pass` must be called after each."""
-        self.every_pass = every_pass
+    def __init__(self, tables: Sequence[TableConfig], shards: Shards, lease: Lease, timers: StageTimers) -> None:
         self._tables = tables
+        self._layouts = [Layout.of(table) for table in tables]
         self._shards = shards
         self._lease = lease
         self._timers = timers
-        self._scores = [] if every_pass else [PendingScores(table, shards) for table in tables]
+        self._scores = [PendingScores(table, shards) for table in tables]
         self._thread = ThreadPoolExecutor(1, "write-back")
         self._last_task: Future[None] = Future()
         self._last_task.set_result(None)
@@ -51,20 +48,22 @@ class WriteBack:
             self.last_write.result()
         self.last_write = self._submit(lambda: self._write(tables))
 
-    def count_pass(self, table: int, rows: Integers, newly_changed: Integers, fetch: Fetch) -> None:
-        """`fetch` gives the words of show and click of the pass's `rows`, and the keys of the `newly_changed` ones."""
+    def count_pass(self, table: int, rows: Integers, first_time: Integers, fetch: Fetch) -> None:
+        """Stand in for the write of rows that are about to be trained again. `first_time` are some of them.
+
+        `fetch` gives the words of show and click of all the rows, and the keys of those.
+        """
 
         def task() -> None:
-            words, new_keys = (tensor.numpy() for tensor in fetch())
-            self._scores[table].start(newly_changed, new_keys.view(np.uint64))
-            self._scores[table].add_pass(rows, Layout.of(self._tables[table]).counts(words))
+            words, keys = (tensor.numpy() for tensor in fetch())
+            self._scores[table].start(first_time, keys.view(np.uint64))
+            self._scores[table].add_pass(rows, self._layouts[table].counts(words))
 
         self._submit(task)
 
-    def renumber(self, table: int, kept: Integers) -> None:
-        """Follow a cache that has begun anew, with these rows at its start."""
-        if not self.every_pass:
-            self._submit(lambda: self._scores[table].renumber(kept))
+    def renumber(self, table: int, old_rows: Integers, new_rows: Integers) -> None:
+        """Follow rows that `count_pass` has had to their new places."""
+        self._submit(lambda: self._scores[table].renumber(old_rows, new_rows))
 
     def wait(self) -> None:
         """Wait until the servers have all rows given so far, or raise why they do not."""
@@ -87,13 +86,21 @@ class WriteBack:
 
     def _write(self, tables: Sequence[Outgoing]) -> None:
         fetched = [[tensor.numpy() for tensor in outgoing.fetch()] for outgoing in tables]
-        for table, (_, contents) in zip(self._tables, fetched, strict=True):  # all of them, before any is stored
-            if not all_finite(Layout.of(table), contents):
+        for table, layout, (_, contents) in zip(self._tables, self._layouts, fetched, strict=True):
+            if not all_finite(layout, contents):  # all tables are checked before any is stored
                 raise JobError(
                     f"a row of table {table.id} overflowed to NaN or Inf, and was not stored. Lower the rates."
                 )
         for i, (keys, contents) in enumerate(fetched):
-            scores = None if self.every_pass else self._scores[i].of(tables[i].rows)
-            table_id = self._tables[i].id
-            write_rows(self._shards, self._lease, table_id, keys.view(np.uint64), contents, delta_scores=scores)
-            self._timers.count("rows_written", len(keys))
+            self._write_table(i, keys.view(np.uint64), contents, tables[i].scored)
+
+    def _write_table(self, table: int, keys: Keys, contents: Rows, scored: Integers) -> None:
+        table_id = self._tables[table].id
+        count = len(scored)
+        if count:
+            scores = self._scores[table]
+            scores.add_pass(scored, self._layouts[table].counts(contents[:count]))
+            sums = scores.of(scored)
+            write_rows(self._shards, self._lease, table_id, keys[:count], contents[:count], delta_scores=sums)
+        write_rows(self._shards, self._lease, table_id, keys[count:], contents[count:])
+        self._timers.count("rows_written", len(keys))
