@@ -29,6 +29,8 @@ _MAX_NUMBER_BYTES = 400
 _ZERO, _POINT, _MINUS, _UPPER_A, _UPPER_Z = b"0.-AZ"
 _LOWER_CASE = 0x20  # the bit that makes an ASCII letter lower case
 
+_RECENT_BITS = 12
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # a product with it has well-mixed upper bits
 _SPELLED_AT_ONCE = 16
 _SPELLING_BYTES = 32  # a sign and 20 digits, the 7 bytes that write_unsigned may write beyond them, and the length
 _LENGTH_AT = _SPELLING_BYTES - 1
@@ -38,6 +40,13 @@ def read_numbers(texts: Ragged, states: States) -> NDArray[np.float32]:
     """Return each cell's number, or NaN. A cell that is neither a number, nor a boolean, nor missing becomes BAD."""
     numbers = np.empty(len(texts), np.float32)
     _read_numbers(texts.data, texts.offsets, _number_scratch(), states, numbers)
+    return numbers
+
+
+def checked_numbers(values: NDArray[np.float32], states: States) -> NDArray[np.float32]:
+    """Return the values with NaN for each null. An infinite one becomes BAD."""
+    numbers = values.copy()
+    _check_numbers(numbers, states)
     return numbers
 
 
@@ -53,9 +62,20 @@ def read_keys(texts: Ragged, states: States, raw: bool, seed: np.uint64) -> NDAr
 
 def hash_integers(values: NDArray[np.uint64], is_signed: bool, seed: np.uint64) -> NDArray[np.uint64]:
     """Return the key of each value's decimal text. If `is_signed`, the values are the bits of int64s."""
-    keys = np.empty(len(values), np.uint64)
-    _hash_integers(values, is_signed, seed, np.empty((_SPELLED_AT_ONCE, _SPELLING_BYTES), np.uint8), keys)
-    return keys
+    distinct = np.empty(len(values), np.uint64)
+    places = np.empty(len(values), np.int64)
+    count = _drop_repeats(values, np.zeros(2**_RECENT_BITS, np.int64), distinct, places)
+    keys = np.empty(count, np.uint64)
+    _hash_integers(distinct, is_signed, seed, np.empty((_SPELLED_AT_ONCE, _SPELLING_BYTES), np.uint8), keys)
+    return keys.take(places)
+
+
+def look_up(
+    entry_keys: NDArray[np.uint64], entry_states: States, indices: NDArray[np.int32], states: States
+) -> NDArray[np.uint64] | None:
+    """Give each cell that is not null the key and the state of its entry in a dictionary. None if there is no such."""
+    keys = np.empty(len(indices), np.uint64)
+    return keys if _look_up(entry_keys, entry_states, indices, states, keys) else None
 
 
 def _number_scratch() -> Bytes:
@@ -121,6 +141,16 @@ def _read_numbers(data: Bytes, offsets: Offsets, scratch: Bytes, states: States,
 
 
 @kernel
+def _check_numbers(numbers: NDArray[np.float32], states: States) -> None:
+    number = at(numbers, 0)
+    state = at(states, 0)
+    for i in range(len(numbers)):
+        value = number[i] if state[i] == GOOD else np.float32(np.nan)
+        number[i] = value
+        state[i] = BAD if abs(value) == np.inf else state[i]
+
+
+@kernel
 def _read_keys(
     data: Bytes, offsets: Offsets, scratch: Bytes, raw: bool, seed: np.uint64, states: States, out: NDArray[np.uint64]
 ) -> None:
@@ -140,6 +170,47 @@ def _read_keys(
                     end += 1
             if end != length:
                 states[i] = BAD
+
+
+@kernel
+def _look_up(
+    entry_keys: NDArray[np.uint64],
+    entry_states: States,
+    indices: NDArray[np.int32],
+    states: States,
+    out: NDArray[np.uint64],
+) -> bool:
+    """There must be an entry 0. A null's index is undefined and becomes that, without a branch."""
+    state = at(states, 0)
+    for i in range(len(out)):
+        entry = at(indices, i)[0] * signed(state[i])
+        if not 0 <= entry < len(entry_keys):
+            return False
+        at(out, i)[0] = at(entry_keys, entry)[0]
+        state[i] *= at(entry_states, entry)[0]
+    return True
+
+
+@kernel
+def _drop_repeats(
+    values: NDArray[np.uint64], recent: NDArray[np.int64], kept: NDArray[np.uint64], places: NDArray[np.int64]
+) -> int:
+    """Copy the values to `kept`, less most repeats, note the place of each there, and return how many are kept.
+
+    `recent` starts as zeros. It remembers one place for each hash of a value, so a collision only lets a repeat
+    through. Every value is stored and only a new one counted, because a branch on that could not be predicted.
+    """
+    count = 0
+    for i in range(len(values)):
+        value = at(values, i)[0]
+        remembered = at(recent, signed(value * _GOLDEN_RATIO >> np.uint64(64 - _RECENT_BITS)))
+        at(kept, count)[0] = value
+        is_new = (at(kept, remembered[0])[0] != value) | (i == 0)
+        place = count if is_new else remembered[0]
+        remembered[0] = place
+        at(places, i)[0] = place
+        count += is_new
+    return count
 
 
 @kernel

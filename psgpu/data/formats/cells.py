@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings, to_array, to_numbers
-from psgpu.data.formats.cell_kernels import BAD, GOOD, States, hash_integers, read_keys, read_numbers
+from psgpu.data.formats.cell_kernels import BAD, GOOD, States, checked_numbers, hash_integers, read_keys, read_numbers
 from psgpu.data.key_hash import column_seed
 from psgpu.errors import InputError
 from psgpu.native.ragged import Offsets
@@ -95,10 +95,7 @@ def numbers_of(column: pa.Array) -> Cells:
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         return Cells(read_numbers(from_strings(as_text(column)), states), states, list_offsets)
     values = to_numbers(column if kind == pa.float32() else column.cast(pa.float32(), safe=False))
-    if column.null_count:
-        values = np.where(states, values, np.float32(np.nan))
-    states[np.isinf(values)] = BAD
-    return Cells(values, states, list_offsets)
+    return Cells(checked_numbers(values, states), states, list_offsets)
 
 
 def keys_of(column: pa.Array, name: str, raw: bool = False, separator: str | None = None) -> Cells:

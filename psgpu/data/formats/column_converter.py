@@ -12,20 +12,27 @@ from psgpu.data.formats import cells
 from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, States
 from psgpu.data.formats.cells import Cells
 from psgpu.data.formats.delimited import TableBlock, with_decimal_points
+from psgpu.data.formats.dictionary_keys import DictionaryKeys
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
 
+_STAGGER = (
+    72  # more places in each slot's row, so that the rows do not all compete for the same sets of the CPU's cache
+)
 _QUOTED_CHARACTERS = 60  # of a bad cell, in its message
 
 
 class ColumnConverter:
     """Converts a block's columns by name, and notes the rows that have a bad cell. Those stay in its results."""
 
-    def __init__(self, rows: TableBlock, names: Sequence[str], most_bad: int, source: str) -> None:
+    def __init__(
+        self, rows: TableBlock, names: Sequence[str], most_bad: int, source: str, dictionaries: DictionaryKeys
+    ) -> None:
         """`names` are those of the rows' columns, in order. `source` says in errors where the rows are from."""
+        self._dictionaries = dictionaries
         self._rows = rows
         self._columns = dict(zip(names, rows.table.columns, strict=True))
         self._most_bad = most_bad
@@ -56,6 +63,8 @@ class ColumnConverter:
     ) -> tuple[NDArray[np.uint16], Ragged]:
         """Return `Samples.sizes` and `Samples.keys` with a slot for each of these columns."""
         slots = [self._column_keys(name, name in raw, separator) for name in names]
+        if not any(found.has_lists for found in slots):
+            return _single_keys(slots, len(self.is_bad))
         sizes = np.empty((len(names), len(self.is_bad)), np.uint16)  # transposed, so that a slot's are contiguous
         for slot, name in enumerate(names):
             sizes[slot] = self._count_keys(name, slots[slot])
@@ -80,7 +89,7 @@ class ColumnConverter:
 
     def _column_keys(self, name: str, raw: bool, separator: str | None) -> Cells:
         with self._naming_unreadable_type(name):
-            found = cells.keys_of(self._column(name, numeric=False), name, raw, separator)
+            found = self._dictionaries.keys_of(self._column(name, numeric=False), name, raw, separator)
         expected = "a 64-bit key" if raw else "exact: a float this large has lost its last digits"
         self._refuse_bad_cells(name, found, expected)
         return found
@@ -122,6 +131,43 @@ class ColumnConverter:
             cell = repr(self._columns[name][row].as_py())[:_QUOTED_CHARACTERS]
             self.bad.append(BadLine(self._rows.origin[row], f'column "{name}" holds {cell}, which is not {expected}'))
         self.is_bad[rows] = True
+
+
+def _single_keys(slots: Sequence[Cells], rows: int) -> tuple[NDArray[np.uint16], Ragged]:
+    """Return `Samples.sizes` and `Samples.keys` for columns without lists."""
+    keys_by_slot = np.empty((len(slots), rows + _STAGGER), np.uint64)
+    states_by_slot = np.empty(keys_by_slot.shape, np.uint8)
+    for slot, found in enumerate(slots):
+        keys_by_slot[slot, :rows] = found.values
+        states_by_slot[slot, :rows] = found.states
+    sizes = np.empty((rows, len(slots)), np.uint16)
+    keys = np.empty(sizes.size, np.uint64)
+    offsets = np.empty(rows + 1, np.int64)
+    _interleave(keys_by_slot, states_by_slot, sizes, keys, offsets)
+    used = keys[: offsets[-1]]
+    return sizes, Ragged(used if 2 * len(used) > len(keys) else used.copy(), offsets)  # a view keeps all alive
+
+
+@kernel
+def _interleave(
+    keys_by_slot: NDArray[np.uint64],
+    states_by_slot: States,
+    sizes: NDArray[np.uint16],
+    out: NDArray[np.uint64],
+    offsets: Offsets,
+) -> None:
+    """Write the GOOD keys row by row. All are stored and only those counted, as a branch could not be predicted."""
+    rows, slots = sizes.shape
+    stride = keys_by_slot.shape[1]
+    written = offsets[0] = 0
+    for row in range(rows):
+        size = at(sizes, row * slots)
+        for slot in range(slots):
+            is_key = at(states_by_slot, slot * stride + row)[0] == GOOD
+            at(out, written)[0] = at(keys_by_slot, slot * stride + row)[0]
+            size[slot] = is_key
+            written += is_key
+        offsets[row + 1] = written
 
 
 @kernel

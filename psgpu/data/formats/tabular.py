@@ -11,6 +11,8 @@ from psgpu.data.columns import Columns
 from psgpu.data.formats.column_converter import ColumnConverter
 from psgpu.data.formats.delimited import TableBlock, read_delimited
 from psgpu.data.formats.delimited_header import Header, read_header
+from psgpu.data.formats.dictionary_keys import DictionaryKeys
+from psgpu.data.formats.parquet_dictionaries import read_row_group
 from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.paths import DataFile, open_parquet
 from psgpu.data.samples import Samples
@@ -43,29 +45,35 @@ class TableParser(Parser):
         if columns.ins_id:
             names.append(columns.ins_id)
         self.wanted = list(dict.fromkeys(names))  # the columns to read, each once
+        only_keys = [name for name in columns.parsed if name not in columns.values and name != columns.ins_id]
+        self._as_dictionaries = [] if columns.schema.list_separator else only_keys
         self._headers: dict[str, Header] = {}  # by path
 
     def read(self, file: DataFile, start: int, stop: int | None) -> Iterator[Parsed]:
         if file.container:
             row_group = None if stop is None else start
-            blocks = read_binary(file, row_group, self.wanted)
+            blocks = read_binary(file, row_group, self.wanted, self._as_dictionaries)
         else:
             if file.path not in self._headers:
                 self._headers[file.path] = read_header(file, self.wanted)
             header = self._headers[file.path]
             places = places_of(self.wanted, header.names, file.path)
             blocks = read_delimited(file, header, places, start, stop)
-        return (self.convert(rows, file.path) for rows in blocks)
+        dictionaries = DictionaryKeys()
+        return (self.convert(rows, file.path, dictionaries) for rows in blocks)
 
     def empty(self) -> Samples:
         table = pa.table({name: pa.nulls(0, pa.string()) for name in self.wanted})
         rows = TableBlock(table, origin=np.empty(0, np.int64), lines=0, bad=[], size=0)
         return self.convert(rows, source="").samples
 
-    def convert(self, rows: TableBlock, source: str) -> Parsed:
-        """Make samples of rows that have the `wanted` columns, in that order. Errors name `source`."""
+    def convert(self, rows: TableBlock, source: str, dictionaries: DictionaryKeys | None = None) -> Parsed:
+        """Make samples of rows that have the `wanted` columns, in that order. Errors name `source`.
+
+        Blocks that may have the same dictionaries should share `dictionaries`.
+        """
         columns = self.columns
-        converter = ColumnConverter(rows, self.wanted, self.most_bad, source)
+        converter = ColumnConverter(rows, self.wanted, self.most_bad, source, dictionaries or DictionaryKeys())
         values = self._new_values(len(rows.origin))
         for name, places in columns.values.items():
             values[:, places.start : places.stop] = converter.numbers(name, width=len(places))
@@ -94,17 +102,20 @@ def places_of(wanted: Sequence[str], names: Sequence[str], source: str) -> list[
     return chosen
 
 
-def read_binary(file: DataFile, group: int | None, wanted: Sequence[str] | None) -> Iterator[TableBlock]:
+def read_binary(
+    file: DataFile, group: int | None, wanted: Sequence[str] | None, as_dictionaries: Sequence[str] = ()
+) -> Iterator[TableBlock]:
     """Read a Parquet or Arrow file in blocks of at most BATCH_ROWS rows. A row counts as a line.
 
-    `group` chooses one row group of a Parquet file, and `wanted` the columns. None means all.
+    `group` chooses one row group of a Parquet file, and `wanted` the columns. None means all. In a chosen row group,
+    those of the wanted columns that are named in `as_dictionaries` may come as dictionaries.
     """
     location = locate(file.path)
     try:
         # Arrow reads its own kind of file without the GIL.
         with pa.OSFile(location.path) if isinstance(location, Local) else location.open() as stream:
             if file.container == "parquet":
-                batches = _parquet_batches(stream, file.path, group, wanted)
+                batches = _parquet_batches(stream, file.path, group, wanted, as_dictionaries)
             else:
                 batches = _arrow_batches(stream, file.path, wanted)
             for batch in batches:
@@ -118,12 +129,17 @@ def read_binary(file: DataFile, group: int | None, wanted: Sequence[str] | None)
 
 
 def _parquet_batches(
-    stream: Any, path: str, group: int | None, wanted: Sequence[str] | None
+    stream: Any, path: str, group: int | None, wanted: Sequence[str] | None, as_dictionaries: Sequence[str]
 ) -> Iterator[pa.RecordBatch]:
     reader = open_parquet(stream, path)
     names = _as_spelled(wanted, reader.schema_arrow.names, path)
-    groups = None if group is None else [group]
-    for batch in reader.iter_batches(BATCH_ROWS, row_groups=groups, columns=names, use_threads=False):
+    if group is not None and as_dictionaries and isinstance(stream, pa.NativeFile):  # elsewhere, small reads are slow
+        candidates = set(_as_spelled(as_dictionaries, names, path))
+        batches = read_row_group(stream, reader, group, names, BATCH_ROWS, candidates)
+    else:
+        groups = None if group is None else [group]
+        batches = reader.iter_batches(BATCH_ROWS, row_groups=groups, columns=names, use_threads=False)
+    for batch in batches:
         batch.validate()
         yield batch.select(names)
 
