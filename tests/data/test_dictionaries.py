@@ -36,7 +36,7 @@ def listed(found):
 def parquet(column, **options):
     data = io.BytesIO()
     table = pa.table({"label": np.ones(len(column)), "C": column})
-    pyarrow.parquet.write_table(table, data, compression="none", write_statistics=False, **options)
+    pyarrow.parquet.write_table(table, data, compression="none", **options)
     return data.getvalue()
 
 
@@ -87,6 +87,14 @@ def test_an_index_beyond_the_stored_dictionary_is_damage(tmp_path):
     assert data.count(run_of_index_2) == 1
     with pytest.raises(InputError, match="the parquet data is truncated or damaged"):
         read_groups(tmp_path, data.replace(run_of_index_2, b"\xd0\x01\x03"))
+
+
+def test_damaged_metadata_of_a_text_column_is_an_error(tmp_path):
+    data = parquet(TEXTS * 100)
+    optional_column = b"\x25\x02\x18\x01C"
+    assert data.count(optional_column) == 1
+    with pytest.raises(InputError, match="the parquet data is truncated or damaged"):
+        read_groups(tmp_path, data.replace(optional_column, b"\x25\x00\x18\x01C"))
 
 
 @pytest.mark.parametrize("index_type", [np.int8, np.uint16, np.int32, np.int64])

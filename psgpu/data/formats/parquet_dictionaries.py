@@ -69,12 +69,15 @@ def _repetitive_texts(file: pa.NativeFile, reader: Any, group: int, names: Colle
     texts = {field.name for field in fields if is_text(field.type) or pa.types.is_large_string(field.type)}
     if not texts:
         return {}
+    # Damaged metadata of a column makes a read raise, but would abort the process in `row_group.column`.
+    next(reader.iter_batches(1, [group], list(texts), use_threads=False), None)
     found = {}
     row_group = reader.metadata.row_group(group)
-    for column in range(row_group.num_columns):
-        chunk = row_group.column(column)
-        if chunk.path_in_schema not in texts:
+    for column in range(len(reader.schema)):
+        name = reader.schema.column(column).path
+        if name not in texts:
             continue
+        chunk = row_group.column(column)
         start = chunk.dictionary_page_offset or chunk.data_page_offset  # some writers give only the second
         header = _HEADER.match(file.read_at(_HEADER_BYTES, start))
         if header is None:
@@ -83,7 +86,7 @@ def _repetitive_texts(file: pa.NativeFile, reader: Any, group: int, names: Colle
         index_bytes = chunk.total_uncompressed_size - _thrift_integer(header[1])
         is_repetitive = 0 < entries * _MIN_VALUES_FOR_ENTRY <= chunk.num_values
         if is_repetitive and index_bytes <= _MAX_BYTES_FOR_INDEX * chunk.num_values:
-            found[chunk.path_in_schema] = _Dictionary(column, entries)
+            found[name] = _Dictionary(column, entries)
     return found
 
 
