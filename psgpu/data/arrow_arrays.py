@@ -21,6 +21,13 @@ def to_numbers(array: pa.Array, dtype: Any = np.float32) -> NDArray[Any]:
     return np.frombuffer(data, dtype, count=array.offset + len(array))[array.offset :]
 
 
+def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
+    """Return NumPy's type for one of Arrow's integers or floats."""
+    if pa.types.is_floating(kind):
+        return np.dtype(f"float{kind.bit_width}")
+    return np.dtype(f"int{kind.bit_width}" if pa.types.is_signed_integer(kind) else f"uint{kind.bit_width}")
+
+
 def to_lists(rows: Ragged) -> pa.Array:
     """Return an Arrow array with a list of numbers for each row."""
     return pa.ListArray.from_arrays(to_array(rows.offsets.astype(np.int32)), to_array(rows.data))

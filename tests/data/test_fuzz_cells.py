@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import xxhash
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -96,3 +97,13 @@ def test_an_integer_is_hashed_as_its_decimal_text(dtype, data):
     buffer = pa.py_buffer(guarded_text(np.array(values, dtype).tobytes()))
     column = pa.Array.from_buffers(pa.from_numpy_dtype(dtype), len(values), [None, buffer])
     assert listed(guarded(keys_of, column, "c")) == [plain_reading.hashed_key("c", b"%d" % value) for value in values]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u4", "i8", "u8", "f2", "f4", "f8", "bool"])
+def test_a_typed_number_is_rounded_as_arrow_rounds_it(dtype):
+    rng = np.random.default_rng(0)
+    values = rng.random(2000) < 0.5 if dtype == "bool" else np.frombuffer(rng.bytes(16_000), dtype)
+    column = pa.array(values, mask=rng.random(len(values)) < 0.2).slice(3)
+    rounded = column.cast(pa.float32(), safe=False).to_pylist()
+    expected = [None if x is None or math.isnan(x) else "bad" if math.isinf(x) else x for x in rounded]
+    assert listed(guarded(numbers_of, column)) == expected

@@ -43,9 +43,10 @@ def read_numbers(texts: Ragged, states: States) -> NDArray[np.float32]:
     return numbers
 
 
-def checked_numbers(values: NDArray[np.float32], states: States) -> NDArray[np.float32]:
-    """Return the values with NaN for each null. An infinite one becomes BAD."""
-    numbers = values.copy()
+def checked_numbers(values: NDArray[np.number], states: States) -> NDArray[np.float32]:
+    """Return the values as float32, with NaN for each null. One that is then infinite becomes BAD."""
+    with np.errstate(all="ignore"):
+        numbers = values.astype(np.float32)
     _check_numbers(numbers, states)
     return numbers
 

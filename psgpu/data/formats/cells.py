@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.data.arrow_arrays import from_strings, to_array, to_numbers
+from psgpu.data.arrow_arrays import from_strings, numpy_type, to_array, to_numbers
 from psgpu.data.formats.cell_kernels import BAD, GOOD, States, checked_numbers, hash_integers, read_keys, read_numbers
 from psgpu.data.key_hash import column_seed
 from psgpu.errors import InputError
@@ -94,7 +94,9 @@ def numbers_of(column: pa.Array) -> Cells:
     kind = column.type
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         return Cells(read_numbers(from_strings(as_text(column)), states), states, list_offsets)
-    values = to_numbers(column if kind == pa.float32() else column.cast(pa.float32(), safe=False))
+    if pa.types.is_boolean(kind):
+        column = column.cast(pa.uint8())
+    values = to_numbers(column, numpy_type(column.type))
     return Cells(checked_numbers(values, states), states, list_offsets)
 
 
