@@ -28,7 +28,7 @@ HISTORY_WORDS = 2  # delta_score and unseen_days
 SCORES_WORDS = 6  # show, click and delta_score as float64
 
 MAX_MESSAGE_BYTES = 64 << 20
-MESSAGE_BYTES = 2 << 20  # what psgpu itself sends: fastest, and within other gRPC clients' default limit
+MESSAGE_BYTES = 4_000_000  # what psgpu itself sends: few calls, and within other gRPC clients' default limit of 4 MiB
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 1024),  # with room for the fields around the arrays
     ("grpc.max_send_message_length", -1),  # no limit

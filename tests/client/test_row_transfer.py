@@ -85,7 +85,7 @@ def test_a_delta_score_of_nan_is_refused(services):
 @pytest.mark.parametrize("shard_count", [1, 2])
 def test_many_messages_of_stored_and_absent_keys_read_as_from_a_local_table(services, shard_count, table, stored_share):
     rng = np.random.default_rng([shard_count, int(10 * stored_share)])
-    keys = rng.integers(0, 2**64, 70_000, np.uint64)
+    keys = rng.integers(0, 2**64, 140_000, np.uint64)
     stored_keys = keys[rng.random(len(keys)) < stored_share]
     places = rng.permutation(len(keys))
     with leased(services[shard_count]) as (shards, lease):
