@@ -38,9 +38,10 @@ def lowest_bits(count: int) -> np.uint64:
 @inline
 def small_number(text: Pointer, ends: Pointer) -> int:
     """Return the value of the item after `ends[0]` if it is just one or two digits, or else -1."""
-    length = ends[1] - ends[0] - 1
-    first = np.uint8(text[ends[0] + 1] - _ZERO)
-    last = np.uint8(text[ends[1] - 1] - _ZERO)
+    start = ends[0] + 1
+    length = ends[1] - start
+    first = np.uint8(text[start] - _ZERO)  # of an empty item, its separator
+    last = np.uint8(text[start + (length > 1)] - _ZERO)
     if (length > 2) | (first > 9) | (last > 9):
         return -1
     return signed((length - 1) * 10 * first + last)

@@ -297,6 +297,10 @@ def test_a_fault_within_a_run_is_named_by_its_own_slot(token, text, message):
     assert fault.line == 2 and str(fault).startswith(message)
 
 
+def test_an_empty_first_cell_is_read_without_looking_before_the_text():
+    assert check(CASES["criteo"], b"\t1" * 39 + b"\n") == [1]
+
+
 def test_samples_outlive_the_parsers_next_block(tmp_path):
     case = CASES["multislot, id and content"]
     parser = case.format.parser(case.columns)
