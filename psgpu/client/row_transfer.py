@@ -71,7 +71,7 @@ def write_rows(
     """Replace or create the keys' rows [n, words].
 
     The servers zero unseen_days, and add the score of the change in counts to delta_score. With `delta_scores` [n],
-    they store those instead of the sums. With `history` [n, 2], they store both as given. They refuse NaN in either.
+    they store those instead of the sums. With `history` [n, 2], they store both as given.
     """
     assert history is None or delta_scores is None
 

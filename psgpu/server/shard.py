@@ -159,8 +159,6 @@ class Shard:
             admit = self._admission(request.table, WriteOrigin(writer=job))
             if history_bytes:
                 history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
-                if np.isnan(history).any():
-                    raise InputError("history holds NaN; nothing was changed")
                 table.restore(StoredRows(keys, rows, history), admit)
             else:
                 table.write(keys, rows, settings.get(request.table, table.config), admit)

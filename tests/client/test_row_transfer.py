@@ -3,7 +3,6 @@ import contextlib
 import numpy as np
 import pytest
 
-from psgpu import InputError
 from psgpu.client.connection import Shards
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, read_scores, scan_rows, write_rows
@@ -69,15 +68,6 @@ def test_one_write_with_advanced_scores_equals_a_write_after_every_pass(services
 
         assert stored_history(shards, table.id, written_once) == stored_history(shards, table.id, written_often)
         assert read_scores(shards, table.id, written_often).tolist() == scores.tolist()
-
-
-def test_a_delta_score_of_nan_is_refused(services):
-    key = np.uint64([5])
-    rows = np.ones((1, Layout.of(TABLES[0]).words), np.float32)
-    with leased(services[2]) as (shards, lease):
-        with pytest.raises(InputError, match="history holds NaN; nothing was changed"):
-            write_rows(shards, lease, 0, key, rows, delta_scores=np.float64([np.nan]))
-        assert not read_scores(shards, 0, key).any()
 
 
 @pytest.mark.parametrize("stored_share", [0, 0.3, 1])

@@ -141,8 +141,8 @@ def plain_write(keys, rows, history):
     """Each key's show, click and embed_w after a write, or ValueError if it must be refused."""
     keys = unpack("Q", keys)
     words = unpack("f", rows, LAYOUT.words * len(keys))
-    if history and any(map(math.isnan, unpack("f", history, 2 * len(keys)))):
-        raise ValueError("wrong value")
+    if history:
+        unpack("f", history, 2 * len(keys))
     if not all(map(math.isfinite, words)):
         raise ValueError("wrong value")
     starts = range(0, len(words), LAYOUT.words)
@@ -157,8 +157,7 @@ def test_written_rows_are_stored_or_refused_whole(fields):
     try:
         expected = plain_write(**fields)
     except ValueError:
-        names_the_place = r"^(keys|rows|history) has |^(a row|history) holds NaN"
-        with pytest.raises(InputError, match=names_the_place), guarded_allocations():
+        with pytest.raises(InputError, match=r"^(keys|rows|history) has |a row holds NaN"), guarded_allocations():
             shard.WriteRows(request)
         assert len(shard.state.tables[0]) == 0
         return
