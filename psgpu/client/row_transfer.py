@@ -13,14 +13,14 @@ from psgpu.rpc.array_messages import ArrayMessage
 from psgpu.table.layout import DELTA_SCORE, SCORE_COLUMNS, Keys, Rows, Scores, StoredRows
 
 
-def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows, places: NDArray[np.int64] | None = None) -> None:
-    """Fill `rows`, or `rows[places]`, with one row for each key. An absent key gives its initial row."""
+def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows) -> None:
+    """Fill `rows` with one row for each key. An absent key gives its initial row."""
     items = _as_items(rows)
 
     def send(part: Part) -> None:
         request = ArrayMessage(pb.ReadRowsRequest(table=table, omit_absent=True), keys=part.of(keys))
         reply = part.connection.call("ReadRows", request)
-        targets = part.places if places is None else part.of(places)
+        targets = part.places
         if reply.found:
             items[targets] = np.frombuffer(reply.initial_row, items.dtype)
             targets = _chosen(targets, reply.found)

@@ -77,7 +77,6 @@ def test_many_messages_of_stored_and_absent_keys_read_as_from_a_local_table(serv
     rng = np.random.default_rng([shard_count, int(10 * stored_share)])
     keys = rng.integers(0, 2**64, 140_000, np.uint64)
     stored_keys = keys[rng.random(len(keys)) < stored_share]
-    places = rng.permutation(len(keys))
     with leased(services[shard_count]) as (shards, lease):
         local = Table(table, shards.table(table.id).seed)
         trained = local.read(stored_keys)
@@ -89,8 +88,6 @@ def test_many_messages_of_stored_and_absent_keys_read_as_from_a_local_table(serv
         rows = np.full_like(expected, 7)
         read_rows(shards, table.id, keys, rows)
         assert np.array_equal(rows.view(np.uint32), expected.view(np.uint32))
-        read_rows(shards, table.id, keys, rows, places)
-        assert np.array_equal(rows[places].view(np.uint32), expected.view(np.uint32))
         assert np.array_equal(read_scores(shards, table.id, keys)[:, :2], local.layout.counts(expected))
 
 
