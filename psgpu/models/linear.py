@@ -68,7 +68,7 @@ class _OneDnnLinear(torch.autograd.Function):
         saved = context.saved_tensors
         parts = saved[: len(parts_need_grad)]
         weights = saved[len(parts_need_grad) :]
-        transposed = grad.T[None].contiguous()[0]  # in two dimensions, torch would copy on one thread
+        transposed = grad.T.contiguous()
         weight_grad = torch.cat([_product(transposed, part.T) for part in parts], 1)
         bias_grad = transposed.sum(1) if bias_needs_grad else None
         part_grads = [
