@@ -32,7 +32,8 @@ def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows) -> None:
 def read_scores(shards: Shards, table: int, keys: Keys) -> Scores:
     """Each key's stored show, click and delta_score, as float64 [n, 3]. An absent key gives zeros.
 
-    `advance_scores` of table/delta_scores.py takes them from pass to pass. Released servers may lack this call.
+    `advance_scores` of table/delta_scores.py takes them from pass to pass. Released servers lack this call, so it is
+    only for a job's own servers. Running ones get every pass written back, and sum delta_score themselves.
     """
     scores = np.zeros((len(keys), SCORE_COLUMNS), np.float64)
     items = _as_items(scores)

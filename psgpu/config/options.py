@@ -200,6 +200,8 @@ def _convert(value: Any, wanted: Any, field: Field) -> Any:
             raise _wrong(field, value, "true or false")
         return value
     if wanted is str:
+        if declaration_of(field).metavar == "SIZE" and type(value) is int:  # a number of bytes
+            return str(value)
         if not isinstance(value, str) or not value:
             raise _wrong(field, value, "a text that is not empty")
         return value

@@ -15,9 +15,7 @@ class Ownership(NamedTuple):
     """A key's *shared number* is its position in its owner's `owned` times the number of workers, plus the owner."""
 
     owned: Keys  # the keys of the pass that this worker owns, whoever has read them
-    shared_numbers: (
-        Integers | None
-    )  # of the keys that this worker has read; None for a lone worker, which keeps its own
+    shared_numbers: Integers | None  # of the keys that it has read; None for a lone worker
     limit: int  # every shared number is below it
 
 

@@ -77,10 +77,8 @@ def _own_hardware(cluster: Cluster, count_gpus: bool) -> Hardware:
 
 
 def _find_data(request: Request, output: Output) -> dict[Phase, list[DataFile]]:
-    """A directory of data may also hold the job's settings, its output and its cache, which are not data."""
+    """A directory of data may also hold the job's settings and its output, which are not data."""
     not_data = output.own_paths | {locate(path).real() for path in request.settings_files}
-    if request.options.cache_dir:
-        not_data.add(locate(request.options.cache_dir).real())
     return {phase: find_files(paths, not_data) for phase, paths in request.paths.items()}
 
 

@@ -5,6 +5,7 @@ import errno
 import math
 import mmap
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ class Arena:
     def __init__(self, dtype: DTypeLike, *row_shape: int) -> None:
         self._dtype = dtype
         self._row_shape = row_shape
-        self._free: list[Growing] = []
+        self._free: deque[Growing] = deque(maxlen=1)  # any more goes back to the system
         self._current: Growing | None = None
 
     def __len__(self) -> int:

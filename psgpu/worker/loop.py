@@ -141,10 +141,9 @@ class WorkerLoop:
             window.steps.clear()  # so that the next window can have their memory
         if not self._model.end_pass(trained=phase is Phase.TRAIN):
             raise not_finite(current.place)
-        # Others may be reading running servers.
-        if self._plan.uses_running_servers or self._plan.schedule.ends_training(
-            current.place, current.reading.ends_phase
-        ):
+        has_other_readers = self._plan.uses_running_servers
+        ends_training = self._plan.schedule.ends_training(current.place, current.reading.ends_phase)
+        if has_other_readers or ends_training:
             self._resident.write_back()
 
     def _new_recorder(self) -> Recorder:
@@ -248,9 +247,8 @@ class WorkerLoop:
             self._phase_began = time.perf_counter()
         if self._recorder:
             self._recorder.wait()  # it may still refer to the samples, whose memory the next pass can have
-        if (
-            current.place.number > 0 and not current.reading.ends_phase
-        ):  # it takes time, which a short phase cannot win back
+        # This takes time, which a short phase cannot win back.
+        if current.place.number > 0 and not current.reading.ends_phase:
             return_freed_memory()
 
     def _finish_dump_files(self) -> None:

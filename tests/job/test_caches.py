@@ -1,5 +1,6 @@
 """Parsed passes that are kept, and rows that stay on the device. Neither may change a bit of the result."""
 
+import gzip
 import os
 import shutil
 import subprocess
@@ -75,7 +76,7 @@ def uncached(options, tmp_path_factory):
     "settings",
     [
         {},
-        {"prefetch": False, "parsed_memory": "0", "resident_memory": "0"},
+        {"prefetch": False, "parsed_memory": 0, "resident_memory": "0"},
         {"parsed_memory": "30K", "resident_memory": "10K"},  # room for some of the passes, and of the rows
     ],
     ids=str,
@@ -187,23 +188,29 @@ def test_a_file_that_changes_between_epochs_is_read_again(options, tmp_path):
     assert "idX" in dumped(tmp_path / "out/dump/train/epoch-2")
 
 
-def test_a_job_from_the_cache_gives_the_warnings_of_the_files(tmp_path, caplog):
+def test_a_job_gives_the_warnings_of_the_files_however_much_of_them_is_cached(tmp_path, caplog):
     lines = [f"{i % 2} {i % 5 + 1}:1\n" for i in range(3000)]
-    lines[2500] = "1 1:x\n"
-    lines[2600] = "1 1:1 9:1\n"
-    (tmp_path / "data").write_text("".join(lines))
-    job = {"train": tmp_path / "data", "format": "libsvm", "model": "lr", "max_bad_lines": 1, "pass_size": 1000}
-    messages = []
-    for output in ("first", "second"):
+    lines[50] = "1 1:x\n"
+    lines[60] = "1 6:1\n"  # that slot is empty in all later passes
+    (tmp_path / "data").write_bytes(gzip.compress("".join(lines).encode()))
+    job = {"train": tmp_path / "data", "format": "libsvm", "model": "lr", "max_bad_lines": 1, "pass_size": 512}
+
+    def warnings():
         caplog.clear()
-        summary = train_here(**job, cache_dir=tmp_path / "cache", output=tmp_path / output)
+        summary = train_here(**job, cache_dir=tmp_path / "cache", output=tmp_path / "out", overwrite=True)
         assert summary["train"]["bad_lines"] == 1
-        messages.append(caplog.messages)
-    assert parsed_bytes(summary) == 0
-    assert messages[0] == messages[1] and any("data:2501" in message for message in messages[0])
+        return caplog.messages
+
+    from_files = warnings()
+    assert sum("data:51: " in message for message in from_files) == 1
+    assert warnings() == from_files
+    for path in pass_files(tmp_path / "cache")[1::2]:
+        path.unlink()
+    assert warnings() == from_files
+    assert warnings() == from_files
 
 
-def test_a_pipe_command_runs_in_every_epoch(options, tmp_path):
+def test_a_pipe_command_runs_in_every_epoch(options, tmp_path, caplog):
     feed = tmp_path / "feed"
     with open(options["data_feed"]) as original:
         feed.write_text(f'pipe_command: "tr a a"\n{original.read()}')
@@ -211,6 +218,23 @@ def test_a_pipe_command_runs_in_every_epoch(options, tmp_path):
     one = train_here(**job, output=tmp_path / "one")
     two = train_here(**job, epochs=2, output=tmp_path / "two")
     assert parsed_bytes(two) == 2 * parsed_bytes(one) > 0
+    assert pass_files(tmp_path / "cache") == [] and "pipe_command is not cached" in caplog.text
+
+
+def test_data_in_the_cache_directory_is_still_read_by_any_name_and_may_shrink(tmp_path, monkeypatch):
+    for day in ("day1", "day2"):
+        (tmp_path / f"logs/{day}").mkdir(parents=True)
+        (tmp_path / f"logs/{day}/clicks.csv").write_text("label,item\n" + "1,a\n0,b\n" * 100)
+    cache = tmp_path / "logs/day1"
+    job = {"model": "lr", "batch_size": 50, "pass_size": 100, "cache_dir": cache, "output": "out", "overwrite": True}
+    monkeypatch.chdir(tmp_path)
+    assert train_here(**job, train="logs")["train"]["samples"] == 400
+    again = train_here(**job, train=tmp_path / "logs")
+    assert (again["train"]["samples"], parsed_bytes(again), len(pass_files(cache))) == (400, 0, 4)
+
+    (tmp_path / "logs/day2/clicks.csv").write_text("label,item\n")
+    assert train_here(**job, train="logs")["train"]["samples"] == 200
+    assert len(pass_files(cache)) == 2
 
 
 @pytest.mark.slow

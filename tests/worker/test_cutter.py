@@ -70,7 +70,7 @@ def cut_on_worker(data, start, readers, group):
         most_readers=readers,
         timeout=60,
         timers=StageTimers(),
-        report_skipped=lambda message: None,
+        report_skipped=lambda skipped: None,
     )
     passes = []
     with contextlib.closing(cutter):

@@ -8,7 +8,7 @@ from psgpu.native.pages import Arena
 from psgpu.native.threads import ONE_THREAD
 from psgpu.system.timers import StageTimers
 from psgpu.worker.feed.collector import Collector
-from psgpu.worker.feed.cutter import Piece
+from psgpu.worker.feed.cutter import Piece, Skipped
 from psgpu.worker.feed.parsed import ParsedPass, Reading
 from psgpu.worker.feed.pass_file import DamagedError, read_pass, write_pass
 from psgpu.worker.job_state import Position
@@ -21,7 +21,7 @@ READING = Reading(
     next_position=Position(file=1, samples=4),
     fraction=0.1,
     bad_lines=1,
-    skipped=("skipped d\udcffä:3: no label",),  # a path need not be UTF-8
+    skipped=(Skipped(number=0, file=1, line=3, reason="'\udcffä' is not a number"),),
     unknown_slots=frozenset({"9"}),
     empty_slots=frozenset(),
 )

@@ -19,9 +19,8 @@ from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
 
-_STAGGER = (
-    72  # more places in each slot's row, so that the rows do not all compete for the same sets of the CPU's cache
-)
+# More places in each slot's row, so that the rows do not all compete for the same sets of the CPU's cache.
+_STAGGER = 72
 _QUOTED_CHARACTERS = 60  # of a bad cell, in its message
 
 

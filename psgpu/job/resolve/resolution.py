@@ -33,7 +33,7 @@ def resolve(request: Request, placement: Placement, files: Files, *, workers: in
     plan = JobPlan(
         descriptor=request.descriptor,
         data=data,
-        cache=_cache_plan(options),
+        cache=_cache_plan(options, data),
         model=ModelSettings.from_options(resolved),
         step=step_plan(options, placement.micro_batches),
         schedule=schedule,
@@ -95,7 +95,12 @@ def _data_plan(source: DataSource, workers: int) -> DataPlan:
     )
 
 
-def _cache_plan(options: JobOptions) -> CachePlan:
+def _cache_plan(options: JobOptions, data: DataPlan) -> CachePlan:
+    if options.parsed_memory and options.epochs == 1:
+        warn("--parsed-memory has no effect with one epoch")
+    is_piped = any(file.command for files in data.files.values() for file in files)
+    if is_piped and (options.cache_dir or options.parsed_memory):
+        warn("data that passes through a pipe_command is not cached, as the command may give other lines each time")
     resident_bytes = size_bytes("resident_memory", options.resident_memory)
     if resident_bytes is None and options.epochs == 1:
         resident_bytes = 0  # most keys that the next pass lacks never come again, and their rows would only pile up

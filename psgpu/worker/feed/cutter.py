@@ -31,6 +31,15 @@ class Piece(NamedTuple):
     samples: Samples
 
 
+class Skipped(NamedTuple):
+    """A bad line that the user is told of."""
+
+    number: int  # among the phase's bad lines, from 0
+    file: int
+    line: int
+    reason: str
+
+
 class _BlockSize(NamedTuple):
     """What a block's owner tells the other workers."""
 
@@ -78,11 +87,11 @@ class Cutter:
         most_readers: int,
         timeout: float,
         timers: StageTimers,
-        report_skipped: Callable[[str], None],
+        report_skipped: Callable[[Skipped], None],
     ) -> None:
         """This worker has `readers` threads. The size of the units follows `most_readers`, on which all agree.
 
-        The owners of the phase's first bad lines call `report_skipped` with a message for each.
+        The owners of the phase's first bad lines call `report_skipped` for each.
         """
         self._files = data.files[phase]
         self._pass_size = data.pass_size
@@ -194,8 +203,11 @@ class Cutter:
         self.bad_lines += pending.size.bad_lines
         pending.too_many_bad_lines = pending.size.bad_lines > 0 and self.bad_lines > self._max_bad_lines
         if pending.block and not pending.too_many_bad_lines:
-            for fault in pending.block.bad[: max(0, _NAMED_BAD_LINES - bad_lines_before)]:
-                self._report_skipped(f"skipped {self._located(fault)}")
+            assert self._unit
+            named = pending.block.bad[: max(0, _NAMED_BAD_LINES - bad_lines_before)]
+            for number, fault in enumerate(named, bad_lines_before):
+                line = self._lines_before + int(fault.line)
+                self._report_skipped(Skipped(number, self._unit.file, line, reason=str(fault)))
         skipped = min(self._samples_to_skip, pending.left)
         self._use(pending, skipped)
         self._samples_to_skip -= skipped

@@ -42,7 +42,8 @@ def identify(data: DataPlan, files: Sequence[DataFile], dumped_slots: Sequence[s
             states = list(pool.map(_state, files))
     except OSError:  # if a file is at fault, reading it says so
         return None
-    return Identity(request, content=_hash([request, code, files, states]))
+    however_named = [replace(file, path="", name="") for file in files]
+    return Identity(request, content=_hash([request, code, however_named, states]))
 
 
 def _state(file: DataFile) -> Any:

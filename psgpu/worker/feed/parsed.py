@@ -10,6 +10,7 @@ from psgpu.data.samples import Samples
 from psgpu.embedding.bags import Bags
 from psgpu.embedding.numbering import Numbered
 from psgpu.native.ragged import Ragged
+from psgpu.worker.feed.cutter import Skipped
 from psgpu.worker.job_state import Position
 
 
@@ -23,7 +24,7 @@ class Reading:
     next_position: Position  # where the following pass begins
     fraction: float  # of the phase's bytes, at its end
     bad_lines: int  # in the phase so far
-    skipped: tuple[str, ...]  # the messages about some of them
+    skipped: tuple[Skipped, ...]  # those of them that were first met in this pass, up to a limit
     unknown_slots: frozenset[str]  # in the data so far, and not read
     empty_slots: frozenset[str]  # without a key so far
 

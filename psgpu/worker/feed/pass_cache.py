@@ -1,6 +1,5 @@
 """One worker's parsed passes, kept in memory within a budget and else in files. Losing any of it costs only time."""
 
-import contextlib
 import errno
 import shutil
 from pathlib import Path
@@ -57,6 +56,17 @@ class PassCache:
         is_in_memory = needed_again and self._keep_in_memory(path, identity, parsed)
         if self._can_write and (self._outlives_job or (needed_again and not is_in_memory)):
             self._write(path, identity, parsed)
+        if parsed.reading.ends_phase:
+            self._remove_from(identity, number + 1)
+
+    def close(self) -> None:
+        """Begin no more files. Any thread may call it."""
+        self._can_write = False
+
+    def _remove_from(self, identity: Identity, number: int) -> None:
+        """Remove the passes that the same files had when they were longer."""
+        while _remove(self._path(identity, number)):
+            number += 1
 
     def _path(self, identity: Identity, number: int) -> Path:
         # With the dot, a job that finds the cache among its data files passes over it.
@@ -104,6 +114,9 @@ class PassCache:
                 f"{self._directory}: cannot keep parsed data there ({error.strerror or error}), "
                 f"so some will be parsed again.{advice}"
             )
+        except BaseException:  # such as the end of the job
+            _remove(path)
+            raise
 
     def _take_room(self, size: int) -> None:
         """Checkpoints and dumps may need the same disk, so a machine's workers leave more free than they write."""
@@ -114,6 +127,10 @@ class PassCache:
             raise OSError(errno.ENOSPC, "it would leave too little free space")
 
 
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
+def _remove(path: Path) -> bool:
+    """Returns whether it has removed a file."""
+    try:
         path.unlink()
+    except OSError:
+        return False
+    return True

@@ -58,7 +58,7 @@ def write_pass(file: BinaryIO, parsed: ParsedPass, identity: str, threads: Threa
         arrays=[_Array(name, array.dtype.str, array.shape) for name, array in arrays.items()],
         checksums=threads.map(_checksum, chunks),
     )
-    text = json.dumps(msgspec.to_builtins(header)).encode()  # it can hold a path that is not UTF-8
+    text = json.dumps(msgspec.to_builtins(header)).encode()  # unlike msgspec's own, it takes any text
     file.write(b"%s %s %d %s\n" % (_VERSION, identity.encode(), len(text), _checksum(text).encode()))
     file.write(text)
     for content in contents:

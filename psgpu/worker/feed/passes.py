@@ -86,7 +86,10 @@ class Passes:
         )
 
     def __iter__(self) -> Iterator[tuple[Pass, Iterator[Window]]]:
-        """Yield each pass with its windows, once its rows are in `resident`. The windows must all be taken."""
+        """Yield each pass with its windows, once its rows are in `resident`.
+
+        All windows must be taken, as the workers make each one together.
+        """
         schedule = self._plan.schedule
         place = self._plan.state.place
         coming = None

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from psgpu.data.formats.parser import Parser
+from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.numbering import Numbering
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError, JobError, warn
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
 from psgpu.worker.feed.collector import Collector
-from psgpu.worker.feed.cutter import Cutter
+from psgpu.worker.feed.cutter import Cutter, Skipped
 from psgpu.worker.feed.input_identity import Identity, identify
 from psgpu.worker.feed.parsed import ParsedPass, Reading
 from psgpu.worker.feed.pass_cache import PassCache
@@ -47,7 +48,8 @@ class PassSource:
         self._position = plan.state.position  # of the next pass
         self._last_reading: Reading | None = None  # within the phase
         self._identity: Identity | None = None  # of the phase's input, if the cache is in use
-        self._skipped: list[str] = []
+        self._skipped: list[Skipped] = []
+        self._is_closed = False
         timers.count("bytes", 0)  # the summary has that count even if all comes from the cache
 
     def take(self, place: Place) -> ParsedPass:
@@ -56,26 +58,49 @@ class PassSource:
         needed_again = place.epoch < self._plan.schedule.epochs
         parsed = self._from_cache(place, needed_again)
         if parsed:
-            self.close()
-            for message in parsed.reading.skipped:
-                _name_bad_line(place, message)
+            self._stop_reading()
+            for skipped in parsed.reading.skipped:
+                self._name_bad_line(place, skipped)
         else:
             parsed = self._from_files(place)
             if self._identity:
                 with self._timers.time("read"):
                     self._cache.keep(self._identity, place.number, parsed, needed_again)
-        self._position = parsed.reading.next_position
-        self._last_reading = None if parsed.reading.ends_phase else parsed.reading
-        if parsed.reading.ends_phase:
-            self.close()
-        return parsed
+
+        reading = self._with_earlier_slots(parsed.reading)
+        self._position = reading.next_position
+        self._last_reading = reading
+        if reading.ends_phase:
+            self._last_reading = None
+            self._stop_reading()
+        return ParsedPass(parsed.share, reading)
 
     def close(self) -> None:
-        """Stop reading ahead. A later `take` begins again."""
+        """Any thread may call it. A `take` that is under way then fails, or at least starts no reader and no file."""
+        self._is_closed = True
+        self._cache.close()
+        self._stop_reading()
+
+    def _stop_reading(self) -> None:
         cutter = self._cutter
         self._cutter = None
         if cutter:
             cutter.close()
+
+    def _with_earlier_slots(self, reading: Reading) -> Reading:
+        """The phase's earlier passes may have been read by another parser, in another job."""
+        before = self._last_reading
+        if before is None:
+            return reading
+        unknown_slots = reading.unknown_slots | before.unknown_slots
+        return replace(reading, unknown_slots=unknown_slots, empty_slots=reading.empty_slots & before.empty_slots)
+
+    def _name_bad_line(self, place: Place, skipped: Skipped) -> None:
+        """A cutter that starts within a block or a compressed file meets earlier passes' bad lines again."""
+        met_before = self._last_reading.bad_lines if self._last_reading else 0
+        if place.epoch == 1 and skipped.number >= met_before:
+            file = self._data.files[place.phase][skipped.file]
+            warn(f"skipped {BadLine(skipped.line, skipped.reason).at(file, lines_before=0)}")
 
     def _identify(self, place: Place) -> Identity | None:
         settings = self._plan.cache
@@ -112,20 +137,15 @@ class PassSource:
             unknown_slots=frozenset(self._parser.unknown.copy()),  # readers are adding to it
             empty_slots=frozenset(self._parser.always_empty),
         )
-        if before := self._last_reading:  # it may have come from the cache, and then this parser has not seen it
-            unknown_slots = reading.unknown_slots | before.unknown_slots
-            reading = replace(
-                reading, unknown_slots=unknown_slots, empty_slots=reading.empty_slots & before.empty_slots
-            )
         return ParsedPass(share, reading)
 
     def _start_cutter(self, place: Place) -> Cutter:
-        def report_skipped(message: str) -> None:
-            self._skipped.append(message)
-            _name_bad_line(place, message)
+        def report_skipped(skipped: Skipped) -> None:
+            self._skipped.append(skipped)
+            self._name_bad_line(place, skipped)
 
         self._parser = self._new_parser()  # what it notes of the slots must be about these files alone
-        self._cutter = Cutter(
+        cutter = Cutter(
             self._data,
             place.phase,
             start=self._position,
@@ -137,12 +157,11 @@ class PassSource:
             timers=self._timers,
             report_skipped=report_skipped,
         )
-        return self._cutter
+        self._cutter = cutter
+        if self._is_closed:  # perhaps just now, too early to see this cutter
+            self._stop_reading()
+            raise JobError("the job has ended")
+        return cutter
 
     def _new_parser(self) -> Parser:
         return self._data.format.parser(self._data.columns, self._data.max_bad_lines)
-
-
-def _name_bad_line(place: Place, message: str) -> None:
-    if place.epoch == 1:
-        warn(message)
