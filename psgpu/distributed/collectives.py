@@ -1,6 +1,7 @@
 """Collectives among worker processes. In a group of one they do nothing."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from psgpu.distributed.local_links import MOST_MEMBERS, LocalLinks
 from psgpu.errors import JobError, PeerError
 
 Value = TypeVar("Value")
@@ -42,6 +44,12 @@ class Group:
         self.process_group = process_group
         self.rank = 0 if process_group is None else process_group.rank()
         self.size = 1 if process_group is None else process_group.size()
+        self._links: LocalLinks | None = None
+
+    def link_locally(self, prefix: str, timeout: float) -> None:
+        """Let host memory be exchanged over Unix sockets, if all members give the same prefix for their paths."""
+        if 1 < self.size <= MOST_MEMBERS and len(set(self.gather_objects(prefix))) == 1:
+            self._links = LocalLinks(prefix, self.rank, self.size, lambda: self.gather_integers([0]), timeout)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Replace the tensor's values by their sums over the members, and return it."""
@@ -98,6 +106,9 @@ class Group:
             self.exchange(on_host, sent.cpu(), receive_sizes, send_sizes)
             received.copy_(on_host)
             return
+        if self._links and sent.is_cpu:
+            self._links.exchange(_by_member(received, receive_sizes), _by_member(sent, send_sizes))
+            return
         with reaching_peers():
             dist.all_to_all_single(received, sent, receive_sizes, send_sizes, group=self.process_group)
 
@@ -116,3 +127,11 @@ class Group:
 
 def _as_bytes(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array.reshape(-1).view(np.uint8))
+
+
+def _by_member(rows: Tensor, sizes: Sequence[int]) -> list[memoryview]:
+    """Return the bytes of each member's rows. The tensor is contiguous."""
+    content = rows.numpy().reshape(-1).view(np.uint8).data
+    row_bytes = rows.element_size() * math.prod(rows.shape[1:])
+    bounds = itertools.accumulate((size * row_bytes for size in sizes), initial=0)
+    return [content[start:stop] for start, stop in itertools.pairwise(bounds)]

@@ -129,7 +129,7 @@ def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
     else:
         store = dist.FileStore(os.path.join(directory, "workers"), processes)
     has_own_gpu = topology.device == "cuda" and topology.gpu_share > 0.5  # NCCL refuses two processes on one GPU
-    return join_groups(
+    groups = join_groups(
         store,
         process=rank.process,
         workers=topology.workers,
@@ -137,6 +137,10 @@ def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
         nccl=has_own_gpu,
         timeout=plan.timeout,
     )
+    if groups.stages.rank == 0:  # later stages have neither samples nor rows to exchange
+        for name, group in (("steps", groups.workers), ("feed", groups.feed), ("plans", groups.planning)):
+            group.link_locally(os.path.join(directory, name), plan.timeout)
+    return groups
 
 
 def _compute_threads(weights: int, slots: int, cpus: int) -> int:
