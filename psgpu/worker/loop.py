@@ -80,6 +80,8 @@ class WorkerLoop:
         self._saver.prepare_tables(self.state, keep=start.keep_tables)
 
         compute_threads = OpenMpTeam(torch.get_num_threads())
+        has_every_cpu = device.torch.type == "cpu" and compute_threads.count >= max(2, rank.cpus)
+        self._idle_threads = compute_threads if has_every_cpu else None
         embeddings = Embeddings(  # only now, as a checkpoint brings its tables' seeds
             plan.data.columns,
             plan.descriptor.tables,
@@ -154,6 +156,7 @@ class WorkerLoop:
             state=self.state,
             capture=self._model.local.capture,
             device=self._device,
+            idle_threads=self._idle_threads,
             timers=self._timers,
             report=self._launcher.send,
         )

@@ -1,10 +1,12 @@
 """What a job dumps, and of which samples."""
 
 import numpy as np
+import pytest
 import xxhash
 
+from psgpu.system.machine import cpu_allowance
 from tests.making import write_log
-from tests.running import MODELS, dumped, dumped_parameters, saved_scope, train
+from tests.running import MODELS, dump_lines, dumped, dumped_parameters, saved_scope, train, train_here
 
 
 def floats(text):
@@ -57,3 +59,15 @@ def test_ids_are_file_and_line_and_random_sampling_ignores_the_layout(fleet_desc
     for ins_id, fields in samples.items():
         line_number = round(np.expm1(float(fields["I1"])))  # the job took log1p of it
         assert ins_id == f"day/log.tsv:{line_number}"
+
+
+@pytest.mark.parametrize("dump_format", ["text", "values"])
+def test_a_dump_that_the_compute_threads_format_has_the_same_bytes(tmp_path, fleet_desc, dump_format):
+    if cpu_allowance() < 2:
+        pytest.skip("one CPU has no second compute thread")
+    job = write_log(tmp_path, [301]).options | {"fleet_desc": fleet_desc, "model": "lr", "batch_size": 8}
+    job |= {"dump_fields": "label,prediction,tags", "dump_param": "bias", "dump_format": dump_format}
+    train_here(**job, threads_per_worker=1, output=tmp_path / "one")
+    train_here(**job, threads_per_worker=cpu_allowance(), output=tmp_path / "all")
+    lines = dump_lines(tmp_path / "one/dump/train")
+    assert dump_lines(tmp_path / "all/dump/train") == lines and len(lines) == 301 + 38

@@ -4,24 +4,22 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
 from psgpu.data.columns import LABEL
 from psgpu.data.samples import Samples
 from psgpu.dump import lines
 from psgpu.dump.dump_writer import AppendedFiles, WholeFiles, file_count, parquet_sink, text_sink
 from psgpu.errors import LeaseError
+from psgpu.native.threads import Threads
 from psgpu.system.storage import Local, Location, writing
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.job_plan import DumpPlan, JobPlan, Rank
 from psgpu.worker.job_state import Place
 from psgpu.worker.messages import Start
+from psgpu.worker.record.chunk import Chunk
 
 
 class Dumper:
-    """One worker's part of the dump of one phase and epoch. It writes on the recorder's thread."""
+    """One worker's part of the dump of one phase and epoch."""
 
     def __init__(
         self, plan: JobPlan, rank: Rank, start: Start, capture: Capture, place: Place, finished: Mapping[str, int]
@@ -39,19 +37,23 @@ class Dumper:
         self._files = _open_files(plan.dump, plan.output / "dump" / self._folder, rank)
         self.continue_after(finished)
 
-    def write(self, samples: Samples, real: NDArray[np.bool_], predictions: Tensor, captured: Sequence[Tensor]) -> None:
-        """Dump some batches. `real` [batches, local size] says where the samples stand in them; the rest is padding.
-
-        Each captured tensor has the batches as its first dimension too.
-        """
-        modules = self._capture.modules
-        if self._capture.fields:
-            outputs = dict(zip(modules, captured[: len(modules)], strict=True))
-            self._write_fields(samples, real.reshape(-1), {"prediction": predictions, **outputs})
+    def format(self, chunk: Chunk, threads: Threads) -> list[Any]:
+        """Return what `write` takes. Chunks must be formatted and written in their order."""
+        pieces = []
+        if self._capture.fields and self._plan.dump.format == "parquet":
+            pieces.append(self._format_fields(chunk))
+        elif self._capture.fields:
+            parts = [chunk.part(batches) for batches in threads.ranges(len(chunk.orders), least=1)]
+            pieces.append(b"".join(threads.map(self._format_fields, parts)))
         if self._capture.parameters:
-            parameters = dict(zip(self._capture.parameters, captured[len(modules) :], strict=True))
-            self._write_parameters(len(real), parameters)
-        self._batches_before += len(real)
+            pieces.append(self._format_parameters(chunk))
+        self._batches_before += len(chunk.orders)
+        return pieces
+
+    def write(self, pieces: Sequence[Any]) -> None:
+        for piece in pieces:
+            self._check_run_is_newest()
+            self._files.write(piece)
 
     def finish(self) -> dict[str, int]:
         """Make this worker's files durable. Returns their sizes by their path under dump/."""
@@ -61,16 +63,19 @@ class Dumper:
         """Tell the writer of all workers' finished files, so that a new file gets a new name."""
         self._files.continue_after({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
 
-    def _write_parameters(self, batches: int, parameters: Mapping[str, Tensor]) -> None:
+    def _format_parameters(self, chunk: Chunk) -> bytes:
+        parameters = dict(zip(self._capture.parameters, chunk.captured[len(self._capture.modules) :], strict=True))
         text = []
-        for batch in range(batches):
+        for batch in range(len(chunk.orders)):
             for name, values in parameters.items():
-                text.append(lines.parameter_line(self._batches_before + batch, name, values.numpy()[batch]))
-        self._put(b"".join(text))
+                text.append(lines.parameter_line(self._batches_before + batch, name, values[batch]))
+        return b"".join(text)
 
-    def _write_fields(self, samples: Samples, real: NDArray[np.bool_], computed: Mapping[str, Tensor]) -> None:
+    def _format_fields(self, chunk: Chunk) -> Any:
         dump = self._plan.dump
-        rows = np.flatnonzero(real)  # of the computed tensors
+        modules = self._capture.modules
+        computed = {"prediction": chunk.predictions, **dict(zip(modules, chunk.captured[: len(modules)], strict=True))}
+        samples, rows = chunk.real_samples()
         ids = lines.instance_ids(samples, self._file_names)
         if dump.interval > 1:
             kept = lines.select(samples, ids, dump.interval, self._plan.seed if dump.sampling == "random" else None)
@@ -81,16 +86,15 @@ class Dumper:
         fields: dict[str, lines.Field] = {}
         for name in self._capture.fields:
             if name in computed:
-                fields[name] = computed[name].numpy().reshape(len(real), -1).take(rows, axis=0)
+                fields[name] = computed[name].reshape(chunk.predictions.size, -1).take(rows, axis=0)
             else:
                 fields[name] = self._input_field(samples, name)
 
         if dump.format == "values":
-            self._put(lines.value_lines(len(ids), fields, dump.decimals))
-        elif dump.format == "parquet":
-            self._put(lines.field_table(ids, samples.content, fields))
-        else:
-            self._put(lines.field_lines(ids, samples.content, fields))
+            return lines.value_lines(len(ids), fields, dump.decimals)
+        if dump.format == "parquet":
+            return lines.field_table(ids, samples.content, fields)
+        return lines.field_lines(ids, samples.content, fields)
 
     def _input_field(self, samples: Samples, name: str) -> lines.Field:
         """Return a slot of the data: its numbers if it has been read as numbers, and else its keys."""
@@ -100,10 +104,6 @@ class Dumper:
             return samples.with_slots([key_slots.index(name)]).keys
         columns = range(LABEL, LABEL + 1) if name == "label" else value_columns[name]
         return samples.values[:, columns.start : columns.stop]
-
-    def _put(self, data: Any) -> None:
-        self._check_run_is_newest()
-        self._files.write(data)
 
     def _check_run_is_newest(self) -> None:
         """With --servers, a new run of the job may take over while this one is still alive."""

@@ -4,13 +4,11 @@ A step only keeps its tensors. They are handled a chunk of steps at a time, on t
 possible and then on another thread, so the steps pay neither many small operations nor a host sync.
 """
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +17,7 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device
 from psgpu.embedding.bags import SampleNumbers
 from psgpu.errors import JobError
+from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.preparation import Pass
@@ -27,6 +26,7 @@ from psgpu.worker.feed.windows import Window
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import JobState, Phase, Place
 from psgpu.worker.messages import Progress, Start
+from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.dumper import Dumper
 from psgpu.worker.record.statistics import Statistics
 
@@ -52,8 +52,8 @@ class _HeldStep(NamedTuple):
     label: Tensor
     real: Tensor
     captured: list[Tensor]
-    window: Window
-    order: SampleNumbers  # into the window's samples
+    samples: Samples  # of its window
+    order: SampleNumbers  # into those
 
 
 class Recorder:
@@ -68,10 +68,15 @@ class Recorder:
         state: JobState,
         capture: Capture,
         device: Device,
+        idle_threads: Threads | None,
         timers: StageTimers,
         report: Callable[[Progress], None],
     ) -> None:
-        """It begins at the state's place."""
+        """It begins at the state's place.
+
+        If torch computes on every CPU, its `idle_threads` format the dump between the steps. A further thread would
+        push one of them aside, and that stalls them all.
+        """
         place = state.place
         assert place
         self.statistics = Statistics(device.torch)
@@ -83,6 +88,7 @@ class Recorder:
             self._predictions = PredictionWriter(plan, rank)
         self._capture = capture
         self._device = device
+        self._idle_threads = idle_threads
         self._timers = timers
         self._thread = ThreadPoolExecutor(1, "dump")
         self._last_chunk: Future[None] | None = None
@@ -99,7 +105,7 @@ class Recorder:
     def add(self, current: Pass, window: Window, index: int, step: Step, logits: Tensor, bad: Tensor) -> None:
         """Take in the pass's step of that index. `bad` is NaN if any step so far was not finite."""
         order = window.order[index - window.first_step]
-        self._held.append(_HeldStep(logits, step.batch.label, step.real, self._capture.take(), window, order))
+        self._held.append(_HeldStep(logits, step.batch.label, step.real, self._capture.take(), window.samples, order))
         self._samples += step.global_samples
         ends_pass = index + 1 == current.steps
         if ends_pass or self._chunk_is_full():
@@ -140,32 +146,42 @@ class Recorder:
         fetch_outputs = self._device.fetch([predictions, *captured]) if self.dumper or self._predictions else None
         send_progress = self._progress_sender(current, steps_done)
 
-        def finish_on_host() -> None:
+        def host_chunk() -> Chunk | None:
             host_bad, sums = fetch_checks()
             if host_bad.isnan() or sums.isnan().any():
                 raise not_finite(current.place)
-            if fetch_outputs:
-                with self._timers.time("dump"):
-                    self._write(held, fetch_outputs())
             if send_progress:
                 send_progress(sums)
+            if fetch_outputs is None:
+                return None
+            host_predictions, *host_captured = (tensor.numpy() for tensor in fetch_outputs())
+            samples = [step.samples for step in held]
+            return Chunk(samples, [step.order for step in held], host_predictions.reshape(len(held), -1), host_captured)
 
         self.wait()
-        self._last_chunk = self._thread.submit(finish_on_host)
+        if self._idle_threads:
+            chunk = host_chunk()
+            self._last_chunk = self._thread.submit(self._write, chunk, self._format(chunk, self._idle_threads))
+        else:
+            self._last_chunk = self._thread.submit(lambda: self._format_and_write(host_chunk()))
 
-    def _write(self, held: Sequence[_HeldStep], outputs: Sequence[Tensor]) -> None:
-        predictions, *captured = outputs
-        real = np.stack([step.order >= 0 for step in held])
-        parts = []
-        for _, of_one_window in itertools.groupby(held, lambda step: step.window.first_step):
-            steps = list(of_one_window)
-            order = np.concatenate([step.order for step in steps])
-            parts.append(steps[0].window.samples[order[order >= 0]])
-        samples = Samples.concatenate(parts)
-        if self.dumper:
-            self.dumper.write(samples, real, predictions, captured)
-        if self._predictions:
-            self._predictions.write(samples, real, predictions)
+    def _format_and_write(self, chunk: Chunk | None) -> None:
+        self._write(chunk, self._format(chunk, ONE_THREAD))
+
+    def _format(self, chunk: Chunk | None, threads: Threads) -> list[Any]:
+        if chunk is None or self.dumper is None:
+            return []
+        with self._timers.time("dump"):
+            return self.dumper.format(chunk, threads)
+
+    def _write(self, chunk: Chunk | None, pieces: Sequence[Any]) -> None:
+        if chunk is None:
+            return
+        with self._timers.time("dump"):
+            if self.dumper:
+                self.dumper.write(pieces)
+            if self._predictions:
+                self._predictions.write(chunk)
 
     def _progress_sender(self, current: Pass, steps_done: int) -> Callable[[Tensor], None] | None:
         """If a report is due, return a function that sends it, given the statistics' sums on the host."""
