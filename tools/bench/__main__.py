@@ -68,12 +68,14 @@ def warm_up(chosen: Iterable[Probe]) -> None:
 def measure_in_rounds(chosen: dict[str, Probe], rounds: int) -> tuple[dict[str, list[float]], list[str]]:
     """Return the values of each "probe.figure", and the probes that failed, whose errors are printed at once.
 
-    The probes take turns, so a slow spell of the machine hits all.
+    The probes take turns, so a slow spell of the machine hits all. Every second round runs backwards: on a virtual
+    machine, memory that the probe before has just freed is much cheaper to touch than any other.
     """
     runs: dict[str, list[float]] = {}
     failed: list[str] = []
     for number in range(1, rounds + 1):
-        for name, probe in chosen.items():
+        in_turn = chosen.items() if number % 2 else reversed(chosen.items())
+        for name, probe in in_turn:
             if name in failed or (probe.slow and number > 1):
                 continue
             print(f"round {number}: {name}", file=sys.stderr, flush=True)
