@@ -27,11 +27,11 @@ from psgpu.scoring.scorer import Scorer
 from psgpu.system.machine import return_freed_memory
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
-from psgpu.worker.feed.parsed import Reading
+from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.passes import Passes
 from psgpu.worker.feed.preparation import Pass
-from psgpu.worker.feed.windows import Window
-from psgpu.worker.feed.write_back import WriteBack
+from psgpu.worker.feed.reading.parsed import Reading
+from psgpu.worker.feed.rows.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
 from psgpu.worker.messages import Event, Note, Start

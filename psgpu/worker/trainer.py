@@ -9,7 +9,7 @@ from psgpu.embedding.embeddings import Embeddings
 from psgpu.models.data_norm import DataNorm
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_step import DenseStep
-from psgpu.worker.feed.steps import Step
+from psgpu.worker.feed.dealing.steps import Step
 
 
 class Trainer:

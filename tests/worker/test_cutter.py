@@ -16,7 +16,7 @@ from psgpu.data.paths import find_files
 from psgpu.data.samples import LINE_BITS
 from psgpu.schema import Feature, Schema, TableSchema, Target
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.cutter import Cutter
+from psgpu.worker.feed.reading.cutter import Cutter
 from psgpu.worker.job_plan import DataPlan
 from psgpu.worker.job_state import Phase, Position
 from tests.threaded_workers import on_workers

@@ -10,9 +10,9 @@ from psgpu.embedding.ownership import assign_owners
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed import deal
-from psgpu.worker.feed.collector import Collector
-from psgpu.worker.feed.cutter import Piece
+from psgpu.worker.feed.dealing import deal
+from psgpu.worker.feed.reading.collector import Collector
+from psgpu.worker.feed.reading.cutter import Piece
 from tests.threaded_workers import on_workers
 
 

@@ -7,10 +7,10 @@ from psgpu.embedding.numbering import Numbering
 from psgpu.native.pages import Arena
 from psgpu.native.threads import ONE_THREAD
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.collector import Collector
-from psgpu.worker.feed.cutter import Piece, Skipped
-from psgpu.worker.feed.parsed import ParsedPass, Reading
-from psgpu.worker.feed.pass_file import DamagedError, read_pass, write_pass
+from psgpu.worker.feed.reading.collector import Collector
+from psgpu.worker.feed.reading.cutter import Piece, Skipped
+from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
+from psgpu.worker.feed.reading.pass_file import DamagedError, read_pass, write_pass
 from psgpu.worker.job_state import Position
 from tests.worker.test_deal import numbered_samples
 

@@ -29,11 +29,11 @@ from psgpu.system.timers import StageTimers
 from psgpu.table.store.memory_table import Table
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.dense_step import DenseStep
-from psgpu.worker.feed.collector import Collector
-from psgpu.worker.feed.cutter import Piece
-from psgpu.worker.feed.deal import Batching, LoneDealer
-from psgpu.worker.feed.steps import Step
-from psgpu.worker.feed.windows import WindowMaker, window_batches
+from psgpu.worker.feed.dealing.deal import Batching, LoneDealer
+from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.feed.dealing.windows import WindowMaker, window_batches
+from psgpu.worker.feed.reading.collector import Collector
+from psgpu.worker.feed.reading.cutter import Piece
 from psgpu.worker.trainer import Trainer
 from tools.bench.probe import Figures, run_probe
 from tools.bench.workloads import DENSE, WORKLOADS, descriptor

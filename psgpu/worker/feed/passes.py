@@ -15,13 +15,13 @@ from psgpu.embedding.embeddings import Embeddings
 from psgpu.native.threads import Pool, Threads
 from psgpu.system.machine import memory_allowance
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.admission import Admission
-from psgpu.worker.feed.pass_cache import PassCache
+from psgpu.worker.feed.dealing.windows import Window, WindowMaker
 from psgpu.worker.feed.preparation import Pass, Preparation, Prepared
-from psgpu.worker.feed.resident import ResidentRows
-from psgpu.worker.feed.source import PassSource
-from psgpu.worker.feed.windows import Window, WindowMaker
-from psgpu.worker.feed.write_back import WriteBack
+from psgpu.worker.feed.reading.pass_cache import PassCache
+from psgpu.worker.feed.reading.source import PassSource
+from psgpu.worker.feed.rows.admission import Admission
+from psgpu.worker.feed.rows.resident import ResidentRows
+from psgpu.worker.feed.rows.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, Place
 

@@ -10,11 +10,11 @@ from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.ownership import Ownership, assign_owners
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed import deal
-from psgpu.worker.feed.admission import Admission, Arrival
-from psgpu.worker.feed.parsed import ParsedPass, Reading
-from psgpu.worker.feed.source import PassSource
-from psgpu.worker.feed.windows import Window, WindowMaker, window_batches
+from psgpu.worker.feed.dealing import deal
+from psgpu.worker.feed.dealing.windows import Window, WindowMaker, window_batches
+from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
+from psgpu.worker.feed.reading.source import PassSource
+from psgpu.worker.feed.rows.admission import Admission, Arrival
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, Place
 

@@ -20,9 +20,9 @@ from psgpu.errors import JobError
 from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
+from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.preparation import Pass
-from psgpu.worker.feed.steps import Step
-from psgpu.worker.feed.windows import Window
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import JobState, Phase, Place
 from psgpu.worker.messages import Progress, Start

@@ -13,7 +13,7 @@ import xxhash
 from psgpu.data.paths import DataFile
 from psgpu.native.source_digest import source_digest
 from psgpu.system.storage import Local, locate
-from psgpu.worker.feed import collector
+from psgpu.worker.feed.reading import collector
 from psgpu.worker.job_plan import DataPlan
 
 _THREADS = 16  # asking about a remote file is mostly waiting

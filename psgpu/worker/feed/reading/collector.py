@@ -11,8 +11,8 @@ from psgpu.native.pages import Arena
 from psgpu.native.ragged import offsets_of
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.cutter import Piece
-from psgpu.worker.feed.parsed import Share
+from psgpu.worker.feed.reading.cutter import Piece
+from psgpu.worker.feed.reading.parsed import Share
 
 _KEYS_PER_PIECE = 1 << 17  # a thread takes at most about this many at a time
 _KEYS_PER_THREAD = 1 << 18  # pieces are gathered until each thread has this many, so that threads are seldom woken

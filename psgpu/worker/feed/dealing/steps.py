@@ -16,7 +16,7 @@ from psgpu.models.batch import Batch
 from psgpu.native.jit import at, kernel, prefetch
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.deal import Dealt
+from psgpu.worker.feed.dealing.deal import Dealt
 
 Floats = NDArray[np.float32]
 _PREFETCH_DISTANCE = 16  # samples

@@ -9,8 +9,8 @@ from psgpu.distributed.device import Device
 from psgpu.embedding.plan import Planner
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.deal import Batching, Dealer, LoneDealer, Order
-from psgpu.worker.feed.steps import make_steps
+from psgpu.worker.feed.dealing.deal import Batching, Dealer, LoneDealer, Order
+from psgpu.worker.feed.dealing.steps import make_steps
 
 _KEYS_PER_THREAD = 1 << 20  # in a window, whose steps take about 12 bytes a key
 _MOST_BATCHES_PER_THREAD = 256  # small ones cost memory for their objects

@@ -10,7 +10,7 @@ from psgpu.data.samples import Samples
 from psgpu.embedding.bags import Bags
 from psgpu.embedding.numbering import Numbered
 from psgpu.native.ragged import Ragged
-from psgpu.worker.feed.cutter import Skipped
+from psgpu.worker.feed.reading.cutter import Skipped
 from psgpu.worker.job_state import Position
 
 

@@ -12,8 +12,8 @@ from psgpu.distributed.device import Device
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.bags import Integers
 from psgpu.table.layout import Layout
-from psgpu.worker.feed.admission import Arrival
-from psgpu.worker.feed.write_back import Outgoing, WriteBack
+from psgpu.worker.feed.rows.admission import Arrival
+from psgpu.worker.feed.rows.write_back import Outgoing, WriteBack
 
 # For each row, in how many passes it has been trained since the servers last got it.
 PassCounts = NDArray[np.uint8]

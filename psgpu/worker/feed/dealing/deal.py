@@ -19,7 +19,7 @@ from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import Threads
 from psgpu.table.sharding import group_by
-from psgpu.worker.feed.parsed import Share
+from psgpu.worker.feed.reading.parsed import Share
 
 Places = NDArray[np.int64]
 Order = NDArray[np.int64]  # [batches, local size]: which of a worker's samples stands where; -1 is padding

@@ -9,9 +9,9 @@ import numpy as np
 from psgpu.errors import warn
 from psgpu.native.pages import Arena
 from psgpu.native.threads import Threads
-from psgpu.worker.feed.input_identity import Identity
-from psgpu.worker.feed.parsed import ParsedPass
-from psgpu.worker.feed.pass_file import DamagedError, read_pass, write_pass
+from psgpu.worker.feed.reading.input_identity import Identity
+from psgpu.worker.feed.reading.parsed import ParsedPass
+from psgpu.worker.feed.reading.pass_file import DamagedError, read_pass, write_pass
 from psgpu.worker.job_plan import Rank
 
 _SPARE_BYTES = 1 << 30

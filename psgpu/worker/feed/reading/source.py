@@ -11,11 +11,11 @@ from psgpu.embedding.numbering import Numbering
 from psgpu.errors import InputError, JobError, warn
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.collector import Collector
-from psgpu.worker.feed.cutter import Cutter, Skipped
-from psgpu.worker.feed.input_identity import Identity, identify
-from psgpu.worker.feed.parsed import ParsedPass, Reading
-from psgpu.worker.feed.pass_cache import PassCache
+from psgpu.worker.feed.reading.collector import Collector
+from psgpu.worker.feed.reading.cutter import Cutter, Skipped
+from psgpu.worker.feed.reading.input_identity import Identity, identify
+from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
+from psgpu.worker.feed.reading.pass_cache import PassCache
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Place, Position
 

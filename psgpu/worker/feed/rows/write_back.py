@@ -16,7 +16,7 @@ from psgpu.protos.service_pb2 import Lease
 from psgpu.system.timers import StageTimers
 from psgpu.table.layout import Keys, Layout, Rows
 from psgpu.table.store.packed_rows import all_finite
-from psgpu.worker.feed.pending_scores import PendingScores
+from psgpu.worker.feed.rows.pending_scores import PendingScores
 
 Fetch = Callable[[], Sequence[Tensor]]  # gives tensors on the host, once they have arrived there
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from psgpu.native.pages import Arena
 from psgpu.native.ragged import offsets_of
 from psgpu.native.threads import Threads
-from psgpu.worker.feed.parsed import ParsedPass, Reading, Share
+from psgpu.worker.feed.reading.parsed import ParsedPass, Reading, Share
 
 _VERSION = b"psgpu-pass-1"
 _LONGEST_FIRST_LINE = 200

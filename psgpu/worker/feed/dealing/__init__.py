@@ -1,0 +1,1 @@
+"""From a numbered pass to its steps."""

@@ -1,0 +1,1 @@
+"""From files to numbered passes, and the cache of those."""
