@@ -1,5 +1,6 @@
 """Moving data to and from the device that a worker computes on."""
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -61,6 +62,10 @@ class Device:
 
     def measure_room(self, share: float) -> None:
         """Set `room`, once the model has taken its memory. `share` is this worker's part of the device."""
+
+    def computing(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the device and its compute stream are the current ones."""
+        return contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
