@@ -59,11 +59,12 @@ class Worker:
         device_class = CopyingDevice if plan.topology.kernels == "triton" else Device
         self._device = device_class(torch.device(rank.device))
 
-        launcher.doing = "looking for the other workers"
-        self._groups = _join(plan, rank, launcher.directory)
+        with self._device.computing():
+            launcher.doing = "looking for the other workers"
+            self._groups = _join(plan, rank, launcher.directory)
 
-        launcher.doing = "building the model"
-        self._model = DenseModel(plan, self._device, self._groups)
+            launcher.doing = "building the model"
+            self._model = DenseModel(plan, self._device, self._groups)
         if not rank.compute_threads:
             torch.set_num_threads(_compute_threads(self._model.local.weights, len(plan.schema.features), rank.cpus))
         skipped = self._model.local.capture.skipped
@@ -71,6 +72,10 @@ class Worker:
             warn(f"{plan.dump.optional_source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
 
     def run(self, start: Start) -> Done:
+        with self._device.computing():
+            return self._run(start)
+
+    def _run(self, start: Start) -> Done:
         timers = StageTimers()
         state = None
         root_scope: dict[str, Tensor] = {}
