@@ -12,6 +12,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from psgpu.distributed.graphs import between_graphs
 from psgpu.distributed.local_links import MOST_MEMBERS, LocalLinks
 from psgpu.errors import JobError, PeerError
 
@@ -54,9 +55,12 @@ class Group:
     def sum(self, tensor: Tensor) -> Tensor:
         """Replace the tensor's values by their sums over the members, and return it."""
         if self.size > 1:
-            with reaching_peers():
-                dist.all_reduce(tensor, group=self.process_group)
+            between_graphs(lambda: self._sum(tensor))
         return tensor
+
+    def _sum(self, tensor: Tensor) -> None:
+        with reaching_peers():
+            dist.all_reduce(tensor, group=self.process_group)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Replace the tensor's values by the first member's."""
@@ -101,9 +105,12 @@ class Group:
 
     def exchange(self, received: Tensor, sent: Tensor, receive_sizes: list[int], send_sizes: list[int]) -> None:
         """Send the first `send_sizes[0]` rows to member 0, the next ones to member 1 and so on; receive likewise."""
+        between_graphs(lambda: self._exchange(received, sent, receive_sizes, send_sizes))
+
+    def _exchange(self, received: Tensor, sent: Tensor, receive_sizes: list[int], send_sizes: list[int]) -> None:
         if sent.is_cuda and "nccl" not in dist.get_backend(self.process_group):  # gloo exchanges only host memory
             on_host = torch.empty_like(received, device="cpu")
-            self.exchange(on_host, sent.cpu(), receive_sizes, send_sizes)
+            self._exchange(on_host, sent.cpu(), receive_sizes, send_sizes)
             received.copy_(on_host)
             return
         if self._links and sent.is_cpu:
