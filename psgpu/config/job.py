@@ -50,6 +50,11 @@ class JobOptions(
 ):
     """The options that every job has, whether it trains or predicts."""
 
+    @property
+    def compiles_cuda_graphs(self) -> bool:
+        """Whether torch.compile would make CUDA graphs of its own on a GPU."""
+        return self.compile_backend == "cudagraphs" or self.compile_mode in ("reduce-overhead", "max-autotune")
+
     def check(self) -> None:
         self._check_pairs()
         for name in ("hidden", "dropout", "batch_norm"):
@@ -58,6 +63,11 @@ class JobOptions(
         if self.compile_backend not in (None, "inductor") and self.compile_mode != "default":
             raise InputError(
                 f"--compile-backend {self.compile_backend} has no mode {self.compile_mode}; only inductor has"
+            )
+        if self.cuda_graph and self.compiles_cuda_graphs:
+            raise InputError(
+                "--cuda-graph does not go with torch.compile's own CUDA graphs (cudagraphs, reduce-overhead, "
+                "max-autotune). Use inductor with --compile-mode default or max-autotune-no-cudagraphs."
             )
         for name in ("parsed_memory", "resident_memory"):
             size_bytes(name, getattr(self, name))

@@ -236,6 +236,7 @@ class Step(Options):
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = option(
         "default", metavar="MODE", help="inductor's mode: reduce-overhead, max-autotune, max-autotune-no-cudagraphs"
     )
+    cuda_graph: bool = option(False, help="record the whole step as a CUDA graph once, and replay it for each batch")
     accumulate_steps: int | None = option(
         None, metavar="K", minimum=1, maximum=4096, help="micro-batches in a batch (default: 1, or 2 for each stage)"
     )

@@ -74,6 +74,7 @@ class StepPlan:
     compile: Literal["off", "forward-train", "complete-update"]
     compile_backend: str
     compile_mode: str
+    cuda_graph: bool
     comm_hook: str
 
 

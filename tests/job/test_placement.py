@@ -16,6 +16,7 @@ from psgpu.job.resolve.placement import Hardware, place
         ({}, [[0], [0, 1], [*range(8)]]),
         ({"workers": 0}, [[0]] * 3),
         ({"accumulate_steps": 4, "workers": 2}, ["needs 2 GPUs", [0, 1], [0, 1]]),
+        ({"cuda_graph": True, "compile": "complete-update"}, [[0], [0, 1], [*range(8)]]),
         ({"gpus_per_worker": 0.5}, [[0, 0], [0, 0, 1, 1], [i // 2 for i in range(16)]]),
         ({"gpus_per_worker": 2}, ["needs 2 GPUs, and 1 are visible", [0, 1], [*range(8)]]),
         ({"pipeline_stages": 3}, ["needs 3 GPUs", "needs 3 GPUs", [*range(6)]]),
@@ -50,6 +51,10 @@ def test_placement_on_one_two_and_eight_gpus(settings, placements):
         ({"kernels": "numba"}, 1, "only on the CPU"),
         ({"compile": "forward-train", "compile_backend": "cudagraphs"}, 0, "need a GPU"),
         ({"compile": "forward-train", "compile_backend": "aot_eager", "compile_mode": "max-autotune"}, 1, "no mode"),
+        ({"cuda_graph": True}, 0, "--cuda-graph needs a GPU"),
+        ({"cuda_graph": True, "pipeline_stages": 2}, 2, "2 pipeline stages do not go with --cuda-graph"),
+        ({"cuda_graph": True, "compile": "forward-train", "compile_backend": "cudagraphs"}, 1, "own CUDA graphs"),
+        ({"cuda_graph": True, "compile": "forward-train", "compile_mode": "max-autotune"}, 1, "own CUDA graphs"),
         ({"compile_backend": "inductor"}, 1, "no effect without --compile"),
     ],
 )

@@ -111,7 +111,9 @@ def _stages(options: JobOptions) -> int:
 def _obstacle_to_pipelining(options: JobOptions, stages: int) -> str | None:
     if options.compile == "complete-update":
         return "--compile complete-update, whose graph holds the whole step"
-    if options.compile_backend == "cudagraphs" or options.compile_mode in ("reduce-overhead", "max-autotune"):
+    if options.cuda_graph:
+        return "--cuda-graph, whose graph holds the whole step"
+    if options.compiles_cuda_graphs:
         return "CUDA graphs, whose outputs do not outlive the next micro-batch"
     if options.workers == 0:
         return "--workers 0, which is one process"
@@ -129,6 +131,8 @@ def _check_device(options: JobOptions, cuda: bool) -> None:
         return
     if options.gpus_per_worker is not None:
         raise InputError("--gpus-per-worker needs a GPU, and this job runs on the CPU")
+    if options.cuda_graph:
+        raise InputError("--cuda-graph needs a GPU, and this job runs on the CPU")
     if options.compile_backend == "cudagraphs" or options.compile_mode == "reduce-overhead":
         raise InputError("CUDA graphs (cudagraphs, reduce-overhead) need a GPU, and this job runs on the CPU")
     if options.kernels == "triton" and options.workers == 0 and os.getenv("TRITON_INTERPRET") != "1":

@@ -70,6 +70,7 @@ def step_plan(options: JobOptions, micro_batches: int) -> StepPlan:
         compile=options.compile,
         compile_backend=options.compile_backend or "inductor",
         compile_mode=options.compile_mode,
+        cuda_graph=options.cuda_graph,
         comm_hook=options.comm_hook,
     )
 
