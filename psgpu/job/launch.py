@@ -4,7 +4,7 @@ import contextlib
 
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
-from psgpu.errors import InputError
+from psgpu.errors import InputError, warn
 from psgpu.job.cluster import Cluster
 from psgpu.job.output import Output
 from psgpu.job.own_server import start_server
@@ -14,7 +14,8 @@ from psgpu.job.resolve.request import Request, prediction_request, training_requ
 from psgpu.job.result import JobResult
 from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
-from psgpu.system.machine import cpu_allowance, gpu_count, memory_bytes
+from psgpu.system.gpus import check_triton_can_build, probe_gpus
+from psgpu.system.machine import cpu_allowance, memory_bytes
 from psgpu.system.storage import locate
 from psgpu.worker.job_state import Phase
 
@@ -37,7 +38,9 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
     if cluster.size > 1 and options.workers == 0:
         raise InputError("--workers 0 trains in one process, and torchrun has started several")
     check_tensorboard(options)
-    placement = place(options, _own_hardware(cluster, count_gpus=options.device != "cpu"))
+    placement = place(options, _own_hardware(cluster, options.device))
+    if placement.device == "cuda":
+        check_triton_can_build()
     with contextlib.closing(Output(request)) as output:
         files = _find_data(request, output)
         output.check_before_start(files)
@@ -62,9 +65,9 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
             return run.run(files)
 
 
-def _own_hardware(cluster: Cluster, count_gpus: bool) -> Hardware:
+def _own_hardware(cluster: Cluster, device: str) -> Hardware:
     """The launchers of a machine divide its CPUs and GPUs."""
-    gpus = gpu_count() if count_gpus else 0
+    gpus = 0 if device == "cpu" else _usable_gpus(device)
     if 0 < gpus < cluster.local_size:
         raise InputError(f"torchrun has started {cluster.local_size} launchers on this machine, and it has {gpus} GPUs")
     own_gpus = gpus // cluster.local_size
@@ -74,6 +77,16 @@ def _own_hardware(cluster: Cluster, count_gpus: bool) -> Hardware:
         first_gpu=cluster.local_rank * own_gpus,
         memory_bytes=memory_bytes(),
     )
+
+
+def _usable_gpus(device: str) -> int:
+    """Raise or warn if there is a GPU that torch cannot use, as `--device auto` would else take the CPU unnoticed."""
+    gpus = probe_gpus()
+    if gpus.obstacle:
+        raise InputError(f"{gpus.obstacle} --device cpu does without the GPU.")
+    if gpus.unused and device == "auto":
+        warn("the job runs on the CPU, as this build of torch has no CUDA. Install one with it, or pass --device cpu.")
+    return gpus.count
 
 
 def _find_data(request: Request, output: Output) -> dict[Phase, list[DataFile]]:

@@ -1,21 +1,9 @@
 """What this machine offers a process, found without importing torch."""
 
 import ctypes
-import importlib.util
 import math
 import os
-import runpy
-import subprocess
-import sys
 from pathlib import Path
-
-from psgpu.errors import JobError
-
-_COUNT_GPUS = """
-import ctypes
-driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-print(0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value)
-"""
 
 # The numbers of two of mallopt's parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -74,26 +62,6 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
-
-
-def torch_has_cuda() -> bool:
-    """Whether the installed torch is a CUDA build. Only its version.py is run, as importing it takes seconds."""
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return False
-    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
-    return bool(version["cuda"])
-
-
-def gpu_count() -> int:
-    """GPUs that torch could use. The driver is asked in a child, as a process that starts CUDA cannot fork."""
-    if not torch_has_cuda():
-        return 0
-    try:
-        probe = subprocess.run([sys.executable, "-IS", "-c", _COUNT_GPUS], capture_output=True, timeout=120)
-    except subprocess.TimeoutExpired:
-        raise JobError("the CUDA driver did not answer in 120 s. Check nvidia-smi, or pass --device cpu.") from None
-    return int(probe.stdout) if probe.returncode == 0 else 0
 
 
 def keep_freed_memory() -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from psgpu.config.job import JobOptions
 from psgpu.errors import InputError
-from psgpu.system.machine import torch_has_cuda
+from psgpu.system.gpus import torch_cuda_version
 
 _PROCESS_BYTES = 300 << 20  # the least that a process with torch takes
 _MOST_READERS = 16
@@ -51,7 +51,7 @@ class Placement:
 def place(options: JobOptions, hardware: Hardware) -> Placement:
     """Raises if the options ask for what the hardware lacks."""
     if options.device == "cuda" and not hardware.gpus:
-        reason = "no GPU is visible" if torch_has_cuda() else "this build of torch has no CUDA"
+        reason = "no GPU is visible" if torch_cuda_version() else "this build of torch has no CUDA"
         raise InputError(f"--device cuda: {reason}. Use --device cpu.")
     cuda = options.device != "cpu" and hardware.gpus > 0
     _check_device(options, cuda)
