@@ -19,20 +19,22 @@ from psgpu.errors import JobError, PeerError
 Value = TypeVar("Value")
 
 
-def lost_peer(error: RuntimeError) -> PeerError:
-    first_line = str(error).partition("\n")[0]
+def lost_peer(cause: Exception | str) -> PeerError:
+    first_line = str(cause).partition("\n")[0]
     return PeerError(f"lost touch with another worker: {first_line}")
 
 
 @contextlib.contextmanager
 def reaching_peers() -> Iterator[None]:
-    """Put this around calls of torch.distributed alone: gloo reports a dead or late peer as a plain RuntimeError."""
+    """Put this around communication alone: gloo reports a dead or late peer as a plain RuntimeError."""
     try:
         yield
     except (JobError, torch.OutOfMemoryError):
         raise
     except RuntimeError as error:
         raise lost_peer(error) from error
+    except OSError as error:  # of the local links
+        raise lost_peer(error.strerror or error) from error
 
 
 class Group:
@@ -50,7 +52,8 @@ class Group:
     def link_locally(self, prefix: str, timeout: float) -> None:
         """Let host memory be exchanged over Unix sockets, if all members give the same prefix for their paths."""
         if 1 < self.size <= MOST_MEMBERS and len(set(self.gather_objects(prefix))) == 1:
-            self._links = LocalLinks(prefix, self.rank, self.size, lambda: self.gather_integers([0]), timeout)
+            with reaching_peers():
+                self._links = LocalLinks(prefix, self.rank, self.size, lambda: self.gather_integers([0]), timeout)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Replace the tensor's values by their sums over the members, and return it."""
@@ -114,7 +117,10 @@ class Group:
             received.copy_(on_host)
             return
         if self._links and sent.is_cpu:
-            self._links.exchange(_by_member(received, receive_sizes), _by_member(sent, send_sizes))
+            to_fill = _by_member(received, receive_sizes)
+            to_send = _by_member(sent, send_sizes)
+            with reaching_peers():
+                self._links.exchange(to_fill, to_send)
             return
         with reaching_peers():
             dist.all_to_all_single(received, sent, receive_sizes, send_sizes, group=self.process_group)

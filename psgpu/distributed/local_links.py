@@ -4,13 +4,10 @@ gloo hands each exchange to two threads of its own, one of which spins. On CPUs 
 more than moving the bytes.
 """
 
-import contextlib
 import os
 import select
 import socket
-from collections.abc import Callable, Iterator, Sequence
-
-from psgpu.errors import PeerError
+from collections.abc import Callable, Sequence
 
 MOST_MEMBERS = 16  # each holds a socket for every other
 _BUFFER_BYTES = 4 << 20  # asked for; the system may grant less
@@ -24,7 +21,7 @@ class LocalLinks:
         self._rank = rank
         self._timeout = timeout
         self._sockets: dict[int, socket.socket] = {}  # by peer
-        with _reaching_peers(), socket.socket(socket.AF_UNIX) as listener:
+        with socket.socket(socket.AF_UNIX) as listener:
             listener.settimeout(timeout)
             listener.bind(f"{prefix}-{rank}")
             listener.listen(size)
@@ -43,16 +40,15 @@ class LocalLinks:
             link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
 
     def exchange(self, received: Sequence[memoryview], sent: Sequence[memoryview]) -> None:
-        """Send `sent[i]` to member i, and fill `received[i]` from it. Raises PeerError if one is gone or late."""
+        """Send `sent[i]` to member i, and fill `received[i]` from it. Raises OSError if one is gone or late."""
         to_send = {peer: sent[peer] for peer in self._sockets if len(sent[peer])}
         to_fill = {peer: received[peer] for peer in self._sockets if len(received[peer])}
-        with _reaching_peers():
+        self._advance(to_send, socket.socket.send)
+        received[self._rank][:] = sent[self._rank]
+        while to_send or to_fill:
+            self._wait(to_send, to_fill)
             self._advance(to_send, socket.socket.send)
-            received[self._rank][:] = sent[self._rank]
-            while to_send or to_fill:
-                self._wait(to_send, to_fill)
-                self._advance(to_send, socket.socket.send)
-                self._advance(to_fill, socket.socket.recv_into)
+            self._advance(to_fill, socket.socket.recv_into)
 
     def _advance(self, rests: dict[int, memoryview], move: Callable[[socket.socket, memoryview], int]) -> None:
         """Move as much as each socket takes or has now, and forget the peers that are done."""
@@ -83,11 +79,3 @@ def _receive_rank(link: socket.socket) -> int:
     if not first_byte:
         raise ConnectionResetError("one has closed its connection")
     return first_byte[0]
-
-
-@contextlib.contextmanager
-def _reaching_peers() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise PeerError(f"lost touch with another worker: {error.strerror or error}") from error

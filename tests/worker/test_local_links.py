@@ -1,13 +1,10 @@
 """Exchanges over Unix sockets, among workers that are threads."""
 
-import gc
 import tempfile
-import threading
 
 import numpy as np
 import pytest
 
-from psgpu.distributed.local_links import LocalLinks
 from psgpu.errors import PeerError
 from tests.threaded_workers import on_workers
 
@@ -47,15 +44,11 @@ def test_linked_workers_exchange_what_gloo_does(prefix, same_launcher):
     ("is_gone", "message"), [(True, "worker 1 has closed"), (False, "worker 1 did not answer in 1 s")]
 )
 def test_a_peer_that_is_gone_or_silent_is_named(prefix, is_gone, message):
-    barrier = threading.Barrier(2, timeout=60)
-    peers = []
-    peer = threading.Thread(target=lambda: peers.append(LocalLinks(prefix, 1, 2, barrier.wait, timeout=60)))
-    peer.start()
-    links = LocalLinks(prefix, 0, 2, barrier.wait, timeout=1)
-    peer.join()
-    if is_gone:
-        peers.clear()
-        gc.collect()
-    nothing = memoryview(bytearray())
-    with pytest.raises(PeerError, match=f"lost touch with another worker: {message}"):
-        links.exchange([nothing, memoryview(bytearray(1))], [nothing, nothing])
+    def exchange_alone(group):
+        group.link_locally(prefix, timeout=1)
+        if group.rank == 1:
+            return None if is_gone else group  # its sockets close with it
+        with pytest.raises(PeerError, match=f"lost touch with another worker: {message}"):
+            group.exchange_array(np.empty(0), receive_sizes=[0, 1], send_sizes=[0, 0])
+
+    on_workers(2, exchange_alone)
