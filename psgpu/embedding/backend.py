@@ -6,26 +6,25 @@ those of its keys without repeats.
 
 import abc
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.config.table_config import TableConfig
+from psgpu.embedding.cuda.segments import Segments
 from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.layout import Layout, settings
 
 
 class Routing(NamedTuple):
-    """Which of a batch's distinct rows each bag holds."""
+    """Which of a batch's distinct rows each bag holds. One made on the device has unused rows and occurrences."""
 
     bags: int
-    distinct: int  # the number of distinct rows
-    inverse: Tensor  # int32 [occurrences]: the distinct row of each
-    offsets: Tensor  # int32 [bags + 1] into `inverse`; empty if every bag holds exactly one key
-    segments: Any = None  # whatever else the back end's `route` prepares for its `merge`
+    distinct: int  # the number of distinct rows, unused ones included
+    inverse: Tensor  # int32 [occurrences]: the distinct row of each, or -1 if it is unused
+    offsets: Tensor  # int32 [bags + 1] into `inverse`; empty if occurrence i is bag i
+    segments: Segments | None = None  # only if it was made on the device
 
 
 class Cache(NamedTuple):
@@ -36,7 +35,11 @@ class Cache(NamedTuple):
 
 
 class Kernels(abc.ABC):
-    """The kernels for one table on one device. Results are written into `out`."""
+    """The kernels for one table on one device. Results are written into `out`.
+
+    The numba kernels take the plans of a `Planner`, and the Triton kernels those of a `DevicePlanner`. Those skip an
+    unused row, whose target is -1, and leave its part of `out` unset.
+    """
 
     def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: Threads = ONE_THREAD) -> None:
         self.layout = Layout.of(table)
@@ -54,10 +57,6 @@ class Kernels(abc.ABC):
             with torch.inference_mode(False):  # a later caller may be outside that mode, and must be able to write
                 self._buffers[name] = torch.empty(capacity, dtype=torch.float32, device=self.device)
         return self._buffers[name][:size].view(shape)
-
-    def route(self, bags: int, distinct: int, inverse: NDArray[np.int32], offsets: NDArray[np.int32]) -> Routing:
-        """Make a batch's routing. This runs on the host, ahead of the step, on any thread."""
-        return Routing(bags, distinct, torch.from_numpy(inverse), torch.from_numpy(offsets))
 
     @abc.abstractmethod
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
@@ -79,11 +78,11 @@ class Kernels(abc.ABC):
         counts: Tensor,
         grads: Tensor,
         routing: Routing,
-        scale: float,
+        scale: Tensor,
         bad: Tensor,
     ) -> None:
         """Merge `scale * grads` and apply the rule to the rows `targets`, with merged counts [distinct, 3].
 
-        `bad` is a scalar that is 0 or NaN. If it is NaN, no row changes. A merged gradient that is not
-        finite makes it NaN and is not applied; other rows of that step may be.
+        `scale` and `bad` are float32 scalars on the device, and `bad` is 0 or NaN. A merged gradient that is not finite
+        makes it NaN. If it is NaN, no row changes.
         """

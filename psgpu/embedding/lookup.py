@@ -36,8 +36,11 @@ class Lookup:
             _apply_cvm(pooled)
         return pooled
 
-    def backward(self, cache: Cache, plan: Plan, grads: Tensor, global_samples: int, bad: Tensor) -> None:
-        """Update the rows. `grads` is the gradient of the global batch's mean loss; the rules take that of the sum."""
+    def backward(self, cache: Cache, plan: Plan, grads: Tensor, global_samples: Tensor, bad: Tensor) -> None:
+        """Update the rows. `grads` is the gradient of the global batch's mean loss; the rules take that of the sum.
+
+        `global_samples` is a float32 scalar on the device, so that a replayed step can read another value.
+        """
         kernels = self._kernels
         width = kernels.layout.width
         routing = plan.routing
@@ -50,7 +53,7 @@ class Lookup:
             routing = exchange.routing
             grads = kernels.buffer("given", routing.bags, width)
             self._group.exchange(grads, asked, exchange.given, exchange.asked)
-        kernels.update(cache, plan.targets, plan.counts, grads, routing, float(global_samples), bad)
+        kernels.update(cache, plan.targets, plan.counts, grads, routing, global_samples, bad)
 
 
 def _apply_cvm(pooled: Tensor) -> None:

@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
 
 class Plan(NamedTuple):
     routing: Routing  # from this worker's bags to its distinct keys, which are grouped by owner
-    targets: Tensor  # the cache rows that any worker uses in this step
+    targets: Tensor  # the cache rows that any worker uses in this step; -1 where a plan made on the device has none
     counts: Tensor  # their show, click and slot over the global batch
     exchange: Exchange | None  # None with one worker
 
@@ -49,14 +49,13 @@ class _Request(NamedTuple):
 
 
 class Planner:
-    """Plans the batches of one pass, some at a time."""
+    """Plans the batches of one pass on the host, some at a time, for the numba kernels."""
 
     def __init__(self, kernels: Kernels, slot_numbers: Sequence[int], limit: int, cache_rows: Integers) -> None:
         """`slot_numbers` are what rows record for the table's slots.
 
         `limit` is that of the pass's `Ownership`, and `cache_rows` says where each owned key's row is.
         """
-        self._kernels = kernels
         self._slot_numbers = np.array(slot_numbers, np.float32)
         self._limit = limit
         self._cache_rows = cache_rows
@@ -73,14 +72,14 @@ class Planner:
         inverse, offsets = bags.batch(batch.order)
         distinct = self._replace_by_positions(inverse)
         counts = count_samples(len(distinct), inverse, offsets, batch.shows, batch.clicks, self._slot_numbers)
-        return self._plan(self._route(len(distinct), inverse, offsets), distinct, counts, exchange=None)
+        return self._plan(_route(len(distinct), inverse, offsets), distinct, counts, exchange=None)
 
     def _request(self, bags: Bags, batch: BatchSamples, workers: int) -> _Request:
         inverse, offsets = bags.batch(batch.order)
         distinct = self._replace_by_positions(inverse)
         keys = group_by_owner(distinct, inverse, workers)  # the weights will arrive in that order
         counts = count_samples(len(distinct), inverse, offsets, batch.shows, batch.clicks, self._slot_numbers)
-        return _Request(self._route(len(distinct), inverse, offsets), keys, counts)
+        return _Request(_route(len(distinct), inverse, offsets), keys, counts)
 
     def _exchange_requests(self, requests: list[_Request], group: Group, threads: Threads) -> list[Plan]:
         """Send the requests of all batches to the owners, and plan each batch from those that this worker receives."""
@@ -97,7 +96,7 @@ class Planner:
             inverse = np.concatenate([given_keys[span] for span in spans])
             distinct = self._replace_by_positions(inverse)
             counts = merge_counts(len(distinct), inverse, np.concatenate([given_counts[span] for span in spans]))
-            routing = self._route(len(distinct), inverse, ONE_KEY_EACH)
+            routing = _route(len(distinct), inverse, ONE_KEY_EACH)
             exchange = Exchange(asked[:, batch].tolist(), given[:, batch].tolist(), routing)
             return self._plan(requests[batch].routing, distinct, counts, exchange)
 
@@ -109,13 +108,14 @@ class Planner:
             self._deduplicators[thread] = Deduplicator(self._limit)
         return self._deduplicators[thread].replace_by_positions(numbers)
 
-    def _route(self, distinct: int, inverse: Integers, offsets: Integers) -> Routing:
-        bags = len(offsets) - 1 if len(offsets) else len(inverse)
-        return self._kernels.route(bags, distinct, inverse, offsets)
-
     def _plan(self, routing: Routing, owned: Integers, counts: Floats, exchange: Exchange | None) -> Plan:
         renumber(owned, self._cache_rows)
         return Plan(routing, targets=torch.from_numpy(owned), counts=torch.from_numpy(counts), exchange=exchange)
+
+
+def _route(distinct: int, inverse: Integers, offsets: Integers) -> Routing:
+    bags = len(offsets) - 1 if len(offsets) else len(inverse)
+    return Routing(bags, distinct, torch.from_numpy(inverse), torch.from_numpy(offsets))
 
 
 def _send_to_owners(

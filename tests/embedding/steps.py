@@ -3,12 +3,14 @@
 import itertools
 
 import numpy as np
+import pytest
 import torch
 
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
+from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numbering import Numbering
 from psgpu.embedding.plan import BatchSamples, Planner
@@ -19,6 +21,7 @@ from tests.making import EDGE_KEYS, paddle_lines, read_trace
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
 
 SEED = 3
+SPARE_KEY = 987654321  # a cache on the device has a row even if its pass has no key
 GLOBAL_SAMPLES = 4  # the lookup takes the gradient of a mean over this many, and scales it back
 
 
@@ -31,25 +34,51 @@ def samples_of(bags, shows, clicks, slots):
     return Samples(values, origin=np.arange(len(bags)), sizes=sizes, keys=Ragged(keys, offsets_of(sizes.sum(axis=1))))
 
 
-def plan_batches(kernels, samples, order, slot_numbers, threads=ONE_THREAD):
-    """Return the key of each row, and a plan for each batch of `order`. The samples are numbered in two pieces."""
-    numbering = Numbering(range(len(slot_numbers)))
+def number_keys(samples, slots, threads=ONE_THREAD):
+    """Return the key of each number, and the bags. The samples are numbered in two pieces."""
+    numbering = Numbering(range(slots))
     numbering.add([samples[:1], samples[1:]], threads)
-    keys, bags = numbering.finish()
+    return numbering.finish()
+
+
+def batch_samples(samples, order):
     values = np.concatenate([samples.values, np.zeros((1, 3), np.float32)])  # the last row is for padding
-    batches = [BatchSamples(own, shows=values[own, 1], clicks=values[own, 0]) for own in np.array(order, np.int64)]
+    order = np.array(order, np.int64)
+    return BatchSamples(order, shows=values[order, 1], clicks=values[order, 0])
+
+
+def plan_batches(kernels, samples, order, slot_numbers, threads=ONE_THREAD):
+    """Return the key of each row, and the host's plan for each batch of `order`."""
+    keys, bags = number_keys(samples, len(slot_numbers), threads)
+    batches = [batch_samples(samples, own) for own in order]
     planner = Planner(kernels, slot_numbers, len(keys), cache_rows=np.arange(len(keys), dtype=np.int32))
     return keys, planner.plan(bags, batches, Group(), threads)
 
 
-def on_device(value, device):
-    """Move the tensors in nested tuples, named or not."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device)
-    if isinstance(value, tuple):
-        fields = [on_device(field, device) for field in value]
-        return tuple(fields) if type(value) is tuple else type(value)(*fields)
-    return value
+def device_batch(numbers, offsets, shows, clicks, device):
+    """If there are offsets, unused numbers are added at the end. The counts are strided."""
+    if len(offsets):
+        numbers = np.append(numbers, [-1, -1])
+    counts = torch.tensor(np.column_stack([shows, clicks]), dtype=torch.float32, device=device)
+    integers = [torch.tensor(array, dtype=torch.int32, device=device) for array in (numbers, offsets)]
+    return device_plan().DeviceBatch(*integers, shows=counts[:, 0], clicks=counts[:, 1])
+
+
+def device_plan():
+    return pytest.importorskip("psgpu.embedding.cuda.device_plan")  # Triton may not be installed
+
+
+def plan_batch(kernels, samples, order, slot_numbers):
+    """Return the key of each row, and the batch's plan from the planner that serves these kernels."""
+    if isinstance(kernels, NumbaKernels):
+        keys, (plan,) = plan_batches(kernels, samples, [order], slot_numbers)
+        return keys, plan
+    keys, bags = number_keys(samples, len(slot_numbers))
+    own = batch_samples(samples, order)
+    batch = device_batch(*bags.batch(own.order), own.shows, own.clicks, kernels.device)
+    if len(keys) == 0:
+        keys = np.array([SPARE_KEY], np.uint64)
+    return keys, device_plan().DevicePlanner(kernels, slot_numbers).plan_alone(batch)
 
 
 class Stepper:
@@ -69,10 +98,9 @@ class Stepper:
             order.append(-1)
             grads = np.concatenate([grads, np.ones((1, *grads.shape[1:]))])
         samples = samples_of(bags, shows, clicks, len(self.slots))
-        keys, (plan,) = plan_batches(self.kernels, samples, [order], self.slots)
+        keys, plan = plan_batch(self.kernels, samples, order, self.slots)
 
         device = self.kernels.device
-        plan = on_device(plan, device)
         cache = Cache(
             keys=torch.from_numpy(keys.view(np.int64)).to(device),
             rows=torch.from_numpy(self.table.read(keys)).to(device),
@@ -80,8 +108,11 @@ class Stepper:
         lookup = Lookup(self.kernels, len(self.slots), Group(), self.cvm)
         pooled = lookup.forward(cache, plan, len(order)).cpu().numpy().copy()
         mean_grads = torch.tensor(grads / GLOBAL_SAMPLES, dtype=torch.float32, device=device)
-        lookup.backward(cache, plan, mean_grads, GLOBAL_SAMPLES, self.bad)
-        self.table.write(keys, cache.rows.cpu().numpy(), self.table.config)
+        lookup.backward(cache, plan, mean_grads, torch.tensor(float(GLOBAL_SAMPLES), device=device), self.bad)
+        rows = cache.rows.cpu().numpy()
+        is_spare = keys == SPARE_KEY
+        assert (rows[is_spare] == self.table.read(keys[is_spare])).all()
+        self.table.write(keys[~is_spare], rows[~is_spare], self.table.config)
         assert not pooled[len(bags) :].any()
         return pooled[: len(bags)]
 

@@ -62,7 +62,7 @@ def test_any_number_of_threads_gives_the_same_bits(most_keys):
         cache = Cache(torch.from_numpy(row_keys.view(np.int64)), torch.from_numpy(Table(config, 0).read(row_keys)))
         lookup = Lookup(kernels, 2, Group())
         for _ in range(2):
-            lookup.backward(cache, plan, grads, 1, torch.zeros(()))
+            lookup.backward(cache, plan, grads, torch.ones(()), torch.zeros(()))
         return lookup.forward(cache, plan, len(sizes)).numpy().tobytes(), cache.rows.numpy().tobytes()
 
     with contextlib.closing(Pool(2, "test")) as pool:

@@ -55,5 +55,5 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
     )
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.splitlines()) == {
-        f"{name} {sm}" for name in ("_gather", "_sum", "_update") for sm in (80, 90)
+        f"{name} {sm}" for name in ("gather", "pool", "sum_chunks", "sum_segments", "update") for sm in (80, 90)
     }

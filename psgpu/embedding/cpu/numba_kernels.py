@@ -63,7 +63,7 @@ class NumbaKernels(Kernels):
         counts: Tensor,
         grads: Tensor,
         routing: Routing,
-        scale: float,
+        scale: Tensor,
         bad: Tensor,
     ) -> None:
         buffer = self.buffer("update", routing.distinct, self.layout.width)
@@ -78,6 +78,7 @@ class NumbaKernels(Kernels):
         rows = cache.rows.numpy()
         target_array = targets.numpy()
         count_array = counts.numpy()
+        factor = scale.item()
 
         def update_rows(part: slice) -> None:
             apply(
@@ -88,7 +89,7 @@ class NumbaKernels(Kernels):
                 targets=target_array[part],
                 counts=count_array[part],
                 grads=merged[part],
-                scale=scale,
+                scale=factor,
             )
 
         self._in_parts(update_rows, len(targets), _LEAST_UPDATED)
