@@ -1,7 +1,9 @@
 """Several workers as threads of the test's process, joined by real gloo groups over loopback."""
 
+import contextlib
 import datetime
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -27,3 +29,19 @@ def on_workers(count, work, timeout=60):
 
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(count) as threads:
         return [result for result, _ in threads.map(run, range(count))]
+
+
+@contextlib.contextmanager
+def one_launch_at_a_time():
+    """Triton's interpreter is not thread-safe."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    lock = threading.Lock()
+    run = InterpretedFunction.run
+
+    def run_alone(*arguments, **options):
+        with lock:
+            return run(*arguments, **options)
+
+    with mock.patch.object(InterpretedFunction, "run", run_alone):
+        yield

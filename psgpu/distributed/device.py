@@ -1,205 +1,83 @@
-"""Moving data to and from the device that a worker computes on."""
+"""The device that a worker computes on, as the rest of psgpu sees it. This class is the CPU, where nothing moves."""
 
 import contextlib
-import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.errors import InputError
+from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.layout import empty_rows
 
-# Steps run on "compute", transfers on "copy", and the work that follows a collective on "callbacks".
-StreamName = Literal["compute", "copy", "callbacks"]
-_ALIGNMENT = 256  # bytes; that of CUDA's own allocations
+# Steps run on "compute", and the next pass is prepared on "feed". Results go to the host on "fetch", and the work
+# that follows a collective runs on "callbacks".
+StreamName = Literal["compute", "feed", "fetch", "callbacks"]
+Fetch = Callable[[Threads], list[NDArray[Any]]]
+Item = TypeVar("Item")
 
 
 class Device:
-    """The CPU, where nothing has to move.
+    """Any thread may move data, in the order of its current stream. The `threads` share the host's part of that.
 
-    An *item* is a tensor, or tuples and lists nested to any depth that hold tensors among other things.
+    On the CPU, the result of a move is the same memory. So neither side may change while the other is in use.
     """
 
-    room: int | None = None  # bytes left for the rows of passes, if that is limited
+    room: int | None = None  # bytes left for passes, if that is limited
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device
-        self._module = torch.get_device_module(device)
-        self.streams = {name: self._module.Stream() for name in ("compute", "copy", "callbacks")}
 
-    def stage(self, item: Any) -> Any:
-        """Make an item of host tensors ready for `upload`. Any thread may call it."""
-        return item
+    def upload(self, array: NDArray[Any], threads: Threads = ONE_THREAD) -> Tensor:
+        return torch.from_numpy(array)
 
-    def upload(self, staged: Iterable[Any]) -> Iterator[Any]:
-        """Yield each item with its tensors on the device."""
-        return iter(staged)
+    def upload_joined(self, arrays: Sequence[NDArray[Any]], threads: Threads) -> Tensor:
+        """Return one or more flat arrays of one dtype as a single tensor."""
+        return torch.from_numpy(np.concatenate(arrays))
 
-    def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
-        """Start copying to the host, without waiting. Any thread may call the result to get the copies.
+    @contextlib.contextmanager
+    def filling(self, tensor: Tensor, threads: Threads) -> Iterator[NDArray[Any]]:
+        """Give an array to fill. After the block, the contiguous tensor has its content."""
+        yield tensor.numpy()
 
-        The tensors must not change afterwards.
+    def download(self, tensor: Tensor, threads: Threads = ONE_THREAD) -> NDArray[Any]:
+        """Wait for the tensor's values, and return them."""
+        return tensor.numpy()
+
+    def fetch(self, tensors: Sequence[Tensor]) -> Fetch:
+        """Return a function with which another thread downloads the tensors, so that this one does not wait.
+
+        They must not change afterwards.
         """
-        return lambda: tensors
+        return lambda threads: [tensor.numpy() for tensor in tensors]
+
+    def hand_over(self, item: Item) -> Callable[[], Item]:
+        """Return a function that gives the item to another stream, once this one's work so far is done.
+
+        The item is a tensor, or tuples and lists nested to any depth that hold tensors among other things.
+        """
+        return lambda: item
 
     def empty_rows(self, count: int, words: int) -> Tensor:
         """Return uninitialised rows on the device."""
-        if self.torch.type == "cpu":
-            return torch.from_numpy(empty_rows(count, words))  # NumPy asks for huge pages, and torch does not
-        return torch.empty((count, words), dtype=torch.float32, device=self.torch)
+        return torch.from_numpy(empty_rows(count, words))  # NumPy asks for huge pages, and torch does not
 
-    def on(self, stream: StreamName) -> Any:
-        """Return a context in which work is queued on that stream."""
-        return self._module.stream(self.streams[stream])
+    def on(self, stream: StreamName) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the calling thread queues its work on that stream of this device."""
+        return contextlib.nullcontext()
 
     def wait_for(self, stream: StreamName) -> None:
-        """Order later work on the compute stream after that stream's. The host does not wait."""
-        self.streams["compute"].wait_stream(self.streams[stream])
+        """Order later work on the current stream after that stream's. The host does not wait."""
 
     def measure_room(self, share: float) -> None:
         """Set `room`, once the model has taken its memory. `share` is this worker's part of the device."""
 
-    def computing(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the device and its compute stream are the current ones."""
-        return contextlib.nullcontext()
 
-
-@dataclass(frozen=True)
-class _Span:
-    """Where a tensor's bytes lie in a buffer."""
-
-    start: int
-    stop: int
-    dtype: torch.dtype
-    shape: torch.Size
-
-    def view(self, buffer: Tensor) -> Tensor:
-        return buffer[self.start : self.stop].view(self.dtype).view(self.shape)
-
-
-@dataclass(frozen=True)
-class _Staged:
-    """An item whose tensors lie in one buffer, so that they travel in one copy."""
-
-    buffer: Tensor
-    outline: Any  # the item, with a _Span in place of each tensor
-
-
-@dataclass(frozen=True)
-class _Upload:
-    buffer: Tensor  # on the device
-    outline: Any
-    copied: Any  # an event on the copy stream
-
-
-class CopyingDevice(Device):
-    """A device with memory of its own: a GPU, or the CPU standing in for one.
-
-    While the compute stream runs step N, the copy stream brings step N+1 from pinned memory. Only the
-    thread that made this object queues work. Others allocate pinned memory and wait for events.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
-        if self._cuda:
-            torch.cuda.set_device(device)
-            torch.cuda.reset_peak_memory_stats(device)  # with --workers 0, the caller may have used the GPU before
-        super().__init__(device)
-        if self._cuda:
-            torch.cuda.set_stream(self.streams["compute"])
-
-    def stage(self, item: Any) -> _Staged:
-        placed: list[tuple[Tensor, _Span]] = []
-        size = 0
-
-        def place(tensor: Tensor) -> _Span:
-            nonlocal size
-            span = _Span(size, size + tensor.nbytes, tensor.dtype, tensor.shape)
-            placed.append((tensor, span))
-            size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
-            return span
-
-        outline = _replace_each(item, Tensor, place)
-        buffer = self._host_empty((size,), torch.uint8)
-        for tensor, span in placed:
-            span.view(buffer).copy_(tensor)
-        return _Staged(buffer, outline)
-
-    def upload(self, staged: Iterable[_Staged]) -> Iterator[Any]:
-        uploads: deque[_Upload] = deque()
-        for item in staged:
-            with self.on("copy"):
-                # torch keeps a pinned buffer out of use until the copies from it have run.
-                buffer = item.buffer.to(self.torch, non_blocking=True, copy=True)
-            uploads.append(_Upload(buffer, item.outline, self._record_copies()))
-            if len(uploads) > 1:
-                yield self._finish_upload(uploads.popleft())
-        while uploads:
-            yield self._finish_upload(uploads.popleft())
-
-    def fetch(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
-        copies = [self._host_empty(tensor.shape, tensor.dtype) for tensor in tensors]
-        self.streams["copy"].wait_stream(self.streams["compute"])
-        with self.on("copy"):
-            for copy, tensor in zip(copies, tensors, strict=True):
-                copy.copy_(tensor, non_blocking=True)
-                self._keep_for(tensor, "copy")
-        copied = self._record_copies()
-
-        def result() -> Sequence[Tensor]:
-            copied.synchronize()
-            return copies
-
-        return result
-
-    def measure_room(self, share: float) -> None:
-        if self._cuda:
-            free, total = torch.cuda.mem_get_info()
-            allowed = min(free + torch.cuda.memory_reserved(), int(share * total))
-            self.room = allowed - torch.cuda.max_memory_allocated()
-
-    def _finish_upload(self, upload: _Upload) -> Any:
-        """Return the item, for use on the compute stream."""
-        upload.copied.wait(self.streams["compute"])
-        self._keep_for(upload.buffer, "compute")
-        return _replace_each(upload.outline, _Span, lambda span: span.view(upload.buffer))
-
-    def _record_copies(self) -> Any:
-        """Return an event that marks the end of the copies queued so far."""
-        event = self._module.Event()
-        event.record(self.streams["copy"])
-        return event
-
-    def _keep_for(self, tensor: Tensor, stream: StreamName) -> None:
-        """Keep the memory from being reused before that stream is done with it."""
-        if self._cuda:
-            tensor.record_stream(self.streams[stream])
-
-    def _host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if not self._cuda:
-            return torch.empty(shape, dtype=dtype)
-        with torch.cuda.device(self.torch):  # a new thread would otherwise start a context on GPU 0
-            return torch.empty(shape, dtype=dtype, pin_memory=True)
-
-
-def _replace_each(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """Return a copy of nested tuples and lists in which each value of that kind is replaced."""
-    if isinstance(item, kind):
-        return replace(item)
-    if not isinstance(item, tuple | list):
-        return item
-    parts = [_replace_each(part, kind, replace) for part in item]
-    is_named_tuple = hasattr(item, "_fields")
-    return type(item)(*parts) if is_named_tuple else type(item)(parts)
-
-
-def check_room(room: int | None, cache_bytes: int, samples: int, batch_size: int) -> None:
-    """Raise if a pass's rows do not fit beside the previous pass's and a copy of those that are written back."""
-    needed = 3 * cache_bytes
+def check_room(room: int | None, needed: int, samples: int, batch_size: int) -> None:
+    """Raise if a pass of that many samples needs more bytes of the device than there is room for."""
     if room is None or needed <= room:
         return
     free = max(room, 0)

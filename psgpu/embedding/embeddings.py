@@ -1,25 +1,29 @@
 """All of a model's tables in one process: numbering, planning, pulling, pooling and updating."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from psgpu.config.table_config import TableConfig
 from psgpu.data.columns import Columns
 from psgpu.distributed.collectives import Group
+from psgpu.distributed.device import Device
 from psgpu.embedding.backend import Cache, Kernels
-from psgpu.embedding.bags import Integers
 from psgpu.embedding.cpu.numba_kernels import NumbaKernels
+from psgpu.embedding.cuda.device_numbering import DeviceNumbering
+from psgpu.embedding.cuda.sorted_index import SortedIndex
 from psgpu.embedding.lookup import Lookup
-from psgpu.embedding.numbering import Numbering
+from psgpu.embedding.numbering import HostNumbering, Numbering
 from psgpu.embedding.ownership import Ownership
 from psgpu.embedding.plan import Plan, Planner
+from psgpu.embedding.row_index import HashIndex, RowIndex
 from psgpu.embedding.row_source import RowSource
 from psgpu.native.threads import ONE_THREAD, Threads
-from psgpu.table.layout import Keys, empty_rows
+from psgpu.table.layout import Keys, Rows
+
+if TYPE_CHECKING:
+    from psgpu.embedding.cuda.device_plan import DevicePlanner
 
 BackendName = Literal["numba", "triton"]
 
@@ -43,15 +47,19 @@ class Embeddings:
         *,
         use_cvm: bool,
         backend: BackendName,
-        device: torch.device,
+        device: Device,
         group: Group,
         threads: Threads = ONE_THREAD,
     ) -> None:
         """`threads` share the work of `pool` and `update` on the CPU."""
+        self.on_device = backend == "triton"  # whether keys are numbered and planned there, or on the host
         self._columns = columns
+        self._device = device
         self._tables = columns.schema.tables
         self._source = source
-        self._kernels = [kernels_class(backend)(table, source.seed(table.id), device, threads) for table in tables]
+        self._kernels = [
+            kernels_class(backend)(table, source.seed(table.id), device.torch, threads) for table in tables
+        ]
         self.layouts = [kernels.layout for kernels in self._kernels]
         self._lookups = [
             Lookup(kernels, len(table.slots), group, use_cvm)
@@ -60,25 +68,34 @@ class Embeddings:
 
     def numberings(self) -> list[Numbering]:
         position_of = {name: position for position, name in enumerate(self._columns.keys)}
-        return [Numbering([position_of[name] for name in table.slots]) for table in self._tables]
+        slots = [[position_of[name] for name in table.slots] for table in self._tables]
+        return [DeviceNumbering(own, self._device) if self.on_device else HostNumbering(own) for own in slots]
 
-    def planners(self, ownerships: Sequence[Ownership], cache_rows: Sequence[Integers]) -> list[Planner]:
+    def row_indexes(self) -> list[RowIndex]:
+        """Return those of empty caches."""
+        return [SortedIndex(self._device.torch) if self.on_device else HashIndex() for _ in self._tables]
+
+    def host_planners(self, ownerships: Sequence[Ownership], cache_rows: Sequence[Tensor]) -> list[Planner]:
         """Return the planners of one pass. `cache_rows` says where each owned key's row is."""
-        number_of = self._columns.schema.slot_numbers()
         return [
-            Planner(kernels, [number_of[name] for name in table.slots], ownership.limit, rows)
-            for kernels, table, ownership, rows in zip(self._kernels, self._tables, ownerships, cache_rows, strict=True)
+            Planner(slot_numbers, ownership.limit, rows.numpy())
+            for slot_numbers, ownership, rows in zip(self._slot_numbers(), ownerships, cache_rows, strict=True)
         ]
 
-    def pull(self, keys: Sequence[Keys], blank: Sequence[int] | None = None) -> list[Cache]:
-        """Read these keys' rows from the source, into host memory. The first `blank` rows are left unset."""
-        caches = []
-        for i, (table, layout) in enumerate(zip(self._tables, self.layouts, strict=True)):
-            first = blank[i] if blank else 0
-            rows = empty_rows(len(keys[i]), layout.words)
-            self._source.read(table.id, keys[i][first:], rows[first:])
-            caches.append(Cache(torch.from_numpy(keys[i].view(np.int64)), torch.from_numpy(rows)))
-        return caches
+    def device_planners(self) -> list["DevicePlanner"]:
+        """Return the planners of all passes."""
+        from psgpu.embedding.cuda.device_plan import DevicePlanner  # Triton may not be installed
+        from psgpu.embedding.cuda.triton_kernels import TritonKernels
+
+        planners = []
+        for kernels, slot_numbers in zip(self._kernels, self._slot_numbers(), strict=True):
+            assert isinstance(kernels, TritonKernels)
+            planners.append(DevicePlanner(kernels, slot_numbers))
+        return planners
+
+    def read(self, table: int, keys: Keys, rows: Rows) -> None:
+        """Fill `rows` from the source. `table` is a position in the lists."""
+        self._source.read(self._tables[table].id, keys, rows)
 
     def pool(self, caches: Sequence[Cache], plans: Sequence[Plan], samples: int) -> tuple[Tensor, ...]:
         """Return the embeddings [samples, slots, width], which are valid until the next call."""
@@ -88,8 +105,17 @@ class Embeddings:
         )
 
     def update(
-        self, caches: Sequence[Cache], plans: Sequence[Plan], grads: Sequence[Tensor], global_samples: int, bad: Tensor
+        self,
+        caches: Sequence[Cache],
+        plans: Sequence[Plan],
+        grads: Sequence[Tensor],
+        global_samples: Tensor,
+        bad: Tensor,
     ) -> None:
         """Apply the rules to the cached rows. `Kernels.update` explains `bad`."""
         for lookup, cache, plan, grad in zip(self._lookups, caches, plans, grads, strict=True):
             lookup.backward(cache, plan, grad, global_samples, bad)
+
+    def _slot_numbers(self) -> list[list[int]]:
+        number_of = self._columns.schema.slot_numbers()
+        return [[number_of[name] for name in table.slots] for table in self._tables]

@@ -3,26 +3,31 @@
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from psgpu.distributed.collectives import Group
-from psgpu.embedding.bags import Integers
+from psgpu.distributed.device import Device
 from psgpu.errors import InputError
-from psgpu.native.key_index import MAX_KEYS, KeyIndex, Keys
+from psgpu.native.key_index import MAX_KEYS, KeyIndex
 from psgpu.table.sharding import group_by, shard_of
 
 
 class Ownership(NamedTuple):
     """A key's *shared number* is its position in its owner's `owned` times the number of workers, plus the owner."""
 
-    owned: Keys  # the keys of the pass that this worker owns, whoever has read them
-    shared_numbers: Integers | None  # of the keys that it has read; None for a lone worker
+    owned: Tensor  # the keys of the pass that this worker owns, whoever has read them
+    shared_numbers: Tensor | None  # of the keys that it has read; None for a lone worker
     limit: int  # every shared number is below it
 
 
-def assign_owners(keys: Keys, group: Group) -> Ownership:
-    """Send each distinct key to its owner, which numbers the keys that it receives and sends the numbers back."""
+def assign_owners(distinct: Tensor, group: Group, device: Device) -> Ownership:
+    """Send each distinct key to its owner, which numbers the keys that it receives and sends the numbers back.
+
+    That happens on the host, beside the steps, which have the GPUs' links to themselves.
+    """
     if group.size == 1:
-        return Ownership(keys, shared_numbers=None, limit=len(keys))
+        return Ownership(distinct, shared_numbers=None, limit=len(distinct))
+    keys = device.download(distinct).view(np.uint64)
     by_owner, asked = group_by(shard_of(keys, group.size), group.size)
     given = group.transpose(asked)
     owned = KeyIndex(expected=int(given.sum()))
@@ -32,4 +37,4 @@ def assign_owners(keys: Keys, group: Group) -> Ownership:
         raise InputError(f"a pass holds more than {MAX_KEYS:,} different keys, the limit. Lower --pass-size.")
     shared_numbers = np.empty(len(keys), np.int32)
     shared_numbers[by_owner] = group.exchange_array(positions * np.int32(group.size) + group.rank, asked, given)
-    return Ownership(owned.keys, shared_numbers, limit)
+    return Ownership(device.upload(owned.keys.view(np.int64)), device.upload(shared_numbers), limit)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.distributed.collectives import Group
-from psgpu.embedding.backend import Kernels, Routing
+from psgpu.embedding.backend import Routing
 from psgpu.embedding.bags import ONE_KEY_EACH, Bags, Integers, SampleNumbers, renumber
 from psgpu.embedding.distinct import ByOwner, Deduplicator, Floats, count_samples, group_by_owner, merge_counts
 from psgpu.native.ragged import offsets_of
@@ -51,7 +51,7 @@ class _Request(NamedTuple):
 class Planner:
     """Plans the batches of one pass on the host, some at a time, for the numba kernels."""
 
-    def __init__(self, kernels: Kernels, slot_numbers: Sequence[int], limit: int, cache_rows: Integers) -> None:
+    def __init__(self, slot_numbers: Sequence[int], limit: int, cache_rows: Integers) -> None:
         """`slot_numbers` are what rows record for the table's slots.
 
         `limit` is that of the pass's `Ownership`, and `cache_rows` says where each owned key's row is.

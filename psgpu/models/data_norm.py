@@ -27,17 +27,21 @@ class DataNorm:
     def variables(self) -> dict[str, Tensor]:
         return dict(zip(_TOTALS, self._totals, strict=True))
 
+    def changed_tensors(self) -> dict[str, Tensor]:
+        """Return every tensor that a training step changes and that outlives it."""
+        return {"data_norm": self._totals}
+
     def load(self, stored: Mapping[str, Tensor]) -> None:
         self._totals.copy_(torch.stack([stored[name] for name in _TOTALS]))
 
-    def forward(self, batch: Batch, real: Tensor | None = None, global_samples: int = 0) -> Batch:
+    def forward(self, batch: Batch, real: Tensor | None = None, global_samples: Tensor | None = None) -> Batch:
         """Return the normalised batch. Given which rows are `real`, not padding, it also adds them to the totals."""
         size, total, squares = self._totals
         mean = (total / size).float()
         scale = (size / squares).sqrt().float()
         inputs = torch.cat([*(table.flatten(1) for table in batch.embeddings), batch.dense], 1)
         centred = inputs - mean
-        if real is not None:
+        if real is not None and global_samples is not None:
             self._training_scale = scale
             self._add(inputs, centred, real, global_samples)
         *tables, dense = (centred * scale).split(self._widths, 1)
@@ -51,7 +55,7 @@ class DataNorm:
         *table_scales, _ = self._training_scale.split(self._widths)
         return [grad * scale.view(grad.shape[1:]) for grad, scale in zip(grads, table_scales, strict=True)]
 
-    def _add(self, inputs: Tensor, centred: Tensor, real: Tensor, global_samples: int) -> None:
+    def _add(self, inputs: Tensor, centred: Tensor, real: Tensor, global_samples: Tensor) -> None:
         """A batch counts as 1, with the means of its samples over all workers."""
         input_sums = inputs.where(real[:, None], 0).sum(0, dtype=torch.float64)
         square_sums = centred.square().where(real[:, None], 0).sum(0, dtype=torch.float64)

@@ -14,6 +14,7 @@ from psgpu.checkpoint.manifest import ROOT_SCOPE, Checkpoint, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.config.model_settings import ModelSettings
 from psgpu.distributed.collectives import Group
+from psgpu.distributed.device import Device
 from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.row_source import LocalRows, RowSource
 from psgpu.errors import InputError
@@ -77,7 +78,7 @@ class Predictor:
             self._source,
             use_cvm=self._settings.use_cvm,
             backend="numba",
-            device=_CPU,
+            device=Device(_CPU),
             group=Group(),
         )
         return Scorer(self._schema, embeddings, self._norm, self._logits, StageTimers())

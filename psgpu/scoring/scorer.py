@@ -14,13 +14,14 @@ from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.numbering import Numbering
-from psgpu.embedding.ownership import assign_owners
+from psgpu.embedding.ownership import Ownership
 from psgpu.embedding.plan import BatchSamples, Plan
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
 from psgpu.native.threads import ONE_THREAD
 from psgpu.schema import Schema
 from psgpu.system.timers import StageTimers
+from psgpu.table.layout import empty_rows
 
 
 class Scorer:
@@ -52,16 +53,16 @@ class Scorer:
         for numbering in self._numberings:
             numbering.add([samples], ONE_THREAD)
             tables.append(numbering.finish())
-        caches = self._embeddings.pull([table.keys for table in tables])
-        planners = self._embeddings.planners(
-            ownerships=[assign_owners(table.keys, alone) for table in tables],
-            cache_rows=[np.arange(len(table.keys), dtype=np.int32) for table in tables],
+        caches = [self._pull(number, table.keys) for number, table in enumerate(tables)]
+        planners = self._embeddings.host_planners(
+            ownerships=[Ownership(table.keys, shared_numbers=None, limit=len(table.keys)) for table in tables],
+            cache_rows=[torch.arange(len(table.keys), dtype=torch.int32) for table in tables],
         )
         no_counts = np.zeros(len(samples), np.float32)  # only an update would read them
         whole = BatchSamples(order=np.arange(len(samples)), shows=no_counts, clicks=no_counts)
         plans = []
         for planner, table in zip(planners, tables, strict=True):
-            plans += planner.plan(table.bags, [whole], alone, ONE_THREAD)
+            plans += planner.plan(table.bags(), [whole], alone, ONE_THREAD)
         dense = np.ascontiguousarray(samples.values[:, DENSE : DENSE + self._schema.dense_dim])
         batch = Batch.of_arrays(dense=dense, label=samples.values[:, LABEL], weight=samples.values[:, WEIGHT])
         return self.logits(batch, plans, caches).sigmoid().numpy()
@@ -75,3 +76,8 @@ class Scorer:
             if self._norm:
                 batch = self._norm.forward(batch)
             return self._model(batch).clone()  # a model may return a view of the embeddings, whose buffer is reused
+
+    def _pull(self, table: int, keys: Tensor) -> Cache:
+        rows = empty_rows(len(keys), self._embeddings.layouts[table].words)
+        self._embeddings.read(table, keys.numpy().view(np.uint64), rows)
+        return Cache(keys, torch.from_numpy(rows))

@@ -144,6 +144,11 @@ class JobPlan:
         """The slots of keys among the dump's fields."""
         return [name for name in self.data.columns.keys if name in self.dump.fields]
 
+    @property
+    def writes_samples(self) -> bool:
+        """Whether something is written for each sample or step: a dump, or predictions."""
+        return self.dump.enabled or Phase.PREDICT in self.schedule.phases
+
     def counts_found_keys(self, place: Place) -> bool:
         """Whether the user is told how many of that pass's keys the checkpoint's tables have."""
         starts_from_checkpoint = self.start.checkpoint is not None and place == self.schedule.first

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator
-from typing import assert_never
+from typing import TYPE_CHECKING, assert_never
 
 import numpy as np
 import safetensors.torch
@@ -36,9 +36,14 @@ from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
 from psgpu.worker.messages import Event, Note, Start
 from psgpu.worker.record.recorder import Recorder, not_finite
+from psgpu.worker.record.statistics import Statistics
 from psgpu.worker.saver import Saver
 from psgpu.worker.schedule import Action
+from psgpu.worker.stepper import Stepper
 from psgpu.worker.trainer import Trainer
+
+if TYPE_CHECKING:
+    from psgpu.worker.graph_stepper import GraphStepper
 
 
 class WorkerLoop:
@@ -88,13 +93,13 @@ class WorkerLoop:
             RemoteRows(shards),
             use_cvm=plan.model.use_cvm,
             backend=plan.topology.kernels,
-            device=device.torch,
+            device=device,
             group=self._group,
             threads=compute_threads,
         )
-        self._trainer = Trainer(embeddings, model.norm, model.local.step, timers)
-        self._scorer = Scorer(plan.schema, embeddings, model.norm, model.local.step.predict, timers)
-        self._write_back = WriteBack(plan.descriptor.tables, shards, lease, timers)
+        self._statistics = Statistics(device.torch)
+        self._stepper = self._new_stepper(embeddings)
+        self._write_back = WriteBack(plan.descriptor.tables, shards, lease, rank.readers, timers)
         self._passes = Passes(
             plan=plan,
             rank=rank,
@@ -126,21 +131,38 @@ class WorkerLoop:
             return self._saver.return_to_checkpoint(self.state.best)
         return self._model.variables()
 
+    def _new_stepper(self, embeddings: Embeddings) -> "Stepper | GraphStepper":
+        model = self._model
+        eager = Stepper(
+            Trainer(embeddings, model.norm, model.local.step, self._timers),
+            Scorer(self._plan.schema, embeddings, model.norm, model.local.step.predict, self._timers),
+            model.local.capture,
+        )
+        if not self._plan.step.cuda_graph:
+            return eager
+        from psgpu.worker.graph_stepper import GraphStepper  # Triton may not be installed
+
+        return GraphStepper(
+            eager=eager,
+            statistics=self._statistics,
+            group=self._group,
+            writes_samples=self._plan.writes_samples,
+            timers=self._timers,
+        )
+
     def _take_steps(self, current: Pass, windows: Iterator[Window]) -> None:
         phase, epoch, number = current.place
         caches = self._resident.caches
         if self._recorder is None:
             self._recorder = self._new_recorder()
         self._model.begin_pass(current.place, current.steps)
+        doing = f"in {phase.label} epoch {epoch}, pass {number + 1}"
+        self._launcher.doing = f"{doing}, step 1"
         for window in windows:
-            for index, step in enumerate(self._device.upload(window.steps), window.first_step):
-                self._launcher.doing = f"in {phase.label} epoch {epoch}, pass {number + 1}, step {index + 1}"
-                if phase is Phase.TRAIN:
-                    logits = self._trainer.step(step, caches)
-                else:
-                    logits = self._scorer.logits(step.batch, step.plans, caches)
-                self._recorder.add(current, window, index, step, logits, self._model.local.step.bad)
-            window.steps.clear()  # so that the next window can have their memory
+            outcomes = self._stepper.run(window.steps, caches, trains=phase is Phase.TRAIN)
+            for index, outcome in enumerate(outcomes, window.first_step):
+                self._recorder.add(current, window, index, outcome, self._model.local.step.bad)
+                self._launcher.doing = f"{doing}, step {min(index + 2, current.steps)}"
         if not self._model.end_pass(trained=phase is Phase.TRAIN):
             raise not_finite(current.place)
         has_other_readers = self._plan.uses_running_servers
@@ -149,11 +171,13 @@ class WorkerLoop:
             self._resident.write_back()
 
     def _new_recorder(self) -> Recorder:
+        self._statistics.clear()
         recorder = Recorder(
             plan=self._plan,
             rank=self._rank,
             start=self._start,
             state=self.state,
+            statistics=self._statistics,
             capture=self._model.local.capture,
             device=self._device,
             idle_threads=self._idle_threads,
@@ -162,7 +186,7 @@ class WorkerLoop:
         )
         resumed = self._plan.start.resumed
         if resumed and self.state.place and self.state.place.number > 0:  # in the middle of the phase
-            recorder.statistics.restore(safetensors.torch.load(resumed.read(STATISTICS)), self._group)
+            self._statistics.restore(safetensors.torch.load(resumed.read(STATISTICS)), self._group)
         return recorder
 
     def _advance(self, current: Pass) -> None:
@@ -190,7 +214,7 @@ class WorkerLoop:
         assert self._recorder
         self._write_back.wait()
         self._recorder.close()
-        summed = self._recorder.statistics.summed(self._group)
+        summed = self._statistics.summed(self._group)
         if current.place.phase is Phase.TRAIN:
             self._model.training_statistics = summed
         result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
@@ -241,7 +265,7 @@ class WorkerLoop:
         if self._recorder:  # in the middle of a phase
             self._recorder.wait()
             self._finish_dump_files()
-            statistics = self._recorder.statistics.for_checkpoint(self._group)
+            statistics = self._statistics.for_checkpoint(self._group)
         self._saver.save(self.state, statistics)
 
     def _release_pass(self, current: Pass) -> None:

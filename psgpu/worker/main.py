@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.client.connection import Shards
-from psgpu.distributed.device import CopyingDevice, Device
+from psgpu.distributed.cuda_device import open_device
 from psgpu.distributed.process_groups import Groups, join_groups
 from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
 from psgpu.errors import warn
@@ -56,10 +56,9 @@ class Worker:
         self._rank = rank
         self._launcher = launcher
         torch.set_num_threads(rank.compute_threads or rank.cpus)
-        device_class = CopyingDevice if plan.topology.kernels == "triton" else Device
-        self._device = device_class(torch.device(rank.device))
+        self._device = open_device(rank.device)
 
-        with self._device.computing():
+        with self._device.on("compute"):
             launcher.doing = "looking for the other workers"
             self._groups = _join(plan, rank, launcher.directory)
 
@@ -72,7 +71,7 @@ class Worker:
             warn(f"{plan.dump.optional_source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
 
     def run(self, start: Start) -> Done:
-        with self._device.computing():
+        with self._device.on("compute"):
             return self._run(start)
 
     def _run(self, start: Start) -> Done:

@@ -21,6 +21,10 @@ class Trainer:
         self._dense = dense
         self._timers = timers
 
+    def changed_tensors(self) -> dict[str, Tensor]:
+        """Return every tensor that a step changes and that outlives it, apart from the rows."""
+        return self._dense.changed_tensors() | (self._norm.changed_tensors() if self._norm else {})
+
     def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Return the logits from before the update."""
         with self._timers.time("gather"):

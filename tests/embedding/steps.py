@@ -12,7 +12,7 @@ from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
-from psgpu.embedding.numbering import Numbering
+from psgpu.embedding.numbering import HostNumbering
 from psgpu.embedding.plan import BatchSamples, Planner
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
@@ -36,9 +36,10 @@ def samples_of(bags, shows, clicks, slots):
 
 def number_keys(samples, slots, threads=ONE_THREAD):
     """Return the key of each number, and the bags. The samples are numbered in two pieces."""
-    numbering = Numbering(range(slots))
+    numbering = HostNumbering(range(slots))
     numbering.add([samples[:1], samples[1:]], threads)
-    return numbering.finish()
+    numbered = numbering.finish()
+    return numbered.keys.numpy().view(np.uint64), numbered.bags()
 
 
 def batch_samples(samples, order):
@@ -47,11 +48,11 @@ def batch_samples(samples, order):
     return BatchSamples(order, shows=values[order, 1], clicks=values[order, 0])
 
 
-def plan_batches(kernels, samples, order, slot_numbers, threads=ONE_THREAD):
+def plan_batches(samples, order, slot_numbers, threads=ONE_THREAD):
     """Return the key of each row, and the host's plan for each batch of `order`."""
     keys, bags = number_keys(samples, len(slot_numbers), threads)
     batches = [batch_samples(samples, own) for own in order]
-    planner = Planner(kernels, slot_numbers, len(keys), cache_rows=np.arange(len(keys), dtype=np.int32))
+    planner = Planner(slot_numbers, len(keys), cache_rows=np.arange(len(keys), dtype=np.int32))
     return keys, planner.plan(bags, batches, Group(), threads)
 
 
@@ -71,7 +72,7 @@ def device_plan():
 def plan_batch(kernels, samples, order, slot_numbers):
     """Return the key of each row, and the batch's plan from the planner that serves these kernels."""
     if isinstance(kernels, NumbaKernels):
-        keys, (plan,) = plan_batches(kernels, samples, [order], slot_numbers)
+        keys, (plan,) = plan_batches(samples, [order], slot_numbers)
         return keys, plan
     keys, bags = number_keys(samples, len(slot_numbers))
     own = batch_samples(samples, order)

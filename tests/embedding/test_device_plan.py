@@ -125,7 +125,7 @@ def test_a_device_plan_equals_the_hosts_and_gives_the_same_step(workers, batches
             np.random.default_rng(group.rank).shuffle(cache_rows)
         numba = NumbaKernels(CONFIG, 0, torch.device("cpu"))
         bags, own = host_batch(batch)
-        (expected,) = Planner(numba, SLOT_NUMBERS, LIMIT, cache_rows).plan(bags, [own], group, ONE_THREAD)
+        (expected,) = Planner(SLOT_NUMBERS, LIMIT, cache_rows).plan(bags, [own], group, ONE_THREAD)
         kernels = LockedKernels(CONFIG, 0, torch.device(DEVICE))
         planner = device_plan().DevicePlanner(kernels, SLOT_NUMBERS)
         plan = plan_on_device(planner, batch_on_device(batch), torch.tensor(cache_rows, device=DEVICE), capacity, group)

@@ -58,7 +58,7 @@ def test_any_number_of_threads_gives_the_same_bits(most_keys):
 
     def steps(threads):
         kernels = NumbaKernels(config, 0, torch.device("cpu"), threads)
-        row_keys, (plan,) = plan_batches(kernels, samples, [range(len(sizes))], [1, 2], threads)
+        row_keys, (plan,) = plan_batches(samples, [range(len(sizes))], [1, 2], threads)
         cache = Cache(torch.from_numpy(row_keys.view(np.int64)), torch.from_numpy(Table(config, 0).read(row_keys)))
         lookup = Lookup(kernels, 2, Group())
         for _ in range(2):

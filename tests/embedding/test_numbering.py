@@ -1,10 +1,14 @@
 import contextlib
 
 import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psgpu.embedding.numbering import Numbering
+from psgpu.distributed.device import Device
+from psgpu.embedding.cuda.device_numbering import DeviceNumbering
+from psgpu.embedding.numbering import HostNumbering
 from psgpu.native.threads import Pool
 from tests.embedding.steps import samples_of
 from tests.native.test_key_index import any_key, colliding_key
@@ -19,10 +23,11 @@ def pieces_with(bag):
 groups = pieces_with(st.lists(key, max_size=3)) | pieces_with(st.lists(key, min_size=1, max_size=1))
 
 
+@pytest.mark.parametrize("on_device", [False, True])
 @settings(max_examples=50)
 @given(passes=st.lists(st.lists(groups, max_size=3), min_size=1, max_size=2), threads=st.integers(1, 3))
-def test_keys_are_numbered_by_first_appearance_on_any_number_of_threads(passes, threads):
-    numbering = Numbering([2, 0])
+def test_keys_get_the_same_numbers_on_any_number_of_threads(on_device, passes, threads):
+    numbering = DeviceNumbering([2, 0], Device(torch.device("cpu"))) if on_device else HostNumbering([2, 0])
     results = []
     with contextlib.closing(Pool(threads, "test")) as pool:
         for own_groups in passes:
@@ -30,10 +35,15 @@ def test_keys_are_numbered_by_first_appearance_on_any_number_of_threads(passes, 
                 numbering.add([samples_of(bags, [1] * len(bags), [0] * len(bags), 3) for bags in pieces], pool)
             results.append(numbering.finish())
 
-    for own_groups, (keys, bags) in zip(passes, results, strict=True):  # a later pass has left the earlier one alone
+    for own_groups, numbered in zip(passes, results, strict=True):  # a later pass has left the earlier one alone
         samples = [(sample[2], sample[0]) for pieces in own_groups for piece in pieces for sample in piece]
         occurrences = [key for sample in samples for bag in sample for key in bag]
-        assert keys.tolist() == list(dict.fromkeys(occurrences))
+        keys = numbered.keys.numpy().view(np.uint64)
+        bags = numbered.bags()
+        if on_device:
+            assert sorted(keys.tolist()) == sorted(set(occurrences))
+        else:
+            assert keys.tolist() == list(dict.fromkeys(occurrences))
         assert keys[bags.numbers].tolist() == occurrences
         assert bags.one_key_each == all(len(bag) == 1 for sample in samples for bag in sample)
         bags = bags.with_sizes(len(samples))

@@ -3,20 +3,16 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu.distributed.collectives import Group
-from psgpu.embedding.cpu.numba_kernels import NumbaKernels
-from psgpu.embedding.numbering import Numbering
 from psgpu.embedding.plan import BatchSamples, Planner
-from psgpu.native.threads import ONE_THREAD, Pool
-from tests.embedding.steps import plan_batches, samples_of
-from tests.making import EDGE_KEYS, table_config
+from psgpu.native.threads import Pool
+from tests.embedding.steps import number_keys, plan_batches, samples_of
+from tests.making import EDGE_KEYS
 
 SLOT_NUMBERS = [9, 4]
-KERNELS = NumbaKernels(table_config(), 0, torch.device("cpu"))
 
 one_key = st.sampled_from([*EDGE_KEYS, *range(8)])
 
@@ -30,7 +26,7 @@ any_samples = samples_with(st.lists(one_key, max_size=3)) | samples_with(st.list
 
 def plan_pass(samples, order, threads):
     with contextlib.closing(Pool(threads, "plan")) as pool:
-        return plan_batches(KERNELS, samples, order, SLOT_NUMBERS, pool)
+        return plan_batches(samples, order, SLOT_NUMBERS, pool)
 
 
 def bags_of(plan, row_keys):
@@ -67,10 +63,8 @@ def test_a_plan_holds_its_batchs_bags_and_merged_counts(bags, threads, data):
 
 @pytest.mark.parametrize(("threads", "batches", "starts_threads"), [(4, 1, False), (1, 3, False), (2, 2, True)])
 def test_threads_are_started_only_to_share_batches(threads, batches, starts_threads):
-    numbering = Numbering([0, 1])
-    numbering.add([samples_of([[[1], [2]]], shows=[1], clicks=[0], slots=2)], ONE_THREAD)
-    keys, bags = numbering.finish()
-    planner = Planner(KERNELS, SLOT_NUMBERS, len(keys), np.arange(len(keys), dtype=np.int32))
+    keys, bags = number_keys(samples_of([[[1], [2]]], shows=[1], clicks=[0], slots=2), slots=2)
+    planner = Planner(SLOT_NUMBERS, len(keys), np.arange(len(keys), dtype=np.int32))
     batch = BatchSamples(np.array([0]), shows=np.ones(1, np.float32), clicks=np.zeros(1, np.float32))
     events_in_new_threads = []
     threading.setprofile(lambda frame, event, argument: events_in_new_threads.append(event))

@@ -69,8 +69,8 @@ def test_the_pass_size_that_a_refusal_names_fits():
     batch_size = 512
 
     def check_pass(samples):
-        cache_bytes = 72 * len(np.unique(keys[:samples]))
-        check_room(room, cache_bytes, samples, batch_size)
+        needed = 3 * 72 * len(np.unique(keys[:samples]))
+        check_room(room, needed, samples, batch_size)
 
     with pytest.raises(InputError, match=r"a pass of 400,000 samples needs .* --pass-size \d+") as refused:
         check_pass(len(keys))

@@ -1,11 +1,13 @@
 """Dealing a pass's samples to the workers, which are threads."""
 
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu.data.samples import Samples, value_columns
-from psgpu.embedding.numbering import Numbering
+from psgpu.distributed.device import Device
+from psgpu.embedding.numbering import HostNumbering
 from psgpu.embedding.ownership import assign_owners
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
@@ -14,6 +16,8 @@ from psgpu.worker.feed.dealing import deal
 from psgpu.worker.feed.reading.collector import Collector
 from psgpu.worker.feed.reading.cutter import Piece
 from tests.threaded_workers import on_workers
+
+CPU = Device(torch.device("cpu"))
 
 
 def keys_of(sample, ragged_from):
@@ -48,13 +52,10 @@ def test_the_workers_slices_make_up_the_batches_of_the_permutation(
 
     def slices(group):
         pieces = [Piece(start, samples[start : start + 4]) for start in range(4 * group.rank, count, 4 * group.size)]
-        share = Collector(samples[:0], [Numbering([0])], [0], ONE_THREAD, StageTimers()).collect(pieces)
-        ownership = assign_owners(share.tables[0].keys, group)
+        share = Collector(samples[:0], [HostNumbering([0])], [0], ONE_THREAD, StageTimers()).collect(pieces)
+        ownership = assign_owners(share.tables[0].keys, group, CPU)
         owned = group.gather_objects(ownership.owned.tolist())
-        if group.size == 1:
-            dealer = deal.LoneDealer(share, places, batching)
-        else:
-            dealer = deal.Dealer(share, places, batching, [ownership], group)
+        dealer = deal.make_dealer(share, places, batching, [ownership], group)
 
         own = []
         for window in range(batching.windows):

@@ -46,6 +46,7 @@ class DenseStep:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
         self._model = model
         self._sample_losses = _loss_function(model)
+        self._trained = dict(trained)
         self._parameters = list(trained.values())
         self._micro_batches = plan.micro_batches
         self._bf16 = bf16
@@ -68,9 +69,10 @@ class DenseStep:
             self._training_graph = compiled(self._forward_and_backward, plan)
             self._update = compiled(self.optimizer.step, plan)
 
-    def changed_tensors(self) -> list[Tensor]:
+    def changed_tensors(self) -> dict[str, Tensor]:
         """Return every tensor that a training step changes and that outlives it."""
-        return [*self._parameters, *self._model.buffers(), *self.optimizer.tensors(), self.bad]
+        buffers = dict(self._model.named_buffers())
+        return self._trained | buffers | self.optimizer.tensors() | {"bad step": self.bad}
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from psgpu.distributed.collectives import Group, reaching_peers
 from psgpu.distributed.device import Device
+from psgpu.distributed.graphs import between_graphs, is_capturing
 from psgpu.system.private_apis import for_each_tensor
 from psgpu.worker.dense import hooks
 
@@ -54,6 +55,7 @@ class Reducer:
         self._buckets: list[_Bucket] = []
         self._started: list[_Started] = []  # the first buckets, in order
         self._awaited: set[int] = set()  # the parameters that the last backward has not reached yet
+        self._workers_with_gradient: list[float] = []  # for each parameter, when the flags were last read
         if group.size == 1:
             return
 
@@ -68,8 +70,12 @@ class Reducer:
             parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, number))
 
     def overlap_next_backward(self) -> None:
-        """The next backward is the step's last, so start each bucket as soon as it has all of its gradients."""
-        self._awaited = set(range(len(self._parameters)))
+        """The next backward is the step's last, so start each bucket as soon as it has all of its gradients.
+
+        A CUDA graph cannot end in the middle of backward, so there all start afterwards.
+        """
+        if not is_capturing():
+            self._awaited = set(range(len(self._parameters)))
 
     def finish(self, bad: Tensor) -> list[Tensor | None]:
         """Return each parameter's summed gradient, or None if no worker has one, and clear its `grad`.
@@ -97,22 +103,25 @@ class Reducer:
         for number in unused:
             self._flags[1 + number].zero_()
         for bucket in self._buckets[len(self._started) :]:
-            self._start(bucket)
-        self._complete_hooks()
+            self._fill(bucket)
+        between_graphs(self._complete_hooks)
         bad.copy_(self._flags[0])
 
         sums: list[Tensor | None] = [None] * len(self._parameters)
         for bucket in self._buckets:
             for number, view in zip(bucket.members, bucket.views, strict=True):
                 sums[number] = view
-        if unused:  # reading the flags is a host sync, which only such a step pays
-            workers_with_gradient = self._flags[1:].tolist()
-            for number in unused:
-                if not workers_with_gradient[number]:
-                    sums[number] = None
+        # Reading the flags is a host sync, which only such a step pays. A graph repeats the eager step before it.
+        if unused and not is_capturing():
+            self._workers_with_gradient = self._flags[1:].tolist()
+        for number in unused:
+            if not self._workers_with_gradient[number]:
+                sums[number] = None
         return sums
 
     def _complete_hooks(self) -> None:
+        for bucket in self._buckets[len(self._started) :]:
+            self._start(bucket)
         with self._device.on("callbacks"), torch.no_grad():
             for started in self._started:
                 work = started.work
@@ -132,16 +141,20 @@ class Reducer:
         for bucket in self._buckets[len(self._started) : -1]:
             if self._awaited.intersection(bucket.members):
                 break
+            self._fill(bucket)
             self._start(bucket)
 
     @torch.no_grad()
-    def _start(self, bucket: _Bucket) -> None:
+    def _fill(self, bucket: _Bucket) -> None:
         grads = []
         for number, view in zip(bucket.members, bucket.views, strict=True):
             grad = self._grad(number)
             grads.append(torch.zeros_like(view) if grad is None else grad)
         if grads:
             self._copy_each(bucket.views, grads)
+
+    @torch.no_grad()
+    def _start(self, bucket: _Bucket) -> None:
         hook = bucket.hook(bucket.buffer, self._group.process_group)
         self._started.append(_Started(hook, work=next(hook, None)))
 

@@ -1,8 +1,8 @@
 """A job's passes, and what runs beside what.
 
 While pass N trains, the rows that it has evicted are written back on one thread. With prefetch, N+1 is prepared on
-another, and the next window of N on a third. The pull for N+1 waits for that write-back, and leaves out the keys that
-are on the device. A key always has the same owner, so a worker waits only for its own write-backs.
+another, and on the CPU the next window of N on a third. The pull for N+1 waits for that write-back, and leaves out
+the keys that are on the device. A key always has the same owner, so a worker waits only for its own write-backs.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ from psgpu.embedding.embeddings import Embeddings
 from psgpu.native.threads import Pool, Threads
 from psgpu.system.machine import memory_allowance
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.dealing.windows import Window, WindowMaker
+from psgpu.worker.feed.dealing.deal import BatchShape
+from psgpu.worker.feed.dealing.host_dealing import HostDealing
+from psgpu.worker.feed.dealing.windows import Dealing, Window
 from psgpu.worker.feed.preparation import Pass, Preparation, Prepared
 from psgpu.worker.feed.reading.pass_cache import PassCache
 from psgpu.worker.feed.reading.source import PassSource
@@ -44,19 +46,16 @@ class Passes:
         device: Device,
         timers: StageTimers,
     ) -> None:
-        """Without `prefetch`, the `compute_threads` make the windows, between the steps."""
+        """Without `prefetch`, the `compute_threads` make the CPU's windows, between the steps."""
         self._plan = plan
         self._prefetch = prefetch
         self._write_back = write_back
         self._timers = timers
-        self.resident = ResidentRows(embeddings.layouts, device, write_back)
+        self.resident = ResidentRows(embeddings.layouts, device, write_back, keeps_addresses=embeddings.on_device)
 
         self._preparing_thread = ThreadPoolExecutor(1, "prepare")
         self._preparing_pool = Pool(rank.readers, "prepare")
-        self._window_thread = ThreadPoolExecutor(1, "plan")
-        self._window_pool = Pool(rank.readers, "plan")
-        self._compute_threads = compute_threads
-        self._window_group = groups.planning
+        self._dealing = self._new_dealing(embeddings, groups, device, None if prefetch else compute_threads)
 
         cache = PassCache(
             memory_bytes=_parsed_bytes(plan, rank),
@@ -70,17 +69,17 @@ class Passes:
             numberings=embeddings.numberings(),
             cache=cache,
             group=groups.feed,
+            device=device,
             threads=self._preparing_pool,
             timers=timers,
         )
-        self._admission = Admission(embeddings, device, _resident_bytes(plan, rank, device))
+        self._admission = Admission(embeddings, device, _resident_bytes(plan, rank, device), self._preparing_pool)
         self._preparation = Preparation(
             plan=plan,
             source=self._source,
             admission=self._admission,
-            embeddings=embeddings,
+            dealing=self._dealing,
             group=groups.feed,
-            threads=self._preparing_pool,
             device=device,
             timers=timers,
         )
@@ -106,10 +105,36 @@ class Passes:
 
     def close(self) -> None:
         self._source.close()
-        for thread in (self._preparing_thread, self._window_thread):
-            thread.shutdown(wait=False, cancel_futures=True)
+        self._preparing_thread.shutdown(wait=False, cancel_futures=True)
         self._preparing_pool.close()
-        self._window_pool.close()
+        self._dealing.close()
+
+    def _new_dealing(
+        self, embeddings: Embeddings, groups: Groups, device: Device, between_steps: Threads | None
+    ) -> Dealing:
+        plan = self._plan
+        shape = BatchShape(plan.data.batch_size, plan.local_size, plan.schema.dense_dim)
+        if not embeddings.on_device:
+            return HostDealing(
+                shape=shape,
+                embeddings=embeddings,
+                groups=groups,
+                most_readers=plan.topology.readers,
+                preparing_threads=self._preparing_pool,
+                between_steps=between_steps,
+                timers=self._timers,
+            )
+        from psgpu.worker.feed.dealing.device_dealing import DeviceDealing  # Triton may not be installed
+
+        return DeviceDealing(
+            shape=shape,
+            embeddings=embeddings,
+            device=device,
+            groups=groups,
+            preparing_threads=self._preparing_pool,
+            writes_samples=plan.writes_samples,
+            timers=self._timers,
+        )
 
     def _start_preparing(self, place: Place) -> Future[Prepared]:
         return self._preparing_thread.submit(self._preparation.prepare, place, self._write_back.last_write)
@@ -119,21 +144,8 @@ class Passes:
         with self._timers.time("wait"):
             prepared = coming.result()
         with self._timers.time("build"):
-            self.resident.begin_pass(prepared.arrivals, trains=prepared.summary.place.phase is Phase.TRAIN)
-        return prepared.summary, self._windows(prepared.windows, prepared.first_window)
-
-    def _windows(self, maker: WindowMaker, window: Window) -> Iterator[Window]:
-        for following in range(1, maker.batching.windows):
-            if self._prefetch:
-                coming = self._window_thread.submit(maker.make, following, self._window_group, self._window_pool)
-                yield window
-                with self._timers.time("wait"):
-                    window = coming.result()
-            else:
-                yield window
-                with self._timers.time("wait"):
-                    window = maker.make(following, self._window_group, self._compute_threads)
-        yield window
+            self.resident.begin_pass(prepared.take_arrivals(), trains=prepared.summary.place.phase is Phase.TRAIN)
+        return prepared.summary, prepared.windows
 
 
 def _parsed_bytes(plan: JobPlan, rank: Rank) -> int:

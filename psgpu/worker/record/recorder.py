@@ -5,22 +5,24 @@ possible and then on another thread, so the steps pay neither many small operati
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.analysis import metrics
 from psgpu.data.samples import Samples
-from psgpu.distributed.device import Device
+from psgpu.distributed.device import Device, Fetch
 from psgpu.embedding.bags import SampleNumbers
 from psgpu.errors import JobError
 from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
-from psgpu.worker.feed.dealing.steps import Step
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.preparation import Pass
 from psgpu.worker.job_plan import JobPlan, Rank
@@ -28,12 +30,16 @@ from psgpu.worker.job_state import JobState, Phase, Place
 from psgpu.worker.messages import Progress, Start
 from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.dumper import Dumper
+from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
 
 # A chunk ends at the first of these limits. The values are those that a dump captures from the model.
 _CHUNK_STEPS = 64
-_CHUNK_SAMPLES = 1 << 15
+_CHUNK_SAMPLES = {"cpu": 1 << 15, "cuda": 1 << 18}
 _CHUNK_VALUES = 1 << 24
+# The host queues a GPU's steps far ahead, and to wait for a chunk would be to wait for the GPU. So it waits only if
+# the chunks that are not yet written hold more values than this, which means that the dump is slower than the steps.
+_UNWRITTEN_VALUES = {"cpu": 0, "cuda": 2 * _CHUNK_VALUES}
 _PROGRESS_SECONDS = 0.5
 _PROGRESS_AUC_BUCKETS = 4096  # enough for a running figure, and quick to fetch
 
@@ -48,12 +54,16 @@ def not_finite(place: Place) -> JobError:
 
 
 class _HeldStep(NamedTuple):
-    logits: Tensor
-    label: Tensor
-    real: Tensor
-    captured: list[Tensor]
+    outcome: Outcome
     samples: Samples  # of its window
     order: SampleNumbers  # into those
+
+
+class _Task(NamedTuple):
+    """A chunk's work on the recorder's thread."""
+
+    future: Future[None]
+    values: int  # that it holds until it is done
 
 
 class Recorder:
@@ -66,32 +76,35 @@ class Recorder:
         rank: Rank,
         start: Start,
         state: JobState,
+        statistics: Statistics,
         capture: Capture,
         device: Device,
         idle_threads: Threads | None,
         timers: StageTimers,
         report: Callable[[Progress], None],
     ) -> None:
-        """It begins at the state's place.
+        """It begins at the state's place, and adds to the `statistics` unless a CUDA graph does.
 
         If torch computes on every CPU, its `idle_threads` format the dump between the steps. A further thread would
         push one of them aside, and that stalls them all.
         """
         place = state.place
         assert place
-        self.statistics = Statistics(device.torch)
+        self._statistics = statistics
+        self._steps_are_counted = plan.step.cuda_graph
+        self._writes_samples = plan.writes_samples
+        self._batch_size = plan.data.batch_size
         self.dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
         self._predictions = None
         if place.phase is Phase.PREDICT:
             from psgpu.worker.record.prediction_writer import PredictionWriter  # pyarrow is slow to import
 
             self._predictions = PredictionWriter(plan, rank)
-        self._capture = capture
         self._device = device
         self._idle_threads = idle_threads
         self._timers = timers
         self._thread = ThreadPoolExecutor(1, "dump")
-        self._last_chunk: Future[None] | None = None
+        self._tasks: deque[_Task] = deque()  # that have not been seen to end, oldest first
         self._held: list[_HeldStep] = []
 
         self._report = report
@@ -102,11 +115,10 @@ class Recorder:
         self._samples = place.number * plan.data.pass_size  # in the phase so far
         self._fraction_before_pass = 0.0
 
-    def add(self, current: Pass, window: Window, index: int, step: Step, logits: Tensor, bad: Tensor) -> None:
+    def add(self, current: Pass, window: Window, index: int, outcome: Outcome, bad: Tensor) -> None:
         """Take in the pass's step of that index. `bad` is NaN if any step so far was not finite."""
-        order = window.order[index - window.first_step]
-        self._held.append(_HeldStep(logits, step.batch.label, step.real, self._capture.take(), window.samples, order))
-        self._samples += step.global_samples
+        self._held.append(_HeldStep(outcome, window.samples, window.order[index - window.first_step]))
+        self._samples += min(self._batch_size, current.reading.size - index * self._batch_size)
         ends_pass = index + 1 == current.steps
         if ends_pass or self._chunk_is_full():
             self._handle_chunk(current, index + 1, bad)
@@ -115,9 +127,9 @@ class Recorder:
 
     def wait(self) -> None:
         """Wait until all chunks have been written, or raise why one was not."""
-        if self._last_chunk:
-            with self._timers.time("wait"):
-                self._last_chunk.result()
+        with self._timers.time("wait"):
+            while self._tasks:
+                self._tasks.popleft().future.result()
 
     def close(self) -> None:
         self.wait()
@@ -127,63 +139,82 @@ class Recorder:
 
     def _chunk_is_full(self) -> bool:
         steps = len(self._held)
-        first = self._held[0]
+        first = self._held[0].outcome
         samples = steps * len(first.logits)
         values = steps * sum(tensor.numel() for tensor in first.captured)
-        return steps >= _CHUNK_STEPS or samples >= _CHUNK_SAMPLES or values >= _CHUNK_VALUES
+        return steps >= _CHUNK_STEPS or samples >= _CHUNK_SAMPLES[self._device.torch.type] or values >= _CHUNK_VALUES
 
     def _handle_chunk(self, current: Pass, steps_done: int, bad: Tensor) -> None:
         held = self._held
         self._held = []
-        logits = torch.cat([step.logits for step in held]).float()
-        labels = torch.cat([step.label for step in held])
-        real = torch.cat([step.real for step in held])
-        captured = [torch.stack(tensors) for tensors in zip(*(step.captured for step in held), strict=True)]
-        predictions = logits.sigmoid()
-        self.statistics.add(logits, predictions, labels, real)
+        logits, labels, real, captured = zip(*(step.outcome for step in held), strict=True)
+        if not self._steps_are_counted:
+            self._statistics.add(torch.cat(logits), torch.cat(labels), torch.cat(real))
+        check = self._checker(current, steps_done, bad)
+        self._make_room()
+        if not self._writes_samples:
+            self._submit(check, values=0)
+            return
 
-        fetch_checks = self._device.fetch([bad.clone(), self.statistics.sums.clone()])
-        fetch_outputs = self._device.fetch([predictions, *captured]) if self.dumper or self._predictions else None
+        outputs = [torch.stack(logits).sigmoid(), *(torch.stack(tensors) for tensors in zip(*captured, strict=True))]
+        host_chunk = _chunk_maker(held, self._device.fetch(outputs), check)
+        values = sum(tensor.numel() for tensor in outputs)
+        if self._idle_threads:
+            chunk = host_chunk()
+            pieces = self._format(chunk, self._idle_threads)
+            self._submit(lambda: self._write(chunk, pieces), values)
+        else:
+            self._submit(lambda: self._format_and_write(host_chunk()), values)
+
+    def _checker(self, current: Pass, steps_done: int, bad: Tensor) -> Callable[[], None]:
+        """Return a function that raises if a step so far was not finite, and else reports the progress if it is due."""
+        fetch = self._device.fetch([bad.clone(), self._statistics.sums.clone()])
         send_progress = self._progress_sender(current, steps_done)
 
-        def host_chunk() -> Chunk | None:
-            host_bad, sums = fetch_checks()
-            if host_bad.isnan() or sums.isnan().any():
+        def check() -> None:
+            host_bad, sums = fetch(ONE_THREAD)
+            if np.isnan(host_bad) or np.isnan(sums).any():
                 raise not_finite(current.place)
             if send_progress:
                 send_progress(sums)
-            if fetch_outputs is None:
-                return None
-            host_predictions, *host_captured = (tensor.numpy() for tensor in fetch_outputs())
-            samples = [step.samples for step in held]
-            return Chunk(samples, [step.order for step in held], host_predictions.reshape(len(held), -1), host_captured)
 
-        self.wait()
-        if self._idle_threads:
-            chunk = host_chunk()
-            self._last_chunk = self._thread.submit(self._write, chunk, self._format(chunk, self._idle_threads))
-        else:
-            self._last_chunk = self._thread.submit(lambda: self._format_and_write(host_chunk()))
+        return check
 
-    def _format_and_write(self, chunk: Chunk | None) -> None:
+    def _make_room(self) -> None:
+        """Raise what has gone wrong with earlier chunks, and wait for them if they hold too much."""
+        most_values = _UNWRITTEN_VALUES[self._device.torch.type]
+        with self._timers.time("wait"):
+            while self._tasks:
+                holds_too_much = sum(task.values for task in self._tasks) > most_values
+                if not (holds_too_much or self._tasks[0].future.done()):
+                    break
+                self._tasks.popleft().future.result()
+
+    def _submit(self, work: Callable[[], None], values: int) -> None:
+        before = self._tasks[-1].future if self._tasks else None
+
+        def run() -> None:
+            if before:
+                before.result()  # nothing is written after a failure
+            work()
+
+        self._tasks.append(_Task(self._thread.submit(run), values))
+
+    def _format_and_write(self, chunk: Chunk) -> None:
         self._write(chunk, self._format(chunk, ONE_THREAD))
 
-    def _format(self, chunk: Chunk | None, threads: Threads) -> list[Any]:
-        if chunk is None or self.dumper is None:
-            return []
+    def _format(self, chunk: Chunk, threads: Threads) -> list[Any]:
         with self._timers.time("dump"):
-            return self.dumper.format(chunk, threads)
+            return self.dumper.format(chunk, threads) if self.dumper else []
 
-    def _write(self, chunk: Chunk | None, pieces: Sequence[Any]) -> None:
-        if chunk is None:
-            return
+    def _write(self, chunk: Chunk, pieces: list[Any]) -> None:
         with self._timers.time("dump"):
             if self.dumper:
                 self.dumper.write(pieces)
             if self._predictions:
                 self._predictions.write(chunk)
 
-    def _progress_sender(self, current: Pass, steps_done: int) -> Callable[[Tensor], None] | None:
+    def _progress_sender(self, current: Pass, steps_done: int) -> Callable[[NDArray[np.float64]], None] | None:
         """If a report is due, return a function that sends it, given the statistics' sums on the host."""
         now = time.perf_counter()
         if not self._reports_progress or now - self._reported_at < _PROGRESS_SECONDS:
@@ -192,11 +223,11 @@ class Recorder:
         samples = self._samples
         pass_fraction = current.reading.fraction - self._fraction_before_pass
         fraction = self._fraction_before_pass + pass_fraction * steps_done / current.steps
-        fetch_buckets = self._device.fetch([self.statistics.auc_buckets.view(_PROGRESS_AUC_BUCKETS, -1, 2).sum(1)])
+        fetch_buckets = self._device.fetch([self._statistics.auc_buckets.view(_PROGRESS_AUC_BUCKETS, -1, 2).sum(1)])
 
-        def send(sums: Tensor) -> None:
+        def send(sums: NDArray[np.float64]) -> None:
             named = dict(zip(metrics.SUMS, sums, strict=True))
-            (buckets,) = fetch_buckets()
+            (buckets,) = fetch_buckets(ONE_THREAD)
             progress = Progress(
                 phase=current.place.phase,
                 epoch=current.place.epoch,
@@ -204,8 +235,21 @@ class Recorder:
                 seconds=now - self._phase_began,
                 fraction=fraction,
                 logloss=float(named["logloss"] / named["samples"]) if self._labelled else None,
-                auc=metrics.auc(buckets.numpy()),
+                auc=metrics.auc(buckets),
             )
             self._report(progress)
 
         return send
+
+
+def _chunk_maker(held: list[_HeldStep], fetch_outputs: Fetch, check: Callable[[], None]) -> Callable[[], Chunk]:
+    """The result does not keep the steps' own tensors alive."""
+    samples = [step.samples for step in held]
+    orders = [step.order for step in held]
+
+    def host_chunk() -> Chunk:
+        check()
+        predictions, *captured = fetch_outputs(ONE_THREAD)
+        return Chunk(samples, orders, predictions, captured)
+
+    return host_chunk

@@ -8,15 +8,24 @@ from psgpu.distributed.collectives import Group
 
 
 class Statistics:
-    """One worker's counts and sums for one phase of one epoch. A bucket counts samples without and with a click."""
+    """One worker's counts and sums for the phase under way. A bucket counts samples without and with a click."""
 
     def __init__(self, device: torch.device) -> None:
         self.auc_buckets = torch.zeros(AUC_BUCKETS, 2, dtype=torch.int64, device=device)
         self.calibration = torch.zeros(CALIBRATION_BUCKETS, 2, dtype=torch.int64, device=device)
         self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
 
-    def add(self, logits: Tensor, predictions: Tensor, labels: Tensor, real: Tensor) -> None:
+    def variables(self) -> dict[str, Tensor]:
+        return {"auc_buckets": self.auc_buckets, "calibration": self.calibration, "sums": self.sums}
+
+    def clear(self) -> None:
+        """Begin another phase. The tensors stay the same, as a CUDA graph may hold them."""
+        for tensor in self.variables().values():
+            tensor.zero_()
+
+    def add(self, logits: Tensor, labels: Tensor, real: Tensor) -> None:
         """Each argument is [samples]. Those that are not `real` are padding, and count nothing."""
+        predictions = logits.sigmoid()
         counts = real.long()
         clicked = labels > 0
         _count(self.auc_buckets, (logits + AUC_LOGIT_LIMIT) * (AUC_BUCKETS / (2 * AUC_LOGIT_LIMIT)), clicked, counts)
@@ -34,8 +43,7 @@ class Statistics:
 
     def summed(self, group: Group) -> dict[str, Tensor]:
         """Return the totals over all workers, on the host."""
-        variables = {"auc_buckets": self.auc_buckets, "calibration": self.calibration, "sums": self.sums}
-        return {name: group.sum(tensor.clone()).cpu() for name, tensor in variables.items()}
+        return {name: group.sum(tensor.clone()).cpu() for name, tensor in self.variables().items()}
 
     def for_checkpoint(self, group: Group) -> dict[str, Tensor]:
         """Like `summed`, but each worker's float sums stay apart, so that a resumed job rounds as this one would."""

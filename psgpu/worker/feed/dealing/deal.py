@@ -21,16 +21,22 @@ from psgpu.native.threads import Threads
 from psgpu.table.sharding import group_by
 from psgpu.worker.feed.reading.parsed import Share
 
-Places = NDArray[np.int64]
+Places = NDArray[np.int32]
 Order = NDArray[np.int64]  # [batches, local size]: which of a worker's samples stands where; -1 is padding
+
+
+class BatchShape(NamedTuple):
+    batch_size: int  # over all workers
+    local_size: int  # rows in a worker's slice of a batch, with the padding
+    dense_dim: int
 
 
 class Batching(NamedTuple):
     """How a pass falls into batches and windows. It is the same on every worker."""
 
     samples: int  # in the pass
-    batch_size: int  # over all workers
-    local_size: int  # rows in a worker's slice of a batch, with the padding
+    batch_size: int
+    local_size: int
     window_batches: int
 
     @property
@@ -64,7 +70,15 @@ def slice_sizes(batch_size: int, workers: int) -> list[int]:
 
 def shuffled(size: int, seed: Sequence[int] | None) -> Places:
     """Return the place of each sample of a pass, in file order. Without a seed, nothing moves."""
-    return np.arange(size) if seed is None else np.random.default_rng(seed).permutation(size)
+    places = np.arange(size, dtype=np.int32)
+    if seed is not None:
+        np.random.default_rng(seed).shuffle(places)
+    return places
+
+
+def own_places(share: Share, all_places: Places) -> list[Places]:
+    """Return the places of a worker's samples, in one or more pieces."""
+    return [all_places[:0], *(all_places[start : start + length] for start, length in share.spans.tolist())]
 
 
 class LoneDealer:
@@ -77,7 +91,7 @@ class LoneDealer:
 
     def deal(self, window: int, group: Group, threads: Threads) -> Dealt:
         batches = self._batching.batches_of(window)
-        bags = [table.bags for table in self._share.tables]
+        bags = [table.bags() for table in self._share.tables]
         return Dealt(self._share.samples, bags, self._order[batches.start : batches.stop])
 
 
@@ -90,12 +104,11 @@ class Dealer:
         self._samples = share.samples
         self._batching = batching
         self._ownerships = ownerships
-        self._bags = _in_one_form([table.bags for table in share.tables], len(share.samples), group)
-        own_places = [all_places[start : start + length] for start, length in share.spans]
-        self._places = np.concatenate([np.empty(0, np.int64), *own_places])
+        self._bags = _in_one_form([table.bags() for table in share.tables], len(share.samples), group)
+        self._places = np.concatenate(own_places(share, all_places))
 
         worker_at = np.repeat(np.arange(group.size, dtype=np.int32), slice_sizes(batching.batch_size, group.size))
-        windows = (self._places // (batching.window_batches * batching.batch_size)).astype(np.int32)
+        windows = self._places // batching.batch_size // batching.window_batches
         destinations = windows * np.int32(group.size) + worker_at[self._places % batching.batch_size]
         self._by_destination, sent = group_by(destinations, batching.windows * group.size)
         # Both count samples, as [windows, workers].
@@ -128,9 +141,17 @@ class Dealer:
         bags = []
         for own, ownership in zip(self._bags, self._ownerships, strict=True):
             assert ownership.shared_numbers is not None
-            bags.append(exchange_bags(own.renumbered(chosen, ownership.shared_numbers, threads)))
+            bags.append(exchange_bags(own.renumbered(chosen, ownership.shared_numbers.numpy(), threads)))
         places = exchange(self._places.take(chosen))
         return Dealt(samples, bags, _arrange(places, self._batching.batches_of(window), self._batching, group))
+
+
+def make_dealer(
+    share: Share, all_places: Places, batching: Batching, ownerships: Sequence[Ownership], group: Group
+) -> Dealer | LoneDealer:
+    if group.size == 1:
+        return LoneDealer(share, all_places, batching)
+    return Dealer(share, all_places, batching, ownerships, group)
 
 
 def _in_one_form(tables: list[Bags], samples: int, group: Group) -> list[Bags]:

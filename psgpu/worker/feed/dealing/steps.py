@@ -25,7 +25,7 @@ _PREFETCH_DISTANCE = 16  # samples
 class Step(NamedTuple):
     """One worker's slice of a batch, padded to a fixed size."""
 
-    global_samples: int  # in the whole batch, without padding
+    global_samples: Tensor  # a float32 scalar: in the whole batch, without padding
     batch: Batch  # without embeddings
     share: Tensor  # each sample's weight in the whole batch's mean loss
     real: Tensor  # false for padding
@@ -50,7 +50,7 @@ def make_steps(
         dense = np.empty((len(order), dense_dim), np.float32)
         _take_values(dealt.samples.values, order, label, show, weight, dense)
         step = Step(
-            global_samples=global_samples[batch],
+            global_samples=torch.from_numpy(np.array(global_samples[batch], np.float32)),
             batch=Batch.of_arrays(dense=dense, label=label, weight=weight),
             share=torch.from_numpy(weight / np.float32(global_samples[batch])),
             real=torch.from_numpy(order >= 0),

@@ -1,13 +1,15 @@
 """A pass as it comes from the files: parsed and numbered, and not yet shuffled. It is the same in every epoch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from psgpu.data.samples import Samples
-from psgpu.embedding.bags import Bags
 from psgpu.embedding.numbering import Numbered
 from psgpu.native.ragged import Ragged
 from psgpu.worker.feed.reading.cutter import Skipped
@@ -36,17 +38,26 @@ class Share(NamedTuple):
     tables: list[Numbered]
     spans: NDArray[np.int64]  # [pieces, 2]: where each run of these samples starts in the pass, and its length
 
+    @property
+    def occurrences(self) -> int:
+        """The number of keys in the samples, with repeats."""
+        return sum(len(table.numbers) for table in self.tables)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Share":
+        """Return the share with its tensors moved, to the host or to the device."""
+        tables = [table._replace(keys=move(table.keys), numbers=move(table.numbers)) for table in self.tables]
+        return self._replace(tables=tables)
+
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """Return all that it holds, by name."""
+        """Return all that it holds, by name. Its tensors must be on the host."""
         arrays: dict[str, NDArray[Any]] = {"spans": self.spans}
         for name, column in self.samples.columns().items():
             if isinstance(column, Ragged):
                 arrays |= {name: column.data, f"{name}.offsets": column.offsets}
             else:
                 arrays[name] = column
-        for table, (keys, bags) in enumerate(self.tables):
-            arrays[f"{table}.keys"] = keys
-            arrays |= {f"{table}.{name}": array for name, array in bags._asdict().items()}
+        for number, table in enumerate(self.tables):
+            arrays |= {f"{number}.{name}": np.asarray(field) for name, field in table._asdict().items()}
         return arrays
 
     @classmethod
@@ -57,8 +68,8 @@ class Share(NamedTuple):
             columns[name] = arrays[name] if offsets is None else Ragged(arrays[name], offsets)
         tables: list[Numbered] = []
         while f"{len(tables)}.keys" in arrays:
-            bags = Bags(*(arrays[f"{len(tables)}.{name}"] for name in Bags._fields))
-            tables.append(Numbered(arrays[f"{len(tables)}.keys"], bags))
+            keys, numbers, sizes, bag_offsets = (arrays[f"{len(tables)}.{name}"] for name in Numbered._fields)
+            tables.append(Numbered(torch.from_numpy(keys), torch.from_numpy(numbers), sizes, bag_offsets))
         return cls(Samples(**columns), tables, arrays["spans"])
 
     @property

@@ -49,10 +49,13 @@ class PassCache:
             _remove(path)
         return parsed
 
+    def would_keep(self, needed_again: bool) -> bool:
+        """Whether `keep` has any use for such a pass."""
+        return needed_again or self._outlives_job
+
     def keep(self, identity: Identity, number: int, parsed: ParsedPass, needed_again: bool) -> None:
         """Keep a pass that has just been parsed, in place of any earlier one."""
         path = self._path(identity, number)
-        self._drop_from_memory(path)
         is_in_memory = needed_again and self._keep_in_memory(path, identity, parsed)
         if self._can_write and (self._outlives_job or (needed_again and not is_in_memory)):
             self._write(path, identity, parsed)

@@ -4,9 +4,13 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from psgpu.data.formats.parser import Parser
 from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
+from psgpu.distributed.device import Device
 from psgpu.embedding.numbering import Numbering
 from psgpu.errors import InputError, JobError, warn
 from psgpu.native.threads import Threads
@@ -23,7 +27,7 @@ _NO_TOKEN = -1
 
 
 class PassSource:
-    """Every worker asks for the job's passes in their order."""
+    """Every worker asks for the job's passes in their order. They come with their keys on the device."""
 
     def __init__(
         self,
@@ -32,6 +36,7 @@ class PassSource:
         numberings: Sequence[Numbering],
         cache: PassCache,
         group: Group,
+        device: Device,
         threads: Threads,
         timers: StageTimers,
     ) -> None:
@@ -39,7 +44,8 @@ class PassSource:
         self._data = plan.data
         self._cache = cache
         self._group = group
-        self._readers = threads.count
+        self._device = device
+        self._threads = threads
         self._timers = timers
         self._parser = self._new_parser()
         dumped_slots = [plan.data.columns.keys.index(name) for name in plan.dumped_slots]
@@ -63,9 +69,10 @@ class PassSource:
                 self._name_bad_line(place, skipped)
         else:
             parsed = self._from_files(place)
-            if self._identity:
+            if self._identity and self._cache.would_keep(needed_again):
                 with self._timers.time("read"):
-                    self._cache.keep(self._identity, place.number, parsed, needed_again)
+                    on_host = parsed._replace(share=parsed.share.moved(self._download))
+                    self._cache.keep(self._identity, place.number, on_host, needed_again)
 
         reading = self._with_earlier_slots(parsed.reading)
         self._position = reading.next_position
@@ -116,7 +123,16 @@ class PassSource:
                 parsed = self._cache.find(self._identity, place.number, needed_again)
         token = parsed.reading.token if parsed else _NO_TOKEN
         all_agree = all(other == token for (other,) in self._group.gather_integers([token]))
-        return parsed if all_agree else None
+        if parsed is None or not all_agree:
+            return None
+        with self._timers.time("build"):
+            return parsed._replace(share=parsed.share.moved(self._upload))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return self._device.upload(tensor.numpy(), self._threads)
+
+    def _download(self, tensor: Tensor) -> Tensor:
+        return torch.from_numpy(self._device.download(tensor, self._threads))
 
     def _from_files(self, place: Place) -> ParsedPass:
         cutter = self._cutter or self._start_cutter(place)
@@ -151,7 +167,7 @@ class PassSource:
             start=self._position,
             parser=self._parser,
             group=self._group,
-            readers=self._readers,
+            readers=self._threads.count,
             most_readers=self._plan.topology.readers,
             timeout=self._plan.timeout,
             timers=self._timers,

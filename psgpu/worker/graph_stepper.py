@@ -1,0 +1,155 @@
+"""Taking a worker's steps by replaying a CUDA graph, which holds all from dealing the batch to the statistics.
+
+A graph is bound to its tensors. It serves pass after pass, and is made again only when one of those has had to grow.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from psgpu.distributed.collectives import Group
+from psgpu.distributed.graphs import Recording
+from psgpu.embedding.backend import Cache
+from psgpu.errors import InputError, JobError
+from psgpu.system.timers import StageTimers
+from psgpu.worker.feed.dealing.device_steps import DeviceSteps
+from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.record.outcome import Outcome
+from psgpu.worker.record.statistics import Statistics
+from psgpu.worker.stepper import Stepper
+
+# A replay runs the eager step's kernels, but some of torch's add in no fixed order. This much of what the step has
+# changed in a tensor may differ.
+_TOLERANCE = 1e-3
+_ADVICE = "Run it without --cuda-graph."
+
+
+class GraphStepper:
+    """It stands in for a `Stepper`, and also counts each step in the statistics. All workers make the same calls."""
+
+    def __init__(
+        self, *, eager: Stepper, statistics: Statistics, group: Group, writes_samples: bool, timers: StageTimers
+    ) -> None:
+        """Unless the job `writes_samples`, an outcome is valid only until the next step."""
+        self._eager = eager
+        self._statistics = statistics
+        self._group = group
+        self._writes_samples = writes_samples
+        self._timers = timers
+        self._recordings: dict[bool, Recording[Outcome]] = {}  # by whether it trains
+        self._steps_version = 0  # these two say what the recordings are bound to
+        self._cached_rows: list[weakref.ref[Tensor]] = []
+
+    def run(self, steps: Iterable[Step], caches: Sequence[Cache], trains: bool) -> Iterator[Outcome]:
+        assert isinstance(steps, DeviceSteps)
+        self._drop_outdated_recordings(steps, caches)
+        for _ in range(len(steps)):
+            if trains in self._recordings:
+                with self._timers.time("dense"):
+                    outcome = self._recordings[trains].replay()
+            else:
+                outcome = self._record_and_check(steps, caches, trains)
+            if self._writes_samples:
+                captured = [tensor.clone() for tensor in outcome.captured]
+                outcome = outcome._replace(logits=outcome.logits.clone(), captured=captured)
+            yield outcome
+
+    def _drop_outdated_recordings(self, steps: DeviceSteps, caches: Sequence[Cache]) -> None:
+        """Checking a new one takes collectives, so all workers record if any has to."""
+        same_caches = [id(rows()) for rows in self._cached_rows] == [id(cache.rows) for cache in caches]
+        is_current = same_caches and steps.version == self._steps_version
+        if not all(own for (own,) in self._group.gather_integers([is_current])):
+            self._recordings.clear()
+        self._steps_version = steps.version
+        self._cached_rows = [weakref.ref(cache.rows) for cache in caches]
+
+    def _take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
+        outcome = self._eager.take(step, caches, trains)
+        self._statistics.add(outcome.logits, outcome.label, outcome.real)
+        return outcome
+
+    def _record_and_check(self, steps: DeviceSteps, caches: Sequence[Cache], trains: bool) -> Outcome:
+        """Take the next step eagerly, undo it, and take it again as the first replay of a new recording.
+
+        The eager step also loads every kernel and library, which cannot be done while capturing.
+        """
+        variables = self._variables()
+        step = steps.next_step()
+        steps.cursor -= 1
+        state = _State(variables, caches, step)
+        before = state.copy()
+        random_state = torch.cuda.get_rng_state()
+        expected = _outputs(self._take(step, caches, trains)) | state.copy()
+        self._check_variables_stay(variables)
+        state.restore(before)
+        torch.cuda.set_rng_state(random_state)
+
+        recording = self._record(steps, caches, trains)
+        outcome = recording.replay()
+        for name, found in (_outputs(outcome) | state.copy()).items():
+            if _distance(found, expected[name]) > _TOLERANCE * _distance(expected[name], before.get(name)):
+                raise InputError(
+                    f"--cuda-graph: the first replay and the eager step disagree in {name}. A replay runs none of the "
+                    f"model's Python code, so forward must depend on tensors alone. {_ADVICE}"
+                )
+        self._recordings[trains] = recording
+        self._timers.count("graphs", 1)
+        return outcome
+
+    def _record(self, steps: DeviceSteps, caches: Sequence[Cache], trains: bool) -> Recording[Outcome]:
+        try:
+            return Recording(lambda: self._take(steps.next_step(), caches, trains))
+        except (JobError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"--cuda-graph: the step cannot be captured ({reason}). The model must not read a tensor's values on "
+                f"the host, nor bring data from there. {_ADVICE}"
+            ) from error
+
+    def _variables(self) -> dict[str, Tensor]:
+        """Return every tensor that a step changes, apart from the rows."""
+        return self._eager.trainer.changed_tensors() | self._statistics.variables()
+
+    def _check_variables_stay(self, before: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._variables().items():
+            if tensor is not before.get(name):
+                raise InputError(
+                    f'--cuda-graph: the model replaces its "{name}" by a new tensor, which a graph cannot follow. '
+                    "Change it in place, or run without --cuda-graph."
+                )
+
+
+class _State:
+    """All that one step changes. Of the caches that is only the batch's rows, as a whole copy may not fit."""
+
+    def __init__(self, variables: Mapping[str, Tensor], caches: Sequence[Cache], step: Step) -> None:
+        self._variables = {f'"{name}"': tensor.detach() for name, tensor in variables.items()}
+        self._rows = {
+            f"the rows of table {number + 1} of {len(caches)}": (cache.rows, plan.targets[plan.targets >= 0].long())
+            for number, (cache, plan) in enumerate(zip(caches, step.plans, strict=True))
+        }
+
+    def copy(self) -> dict[str, Tensor]:
+        copies = {name: tensor.clone() for name, tensor in self._variables.items()}
+        return copies | {name: rows.index_select(0, targets) for name, (rows, targets) in self._rows.items()}
+
+    def restore(self, copies: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._variables.items():
+            tensor.copy_(copies[name])
+        for name, (rows, targets) in self._rows.items():
+            rows.index_copy_(0, targets, copies[name])
+
+
+def _outputs(outcome: Outcome) -> dict[str, Tensor]:
+    dumped = {f"dumped value {number + 1}": tensor for number, tensor in enumerate(outcome.captured)}
+    return {"the logits": outcome.logits} | dumped
+
+
+def _distance(tensor: Tensor, other: Tensor | None) -> float:
+    """The Euclidean one, from zeros if there is no other. A NaN counts as 0: the job reports it by itself."""
+    difference = tensor.double() if other is None else tensor.double() - other.double()
+    return float(difference.nan_to_num(nan=0, posinf=0, neginf=0).norm())

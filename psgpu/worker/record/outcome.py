@@ -1,0 +1,12 @@
+"""What is left of a step for the records."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Outcome(NamedTuple):
+    logits: Tensor
+    label: Tensor
+    real: Tensor  # false for padding
+    captured: list[Tensor]  # for the dump, from `Capture.take`

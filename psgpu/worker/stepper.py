@@ -1,0 +1,24 @@
+"""Taking a worker's steps, each by running its Python code."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from psgpu.embedding.backend import Cache
+from psgpu.scoring.scorer import Scorer
+from psgpu.worker.dense.capture import Capture
+from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.record.outcome import Outcome
+from psgpu.worker.trainer import Trainer
+
+
+class Stepper:
+    def __init__(self, trainer: Trainer, scorer: Scorer, capture: Capture) -> None:
+        self.trainer = trainer
+        self._scorer = scorer
+        self._capture = capture
+
+    def run(self, steps: Iterable[Step], caches: Sequence[Cache], trains: bool) -> Iterator[Outcome]:
+        return (self.take(step, caches, trains) for step in steps)
+
+    def take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
+        logits = self.trainer.step(step, caches) if trains else self._scorer.logits(step.batch, step.plans, caches)
+        return Outcome(logits, step.batch.label, step.real, self._capture.take())
