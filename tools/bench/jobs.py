@@ -1,8 +1,6 @@
 """Whole jobs, run as users run them."""
 
 import json
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,7 +9,7 @@ from typing import Any, Literal
 
 from tools.bench.criteo_files import Form, criteo_files
 from tools.bench.peers import released_code
-from tools.bench.probe import ROOT, WORK, Figures, run_probe, timing_processes
+from tools.bench.probe import ROOT, WORK, Figures, environment_with, run_probe, timing_processes
 from tools.bench.workloads import WORKLOADS, Workload, descriptor
 
 _DEFAULTS = {"model": "dnn", "hidden": "64,32", "batch_size": 4096, "device": "cpu"}
@@ -49,13 +47,15 @@ def job(
         "seconds": epochs[0]["seconds"],
         **spent,
         "auc": epochs[0]["auc"],
+        "last_auc": epochs[-1]["auc"],
         "logloss": epochs[0]["logloss"],
         "peak_bytes": worker["peak_bytes"],
         "key_rate": worker["keys"] / (worker["seconds"]["gather"] + worker["seconds"]["update"]),
         **{f"{stage}_rate": all_samples / seconds for stage, seconds in worker["seconds"].items() if seconds},
     }
     if len(epochs) > 1:
-        figures["later_rate"] = samples / statistics.mean(epoch["seconds"] for epoch in epochs[1:])
+        figures["later_seconds"] = sum(epoch["seconds"] for epoch in epochs[1:])
+        figures["later_rate"] = (all_samples - samples) / figures["later_seconds"]
     if options.get("threads_per_worker") == 1:
         figures |= _feed_figures(summary["workers"], all_samples)
     return figures
@@ -66,6 +66,21 @@ def cached_job(**arguments: Any) -> Figures:
     with tempfile.TemporaryDirectory(dir=WORK) as directory:
         job(**arguments, cache_dir=directory)
         return job(**arguments, cache_dir=directory)
+
+
+def gpu_job(from_text: bool, **options: Any) -> Figures:
+    """A GPU needs a fraction of a second for W, so time as many later epochs as take a second or more.
+
+    With `from_text`, each of them parses the files, and pulls and writes back its rows, as a first epoch does.
+    """
+    without_caches = {"cache": False, "resident_memory": 0} if from_text else {}
+    epochs = 8 if from_text else 25
+    while True:
+        figures = job(model="dnn", device="cuda", epochs=epochs, checkpoint=False, **without_caches, **options)
+        assert figures["last_auc"] > 0.68, "the model did not learn"
+        if figures["later_seconds"] >= 1:
+            return figures
+        epochs *= 4
 
 
 def _data(source: Workload, form: Form | Literal["multislot"]) -> tuple[list[Path], dict[str, Any]]:
@@ -82,10 +97,13 @@ def _run(paths: list[Path], options: dict[str, Any], code: Path) -> tuple[dict[s
         # -P: the working directory holds today's code, and must not hide the release's.
         command = [sys.executable, "-Pm", "psgpu.cli.train", "--train", *paths]
         for name, value in ({"fleet_desc": descriptor(), "output": output} | options).items():
-            if value is not None:
-                command += ["--" + name.replace("_", "-"), str(value)]
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                command.append(f"--{flag}" if value else f"--no-{flag}")
+            elif value is not None:
+                command += [f"--{flag}", str(value)]
         with timing_processes() as spent:
-            subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": str(code)})
+            subprocess.run(command, check=True, stdout=sys.stderr, env=environment_with(code))
         return json.loads(Path(output, "summary.json").read_text()), spent
 
 
@@ -110,4 +128,4 @@ def import_torch() -> Figures:
 
 
 if __name__ == "__main__":
-    run_probe(job, cached_job, import_torch)
+    run_probe(job, cached_job, gpu_job, import_torch)

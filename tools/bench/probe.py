@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import json
+import os
 import resource
 import sys
 import time
@@ -24,6 +25,12 @@ def probe_command(call: str, arguments: dict[str, Any], python: str | Path = sys
     return [str(python), "-m", f"tools.bench.{module}", function, json.dumps(arguments)]
 
 
+def environment_with(code: Path) -> dict[str, str]:
+    """Return this process's environment, in which Python looks in that folder first, and then where it did."""
+    folders = [str(code), os.environ.get("PYTHONPATH", "")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 @contextlib.contextmanager
 def timing_processes() -> Iterator[Figures]:
     """Give figures that are filled in at the end of the block, which must have waited for the processes it started.
@@ -42,6 +49,18 @@ def timing_processes() -> Iterator[Figures]:
 def _cpu_seconds_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def calls_per_second(work: Callable[[], object], finish: Callable[[], None], least_seconds: float = 1) -> float:
+    """Call `work` again and again, for at least that long. `finish` waits for what it has queued on a device."""
+    finish()
+    began = time.perf_counter()
+    calls = 0
+    while not calls or time.perf_counter() - began < least_seconds:
+        work()
+        finish()
+        calls += 1
+    return calls / (time.perf_counter() - began)
 
 
 def run_probe(*probes: Callable[..., Figures]) -> None:

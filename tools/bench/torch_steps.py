@@ -1,7 +1,6 @@
 """Steps of the torch peers. Every one gets row numbers, one shared table, and psgpu's dense model."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from psgpu.models import Batch, Dnn, Schema
 from psgpu.schema import TableSchema
-from tools.bench.probe import Figures, run_probe
+from tools.bench.probe import Figures, calls_per_second, run_probe
 from tools.bench.workloads import DENSE, WORKLOADS, Drawn, bag_starts
 
 _WARM_UP_BATCHES = 3
@@ -141,15 +140,14 @@ def peer_steps(
             pooled.backward(fixed)
         table.update()
 
-    def seconds(steps: int) -> float:
-        began = time.perf_counter()
+    def take(steps: int) -> None:
         for number in range(steps):
             step(number)
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - began
 
-    seconds(_WARM_UP_BATCHES)
-    return {"rate": count * batch / seconds(count)}
+    take(min(count, _WARM_UP_BATCHES))
+    finish = torch.get_device_module(device).synchronize
+    least_seconds = 1 if device == "cuda" else 0  # on the CPU, psgpu's steps go through the workload once too
+    return {"rate": count * batch * calls_per_second(lambda: take(count), finish, least_seconds)}
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class Passes:
         self.resident = ResidentRows(embeddings.layouts, device, write_back, keeps_addresses=embeddings.on_device)
 
         self._preparing_thread = ThreadPoolExecutor(1, "prepare")
-        self._preparing_pool = Pool(rank.readers, "prepare")
+        self._preparing_pool = Pool(rank.readers, "prepare pool")
         self._dealing = self._new_dealing(embeddings, groups, device, None if prefetch else compute_threads)
 
         cache = PassCache(

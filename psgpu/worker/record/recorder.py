@@ -20,7 +20,7 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device, Fetch
 from psgpu.embedding.bags import SampleNumbers
 from psgpu.errors import JobError
-from psgpu.native.threads import ONE_THREAD, Threads
+from psgpu.native.threads import ONE_THREAD, Pool, Threads
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.dealing.windows import Window
@@ -104,6 +104,7 @@ class Recorder:
         self._idle_threads = idle_threads
         self._timers = timers
         self._thread = ThreadPoolExecutor(1, "dump")
+        self._pool = Pool(rank.readers if device.torch.type == "cuda" else 1, "dump pool")  # a GPU outruns one thread
         self._tasks: deque[_Task] = deque()  # that have not been seen to end, oldest first
         self._held: list[_HeldStep] = []
 
@@ -134,6 +135,7 @@ class Recorder:
     def close(self) -> None:
         self.wait()
         self._thread.shutdown()
+        self._pool.close()
         if self._predictions:
             self._predictions.close()
 
@@ -201,7 +203,7 @@ class Recorder:
         self._tasks.append(_Task(self._thread.submit(run), values))
 
     def _format_and_write(self, chunk: Chunk) -> None:
-        self._write(chunk, self._format(chunk, ONE_THREAD))
+        self._write(chunk, self._format(chunk, self._pool))
 
     def _format(self, chunk: Chunk, threads: Threads) -> list[Any]:
         with self._timers.time("dump"):

@@ -45,7 +45,7 @@ class HostDealing:
         self._between_steps = between_steps
         self._timers = timers
         self._window_thread = ThreadPoolExecutor(1, "plan")
-        self._window_pool = Pool(preparing_threads.count, "plan")
+        self._window_pool = Pool(preparing_threads.count, "plan pool")
 
     def prepare(
         self, share: Share, places: Places, ownerships: Sequence[Ownership], cache_rows: Sequence[Tensor]
