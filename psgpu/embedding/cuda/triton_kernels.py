@@ -16,9 +16,13 @@ from psgpu.embedding.cuda import triton_sums, triton_update
 from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.layout import SLOT
 
-_THREADS = 128  # in a program, by Triton's default of four warps
+# A fused multiply-add rounds differently, and could give embedx to other rows than the CPU does.
+LAUNCH_OPTIONS = {"enable_fp_fusion": False}
+
+_WARP_THREADS = 32
+_THREADS = 4 * _WARP_THREADS  # in a program, by Triton's default
+_MOST_THREADS = 512  # which leaves each 128 registers
 _VECTOR_WORDS = 4  # the most that one instruction loads or stores
-_TILE_WORDS = _VECTOR_WORDS * _THREADS
 
 
 class TritonKernels(Kernels):
@@ -73,44 +77,70 @@ class TritonKernels(Kernels):
         merged = self.buffer("merged", routing.distinct, layout.width)
         self._merge(grads, routing, merged, bad=bad)
 
-        columns = triton.next_power_of_2(max(1, layout.embedx_dim))
-        rows = min(_THREADS, max(1, _TILE_WORDS // columns))
-        programs = triton.cdiv(len(targets), rows)
-        table = (self._settings, self._seed, cache.keys, cache.rows, self._row_counts(cache))
-        arguments = (len(targets), merged, *table, targets, counts, scale, bad)
-        self.launch(
-            triton_update.update,
-            programs,
-            *arguments,
-            COUNT_WORDS=layout.count_words,
-            EMBED_DIM=layout.embed_dim,
-            EMBEDX_DIM=layout.embedx_dim,
-            EMBED_RULE=layout.embed_rule,
-            EMBEDX_RULE=layout.embedx_rule,
-            SLOT=layout.slot,
-            HAS_EMBEDX=layout.has_embedx,
-            WEIGHTS=layout.weights,
-            EMBEDX_WEIGHTS=layout.embedx,
-            EMBED_STATE=layout.embed_state,
-            EMBEDX_STATE=layout.embedx_state,
-            END=layout.end,
-            WORDS=layout.words,
-            ROWS=rows,
-            COLUMNS=columns,
-        )
+        arguments = (targets, merged, counts, scale, bad, self._settings, cache.rows, self._row_counts(cache))
+        self._update_heads(len(targets), arguments)
+        if layout.embedx_dim:
+            self._update_embedx(len(targets), (*arguments, cache.keys, self._seed))
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-        # A fused multiply-add rounds differently, and could give embedx to other rows than the CPU does.
-        kernel[(programs,)](*arguments, **constants, enable_fp_fusion=False)
+        kernel[(programs,)](*arguments, **constants, **LAUNCH_OPTIONS)
 
     def _launch_over_pieces(
         self, kernel: Any, count: int, width: int, arguments: tuple[Any, ...], first_word: int = 0, **constants: Any
     ) -> None:
         """Launch `kernel(count, *arguments)` for an output [count, width]. It reads rows from `first_word` on."""
         vector = math.gcd(_VECTOR_WORDS, width, first_word)
-        programs = triton.cdiv(count * width, _TILE_WORDS)
-        pieces = _TILE_WORDS // vector
+        words = _THREADS * _words_per_thread(vector)
+        programs = triton.cdiv(count * width, words)
+        pieces = words // vector
         self.launch(kernel, programs, count, *arguments, **constants, WIDTH=width, PIECES=pieces, VECTOR=vector)
+
+    def _update_heads(self, count: int, arguments: tuple[Tensor, ...]) -> None:
+        layout = self.layout
+        self.launch(
+            triton_update.update_heads,
+            triton.cdiv(count, _THREADS),
+            count,
+            *arguments,
+            WORDS=layout.words,
+            COUNT_WORDS=layout.count_words,
+            WIDTH=layout.width,
+            SLOT=layout.slot,
+            EMBED_DIM=layout.embed_dim,
+            RULE=layout.embed_rule,
+            WEIGHTS=layout.weights,
+            STATE=layout.embed_state,
+            ROWS=_THREADS,
+        )
+
+    def _update_embedx(self, count: int, arguments: tuple[Tensor, ...]) -> None:
+        layout = self.layout
+        # Vectors begin at embed_w. Without them the tile leaves it out, so that 8 weights take 8 columns and not 16.
+        vector = math.gcd(_VECTOR_WORDS, layout.width, layout.weights)
+        lead = layout.embed_dim if vector > 1 else 0
+        columns = triton.next_power_of_2(lead + layout.embedx_dim)
+        words = _words_per_thread(vector)
+        threads = min(max(_THREADS, columns // words), _MOST_THREADS)
+        rows = max(1, threads * words // columns)
+        self.launch(
+            triton_update.update_embedx,
+            triton.cdiv(count, rows),
+            count,
+            *arguments,
+            WORDS=layout.words,
+            COUNT_WORDS=layout.count_words,
+            WIDTH=layout.width,
+            HAS_EMBEDX=layout.has_embedx,
+            N=layout.embedx_dim,
+            RULE=layout.embedx_rule,
+            WEIGHTS=layout.embedx,
+            STATE=layout.embedx_state,
+            END=layout.end,
+            LEAD=lead,
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=threads // _WARP_THREADS,
+        )
 
     def _row_counts(self, cache: Cache) -> Tensor:
         return cache.rows.view(torch.float64) if self.layout.count_words == 2 else cache.rows
@@ -150,3 +180,8 @@ class TritonKernels(Kernels):
             FLAGS_BAD=bad is not None,
             MIN_COLUMN=min_column,
         )
+
+
+def _words_per_thread(vector: int) -> int:
+    """One vector, or two single words. Each further address costs registers, and so threads that run at once."""
+    return max(2, vector)

@@ -55,16 +55,23 @@ def step(
     grad: tl.tensor,
     per_show: tl.tensor,
     RULE: tl.constexpr,
+    LEAD: tl.constexpr,
     N: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Update N weights of each row, and their state. The adagrads multiply `grad` by `per_show`."""
-    column = tl.arange(0, COLUMNS)[None, :]
-    mask = live & (column < N)
+    """Update N weights of each row, and their state. The adagrads multiply `grad` by `per_show`.
+
+    `weights` and `grad` begin with LEAD other words, which are stored back as they were. Vector loads and stores need
+    that: they begin at a multiple of their size, and one mask holds for all their words.
+    """
+    tile_column = tl.arange(0, COLUMNS)[None, :]
+    tile_mask = live & (tile_column < LEAD + N)
+    column = tile_column - LEAD
+    mask = tile_mask & (column >= 0)
     rate = tl.load(rule_settings + RATE).to(tl.float64)
     grad_per_show = grad * per_show
     initial_g2sum = tl.load(rule_settings + G2SUM).to(tl.float64)
-    before = _read(weights + column, mask)
+    before = tl.load(weights + tile_column, mask=tile_mask, other=0.0)
     # Several threads may read a row's state while one stores it, so a barrier separates the loads from the stores.
     if RULE == ADAGRAD or RULE == ADAGRAD_V2:
         old_g2sum = _read(state, live)
@@ -81,11 +88,12 @@ def step(
         tl.debug_barrier()
         tl.store(state + column, (old_g2sum + grad_per_show * grad_per_show).to(tl.float32), mask=mask)
     elif RULE == ADAM or RULE == SHARED_ADAM:
-        change = rate * _adam(rule_settings, state, live, grad, RULE == SHARED_ADAM, N, COLUMNS)
+        change = rate * _adam(rule_settings, state, live, column, mask, grad, RULE == SHARED_ADAM, N)
     else:
         change = rate * grad
         tl.debug_barrier()
-    tl.store(weights + column, _clip(rule_settings, before - change), mask=mask)
+    after = _clip(rule_settings, before.to(tl.float64) - change)
+    tl.store(weights + tile_column, tl.where(column >= 0, after, before), mask=tile_mask)
 
 
 @triton.jit
@@ -93,14 +101,13 @@ def _adam(
     rule_settings: tl.tensor,
     state: tl.tensor,
     live: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
     grad: tl.tensor,
     SHARED: tl.constexpr,
     N: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """Update the state. Returns the step for a rate of 1."""
-    column = tl.arange(0, COLUMNS)[None, :]
-    mask = live & (column < N)
     beta1 = tl.load(rule_settings + BETA1).to(tl.float64)
     beta2 = tl.load(rule_settings + BETA2).to(tl.float64)
     if SHARED:
@@ -154,17 +161,25 @@ def create_embedx(
     state_end: tl.tensor,
     live: tl.tensor,
     RULE: tl.constexpr,
+    LEAD: tl.constexpr,
     N: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Write the initial weights and state of embedx. `seeded_key` is the key XOR the table's seed."""
-    column = tl.arange(0, COLUMNS)[None, :]
+    """Write the initial weights and state of embedx. `seeded_key` is the key XOR the table's seed.
+
+    `weights` begins with LEAD other words, as for `step`.
+    """
+    tile_column = tl.arange(0, COLUMNS)[None, :]
+    tile_mask = live & (tile_column < LEAD + N)
+    column = tile_column - LEAD
     # The key seeds a SplitMix64 stream. Its first draw is for embed_w, so that of embedx column c is number c + 2.
     draw = _mix(_mix(seeded_key.to(tl.uint64, bitcast=True)) + (column + 2).to(tl.uint64) * 0x9E3779B97F4A7C15)
     top_bits = (draw >> 40).to(tl.int32)  # 24, which a float32 holds exactly
     within_one = (top_bits - (1 << 23)).to(tl.float32) * (1 / (1 << 23))
-    drawn = within_one * tl.load(rule_settings + RANGE)
-    tl.store(weights + column, _clip(rule_settings, drawn), mask=live & (column < N))
+    initial = _clip(rule_settings, within_one * tl.load(rule_settings + RANGE))
+    if LEAD:
+        initial = tl.where(column >= 0, initial, tl.load(weights + tile_column, mask=tile_mask, other=0.0))
+    tl.store(weights + tile_column, initial, mask=tile_mask)
     if RULE == ADAM or RULE == SHARED_ADAM:  # their state ends with the powers of beta1 and beta2
         tl.store(state_end - 2, tl.load(rule_settings + BETA1), mask=live)
         tl.store(state_end - 1, tl.load(rule_settings + BETA2), mask=live)

@@ -15,6 +15,7 @@ from psgpu.embedding.cuda import segments
 # A kernel may read only those globals that are constexpr.
 FAN_IN = tl.constexpr(segments.FAN_IN)
 FAN_IN_BITS = tl.constexpr(segments.FAN_IN_BITS)
+UNROLL = tl.constexpr(4)  # so many parts of a sum are loaded at once; one by one, each would wait for memory
 
 
 @triton.jit
@@ -123,16 +124,17 @@ def _add_up(
     most_parts = tl.max(parts)
     i = 0
     while i < most_parts:
-        more = i < parts
-        term = tl.load(terms + begin + i, mask=more & from_values, other=0)
-        place = first_place + 2 * i + (begins_segment & (i == 0)).to(tl.int32)
-        row = tl.where(from_values, term, place).to(tl.int64)
-        value = tl.load(source + row * WIDTH + column, mask=more, other=0.0)
-        if MIN_COLUMN is None:
-            total += value
-        else:
-            total = tl.where(more & (column == MIN_COLUMN), tl.minimum(total, value), total + value)
-        i += 1
+        for _ in tl.static_range(UNROLL):
+            more = i < parts
+            term = tl.load(terms + begin + i, mask=more & from_values, other=0)
+            place = first_place + 2 * i + (begins_segment & (i == 0)).to(tl.int32)
+            row = tl.where(from_values, term, place).to(tl.int64)
+            value = tl.load(source + row * WIDTH + column, mask=more, other=0.0)
+            if MIN_COLUMN is None:
+                total += value
+            else:
+                total = tl.where(more & (column == MIN_COLUMN), tl.minimum(total, value), total + value)
+            i += 1
     return total
 
 
@@ -204,6 +206,6 @@ def sum_segments(
         total = _add_up(values, chunks, terms, occurrences, start, length, live, part_bits, column, MIN_COLUMN, WIDTH)
         tl.store(out + row * WIDTH + column, total, mask=live)
         if FLAGS_BAD:
-            # Zero times a finite number is 0, and NaN otherwise. `column * 0` gives the one pointer the mask's shape.
-            zero_or_nan = total * 0.0
-            tl.store(bad + column * 0, zero_or_nan, mask=zero_or_nan != 0)
+            # Zero times a finite number is 0, and NaN otherwise. `row * 0` gives the one pointer the mask's shape.
+            zero_or_nan = tl.sum(total * 0.0, axis=1)[:, None]
+            tl.store(bad + row * 0, zero_or_nan, mask=zero_or_nan != 0)
