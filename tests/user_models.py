@@ -171,3 +171,24 @@ def doubled(bucket, group):
     """A communication hook that gives twice the sum."""
     yield torch.distributed.all_reduce(bucket, group=group, async_op=True)
     bucket.mul_(2)
+
+
+class Ungraphable(Smooth):
+    """It does something that a CUDA graph cannot repeat. `how` is "counts", "reads", "replaces" or "counts quietly"."""
+
+    def __init__(self, schema, how):
+        super().__init__(schema)
+        self.how = how
+
+    def forward(self, batch):
+        logits = super().forward(batch)
+        self.steps += 1
+        if self.how == "counts":
+            return logits + self.steps
+        if self.how == "reads":
+            return logits - logits.mean().item()
+        if self.how == "replaces":
+            self.local_samples = self.local_samples + 1
+        if self.how == "counts quietly":
+            self.local_samples += self.steps
+        return logits
