@@ -1,5 +1,6 @@
 """The linear layer of the built-in models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,15 +11,20 @@ from psgpu.system.private_apis import onednn_linear
 _HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_LINEAR = onednn_linear() if _HAS_AVX512 else None
 _LEAST_MULTIPLICATIONS = 1 << 22  # below this, oneDNN's cost for each call outweighs its speed
+_ALIGNMENT = 8  # values; cuBLAS's fast kernels need rows that are a multiple of 16 bytes, in bfloat16 too
 
 
 class Linear(nn.Linear):
-    """It takes several inputs side by side, without the copies that concatenating them costs.
+    """It takes several inputs side by side.
 
-    On a CPU with AVX-512, large products go to oneDNN: torch's default, MKL, does not use AVX-512 on AMD's processors.
+    A CPU multiplies each of them alone, without the copies that concatenating them costs. With AVX-512, large products
+    go to oneDNN: torch's default, MKL, does not use AVX-512 on AMD's processors. On a GPU the copy is cheap, and one
+    product of an aligned width is what its tensor cores need.
     """
 
     def forward(self, first: Tensor, *others: Tensor) -> Tensor:
+        if first.is_cuda and (others or _gains_from_padding(first, self.weight)):
+            return joined_product([first, *others], self.weight, self.bias)
         if _suits_onednn(first, self.weight):
             product: Tensor = _OneDnnLinear.apply(self.weight, self.bias, first, *others)
             return product
@@ -29,6 +35,24 @@ class Linear(nn.Linear):
         for part, weight in zip(others, weights[1:], strict=True):
             out = out.addmm_(part.to(out.dtype), weight.T.to(out.dtype))  # autocast skips in-place operators
         return out
+
+
+def joined_product(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return cat(parts, 1) @ weight.T + bias, with zero columns that make the inner width a multiple of 8."""
+    samples = parts[0].shape[0]
+    outputs, inputs = weight.shape
+    missing = -inputs % _ALIGNMENT
+    if missing:
+        zeros = weight.new_zeros(max(samples, outputs), missing)  # one launch fills them for both sides
+        parts = [*parts, zeros[:samples]]
+        weight = torch.cat([weight, zeros[:outputs]], 1)
+    return nn.functional.linear(torch.cat(list(parts), 1), weight, bias)
+
+
+def _gains_from_padding(first: Tensor, weight: Tensor) -> bool:
+    """Whether the width of a single input is all that keeps the product from being aligned."""
+    outputs, inputs = weight.shape
+    return first.dim() == 2 and inputs % _ALIGNMENT != 0 and outputs % _ALIGNMENT == 0
 
 
 def _suits_onednn(first: Tensor, weight: Tensor) -> bool:
