@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,14 @@ from psgpu.distributed.local_links import MOST_MEMBERS, LocalLinks
 from psgpu.errors import JobError, PeerError
 
 Value = TypeVar("Value")
+
+# NCCL and gloo lack these integers, and differ on the sum of two bools.
+_TRAVEL_AS_INT64 = (torch.bool, torch.int16, torch.uint16, torch.uint32, torch.uint64)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return the tensor itself, or a copy in int64 if its type cannot be sent or added. Copying back restores it."""
+    return tensor.long() if tensor.dtype in _TRAVEL_AS_INT64 else tensor
 
 
 def lost_peer(cause: Exception | str) -> PeerError:
@@ -58,18 +67,20 @@ class Group:
     def sum(self, tensor: Tensor) -> Tensor:
         """Replace the tensor's values by their sums over the members, and return it."""
         if self.size > 1:
-            between_graphs(lambda: self._sum(tensor))
+            between_graphs(lambda: self._in_place(dist.all_reduce, tensor))
         return tensor
-
-    def _sum(self, tensor: Tensor) -> None:
-        with reaching_peers():
-            dist.all_reduce(tensor, group=self.process_group)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Replace the tensor's values by the first member's."""
         if self.size > 1:
-            with reaching_peers():
-                dist.broadcast(tensor, group_src=0, group=self.process_group)
+            self._in_place(partial(dist.broadcast, group_src=0), tensor)
+
+    def _in_place(self, collective: Callable[..., Any], tensor: Tensor) -> None:
+        travelling = widened(tensor)
+        with reaching_peers():
+            collective(travelling, group=self.process_group)
+        if travelling is not tensor:
+            tensor.copy_(travelling)
 
     def send(self, tensor: Tensor, to: int) -> None:
         with reaching_peers():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgpu.distributed.collectives import Group
+from psgpu.distributed.collectives import Group, widened
 from psgpu.errors import InputError, listing, nearest
 
 
@@ -40,7 +40,8 @@ class RootScope:
         """After a training pass: add the workers' statistic variables in, and take other buffers from worker 0."""
         for name, buffer in self._only_own(dict(self._model.named_buffers())).items():
             if name in self._totals:
-                self._totals[name] += self._group.sum(buffer.contiguous())
+                total = self._totals[name]
+                total.copy_(widened(total) + self._group.sum(widened(buffer).contiguous()))
             else:
                 self._copy_from_first_worker(buffer)
         self.zero_statistics()
