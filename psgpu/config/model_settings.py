@@ -12,6 +12,7 @@ class ModelSettings:
     use_cvm: bool
     data_norm: bool
     bf16: bool
+    tf32: bool  # on a GPU; a CPU that predicts with such a model computes in fp32
     stat_vars: tuple[str, ...]
 
     @classmethod
@@ -29,5 +30,6 @@ class ModelSettings:
             use_cvm=bool(options["use_cvm"]),
             data_norm=bool(options["data_norm"]),
             bf16=options["precision"] == "bf16",
+            tf32=options["precision"] == "tf32",
             stat_vars=tuple(options["stat_vars"]),
         )

@@ -226,8 +226,10 @@ class Step(Options):
     kernels: Literal["numba", "triton"] | None = option(
         None, help="embedding kernels (default: triton on CUDA; on the CPU triton is interpreted, and slow)"
     )
-    precision: Literal["fp32", "bf16"] = option(
-        "fp32", help="of the dense model's arithmetic", inherit=Inherit.FOR_PREDICTION
+    precision: Literal["fp32", "tf32", "bf16"] = option(
+        "fp32",
+        help="of the dense model's arithmetic; tf32 multiplies float32 matrices on a GPU's tensor cores",
+        inherit=Inherit.FOR_PREDICTION,
     )
     compile: Literal["off", "forward-train", "complete-update"] = option(
         "off", help="compile the model's forward, or all from forward to the optimizer's step"

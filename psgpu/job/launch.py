@@ -41,6 +41,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
     placement = place(options, _own_hardware(cluster, options.device))
     if placement.device == "cuda":
         check_triton_can_build()
+    elif options.precision == "tf32" and request.trains:  # a prediction only inherits it, and does well with fp32
+        raise InputError("--precision tf32 needs a GPU, and this job runs on the CPU. Use --precision fp32.")
     with contextlib.closing(Output(request)) as output:
         files = _find_data(request, output)
         output.check_before_start(files)

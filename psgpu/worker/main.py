@@ -1,9 +1,11 @@
 """A worker process, from its start to its report."""
 
+import contextlib
 import os
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from psgpu.errors import warn
 from psgpu.process.channel import LauncherChannel, SocketChannel
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
+from psgpu.worker.dense.dense_step import cuda_matmul_precision
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.loop import WorkerLoop
 from psgpu.worker.messages import Done, Gather, Gathered, Pause, Prepare, Ready, Start
@@ -59,7 +62,7 @@ class Worker:
         device_class = CopyingDevice if plan.topology.kernels == "triton" else Device
         self._device = device_class(torch.device(rank.device))
 
-        with self._device.computing():
+        with self._computing():
             launcher.doing = "looking for the other workers"
             self._groups = _join(plan, rank, launcher.directory)
 
@@ -72,8 +75,17 @@ class Worker:
             warn(f"{plan.dump.optional_source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
 
     def run(self, start: Start) -> Done:
-        with self._device.computing():
+        with self._computing():
             return self._run(start)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """With `--workers 0` the process is the caller's, who gets torch's settings back."""
+        with contextlib.ExitStack() as settings:
+            settings.enter_context(self._device.computing())
+            if self._plan.topology.device == "cuda":
+                settings.enter_context(cuda_matmul_precision(tf32=self._plan.model.tf32))
+            yield
 
     def _run(self, start: Start) -> Done:
         timers = StageTimers()

@@ -1,6 +1,7 @@
 """The dense model's part of a step."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -155,6 +156,31 @@ class DenseStep:
         loss = torch.dot(self._sample_losses(logits, batch).float(), share)
         self.bad.masked_fill_(~loss.isfinite(), torch.nan)
         return loss
+
+
+@contextlib.contextmanager
+def cuda_matmul_precision(tf32: bool) -> Iterator[None]:
+    """Have a GPU multiply float32 matrices in TF32, or else in true float32. It holds for all threads.
+
+    torch has this setting twice, overall and for each backend. Its compiler reads both, and reading raises if they
+    disagree. The older setters keep them in step, and `fp32_precision` does not.
+    """
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    callers_precisions = [backend.fp32_precision for backend in backends]
+    try:
+        callers_overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the caller has set `fp32_precision` alone
+        callers_overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = tf32  # unlike "high", it leaves the CPU's products alone
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(callers_overall)
+        for backend, precision in zip(backends, callers_precisions, strict=True):
+            backend.fp32_precision = "none"  # it then follows `torch.backends.fp32_precision`
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
 
 
 def concatenated(parts: Sequence[Tensor]) -> Tensor:
