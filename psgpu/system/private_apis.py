@@ -79,6 +79,22 @@ def mark_addresses_static(tensors: Iterable[Any]) -> None:
             mark(tensor)
 
 
+def nccl_error_reader(process_group: Any) -> Callable[[], str] | None:
+    """Return a function that gives the name of the first error that torch's watchdog has seen in a group, or "SUCCESS".
+
+    It waits for nothing, and any thread may call it. Without it, the watchdog aborts the process after a timeout.
+    """
+    get_backend = _find("torch.distributed", "ProcessGroup._get_backend")
+    if get_backend is None:
+        return None
+    try:
+        backend = get_backend(process_group, _find("torch", "device")("cuda"))
+        backend.get_error()
+    except (AttributeError, RuntimeError):  # it is not NCCL
+        return None
+    return lambda: str(backend.get_error().name)
+
+
 def profiler_options_for_all_threads() -> dict[str, Any]:
     """Return arguments of `torch.profiler.profile`. Without them, its trace shows the stepping thread alone."""
     config = _find("torch.profiler", "_ExperimentalConfig")

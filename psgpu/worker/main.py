@@ -18,7 +18,7 @@ from psgpu.distributed.device import CopyingDevice, Device
 from psgpu.distributed.process_groups import Groups, join_groups
 from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
 from psgpu.errors import warn
-from psgpu.process.channel import LauncherChannel, SocketChannel
+from psgpu.process.channel import Failed, LauncherChannel, SocketChannel
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.dense.dense_step import cuda_matmul_precision
@@ -64,7 +64,7 @@ class Worker:
 
         with self._computing():
             launcher.doing = "looking for the other workers"
-            self._groups = _join(plan, rank, launcher.directory)
+            self._groups = _join(plan, rank, launcher, self._device.torch)
 
             launcher.doing = "building the model"
             self._model = DenseModel(plan, self._device, self._groups)
@@ -135,8 +135,9 @@ class Worker:
         return torch.get_num_threads() == 1 or torch.get_num_threads() < self._rank.cpus
 
 
-def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
+def _join(plan: JobPlan, rank: Rank, launcher: LauncherChannel, device: torch.device) -> Groups:
     topology = plan.topology
+    directory = launcher.directory
     processes = topology.workers * topology.stages
     if processes == 1:
         return Groups()
@@ -154,6 +155,8 @@ def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
         nccl=has_own_gpu,
         timeout=plan.timeout,
     )
+    groups.watch_nccl(lambda error: launcher.send(Failed(error)), plan.timeout)
+    groups.connect(device)
     if groups.stages.rank == 0:  # later stages have neither samples nor rows to exchange
         for name, group in (("steps", groups.workers), ("feed", groups.feed), ("plans", groups.planning)):
             group.link_locally(os.path.join(directory, name), plan.timeout)
