@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.client.connection import Shards
-from psgpu.distributed.device import CopyingDevice, Device
+from psgpu.distributed.cuda_device import open_device
 from psgpu.distributed.process_groups import Groups, join_groups
 from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
 from psgpu.errors import warn
@@ -59,8 +59,7 @@ class Worker:
         self._rank = rank
         self._launcher = launcher
         torch.set_num_threads(rank.compute_threads or rank.cpus)
-        device_class = CopyingDevice if plan.topology.kernels == "triton" else Device
-        self._device = device_class(torch.device(rank.device))
+        self._device = open_device(rank.device)
 
         with self._computing():
             launcher.doing = "looking for the other workers"
@@ -82,7 +81,7 @@ class Worker:
     def _computing(self) -> Iterator[None]:
         """With `--workers 0` the process is the caller's, who gets torch's settings back."""
         with contextlib.ExitStack() as settings:
-            settings.enter_context(self._device.computing())
+            settings.enter_context(self._device.on("compute"))
             if self._plan.topology.device == "cuda":
                 settings.enter_context(cuda_matmul_precision(tf32=self._plan.model.tf32))
             yield
