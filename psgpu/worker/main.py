@@ -1,9 +1,11 @@
 """A worker process, from its start to its report."""
 
+import contextlib
 import os
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +18,10 @@ from psgpu.distributed.cuda_device import open_device
 from psgpu.distributed.process_groups import Groups, join_groups
 from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
 from psgpu.errors import warn
-from psgpu.process.channel import LauncherChannel, SocketChannel
+from psgpu.process.channel import Failed, LauncherChannel, SocketChannel
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
+from psgpu.worker.dense.dense_step import cuda_matmul_precision
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.loop import WorkerLoop
 from psgpu.worker.messages import Done, Gather, Gathered, Pause, Prepare, Ready, Start
@@ -58,9 +61,9 @@ class Worker:
         torch.set_num_threads(rank.compute_threads or rank.cpus)
         self._device = open_device(rank.device)
 
-        with self._device.on("compute"):
+        with self._computing():
             launcher.doing = "looking for the other workers"
-            self._groups = _join(plan, rank, launcher.directory)
+            self._groups = _join(plan, rank, launcher, self._device.torch)
 
             launcher.doing = "building the model"
             self._model = DenseModel(plan, self._device, self._groups)
@@ -71,8 +74,17 @@ class Worker:
             warn(f"{plan.dump.optional_source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
 
     def run(self, start: Start) -> Done:
-        with self._device.on("compute"):
+        with self._computing():
             return self._run(start)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """With `--workers 0` the process is the caller's, who gets torch's settings back."""
+        with contextlib.ExitStack() as settings:
+            settings.enter_context(self._device.on("compute"))
+            if self._plan.topology.device == "cuda":
+                settings.enter_context(cuda_matmul_precision(tf32=self._plan.model.tf32))
+            yield
 
     def _run(self, start: Start) -> Done:
         timers = StageTimers()
@@ -122,8 +134,9 @@ class Worker:
         return torch.get_num_threads() == 1 or torch.get_num_threads() < self._rank.cpus
 
 
-def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
+def _join(plan: JobPlan, rank: Rank, launcher: LauncherChannel, device: torch.device) -> Groups:
     topology = plan.topology
+    directory = launcher.directory
     processes = topology.workers * topology.stages
     if processes == 1:
         return Groups()
@@ -141,6 +154,8 @@ def _join(plan: JobPlan, rank: Rank, directory: str) -> Groups:
         nccl=has_own_gpu,
         timeout=plan.timeout,
     )
+    groups.watch_nccl(lambda error: launcher.send(Failed(error)), plan.timeout)
+    groups.connect(device)
     if groups.stages.rank == 0:  # later stages have neither samples nor rows to exchange
         for name, group in (("steps", groups.workers), ("feed", groups.feed), ("plans", groups.planning)):
             group.link_locally(os.path.join(directory, name), plan.timeout)
