@@ -51,7 +51,7 @@ def test_a_graph_serves_pass_after_pass_and_epoch_after_epoch(tmp_path):
     log = write_log(tmp_path / "log", [70])
     tables = [table_text(number=0, dim=2), table_text("adam", number=1, dim=3), table_text(number=2)]
     (tmp_path / "fleet").write_text("".join(tables))
-    options = log.options | SMOOTH_SGD | {"fleet_desc": tmp_path / "fleet", "table_slots": {1: "tags,3"}}
+    options = log.options | SMOOTH_SGD | {"fleet_desc": tmp_path / "fleet", "table_slots": {"1": "tags,3"}}
     options |= {"eval": options["train"], "epochs": 2, "batch_size": 24, "pass_size": 24, "resident_memory": "0"}
     summary = train_on_gpus(**options, cuda_graph=True, output=tmp_path / "cuda")
     assert_same_metrics(summary, train_here(**options, output=tmp_path / "cpu"))
@@ -90,7 +90,7 @@ def test_a_model_that_a_graph_cannot_repeat_is_refused(options, tmp_path, how, m
 
 def test_a_replay_that_is_not_finite_ends_the_job(options, tmp_path):
     with pytest.raises(JobError, match="NaN or Inf in epoch 1, pass 1"):
-        train_on_gpus(**options | {"dense_lr": 1e38, "pass_size": 160}, cuda_graph=True, output=tmp_path)
+        train_on_gpus(**options | {"dense_lr": 1e39, "pass_size": 160}, cuda_graph=True, output=tmp_path)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="the stand-in cannot compile")
