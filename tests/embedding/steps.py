@@ -181,13 +181,15 @@ def check_against_paddle(make_kernels, shared, name):
 
 
 def check_bad_steps(make_kernels, config):
-    """An infinite gradient changes nothing, and neither does a good one after it."""
-    stepper = Stepper(make_kernels, config, [1])
-    bags = [[[5]]]
-    good = np.ones((1, 1, config.width))
+    """One infinite gradient changes no row, and neither do good ones after it."""
+    stepper = Stepper(make_kernels, config, [1, 2])
+    bags = [[[5], [6]]]
+    good = np.ones((1, 2, config.width))
     stepper.step(bags, shows=[1], clicks=[1], grads=good)
     before = stepper.lines()
-    for grads in (good * np.inf, good):
+    infinite = good.copy()
+    infinite[0, 1, -1] = np.inf
+    for grads in (infinite, good):
         stepper.step(bags, shows=[1], clicks=[1], grads=grads)
         assert stepper.bad.isnan()
         assert stepper.lines() == before

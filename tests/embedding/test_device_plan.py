@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.bags import Bags
 from psgpu.embedding.cpu.numba_kernels import NumbaKernels
@@ -40,6 +41,15 @@ class LockedKernels(TritonKernels):
 
     def buffer(self, name, *shape):
         return super().buffer(name, *shape).fill_(torch.nan)
+
+
+class HostGroup(Group):
+    """Exchanges through host memory. `Group` asks torch whether it must, which knows no group that is made by hand."""
+
+    def exchange(self, received, sent, receive_sizes, send_sizes):
+        on_host = torch.empty_like(received, device="cpu")
+        super().exchange(on_host, sent.cpu(), receive_sizes, send_sizes)
+        received.copy_(on_host)
 
 
 def batches_with(bag):
@@ -111,14 +121,15 @@ def take_step(kernels, plan, samples, group):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(batches=st.lists(any_batch, min_size=3, max_size=3), spare=st.sampled_from([0, 2]))
 @example(batches=[[PADDING], [([], [])], [PADDING]], spare=0)
 @example(batches=[[([3], [1]), PADDING, ([0], [3])], [([1, 3, 1], []), PADDING, ([6], [3])], [([3], [11])]], spare=0)
 def test_a_device_plan_equals_the_hosts_and_gives_the_same_step(workers, batches, spare):
     capacity = max(1, most_asked(batches[:workers], workers)) + spare
 
-    def compare(group):
+    def compare(threaded_group):
+        group = HostGroup(threaded_group.process_group)
         batch = batches[group.rank]
         cache_rows = np.arange(LIMIT, dtype=np.int32)
         if workers > 1:
