@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim.adam import adam
 
@@ -399,6 +400,42 @@ def test_a_replay_races_like_the_work_in_it(gpu):
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.replay()
     assert found(gpu) == {FaultKind.RACE}
+
+
+@pytest.fixture
+def nccl(gpu, tmp_path, monkeypatch):
+    """A group of one process."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
+    )
+    yield dist.new_subgroups_by_enumeration([[0]])[0]
+    dist.destroy_process_group()
+
+
+def test_a_backend_refuses_what_the_real_one_does(gpu, nccl):
+    gloo = dist.new_group(backend="gloo")
+    assert (dist.get_backend(nccl), dist.get_backend(gloo)) == ("cpu:gloo,cuda:nccl", "gloo")
+    received = torch.empty(4, device="cuda")
+    dist.all_to_all_single(received, ones(), group=nccl)
+    assert not gpu.counters.host_syncs and received.tolist() == [1] * 4
+    with pytest.raises(TypeError, match="not supported for NCCL"):
+        dist.all_reduce(ones().short(), group=nccl)
+    with pytest.raises(RuntimeError, match="only host memory"):
+        dist.send(ones(), group=gloo, group_dst=0)
+    with pytest.raises(RuntimeError, match="during capture"):
+        captured(lambda: dist.all_reduce(received, group=nccl))
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_an_asynchronous_collective_races_until_it_is_waited_for(gpu, nccl, waits):
+    tensor = ones()
+    work = dist.all_reduce(tensor, group=nccl, async_op=True)
+    if waits:
+        work.wait()
+    tensor.sum()
+    work.wait()
+    assert found(gpu) == (set() if waits else {FaultKind.RACE})
 
 
 def test_traces_differ_by_shapes_scalars_and_addresses_but_not_by_temporaries(gpu):

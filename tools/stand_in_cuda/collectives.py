@@ -40,7 +40,7 @@ class Collectives:
         self._streams: dict[tuple[Any, int], StreamId] = {}  # by group and device, that of the asynchronous calls
 
     def patches(self) -> list[Any]:
-        replacements = {name: self._on_devices(getattr(dist, name)) for name in _WRITES_FIRST}
+        replacements: dict[str, Any] = {name: self._on_devices(getattr(dist, name)) for name in _WRITES_FIRST}
         replacements["init_process_group"] = self._on_gloo(dist.init_process_group)
         replacements["new_group"] = self._on_gloo(dist.new_group)
         replacements["get_backend"] = functools.partial(self._get_backend, dist.get_backend)

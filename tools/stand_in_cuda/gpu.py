@@ -13,7 +13,7 @@ from torch import Tensor
 from tools.stand_in_cuda.capture import Capture
 from tools.stand_in_cuda.counters import Counters, HostSync, Stopwatch, thread_name
 from tools.stand_in_cuda.faults import FaultKind, FaultLog
-from tools.stand_in_cuda.memory import Block, StreamId, mark, region_of
+from tools.stand_in_cuda.memory import Block, StreamId, fill_bytes, mark, region_of
 from tools.stand_in_cuda.pinned import PinnedCopies
 from tools.stand_in_cuda.places import calling_place
 from tools.stand_in_cuda.sanitizer import Moment, Sanitizer
@@ -117,7 +117,7 @@ class Gpu:
 
     def fill_with_garbage(self, storage: torch.UntypedStorage) -> None:
         """Floats become NaN, and integers -1. But what a skipped kernel should have written must be harmless."""
-        storage.fill_(0xFF if self.settings.run_kernels else 0)
+        fill_bytes(storage, 0xFF if self.settings.run_kernels else 0)
 
     def queue(self, stream: StreamId, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
         """Return `run(stream, *arguments)`, or only record that call if the stream is being captured."""

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -94,10 +93,10 @@ class CUDAGraph:
 
 @contextlib.contextmanager
 def graph(
-    cuda_graph: CUDAGraph, pool: Pool | None = None, stream: Any = None, capture_error_mode: str = "global"
+    cuda_graph: CUDAGraph, pool: Pool | None = None, stream: Stream | None = None, capture_error_mode: str = "global"
 ) -> Iterator[None]:
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream or Stream()):
+    with stream or Stream():
         cuda_graph.capture_begin(pool, capture_error_mode)
         try:
             yield

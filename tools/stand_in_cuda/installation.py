@@ -26,7 +26,7 @@ from tools.stand_in_cuda.streams import Event, Stream
 def installed(settings: Settings) -> Iterator[Gpu]:
     """Afterwards device tensors are CPU tensors, except to the threads of the block that are still running."""
     gpu = Gpu(settings)
-    patches = [
+    patches: list[Any] = [
         mock.patch.object(Gpu, "installed", gpu, create=True),
         mock.patch("torch.cuda._sanitizer.traceback", NO_STACKS),
         _cuda_module(gpu),
@@ -136,7 +136,7 @@ def _autocast() -> list[Any]:
     def initialise_for_cpu(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
         initialise(self, as_cpu(device_type), *args, **kwargs)
 
-    def asking_cpu(query: Callable[[str], Any]) -> Callable[[str], Any]:
+    def asking_cpu(query: Callable[[str], Any]) -> Callable[..., Any]:
         return lambda device_type="cuda": query(as_cpu(device_type))
 
     return [

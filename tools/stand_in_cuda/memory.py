@@ -95,6 +95,10 @@ def region_of(tensor: Tensor) -> Region:
     return Region(block, first * tensor.itemsize, (first + span) * tensor.itemsize)
 
 
+def fill_bytes(storage: torch.UntypedStorage, byte: int) -> None:
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).fill_(byte)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """Return the tensors in nested tuples, lists and dictionaries."""
     if isinstance(value, Tensor):

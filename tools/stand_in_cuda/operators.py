@@ -14,7 +14,7 @@ from tools.stand_in_cuda import schemas
 from tools.stand_in_cuda.copies import copy_across
 from tools.stand_in_cuda.faults import FaultKind
 from tools.stand_in_cuda.gpu import Gpu
-from tools.stand_in_cuda.memory import StreamId, block_of, device_of, is_pinned, replace_each, tensors_in
+from tools.stand_in_cuda.memory import StreamId, block_of, device_of, fill_bytes, is_pinned, replace_each, tensors_in
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -165,7 +165,7 @@ def _result_on_dummies(operator: OpOverload, args: Arguments, kwargs: Keywords, 
     def make_dummy(tensor: Tensor) -> Tensor:
         dummy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
         if device == "cpu":
-            dummy.untyped_storage().fill_(0)
+            fill_bytes(dummy.untyped_storage(), 0)
         originals[id(dummy)] = tensor
         return dummy
 

@@ -30,9 +30,9 @@ class Sanitizer:
 
     def __init__(self, faults: FaultLog) -> None:
         self._faults = faults
-        self._handler: Any = _sanitizer.EventHandler()
-        self._syncs = self._handler.syncs
-        self._histories = self._handler.tensors_accessed.accesses  # by piece
+        self._handler: Any = _sanitizer.EventHandler()  # it is declared for integers, and takes any keys
+        self._syncs: Any = self._handler.syncs
+        self._histories: Any = self._handler.tensors_accessed.accesses  # by piece
         self._cuts: dict[Block, list[int]] = {}  # where the pieces start
 
     def add_stream(self, stream: StreamId) -> None:
