@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pytest
 
-from psgpu.errors import JobError
 from tests.making import write_log
 from tests.running import DEVICE, SMOOTH_SGD, assert_same_job, assert_same_model, command, saved_scope, train_here
 from tools.stand_in_cuda import FaultKind, Settings, read_faults, stand_in_cuda
@@ -64,8 +63,8 @@ def test_a_model_with_buffers_and_dropout_gives_the_cpus_model(options, tmp_path
     """The stand-in draws the CPU's random numbers, so the models agree if the device's generator is seeded alike."""
     model = {"model": "dlrm", "hidden": "8", "batch_norm": True, "dropout": 0.1, "data_norm": True, "use_cvm": True}
     job = {"accumulate_steps": 2, "checkpoint_every": 1, "dump_param": "layers.0.linear.bias"}
-    settings = options | model | job | {"dense_optimizer": "adam", "stat_vars": None, "dump_fields": "prediction"}
-    settings = {name: value for name, value in settings.items() if value is not None}
+    settings = options | model | job | {"dense_optimizer": "adam", "dump_fields": "prediction"}
+    del settings["stat_vars"]
     train_without_faults(**settings, output=tmp_path / "cuda")
     train_here(**settings, output=tmp_path / "cpu")
     assert_same_job(tmp_path / "cuda", tmp_path / "cpu")
@@ -89,8 +88,10 @@ def test_two_workers_give_the_cpus_model(options, baseline, tmp_path, gpus, gpus
         ("host_pointer", FaultKind.HOST_POINTER),
     ],
 )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_planted_fault_is_found(options, tmp_path, plant, kind):
-    with stand_in_cuda(Settings(plant=plant, run_kernels=False)) as gpu, contextlib.suppress(JobError, ValueError):
+    # A job that reads garbage may fail in any way.
+    with stand_in_cuda(Settings(plant=plant, run_kernels=False)) as gpu, contextlib.suppress(Exception):
         train_here(**options, device="cuda", output=tmp_path)
     assert any(fault.kind == kind and fault.place.startswith("psgpu/") for fault in gpu.faults.found)
 
