@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -121,7 +121,7 @@ def take_step(kernels, plan, samples, group):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
 @given(batches=st.lists(any_batch, min_size=3, max_size=3), spare=st.sampled_from([0, 2]))
 @example(batches=[[PADDING], [([], [])], [PADDING]], spare=0)
 @example(batches=[[([3], [1]), PADDING, ([0], [3])], [([1, 3, 1], []), PADDING, ([6], [3])], [([3], [11])]], spare=0)
@@ -161,9 +161,9 @@ class Echo:
         received.copy_(sent)
 
 
-@pytest.mark.parametrize("workers", [2, 3, 7])
+@pytest.mark.parametrize("workers", [2, 5, 8])
 def test_the_largest_shared_numbers_reach_their_owners(workers):
-    numbers = np.array([*range(2**31 - 2 - workers, 2**31 - 2), -1, *range(workers)])
+    numbers = np.array([*range(workers), -1, *range(2**31 - 2 - workers, 2**31 - 2)])
     planner = device_plan().DevicePlanner(LockedKernels(CONFIG, 0, torch.device(DEVICE)), [1])
     batch = device_batch(numbers, [], np.ones(len(numbers)), np.ones(len(numbers)), DEVICE)
     cache_rows = torch.zeros(1, dtype=torch.int32, device=DEVICE).expand(2**31 // workers + 1)
