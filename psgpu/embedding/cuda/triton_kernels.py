@@ -21,7 +21,8 @@ LAUNCH_OPTIONS = {"enable_fp_fusion": False}
 
 _WARP_THREADS = 32
 _THREADS = 4 * _WARP_THREADS  # in a program, by Triton's default
-_MOST_THREADS = 512  # which leaves each 128 registers
+_MOST_THREADS = 512
+_MOST_REGISTERS = 65536 // _MOST_THREADS  # of a thread; a multiprocessor has 65,536
 _VECTOR_WORDS = 4  # the most that one instruction loads or stores
 
 
@@ -140,6 +141,7 @@ class TritonKernels(Kernels):
             ROWS=rows,
             COLUMNS=columns,
             num_warps=threads // _WARP_THREADS,
+            maxnreg=_MOST_REGISTERS,  # without a limit, ptxas sets itself a lower one and may spill to meet it
         )
 
     def _row_counts(self, cache: Cache) -> Tensor:
