@@ -190,6 +190,16 @@ def test_memory_in_use_on_another_stream_must_not_be_freed(gpu, protection):
     assert found(gpu) == (set() if protection else {FaultKind.RECORD_STREAM})
 
 
+def test_the_strict_rule_takes_no_wait_for_record_stream():
+    with stand_in_cuda(Settings(strict_record_stream=True)) as gpu:
+        tensor = ones()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor.tolist()
+        del tensor
+    assert [fault.kind for fault in gpu.faults.found] == [FaultKind.RECORD_STREAM]
+
+
 @pytest.mark.parametrize("waits", [True, False])
 def test_an_uploads_source_must_not_change_before_the_host_has_waited(gpu, waits):
     pinned = torch.zeros(32, dtype=torch.uint8, pin_memory=True)

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from tests.making import write_log
-from tests.running import DEVICE, SMOOTH_SGD, assert_same_job, assert_same_model, command, saved_scope, train_here
+from tests.running import (
+    DEVICE,
+    MODELS,
+    SMOOTH_SGD,
+    assert_same_job,
+    assert_same_model,
+    command,
+    saved_scope,
+    train_here,
+)
 from tools.stand_in_cuda import FaultKind, Settings, read_faults, stand_in_cuda
 
 pytest.importorskip("triton")
@@ -34,7 +43,7 @@ def baseline(options, tmp_path_factory):
 
 
 def train_without_faults(**options):
-    with stand_in_cuda() as gpu:
+    with stand_in_cuda(Settings(strict_record_stream=True)) as gpu:
         train_here(**options, device="cuda")
     assert gpu.faults.found == []
     assert gpu.counters.bytes_to_device > 0
@@ -63,7 +72,7 @@ def test_a_model_with_buffers_and_dropout_gives_the_cpus_model(options, tmp_path
     """The stand-in draws the CPU's random numbers, so the models agree if the device's generator is seeded alike."""
     model = {"model": "dlrm", "hidden": "8", "batch_norm": True, "dropout": 0.1, "data_norm": True, "use_cvm": True}
     job = {"accumulate_steps": 2, "checkpoint_every": 1, "dump_param": "layers.0.linear.bias"}
-    settings = options | model | job | {"dense_optimizer": "adam", "dump_fields": "prediction"}
+    settings = options | model | job | {"dump_fields": "prediction"}
     del settings["stat_vars"]
     train_without_faults(**settings, output=tmp_path / "cuda")
     train_here(**settings, output=tmp_path / "cpu")
@@ -79,6 +88,15 @@ def test_two_workers_give_the_cpus_model(options, baseline, tmp_path, gpus, gpus
     assert_same_job(tmp_path / "out", baseline)
 
 
+def test_pipeline_stages_give_the_cpus_model(options, tmp_path):
+    settings = options | {"model": f"{MODELS}:Staged", "stat_vars": "second.clicks", "dump_fields": "prediction,first"}
+    done, faults = run_in_processes(tmp_path, "--gpus", "2", **settings, workers=1, shards=1, pipeline_stages=2)
+    assert faults == []
+    assert done.returncode == 0, done.stderr
+    train_here(**settings, output=tmp_path / "cpu")
+    assert_same_job(tmp_path / "out", tmp_path / "cpu")
+
+
 @pytest.mark.parametrize(
     ("plant", "kind"),
     [
@@ -90,8 +108,9 @@ def test_two_workers_give_the_cpus_model(options, baseline, tmp_path, gpus, gpus
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_planted_fault_is_found(options, tmp_path, plant, kind):
+    settings = Settings(plant=plant, strict_record_stream=True, run_kernels=False)
     # A job that reads garbage may fail in any way.
-    with stand_in_cuda(Settings(plant=plant, run_kernels=False)) as gpu, contextlib.suppress(Exception):
+    with stand_in_cuda(settings) as gpu, contextlib.suppress(Exception):
         train_here(**options, device="cuda", output=tmp_path)
     assert any(fault.kind == kind and fault.place.startswith("psgpu/") for fault in gpu.faults.found)
 

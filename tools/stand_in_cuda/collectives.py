@@ -30,6 +30,7 @@ _WRITES_FIRST = {
     "send": False,
 }
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv"}
+_USED_BY_TORCH = ("new_group", "isend", "irecv")  # by its functions for several groups, and for batches of messages
 _NCCL_INTEGERS = {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
@@ -46,8 +47,7 @@ class Collectives:
         replacements["get_backend"] = functools.partial(self._get_backend, dist.get_backend)
         return [
             mock.patch.multiple(dist, is_nccl_available=lambda: True, **replacements),
-            # torch's functions that make several groups call this name.
-            mock.patch.object(dist.distributed_c10d, "new_group", replacements["new_group"]),
+            mock.patch.multiple(dist.distributed_c10d, **{name: replacements[name] for name in _USED_BY_TORCH}),
         ]
 
     def _get_backend(self, get_backend: Callable[..., str], group: Any = None) -> str:
@@ -75,7 +75,8 @@ class Collectives:
             arguments = dict(signature.bind(*args, **kwargs).arguments)
             group = arguments.pop("group", None)
             on_device = any(device_of(tensor) is not None for tensor in tensors_in(arguments))
-            if not on_device:
+            is_nested = not torch._C._is_torch_function_enabled()  # within `plain_torch`, as when `send` calls `isend`
+            if is_nested or not on_device:
                 with plain_torch():
                     return function(*args, **kwargs)
             with self._gpu.entered():

@@ -42,7 +42,7 @@ class Gpu:
         self.faults = FaultLog(settings.fault_file)
         self.counters = Counters()
         self.stopwatch = Stopwatch(self.counters.seconds)
-        self.sanitizer = Sanitizer(self.faults)
+        self.sanitizer = Sanitizer(self.faults, settings.strict_record_stream)
         self.pinned_copies = PinnedCopies(self.faults)
         self.thread = _ThreadState()
         self.captures: list[Capture] = []  # those that are under way

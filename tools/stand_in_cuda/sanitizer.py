@@ -28,8 +28,9 @@ NO_STACKS = SimpleNamespace(StackSummary=traceback.StackSummary, walk_stack=lamb
 class Sanitizer:
     """The caller holds the GPU's lock."""
 
-    def __init__(self, faults: FaultLog) -> None:
+    def __init__(self, faults: FaultLog, strict_record_stream: bool) -> None:
         self._faults = faults
+        self._strict_record_stream = strict_record_stream
         self._handler: Any = _sanitizer.EventHandler()  # it is declared for integers, and takes any keys
         self._syncs: Any = self._handler.syncs
         self._histories: Any = self._handler.tensors_accessed.accesses  # by piece
@@ -74,9 +75,11 @@ class Sanitizer:
         if block.in_graph_pool:
             return
         for stream, use in block.foreign_uses.items():
+            if stream in block.recorded_streams:
+                continue
             has_ended = self._syncs.is_ordered_after(block.stream, use.sequence, stream)
-            if not has_ended and stream not in block.recorded_streams:
-                detail = f"memory of {block.stream} was freed while {use.name} on {stream} may still be using it"
+            if self._strict_record_stream or not has_ended:
+                detail = f"memory of {block.stream} was freed after {use.name} had used it on {stream}"
                 self._faults.note(FaultKind.RECORD_STREAM, detail, use.place)
 
     def launch(self, stream: StreamId, name: str, reads: Sequence[Region], writes: Sequence[Region]) -> int:

@@ -21,6 +21,8 @@ class Settings:
     gpus: int = 1
     memory_bytes: int = 80 << 30  # of each GPU; it is reported, and not enforced
     run_kernels: bool = True  # if not, Triton kernels are skipped, and uninitialised memory holds zeros
+    # Demand `record_stream` for every use on another stream, even if a wait has made it needless in this run.
+    strict_record_stream: bool = False
     plant: Plant | None = None  # a fault to make on purpose, to see that it is found
     fault_file: str | None = None  # every process appends its faults to it
 
