@@ -1,5 +1,7 @@
 """The stand-in CUDA finds each kind of fault, and none in the correct form of the same code."""
 
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -495,6 +497,16 @@ def test_skipped_kernels_leave_zeros():
         out = torch.empty(4, device="cuda")
         scale[(1,)](ones(), out, 4, 2.0)
         assert out.tolist() == [0] * 4
+
+
+def test_a_launcher_on_the_stand_in_does_not_import_torch():
+    code = """
+import sys
+from tools.stand_in_cuda.__main__ import Settings, launching_on_stand_in
+with launching_on_stand_in(Settings()):
+    sys.exit("torch" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_faults_reach_the_file_as_they_occur(tmp_path):

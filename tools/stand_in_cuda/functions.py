@@ -11,7 +11,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from tools.stand_in_cuda.faults import FaultKind
 from tools.stand_in_cuda.gpu import Gpu
-from tools.stand_in_cuda.memory import block_of, device_of, is_pinned, tensors_in
+from tools.stand_in_cuda.memory import device_of, is_pinned, tensors_in
 
 _DEVICE_ATTRIBUTES: dict[str, Callable[[int], Any]] = {
     "device": lambda number: torch.device("cuda", number),
@@ -19,7 +19,7 @@ _DEVICE_ATTRIBUTES: dict[str, Callable[[int], Any]] = {
     "is_cpu": lambda number: False,
 }
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_BACKWARD = {"backward", "grad"}
+_MAY_LEAVE_THE_HOST = {"to", "cuda", "pin_memory", "backward", "grad"}
 
 
 class FunctionMode(TorchFunctionMode):
@@ -33,22 +33,22 @@ class FunctionMode(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name == "__get__":
             return _attribute(function, args[0])
-        kwargs = dict(kwargs or {})
-        if kwargs.get("device") is None and function in _device_constructors():
-            kwargs["device"] = _default_device()
-
-        tensors = tensors_in((args, kwargs))
-        names_device = kwargs.get("device") is not None and _is_cuda(kwargs["device"])
-        may_move = name in ("to", "cuda", "pin_memory", *_BACKWARD) or kwargs.get("pin_memory")
-        if not (names_device or may_move or any(map(block_of, tensors))):
-            with torch._C._DisableTorchDispatch():  # the host's own work should cost what it always does
-                return function(*args, **kwargs)
-
-        devices = [device for device in map(device_of, tensors) if device is not None]
-        if not devices and not names_device and not may_move:  # the host's own work too, on pinned memory
-            return self._call_on_pinned(function, name, args, kwargs)
         with self._gpu.stopwatch:
-            return self._call(function, name, args, kwargs, devices[0] if devices else None)
+            kwargs = dict(kwargs or {})
+            if kwargs.get("device") is None and function in _device_constructors():
+                kwargs["device"] = _default_device()
+            tensors = tensors_in((args, kwargs))
+            devices = [device for device in map(device_of, tensors) if device is not None]
+            names_gpu = kwargs.get("device") is not None and _is_cuda(kwargs["device"])
+            if devices or names_gpu or name in _MAY_LEAVE_THE_HOST or kwargs.get("pin_memory"):
+                return self._call(function, name, args, kwargs, devices[0] if devices else None)
+            uses_pinned = any(map(is_pinned, tensors))
+
+        # The rest is the host's own work, whose time is not the stand-in's.
+        if uses_pinned:
+            return self._call_on_pinned(function, name, args, kwargs)
+        with torch._C._DisableTorchDispatch():
+            return function(*args, **kwargs)
 
     def _call_on_pinned(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "is_pinned":
@@ -56,8 +56,7 @@ class FunctionMode(TorchFunctionMode):
         if name in ("numpy", "__array__", "tolist"):
             with self._gpu.entered():
                 self._gpu.pinned_copies.check_access(args[0], name, writes=False)
-        with self._creating_on(None):
-            return function(*args, **kwargs)
+        return function(*args, **kwargs)
 
     def _call(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], device: int | None) -> Any:
         """`device` is that of the first device tensor among the arguments."""
@@ -81,7 +80,7 @@ class FunctionMode(TorchFunctionMode):
             case "numpy" | "__array__":
                 detail = f"can't convert cuda:{device} device type tensor to numpy"
                 raise self._gpu.faults.error(FaultKind.NUMPY, detail, TypeError)
-            case "_parse_to":
+            case "_parse_to":  # it returns the device that it is given, for `Module.to`
                 return function(*args, **kwargs)
 
         source_device = device
