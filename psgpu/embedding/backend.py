@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from psgpu.config.table_config import TableConfig
-from psgpu.embedding.cuda.segments import Segments
+from psgpu.embedding.segments import Segments
 from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.layout import Layout, settings
 

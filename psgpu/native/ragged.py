@@ -42,6 +42,8 @@ class Ragged:
         """The rows of all parts, in order. A single part is not copied."""
         if len(parts) == 1:
             return parts[0]
+        if not any(len(part.data) for part in parts):
+            return cls(parts[0].data, np.zeros(sum(map(len, parts)) + 1, np.int64))
         lengths = np.concatenate([part.lengths for part in parts])
         return cls(np.concatenate([part.data for part in parts]), offsets_of(lengths))
 

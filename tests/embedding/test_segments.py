@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from psgpu.embedding.cuda.segments import FAN_IN
+from psgpu.embedding.segments import FAN_IN
 from tests.embedding.steps import device_batch, device_plan
 from tests.making import table_config
 from tests.running import DEVICE

@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import subprocess
@@ -31,10 +30,11 @@ def make(config, seed):
 
 
 # Rows of 8 move word by word, and rows of 63 or 1 as vectors that begin at embed_w.
-@pytest.mark.parametrize(("rule", "dim"), [*itertools.product(RULES, [8, 63]), ("adam", 1), ("adagrad", 128)])
+@pytest.mark.parametrize("dim", [1, 8, 63, 128])
+@pytest.mark.parametrize("rule", RULES)
 def test_steps_follow_the_reference(rule, dim):
     config = table_config(rule, dim, threshold=1, weight_bounds=[-0.1, 0.15])
-    check_against_reference(make, config, hot=1100 if (rule, dim) == ("adagrad", 8) else 40)
+    check_against_reference(make, config, hot=1100 if dim == 8 else 60)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_steps_follow_the_reference(rule, dim):
     ids=str,
 )
 def test_other_rows_follow_the_reference(settings):
-    check_against_reference(make, table_config(**settings), hot=40)
+    check_against_reference(make, table_config(**settings), hot=60)
     check_counts(make, table_config(**settings))
 
 

@@ -9,6 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
+import torch
+
 from psgpu.distributed.cuda_device import CudaDevice
 from psgpu.native.threads import Pool
 from psgpu.worker.graph_stepper import GraphStepper
@@ -19,6 +21,7 @@ from tools.stand_in_cuda.gpu import Gpu
 # The threads of which a worker has one, whatever its cores, by the names that Python gives them.
 _STEPPING = "MainThread"
 _SERIAL_THREADS = {_STEPPING: "steps", "prepare_0": "feed", "write-back_0": "write-back", "dump_0": "records"}
+_LARGE_BYTES = 1 << 20
 
 
 class HostWatch:
@@ -104,6 +107,7 @@ def watching_host(gpu: Gpu, each_step: bool) -> Iterator[HostWatch]:
         mock.patch.object(WorkerLoop, "run", watch.counting(+1)(WorkerLoop.run)),
         mock.patch.object(ThreadPoolExecutor, "submit", submit_counted),
         _with_shared_work_left_out(watch),
+        _with_device_memory_freed_apart(gpu),
         _noting_calls(CudaDevice, "filling", watch.note_rows),
     ]
     if each_step:
@@ -127,6 +131,23 @@ def _with_shared_work_left_out(watch: HostWatch) -> Any:
         run_on_all(pool, watch.counting(-1)(function))
 
     return mock.patch.object(Pool, "_run_on_all", run)
+
+
+def _with_device_memory_freed_apart(gpu: Gpu) -> Any:
+    """To free a device tensor costs CUDA's allocator nothing, but here the system takes its pages back.
+
+    So large ones are held until the next allocation, where the time counts as the stand-in's.
+    """
+    allocate = gpu.allocate
+    held: list[torch.UntypedStorage] = []
+
+    def allocate_and_hold(tensor: torch.Tensor, stream: Any) -> None:
+        held[:] = [storage for storage in held if torch._C._storage_Use_Count(storage._cdata) > 1]
+        allocate(tensor, stream)
+        if tensor.nbytes >= _LARGE_BYTES:
+            held.append(tensor.untyped_storage())
+
+    return mock.patch.object(gpu, "allocate", allocate_and_hold)
 
 
 def _with_steps_watched(stepper: type[Stepper | GraphStepper], watch: HostWatch) -> Any:

@@ -1,1 +1,1 @@
-"""The embedding kernels in Triton."""
+"""Numbering, planning and the embedding kernels on the device, in torch operators and Triton."""

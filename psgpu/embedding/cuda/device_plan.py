@@ -13,9 +13,9 @@ from torch import Tensor
 
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Routing
-from psgpu.embedding.cuda.segments import Segments
 from psgpu.embedding.cuda.triton_kernels import TritonKernels
 from psgpu.embedding.plan import Exchange, Plan
+from psgpu.embedding.segments import Segments
 from psgpu.table.layout import COUNT_COLUMNS
 
 _LAST = 2**31 - 1  # unused occurrences are sorted as this, which is above every number

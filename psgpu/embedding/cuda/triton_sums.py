@@ -1,4 +1,4 @@
-"""The Triton kernels that move and add rows. `segments.py` explains chunks and levels.
+"""The Triton kernels that move and add rows. embedding/segments.py explains chunks and levels.
 
 Their output [count, WIDTH] is cut into *pieces* of VECTOR words, which one instruction loads or stores. A program takes
 PIECES of them in a run, wherever rows begin, so that every lane has work at any width. No piece depends on another.
@@ -10,7 +10,7 @@ Sizes are in `do_not_specialize`, or Triton would compile again whenever one dif
 import triton
 import triton.language as tl
 
-from psgpu.embedding.cuda import segments
+from psgpu.embedding import segments
 
 # A kernel may read only those globals that are constexpr.
 FAN_IN = tl.constexpr(segments.FAN_IN)

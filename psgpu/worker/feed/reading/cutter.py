@@ -137,7 +137,10 @@ class Cutter:
                 raise self._shared_fault(pending)
             count = min(pending.left, self._pass_size - self.size)
             if pending.block:
-                yield Piece(self.size, self._with_origin(pending.block.samples[pending.used : pending.used + count]))
+                samples = pending.block.samples
+                if count < len(samples):
+                    samples = samples[pending.used : pending.used + count]
+                yield Piece(self.size, self._with_origin(samples))
             self._use(pending, count)
             self.size += count
 
