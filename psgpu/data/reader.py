@@ -93,7 +93,11 @@ class Reader:
         self._max_queues = _QUEUES_PER_THREAD * threads
         self._max_queued_samples = ahead // (2 * threads)  # halved, as finished queues wait beside those being filled
 
-        self._changed = threading.Condition()  # guards all that follows
+        # With a condition for each kind of wait, a block wakes one thread and not all of them.
+        self._lock = threading.Lock()  # guards all that follows
+        self._block_came = threading.Condition(self._lock)
+        self._unit_was_used_up = threading.Condition(self._lock)
+        self._queue_shrank = threading.Condition(self._lock)
         self._share = share
         self._queues: deque[_Queue] = deque()  # in the units' order
         self._running_threads = threads
@@ -106,8 +110,8 @@ class Reader:
 
         Raises JobError if the block is not there within `timeout` seconds.
         """
-        with self._changed:
-            if not self._changed.wait_for(self._has_block_or_ended, timeout):
+        with self._lock:
+            if not self._block_came.wait_for(self._has_block_or_ended, timeout):
                 file = self._files[self._queues[0].unit.file]
                 raise JobError(f"{file.path}: no data could be read in {timeout:g} s")
             if not self._queues:
@@ -117,14 +121,17 @@ class Reader:
             queue.samples -= len(block.samples)
             if block.ends_unit:
                 self._queues.popleft()
-            self._changed.notify_all()
+                self._unit_was_used_up.notify()
+            else:
+                self._queue_shrank.notify_all()
             return block
 
     def close(self) -> None:
         """Tell each thread to end after the block that it is parsing. Does not wait for that."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            self._unit_was_used_up.notify_all()
+            self._queue_shrank.notify_all()
 
     def _has_block_or_ended(self) -> bool:
         if self._queues:
@@ -143,12 +150,13 @@ class Reader:
 
     def _begin_unit(self) -> _Queue | None:
         """Wait for room and return the next unit's queue. None means that the calling thread must end."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or len(self._queues) < self._max_queues)
+        with self._lock:
+            self._unit_was_used_up.wait_for(lambda: self._closed or len(self._queues) < self._max_queues)
             unit = None if self._closed else next(self._share, None)
             if unit is None:
                 self._running_threads -= 1
-                self._changed.notify_all()
+                self._unit_was_used_up.notify()  # this thread leaves the room to another, which then ends too
+                self._block_came.notify()
                 return None
             queue = _Queue(unit)
             self._queues.append(queue)
@@ -156,12 +164,13 @@ class Reader:
 
     def _put(self, queue: _Queue, block: Block) -> None:
         """Add a block, and wait until there is room for the unit's next."""
-        with self._changed:
+        with self._lock:
             queue.blocks.append(block)
             queue.samples += len(block.samples)
-            self._changed.notify_all()
+            if self._queues and queue is self._queues[0]:
+                self._block_came.notify()
             if not block.ends_unit:
-                self._changed.wait_for(lambda: self._closed or queue.samples <= self._max_queued_samples)
+                self._queue_shrank.wait_for(lambda: self._closed or queue.samples <= self._max_queued_samples)
 
     def _parse(self, unit: Unit) -> Iterator[Block]:
         file = self._files[unit.file]

@@ -33,7 +33,7 @@ class Threads:
                     return
                 results[number] = work(item)
 
-        self._run_on_all(take_items)
+        self._run_on(take_items, min(self.count, len(items)))
         return results
 
     def ranges(self, length: int, least: int) -> list[slice]:
@@ -45,7 +45,8 @@ class Threads:
     def close(self) -> None:
         """Let the other threads end."""
 
-    def _run_on_all(self, function: Callable[[], None]) -> None:
+    def _run_on(self, function: Callable[[], None], threads: int) -> None:
+        """Run it on at least that many threads at once, and wait for them."""
         function()
 
 
@@ -62,8 +63,8 @@ class Pool(Threads):
     def close(self) -> None:
         self._others.shutdown(wait=False)
 
-    def _run_on_all(self, function: Callable[[], None]) -> None:
-        others = [self._others.submit(function) for _ in range(self.count - 1)]
+    def _run_on(self, function: Callable[[], None], threads: int) -> None:
+        others = [self._others.submit(function) for _ in range(threads - 1)]
         try:
             function()
         finally:
@@ -84,7 +85,7 @@ class OpenMpTeam(Threads):
         self._parallel: Any = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
         self.count = count if self._parallel else 1
 
-    def _run_on_all(self, function: Callable[[], None]) -> None:
+    def _run_on(self, function: Callable[[], None], threads: int) -> None:
         errors: list[BaseException] = []
 
         def run(_: object) -> None:

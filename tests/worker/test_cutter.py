@@ -77,7 +77,8 @@ def cut_on_worker(data, start, readers, group):
         while not cutter.finished():
             own = []
             for piece in cutter.cut():
-                for i, (origin, key) in enumerate(zip(piece.samples.origin, piece.samples.keys.data, strict=True)):
+                origins = piece.samples.origin + piece.origin_before
+                for i, (origin, key) in enumerate(zip(origins, piece.samples.keys.data, strict=True)):
                     own.append((piece.start + i, Sample(*divmod(int(origin), 1 << LINE_BITS), int(key))))
             cutter.finished()
             passes.append((own, cutter.size, cutter.position, cutter.bad_lines))

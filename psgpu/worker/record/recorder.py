@@ -170,12 +170,12 @@ class Recorder:
 
     def _checker(self, current: Pass, steps_done: int, bad: Tensor) -> Callable[[], None]:
         """Return a function that raises if a step so far was not finite, and else reports the progress if it is due."""
-        fetch = self._device.fetch([bad.clone(), self._statistics.sums.clone()])
+        fetch = self._device.fetch([self._statistics.sums + bad])  # `bad` is 0 or NaN
         send_progress = self._progress_sender(current, steps_done)
 
         def check() -> None:
-            host_bad, sums = fetch(ONE_THREAD)
-            if np.isnan(host_bad) or np.isnan(sums).any():
+            (sums,) = fetch(ONE_THREAD)
+            if np.isnan(sums).any():
                 raise not_finite(current.place)
             if send_progress:
                 send_progress(sums)

@@ -16,6 +16,7 @@ from psgpu.distributed.collectives import Group
 from psgpu.embedding.bags import Bags
 from psgpu.embedding.ownership import Ownership
 from psgpu.native.jit import at, kernel
+from psgpu.native.permutation import permutation
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import Threads
 from psgpu.table.sharding import group_by
@@ -70,10 +71,7 @@ def slice_sizes(batch_size: int, workers: int) -> list[int]:
 
 def shuffled(size: int, seed: Sequence[int] | None) -> Places:
     """Return the place of each sample of a pass, in file order. Without a seed, nothing moves."""
-    places = np.arange(size, dtype=np.int32)
-    if seed is not None:
-        np.random.default_rng(seed).shuffle(places)
-    return places
+    return np.arange(size, dtype=np.int32) if seed is None else permutation(size, seed)
 
 
 def own_places(share: Share, all_places: Places) -> list[Places]:

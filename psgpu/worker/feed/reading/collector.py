@@ -36,6 +36,7 @@ class Collector:
         self._threads = threads
         self._timers = timers
         self._values = Arena(np.float32, no_samples.values.shape[1])
+        self._origins = Arena(np.int64)
 
     def collect(self, pieces: Iterable[Piece]) -> Share:
         """Later pieces are being parsed meanwhile."""
@@ -44,43 +45,51 @@ class Collector:
         for group in _in_groups(pieces, self._threads.count * _KEYS_PER_THREAD):
             spans += [(piece.start, len(piece.samples)) for piece in group]
             with self._timers.time("build"):
-                details += self._add([piece.samples for piece in group])
+                details += self._add(group)
         with self._timers.time("build"):
             return Share(
-                samples=replace(Samples.concatenate(details), values=self._values.finish()),
+                samples=replace(
+                    Samples.concatenate(details), values=self._values.finish(), origin=self._origins.finish()
+                ),
                 tables=[numbering.finish() for numbering in self._numberings],
                 spans=np.array(spans, np.int64).reshape(-1, 2),
             )
 
-    def _add(self, pieces: list[Samples]) -> list[Samples]:
+    def _add(self, pieces: list[Piece]) -> list[Samples]:
         """Returns the pieces' details."""
         for numbering in self._numberings:
-            numbering.add(pieces, self._threads)
-        starts = offsets_of([len(piece) for piece in pieces])
-        values = np.split(self._values.extend(int(starts[-1])), starts[1:-1])
+            numbering.add([piece.samples for piece in pieces], self._threads)
+        starts = offsets_of([len(piece.samples) for piece in pieces])
+        values = self._values.extend(int(starts[-1]))
+        origins = self._origins.extend(int(starts[-1]))
 
-        def take(piece: int) -> Samples:
-            values[piece][:] = pieces[piece].values
-            return self._details(pieces[piece])
+        def take(number: int) -> Samples:
+            _, samples, origin_before = pieces[number]
+            own = slice(starts[number], starts[number + 1])
+            values[own] = samples.values
+            np.add(samples.origin, origin_before, out=origins[own])
+            return self._details(samples)
 
         return self._threads.map(take, range(len(pieces)))
 
     def _details(self, samples: Samples) -> Samples:
-        """Return what only dumps and predictions need: all but the values and the keys that are not dumped."""
-        return replace(samples.with_slots(self._dumped_slots), values=np.empty((len(samples), 0), np.float32))
+        """Return what has no arena, and only dumps and predictions need: the texts, and the keys that are dumped."""
+        no_values = np.empty((len(samples), 0), np.float32)
+        return replace(samples.with_slots(self._dumped_slots), values=no_values, origin=np.empty(0, np.int64))
 
 
 def _in_groups(pieces: Iterable[Piece], group_size: int) -> Iterator[list[Piece]]:
     """Yield the pieces, with the large ones cut up, in groups of at least that many keys and samples."""
     group: list[Piece] = []
     size = 0
-    for start, samples in pieces:
+    for start, samples, origin_before in pieces:
         work = len(samples.keys.data) + len(samples)
         step = max(1, len(samples) * _KEYS_PER_PIECE // max(1, work))
         if step >= len(samples):
-            group.append(Piece(start, samples))
+            group.append(Piece(start, samples, origin_before))
         else:
-            group += [Piece(start + first, samples[first : first + step]) for first in range(0, len(samples), step)]
+            for first in range(0, len(samples), step):
+                group.append(Piece(start + first, samples[first : first + step], origin_before))
         size += work
         if size >= group_size:
             yield group

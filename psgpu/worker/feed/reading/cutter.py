@@ -8,7 +8,7 @@ lies in the pass and in its file, although its samples stay with its owner.
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from psgpu.data.detect.file_format import too_many
@@ -28,7 +28,8 @@ class Piece(NamedTuple):
     """Consecutive samples of a pass."""
 
     start: int  # the number of samples before them in the pass, on any worker
-    samples: Samples
+    samples: Samples  # their origins count lines within their block
+    origin_before: int = 0  # add it to those, to get the file's number and the line within the file
 
 
 class Skipped(NamedTuple):
@@ -140,7 +141,7 @@ class Cutter:
                 samples = pending.block.samples
                 if count < len(samples):
                     samples = samples[pending.used : pending.used + count]
-                yield Piece(self.size, self._with_origin(samples))
+                yield Piece(self.size, samples, self._origin_before_block())
             self._use(pending, count)
             self.size += count
 
@@ -219,11 +220,9 @@ class Cutter:
         pending.used += count
         self.position = self.position._replace(samples=self.position.samples + count)
 
-    def _with_origin(self, samples: Samples) -> Samples:
-        """Turn line numbers within the block into the file's number and line numbers within the file."""
+    def _origin_before_block(self) -> int:
         assert self._unit
-        before = (self._unit.file << LINE_BITS) + self._lines_before
-        return replace(samples, origin=samples.origin + before)
+        return (self._unit.file << LINE_BITS) + self._lines_before
 
     def _located(self, fault: BadLine) -> Exception:
         assert self._unit

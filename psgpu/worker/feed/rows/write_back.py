@@ -34,9 +34,9 @@ class WriteBack:
         self._shards = shards
         self._lease = lease
         self._timers = timers
-        self._scores = [PendingScores(table, shards) for table in tables]
         self._thread = ThreadPoolExecutor(1, "write-back")
         self._pool = Pool(threads, "write-back pool")
+        self._scores = [PendingScores(table, shards, self._pool) for table in tables]
         self._last_task: Future[None] = Future()
         self._last_task.set_result(None)
         self.last_write = self._last_task  # done when the servers have all rows given so far
