@@ -5,8 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas
 import pytest
+import torch
 
+from psgpu.config.job import PredictConfig
+from psgpu.job.launch import predict
 from tests.making import write_log
 from tests.running import (
     DEVICE,
@@ -119,3 +123,35 @@ def test_a_fault_in_a_worker_process_fails_the_command(options, tmp_path):
     done, faults = run_in_processes(tmp_path, "--plant", "no_stream_waits", "--skip-kernels", **options, workers=1)
     assert FaultKind.RACE in {fault.kind for fault in faults}
     assert done.returncode == 1 and "stream race" in done.stderr
+
+
+def test_a_job_in_the_callers_process_gives_the_stream_back(options, tmp_path):
+    with stand_in_cuda(Settings(run_kernels=False)), torch.cuda.stream(callers := torch.cuda.Stream()):
+        train_here(**options, device="cuda", output=tmp_path)
+        assert torch.cuda.current_stream() == callers
+
+
+def test_the_gpu_and_the_cpu_train_from_each_others_cache(options, tmp_path):
+    """With two epochs, rows also stay on the device."""
+    settings = options | {"epochs": 2, "dump_fields": (), "eval": ()}
+    for maker, user in (("cuda", "cpu"), ("cpu", "cuda")):
+        with stand_in_cuda() as gpu:
+            for device in (maker, user):
+                output = tmp_path / f"{maker}-{device}"
+                summary = train_here(**settings, device=device, cache_dir=tmp_path / maker, output=output)
+        assert gpu.faults.found == []
+        assert summary["workers"][0]["bytes"] == 0  # nothing was parsed
+        assert_same_model(tmp_path / f"{maker}-cuda", tmp_path / f"{maker}-cpu")
+
+
+def test_predictions_are_the_cpus(options, baseline, tmp_path):
+    for device in ("cpu", "cuda"):
+        with stand_in_cuda() as gpu:
+            config = PredictConfig(
+                checkpoint=baseline, data=options["train"], device=device, workers=0, output=tmp_path / device
+            )
+            predict(config)
+    assert gpu.faults.found == []
+    ours, theirs = (pandas.read_parquet(tmp_path / device / "predictions.parquet") for device in ("cuda", "cpu"))
+    assert len(ours) == 141
+    pandas.testing.assert_frame_equal(ours, theirs, atol=1e-6)

@@ -1,14 +1,15 @@
 """What a GPU job on workload W asks of the host, measured under the stand-in for CUDA. No Triton kernel runs.
 
-    serial_ns_per_sample   CPU time of the threads that a worker has only one of, summed, over an epoch from text with
-                           --cuda-graph. What they share with a pool is left out, and so is the device's work, for which
-                           each launch is charged LAUNCH_SECONDS instead
-    bytes_per_sample       from host to device in that epoch, apart from the tables' rows
+    serial_ns_per_sample   CPU time of the four threads that a worker has only one of, summed, over three epochs from
+                           text with --cuda-graph. What they share with a pool is left out, and so is the device's
+                           work, for which each launch is charged LAUNCH_SECONDS instead
+    bytes_per_sample       from host to device in that job, apart from the tables' rows
     host_syncs_per_step    of the stepping thread, with a dump, eager or replayed. Waiting for another thread counts
     distinct_step_traces   among a pass's steps, eager or replayed
     spill_bytes            of registers, in any kernel for sm_90
 
-The one step that records a graph and checks it is left out of the third and the fourth.
+A step that records a graph and checks it is left out of the third and the fourth. Each thread's part of the first goes
+to standard error.
 """
 
 import json
@@ -27,6 +28,7 @@ from tools.stand_in_cuda import Settings, stand_in_cuda
 
 LAUNCH_SECONDS = 10e-6  # assumed: about what an eager operator of torch costs the host
 _BATCH = 16_384
+_EPOCHS = 3
 _READERS = 16  # as on the machine that the targets are for
 
 
@@ -34,17 +36,16 @@ def print_budget(files: int) -> None:
     spill_bytes = _spill_bytes()
     workload = W if files == W.files else replace(W, name=f"w-{files}", files=files)
     data = workload.written()
-    samples = files * workload.lines
+    samples = _EPOCHS * files * workload.lines
 
     # These two also load the kernels and the modules, which the timed job then finds ready.
     dumping = [_watch_job(data, cuda_graph=graph, dump_fields="label,prediction") for graph in (False, True)]
-    timed = _watch_job(data, cuda_graph=True)
-    for name, watch in (("eager, with a dump", dumping[0]), ("--cuda-graph", timed)):
-        threads = watch.serial_seconds(LAUNCH_SECONDS)
-        shares = ", ".join(f"{thread} {1e9 * seconds / samples:.0f}" for thread, seconds in threads.items())
-        print(f"serial ns a sample, {name}: {shares}", file=sys.stderr)
+    # Without the caches, each epoch does the work of a first one.
+    timed = _watch_job(data, cuda_graph=True, epochs=_EPOCHS, cache=False, resident_memory="0")
+    serial = {thread: 1e9 * seconds / samples for thread, seconds in timed.serial_seconds(LAUNCH_SECONDS).items()}
+    print("serial ns a sample:", ", ".join(f"{thread} {ns:.0f}" for thread, ns in serial.items()), file=sys.stderr)
     budget = {
-        "serial_ns_per_sample": round(1e9 * sum(timed.serial_seconds(LAUNCH_SECONDS).values()) / samples, 1),
+        "serial_ns_per_sample": round(sum(serial.values()), 1),
         "bytes_per_sample": round(timed.uploaded_bytes / samples, 1),
         "host_syncs_per_step": max(watch.syncs_in_steps / watch.steps for watch in dumping),
         "distinct_step_traces": max(watch.most_traces_in_a_pass for watch in dumping),

@@ -1,6 +1,7 @@
 """Watching the host's side of a job that runs in this process, under the stand-in for CUDA."""
 
 import contextlib
+import math
 import threading
 import time
 from collections import Counter, defaultdict
@@ -110,7 +111,10 @@ def watching_host(gpu: Gpu, each_step: bool) -> Iterator[HostWatch]:
         _with_device_memory_freed_apart(gpu),
         _noting_calls(CudaDevice, "filling", watch.note_rows),
     ]
-    if each_step:
+    if not each_step:
+        # Progress is reported twice a second, and the stand-in takes a hundred times a GPU's seconds.
+        patches.append(mock.patch("psgpu.worker.record.recorder._PROGRESS_SECONDS", math.inf))
+    else:
         patches += [
             _noting_calls(GraphStepper, "_record_and_check", watch.note_graph),
             _noting_calls(Future, "result", watch.note_result),
@@ -125,12 +129,12 @@ def watching_host(gpu: Gpu, each_step: bool) -> Iterator[HostWatch]:
 
 def _with_shared_work_left_out(watch: HostWatch) -> Any:
     """The thread that hands items to a pool takes some itself. Handing them out stays on its account."""
-    run_on_all = Pool._run_on_all
+    run_on = Pool._run_on
 
-    def run(pool: Pool, function: Callable[[], None]) -> None:
-        run_on_all(pool, watch.counting(-1)(function))
+    def run(pool: Pool, function: Callable[[], None], threads: int) -> None:
+        run_on(pool, watch.counting(-1)(function), threads)
 
-    return mock.patch.object(Pool, "_run_on_all", run)
+    return mock.patch.object(Pool, "_run_on", run)
 
 
 def _with_device_memory_freed_apart(gpu: Gpu) -> Any:
