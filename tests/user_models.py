@@ -174,7 +174,7 @@ def doubled(bucket, group):
 
 
 class Ungraphable(Smooth):
-    """It does something that a CUDA graph cannot repeat. `how` is "counts", "reads", "replaces" or "counts quietly"."""
+    """It does something that a CUDA graph cannot repeat, as `how` says."""
 
     def __init__(self, schema, how):
         super().__init__(schema)
@@ -185,6 +185,10 @@ class Ungraphable(Smooth):
         self.steps += 1
         if self.how == "counts":
             return logits + self.steps
+        if self.how == "rounds":  # far enough to move samples into other buckets of the AUC
+            return logits * (1 + 1e-4 * (self.steps % 2))
+        if self.how == "scales its gradient":
+            return logits + self.steps * (logits - logits.detach())
         if self.how == "reads":
             return logits - logits.mean().item()
         if self.how == "replaces":

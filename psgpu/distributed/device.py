@@ -76,9 +76,9 @@ class Device:
         """Set `room`, once the model has taken its memory. `share` is this worker's part of the device."""
 
 
-def check_room(room: int | None, needed: int, samples: int, batch_size: int) -> None:
+def check_room(room: int, needed: int, samples: int, batch_size: int) -> None:
     """Raise if a pass of that many samples needs more bytes of the device than there is room for."""
-    if room is None or needed <= room:
+    if needed <= room:
         return
     free = max(room, 0)
     # Distinct keys grow more slowly than samples, though in click logs faster than their square root.

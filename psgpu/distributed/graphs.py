@@ -5,8 +5,9 @@ a list of graphs with the collectives between them. With one worker it is a sing
 """
 
 import contextlib
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ _this_thread = threading.local()
 
 def is_capturing() -> bool:
     """Whether the calling thread is making a `Recording`. Its tensors then hold no values yet."""
-    return getattr(_this_thread, "capture", None) is not None
+    return hasattr(_this_thread, "capture")
 
 
 def between_graphs(action: Action) -> None:
@@ -35,17 +36,10 @@ class Recording(Generic[Result]):
 
     def __init__(self, function: Callable[[], Result]) -> None:
         """Call the function once. The GPU does none of its work until `replay`."""
-        capture = _Capture()
-        _this_thread.capture = capture
-        try:
+        # A graph's memory is apart from what the allocator has cached, which cannot be released while capturing.
+        torch.cuda.empty_cache()
+        with _capturing() as capture:
             self._result = function()
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # CUDA may have given the capture up
-                capture.end_graph()
-            raise
-        finally:
-            _this_thread.capture = None
-        capture.end_graph()
         self._actions = capture.actions
 
     def replay(self) -> Result:
@@ -74,3 +68,21 @@ class _Capture:
         self._graph = torch.cuda.CUDAGraph()
         # By default, the work of the feed's threads on their own streams would end the capture.
         self._graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[_Capture]:
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled():  # the collector might destroy some old graph, and that would spoil this one
+            gc.disable()
+            afterwards.callback(gc.enable)
+        capture = _Capture()
+        _this_thread.capture = capture
+        afterwards.callback(delattr, _this_thread, "capture")
+        try:
+            yield capture
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # CUDA may have given the capture up
+                capture.end_graph()
+            raise
+        capture.end_graph()

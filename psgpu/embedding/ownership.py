@@ -9,6 +9,7 @@ from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.errors import InputError
 from psgpu.native.key_index import MAX_KEYS, KeyIndex
+from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.sharding import group_by, shard_of
 
 
@@ -20,14 +21,14 @@ class Ownership(NamedTuple):
     limit: int  # every shared number is below it
 
 
-def assign_owners(distinct: Tensor, group: Group, device: Device) -> Ownership:
+def assign_owners(distinct: Tensor, group: Group, device: Device, threads: Threads = ONE_THREAD) -> Ownership:
     """Send each distinct key to its owner, which numbers the keys that it receives and sends the numbers back.
 
     That happens on the host, beside the steps, which have the GPUs' links to themselves.
     """
     if group.size == 1:
         return Ownership(distinct, shared_numbers=None, limit=len(distinct))
-    keys = device.download(distinct).view(np.uint64)
+    keys = device.download(distinct, threads).view(np.uint64)
     by_owner, asked = group_by(shard_of(keys, group.size), group.size)
     given = group.transpose(asked)
     owned = KeyIndex(expected=int(given.sum()))
@@ -37,4 +38,4 @@ def assign_owners(distinct: Tensor, group: Group, device: Device) -> Ownership:
         raise InputError(f"a pass holds more than {MAX_KEYS:,} different keys, the limit. Lower --pass-size.")
     shared_numbers = np.empty(len(keys), np.int32)
     shared_numbers[by_owner] = group.exchange_array(positions * np.int32(group.size) + group.rank, asked, given)
-    return Ownership(device.upload(owned.keys.view(np.int64)), device.upload(shared_numbers), limit)
+    return Ownership(device.upload(owned.keys.view(np.int64), threads), device.upload(shared_numbers, threads), limit)

@@ -22,21 +22,17 @@ class DataNorm:
         self._group = group
         self._widths = [len(table.slots) * table.width for table in schema.tables] + [schema.dense_dim]
         initial = torch.tensor(list(_TOTALS.values()), dtype=torch.float64, device=device)
-        self._totals = initial[:, None].repeat(1, sum(self._widths))  # [3, inputs]
+        self.totals = initial[:, None].repeat(1, sum(self._widths))  # [3, inputs]
 
     def variables(self) -> dict[str, Tensor]:
-        return dict(zip(_TOTALS, self._totals, strict=True))
-
-    def changed_tensors(self) -> dict[str, Tensor]:
-        """Return every tensor that a training step changes and that outlives it."""
-        return {"data_norm": self._totals}
+        return dict(zip(_TOTALS, self.totals, strict=True))
 
     def load(self, stored: Mapping[str, Tensor]) -> None:
-        self._totals.copy_(torch.stack([stored[name] for name in _TOTALS]))
+        self.totals.copy_(torch.stack([stored[name] for name in _TOTALS]))
 
     def forward(self, batch: Batch, real: Tensor | None = None, global_samples: Tensor | None = None) -> Batch:
         """Return the normalised batch. Given which rows are `real`, not padding, it also adds them to the totals."""
-        size, total, squares = self._totals
+        size, total, squares = self.totals
         mean = (total / size).float()
         scale = (size / squares).sqrt().float()
         inputs = torch.cat([*(table.flatten(1) for table in batch.embeddings), batch.dense], 1)
@@ -60,4 +56,4 @@ class DataNorm:
         input_sums = inputs.where(real[:, None], 0).sum(0, dtype=torch.float64)
         square_sums = centred.square().where(real[:, None], 0).sum(0, dtype=torch.float64)
         mean, variance = self._group.sum(torch.stack([input_sums, square_sums])) / global_samples
-        self._totals.mul_(_DECAY).add_(torch.stack([torch.ones_like(mean), mean, variance + _EPSILON]))
+        self.totals.mul_(_DECAY).add_(torch.stack([torch.ones_like(mean), mean, variance + _EPSILON]))

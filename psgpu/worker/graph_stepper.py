@@ -18,11 +18,9 @@ from psgpu.worker.feed.dealing.device_steps import DeviceSteps
 from psgpu.worker.feed.dealing.steps import Step
 from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
+from psgpu.worker.replay_check import ReplayCheck
 from psgpu.worker.stepper import Stepper
 
-# A replay runs the eager step's kernels, but some of torch's add in no fixed order. This much of what the step has
-# changed in a tensor may differ.
-_TOLERANCE = 1e-3
 _ADVICE = "Run it without --cuda-graph."
 
 
@@ -75,25 +73,23 @@ class GraphStepper:
 
         The eager step also loads every kernel and library, which cannot be done while capturing.
         """
-        variables = self._variables()
+        changed = self._eager.trainer.changed_tensors()
+        changed.others.extend(self._statistics.variables().values())
         step = steps.next_step()
         steps.cursor -= 1
-        state = _State(variables, caches, step)
-        before = state.copy()
+        check = ReplayCheck(changed, caches, step)
         random_state = torch.cuda.get_rng_state()
-        expected = _outputs(self._take(step, caches, trains)) | state.copy()
-        self._check_variables_stay(variables)
-        state.restore(before)
+        check.undo(self._take(step, caches, trains))
         torch.cuda.set_rng_state(random_state)
+        self._check_buffers_stay(changed.buffers)
 
         recording = self._record(steps, caches, trains)
         outcome = recording.replay()
-        for name, found in (_outputs(outcome) | state.copy()).items():
-            if _distance(found, expected[name]) > _TOLERANCE * _distance(expected[name], before.get(name)):
-                raise InputError(
-                    f"--cuda-graph: the first replay and the eager step disagree in {name}. A replay runs none of the "
-                    f"model's Python code, so forward must depend on tensors alone. {_ADVICE}"
-                )
+        if name := check.disagreement(outcome):
+            raise InputError(
+                f"--cuda-graph: the first replay and the eager step disagree in {name}. A replay runs none of the "
+                f"model's Python code, so forward must depend on tensors alone. {_ADVICE}"
+            )
         self._recordings[trains] = recording
         self._timers.count("graphs", 1)
         return outcome
@@ -110,46 +106,10 @@ class GraphStepper:
                 f"the host, nor bring data from there. {_ADVICE}"
             ) from error
 
-    def _variables(self) -> dict[str, Tensor]:
-        """Return every tensor that a step changes, apart from the rows."""
-        return self._eager.trainer.changed_tensors() | self._statistics.variables()
-
-    def _check_variables_stay(self, before: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._variables().items():
-            if tensor is not before.get(name):
+    def _check_buffers_stay(self, before: Mapping[str, Tensor]) -> None:
+        for name, buffer in self._eager.trainer.changed_tensors().buffers.items():
+            if buffer is not before.get(name):
                 raise InputError(
                     f'--cuda-graph: the model replaces its "{name}" by a new tensor, which a graph cannot follow. '
                     "Change it in place, or run without --cuda-graph."
                 )
-
-
-class _State:
-    """All that one step changes. Of the caches that is only the batch's rows, as a whole copy may not fit."""
-
-    def __init__(self, variables: Mapping[str, Tensor], caches: Sequence[Cache], step: Step) -> None:
-        self._variables = {f'"{name}"': tensor.detach() for name, tensor in variables.items()}
-        self._rows = {
-            f"the rows of table {number + 1} of {len(caches)}": (cache.rows, plan.targets[plan.targets >= 0].long())
-            for number, (cache, plan) in enumerate(zip(caches, step.plans, strict=True))
-        }
-
-    def copy(self) -> dict[str, Tensor]:
-        copies = {name: tensor.clone() for name, tensor in self._variables.items()}
-        return copies | {name: rows.index_select(0, targets) for name, (rows, targets) in self._rows.items()}
-
-    def restore(self, copies: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._variables.items():
-            tensor.copy_(copies[name])
-        for name, (rows, targets) in self._rows.items():
-            rows.index_copy_(0, targets, copies[name])
-
-
-def _outputs(outcome: Outcome) -> dict[str, Tensor]:
-    dumped = {f"dumped value {number + 1}": tensor for number, tensor in enumerate(outcome.captured)}
-    return {"the logits": outcome.logits} | dumped
-
-
-def _distance(tensor: Tensor, other: Tensor | None) -> float:
-    """The Euclidean one, from zeros if there is no other. A NaN counts as 0: the job reports it by itself."""
-    difference = tensor.double() if other is None else tensor.double() - other.double()
-    return float(difference.nan_to_num(nan=0, posinf=0, neginf=0).norm())

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, assert_never
 
 import numpy as np
@@ -73,6 +73,8 @@ class WorkerLoop:
         self._device = device
         self._group = groups.workers
         self._launcher = launcher
+        # Not a method: the saver's reference to it would keep this loop and its GPU memory alive after the job.
+        self._report: Callable[[Event], None] = launcher.send if self._group.rank == 0 else _ignore
         self._timers = timers
         self._recorder: Recorder | None = None  # of the phase that is under way
         self._keys_found = 0
@@ -299,6 +301,6 @@ class WorkerLoop:
         if notes and self._group.rank == 0:
             warn(f"slots: {'; '.join(notes)}")
 
-    def _report(self, event: Event) -> None:
-        if self._group.rank == 0:
-            self._launcher.send(event)
+
+def _ignore(event: Event) -> None:
+    pass

@@ -8,7 +8,7 @@ from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
 from psgpu.models.data_norm import DataNorm
 from psgpu.system.timers import StageTimers
-from psgpu.worker.dense.dense_step import DenseStep
+from psgpu.worker.dense.dense_step import ChangedTensors, DenseStep
 from psgpu.worker.feed.dealing.steps import Step
 
 
@@ -21,9 +21,12 @@ class Trainer:
         self._dense = dense
         self._timers = timers
 
-    def changed_tensors(self) -> dict[str, Tensor]:
-        """Return every tensor that a step changes and that outlives it, apart from the rows."""
-        return self._dense.changed_tensors() | (self._norm.changed_tensors() if self._norm else {})
+    def changed_tensors(self) -> ChangedTensors:
+        """Return all but the rows."""
+        changed = self._dense.changed_tensors()
+        if self._norm:
+            changed.buffers["data_norm"] = self._norm.totals
+        return changed
 
     def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Return the logits from before the update."""

@@ -78,6 +78,7 @@ def test_a_graph_draws_the_eager_steps_dropout_and_keeps_its_buffers(options, tm
     [
         ("counts", "disagree in the logits"),
         ("counts quietly", 'disagree in "local_samples"'),
+        ("scales its gradient", "disagree in the parameters"),
         ("reads", "cannot be captured"),
         ("replaces", 'replaces its "local_samples"'),
     ],
@@ -86,6 +87,12 @@ def test_a_model_that_a_graph_cannot_repeat_is_refused(options, tmp_path, how, m
     model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": how}}
     with pytest.raises(InputError, match=f"--cuda-graph: .*{message}"):
         train_on_gpus(**options | model, cuda_graph=True, output=tmp_path)
+
+
+def test_rounding_that_differs_from_run_to_run_passes_the_check(options, tmp_path):
+    model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": "rounds"}, "dense_optimizer": "adam"}
+    summary = train_on_gpus(**options | model | {"eval": ()}, cuda_graph=True, output=tmp_path)
+    assert summary["train"]["samples"] == 141
 
 
 def test_a_replay_that_is_not_finite_ends_the_job(options, tmp_path):

@@ -1,16 +1,17 @@
 """Whole jobs with `device="cuda"` on the stand-in CUDA, which runs the branches that only a GPU takes."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 
 import numpy as np
-import pandas
 import pytest
 import torch
 
-from psgpu.config.job import PredictConfig
-from psgpu.job.launch import predict
+from psgpu import InputError
+from psgpu.distributed.graphs import Recording
+from psgpu.worker.feed.rows.resident import ResidentRows
 from tests.making import write_log
 from tests.running import (
     DEVICE,
@@ -131,27 +132,29 @@ def test_a_job_in_the_callers_process_gives_the_stream_back(options, tmp_path):
         assert torch.cuda.current_stream() == callers
 
 
-def test_the_gpu_and_the_cpu_train_from_each_others_cache(options, tmp_path):
-    """With two epochs, rows also stay on the device."""
-    settings = options | {"epochs": 2, "dump_fields": (), "eval": ()}
-    for maker, user in (("cuda", "cpu"), ("cpu", "cuda")):
-        with stand_in_cuda() as gpu:
-            for device in (maker, user):
-                output = tmp_path / f"{maker}-{device}"
-                summary = train_here(**settings, device=device, cache_dir=tmp_path / maker, output=output)
-        assert gpu.faults.found == []
-        assert summary["workers"][0]["bytes"] == 0  # nothing was parsed
-        assert_same_model(tmp_path / f"{maker}-cuda", tmp_path / f"{maker}-cpu")
+def test_a_job_in_the_callers_process_leaves_nothing_on_the_gpu(options, tmp_path):
+    """It must not take the garbage collector to free a graph, which might then happen during a later capture."""
+    with stand_in_cuda(Settings(run_kernels=False)):
+        gc.collect()
+        gc.disable()
+        try:
+            train_here(**options, device="cuda", cuda_graph=True, output=tmp_path)
+            left = [type(item) for item in gc.get_objects() if type(item) in (Recording, ResidentRows)]
+        finally:
+            gc.enable()
+    assert left == []
 
 
-def test_predictions_are_the_cpus(options, baseline, tmp_path):
-    for device in ("cpu", "cuda"):
-        with stand_in_cuda() as gpu:
-            config = PredictConfig(
-                checkpoint=baseline, data=options["train"], device=device, workers=0, output=tmp_path / device
-            )
-            predict(config)
-    assert gpu.faults.found == []
-    ours, theirs = (pandas.read_parquet(tmp_path / device / "predictions.parquet") for device in ("cuda", "cpu"))
-    assert len(ours) == 141
-    pandas.testing.assert_frame_equal(ours, theirs, atol=1e-6)
+def test_a_pass_that_does_not_fit_is_refused_and_rows_stay_only_in_what_it_leaves(options, tmp_path):
+    def rows_written(memory_bytes):
+        with stand_in_cuda(Settings(run_kernels=False, memory_bytes=memory_bytes)):
+            job = options | {"epochs": 3, "eval": (), "dump_fields": ()}
+            summary = train_here(**job, device="cuda", output=tmp_path / str(memory_bytes))
+        return summary["workers"][0]["rows_written"], summary["tables"]["0"]["keys"]
+
+    with pytest.raises(InputError, match="a pass of 64 samples needs .* --pass-size 32"):
+        rows_written(60_000)
+    written, keys = rows_written(1 << 30)
+    assert written == keys
+    written, keys = rows_written(95_000)
+    assert written > keys

@@ -9,6 +9,7 @@ import torch
 from psgpu.distributed.cuda_device import CudaDevice
 from psgpu.distributed.graphs import Recording
 from psgpu.native.threads import ONE_THREAD
+from psgpu.worker.dense.dense_step import cuda_matmul_precision
 from psgpu.worker.feed.dealing.device_dealing import DeviceDealing
 from psgpu.worker.feed.dealing.device_steps import DeviceSteps
 from tools.bench.probe import Figures, calls_per_second, run_probe
@@ -26,7 +27,7 @@ def gpu_steps(
     graph whose plans were made before, and `bytes_per_second` the least memory traffic that its rate means.
     """
     device = CudaDevice(torch.device("cuda:0"))
-    with device.on("compute"):
+    with device.on("compute"), cuda_matmul_precision(tf32=options.get("precision") == "tf32"):
         rig = StepRig(
             workload=workload,
             samples=10**9,

@@ -1,8 +1,9 @@
-"""What a GPU job on workload W asks of the host, measured under the stand-in for CUDA. No Triton kernel runs.
+"""What one GPU worker asks of the host on workload W, measured under the stand-in for CUDA. No Triton kernel runs.
 
     serial_ns_per_sample   CPU time of the four threads that a worker has only one of, summed, over three epochs from
                            text with --cuda-graph. What they share with a pool is left out, and so is the device's
-                           work, for which each launch is charged LAUNCH_SECONDS instead
+                           work, for which each launch is charged LAUNCH_SECONDS instead. The server is left out, and
+                           so is the Python code in readers and pools, although it holds the interpreter's lock
     bytes_per_sample       from host to device in that job, apart from the tables' rows
     host_syncs_per_step    of the stepping thread, with a dump, eager or replayed. Waiting for another thread counts
     distinct_step_traces   among a pass's steps, eager or replayed

@@ -9,10 +9,11 @@ from tools.gpu.tasks import StageRun
 _BATCH = 16_384
 _PROBE_SECONDS = 150  # so that one that hangs leaves time for the others
 _MILLION = 1e6
+_LARGE_MODEL = [400, 400, 400]
 _STEPS: dict[str, dict[str, Any]] = {
     "embedding step at embedx_dim 63": {"dim": 63},
     "embedding step": {},
-    "whole step, large model": {"hidden": [400, 400, 400]},
+    "whole step, large model": {"hidden": _LARGE_MODEL},
 }
 
 
@@ -25,6 +26,9 @@ def measure_rates(stage: StageRun) -> None:
     for name, settings in _STEPS.items():
         _time_steps(stage, name, settings, copy)
     _time_jobs(stage, cuda_graph=False)
+    name = "whole step, large model, tf32"
+    if figures := _probe(stage, name, "gpu_steps:gpu_steps", batch=_BATCH, hidden=_LARGE_MODEL, precision="tf32"):
+        stage.note(f"{name}, as a graph, million samples/s", figures["graph_rate"] / _MILLION)
 
 
 def _time_jobs(stage: StageRun, cuda_graph: bool) -> None:

@@ -1,5 +1,6 @@
 """What the check needs of a machine. Importing this needs only the standard library."""
 
+import importlib.metadata
 import importlib.util
 import platform
 import re
@@ -22,9 +23,14 @@ class UnfitMachineError(Exception):
 def check_packages(for_tests: bool) -> None:
     """Raise with all that is missing, so that it can be brought in one go."""
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = [re.split(r"[^\w-]", dependency)[0] for dependency in dependencies]
+    floors = dict(dependency.split(">=") for dependency in dependencies)
+    names = [name for name in floors if name not in _ONLY_FOR_PSGPU_SERVE]
+    for name in names:
+        version = installed_version(name)
+        if version and _numbers(version) < _numbers(floors[name]):
+            print(f"gpu-check: warning: {name} is {version}, and psgpu asks for {floors[name]}", file=sys.stderr)
     names += ["triton", "pytest", "hypothesis"] if for_tests else ["triton"]
-    missing = " ".join(name for name in names if name not in _ONLY_FOR_PSGPU_SERVE and not _is_installed(name))
+    missing = " ".join(name for name in names if not _is_installed(name))
     if missing:
         python = ".".join(platform.python_version_tuple()[:2])
         raise UnfitMachineError(
@@ -50,6 +56,18 @@ def check_gpu() -> str:
     if tried.returncode:
         raise UnfitMachineError(f"torch cannot compute on the GPU:\n{tried.stderr}")
     return tried.stdout.splitlines()[-1]
+
+
+def installed_version(package: str) -> str | None:
+    """It is unknown if the package has come under another name, as Triton does with some builds of torch."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _is_installed(package: str) -> bool:

@@ -1,6 +1,5 @@
 """What each stage of the GPU check runs."""
 
-import importlib.metadata
 import os
 import platform
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from psgpu.system.machine import cpu_allowance
 from tools.gpu.rates import measure_rates
+from tools.gpu.requirements import installed_version
 from tools.gpu.tasks import StageRun
 
 _STAGE_SECONDS = 450  # with the checks before it, that is within 8 minutes
@@ -28,6 +28,7 @@ TESTS: dict[str, dict[str, list[str]]] = {
     },
     "job": {
         "eager": [_STEP_OPTIONS, "-k", "not compile"],
+        "models, caches and prediction": ["tests/job/test_gpu_jobs.py"],
         "--cuda-graph": ["tests/job/test_cuda_graph.py", "-k", "not compile"],
     },
     "compile": {
@@ -43,7 +44,7 @@ def run_stages(names: Sequence[str], directory: Path, gpu: str) -> list[str]:
     os.environ["PSGPU_TEST_DEVICE"] = "cuda"
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # an image may come with plugins that are slow or broken
     os.environ["PYTHONUNBUFFERED"] = "1"
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "triton", "numba")}
+    versions = {name: installed_version(name) for name in ("torch", "triton", "numba")}
     facts = {"gpu": gpu, "cpus": cpu_allowance(), "python": platform.python_version(), **versions}
     print(", ".join(f"{name} {value}" for name, value in facts.items()), flush=True)
     failed = []

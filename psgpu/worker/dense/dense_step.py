@@ -24,6 +24,17 @@ class StepResult(NamedTuple):
     grads: list[Tensor]  # of the global mean loss, for each table's embeddings
 
 
+class ChangedTensors(NamedTuple):
+    """The tensors that a training step changes and that outlive it."""
+
+    parameters: list[Tensor]
+    buffers: dict[str, Tensor]
+    others: list[Tensor]  # such as the optimizer's state
+
+    def all(self) -> list[Tensor]:
+        return [*self.parameters, *self.buffers.values(), *self.others]
+
+
 class DenseStep:
     """One update of the model from a batch, which may be taken in micro-batches.
 
@@ -47,7 +58,6 @@ class DenseStep:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
         self._model = model
         self._sample_losses = _loss_function(model)
-        self._trained = dict(trained)
         self._parameters = list(trained.values())
         self._micro_batches = plan.micro_batches
         self._bf16 = bf16
@@ -70,10 +80,9 @@ class DenseStep:
             self._training_graph = compiled(self._forward_and_backward, plan)
             self._update = compiled(self.optimizer.step, plan)
 
-    def changed_tensors(self) -> dict[str, Tensor]:
-        """Return every tensor that a training step changes and that outlives it."""
+    def changed_tensors(self) -> ChangedTensors:
         buffers = dict(self._model.named_buffers())
-        return self._trained | buffers | self.optimizer.tensors() | {"bad step": self.bad}
+        return ChangedTensors(self._parameters, buffers, others=[*self.optimizer.tensors(), self.bad])
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:

@@ -142,7 +142,7 @@ class LocalModel:
             self.step.train(padding, share=padding.weight.clone())  # one tensor given twice would be compiled as one
 
         self._model.train()
-        warm_up(step, list(self.step.changed_tensors().values()), self._plan.step)
+        warm_up(step, self.step.changed_tensors().all(), self._plan.step)
         self.capture.take_own()  # drops what those steps have captured
 
     def _load(self, stored: Mapping[str, Tensor] | None) -> None:

@@ -41,9 +41,9 @@ class Optimizer:
                 named[f"{name}/{kind}"] = tensor
         return named | {"rate": self._rate}
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> list[Tensor]:
         """Return every tensor that `step` or `decay` changes, apart from the parameters."""
-        return self.state() | {"step rate": self._step_rate}
+        return [*self.state().values(), self._step_rate]
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Tensor], source: object, with_rate: bool) -> None:

@@ -51,7 +51,7 @@ class Passes:
         self._prefetch = prefetch
         self._write_back = write_back
         self._timers = timers
-        self.resident = ResidentRows(embeddings.layouts, device, write_back, keeps_addresses=embeddings.on_device)
+        self.resident = ResidentRows(embeddings.layouts, device, write_back, keeps_addresses=plan.step.cuda_graph)
 
         self._preparing_thread = ThreadPoolExecutor(1, "prepare")
         self._preparing_pool = Pool(rank.readers, "prepare pool")
@@ -81,6 +81,7 @@ class Passes:
             dealing=self._dealing,
             group=groups.feed,
             device=device,
+            threads=self._preparing_pool,
             timers=timers,
         )
 

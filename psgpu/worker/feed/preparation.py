@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, check_room
 from psgpu.embedding.ownership import assign_owners
+from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
+from psgpu.table.layout import WORD_BYTES
 from psgpu.worker.feed.dealing.deal import shuffled
 from psgpu.worker.feed.dealing.windows import Dealing, Window
 from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
@@ -21,6 +23,7 @@ from psgpu.worker.job_state import Phase, Place
 _COPIES_OF_ROWS = 4
 _COPIES_OF_VALUES = 4  # as it trains, as the next one arrives, and twice more while that is dealt
 _BYTES_PER_KEY = 80  # mostly for sorting the next pass's keys
+_COPIES_IN_STEP = 4  # of the weights of a batch's keys: gathered and merged, in the graphs of training and evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,7 @@ class Preparation:
         dealing: Dealing,
         group: Group,
         device: Device,
+        threads: Threads,
         timers: StageTimers,
     ) -> None:
         self._plan = plan
@@ -61,6 +65,7 @@ class Preparation:
         self._dealing = dealing
         self._group = group
         self._device = device
+        self._threads = threads
         self._timers = timers
 
     def prepare(self, place: Place, earlier_rows_written: Future[None]) -> Prepared:
@@ -71,11 +76,11 @@ class Preparation:
         parsed = self._source.take(place)
         share, reading = parsed
         with self._timers.time("build"):
-            ownerships = [assign_owners(table.keys, self._group, self._device) for table in share.tables]
+            ownerships = [assign_owners(table.keys, self._group, self._device, self._threads) for table in share.tables]
         owned = [len(ownership.owned) for ownership in ownerships]
         self._timers.count("rows", sum(owned))
         self._timers.count("keys", share.occurrences)
-        self._check_room(parsed, owned)
+        spare_bytes = self._spare_bytes(parsed, owned)
         shuffles = self._plan.data.shuffle and place.phase is Phase.TRAIN
         with self._timers.time("deal"):
             places = shuffled(reading.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
@@ -85,7 +90,9 @@ class Preparation:
             self._admission.forget()
         with self._timers.time("build"):
             arrivals = self._admission.admit(
-                [ownership.owned for ownership in ownerships], counts_stored=self._plan.counts_found_keys(place)
+                [ownership.owned for ownership in ownerships],
+                counts_stored=self._plan.counts_found_keys(place),
+                spare_bytes=spare_bytes,
             )
         summary = Pass(
             place=place,
@@ -97,10 +104,20 @@ class Preparation:
         windows = self._dealing.prepare(share, places, ownerships, [arrival.rows for arrival in arrivals])
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
 
-    def _check_room(self, parsed: ParsedPass, owned: Sequence[int]) -> None:
+    def _spare_bytes(self, parsed: ParsedPass, owned: Sequence[int]) -> float:
+        """Estimate what the pass leaves free on the device, and raise if it does not fit."""
+        room = self._device.room
+        if room is None:
+            return math.inf
+        share, reading = parsed
+        batch_size = self._plan.data.batch_size
+        tables = zip(share.tables, self._plan.schema.tables, strict=True)
+        weights_in_pass = sum(len(numbered.numbers) * table.width for numbered, table in tables)
         needed = (
             _COPIES_OF_ROWS * self._admission.bytes_of(owned)
-            + _COPIES_OF_VALUES * parsed.share.samples.values.nbytes
-            + _BYTES_PER_KEY * parsed.share.occurrences
+            + _COPIES_OF_VALUES * share.samples.values.nbytes
+            + _BYTES_PER_KEY * share.occurrences
+            + _COPIES_IN_STEP * WORD_BYTES * weights_in_pass * min(batch_size, reading.size) // reading.size
         )
-        check_room(self._device.room, needed, parsed.reading.size, self._plan.data.batch_size)
+        check_room(room, needed, reading.size, batch_size)
+        return room - needed

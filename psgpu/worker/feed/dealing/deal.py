@@ -69,6 +69,11 @@ def slice_sizes(batch_size: int, workers: int) -> list[int]:
     return [each + 1] * extra + [each] * (workers - extra)
 
 
+def slice_start(batch_size: int, group: Group) -> int:
+    """Return where this worker's slice begins in a batch."""
+    return sum(slice_sizes(batch_size, group.size)[: group.rank])
+
+
 def shuffled(size: int, seed: Sequence[int] | None) -> Places:
     """Return the place of each sample of a pass, in file order. Without a seed, nothing moves."""
     return np.arange(size, dtype=np.int32) if seed is None else permutation(size, seed)
@@ -102,7 +107,10 @@ class Dealer:
         self._samples = share.samples
         self._batching = batching
         self._ownerships = ownerships
-        self._bags = _in_one_form([table.bags() for table in share.tables], len(share.samples), group)
+        self._bags = [
+            table.bags() if simple else table.bags().with_sizes(len(share.samples))
+            for table, simple in zip(share.tables, one_key_each_everywhere(share, group), strict=True)
+        ]
         self._places = np.concatenate(own_places(share, all_places))
 
         worker_at = np.repeat(np.arange(group.size, dtype=np.int32), slice_sizes(batching.batch_size, group.size))
@@ -152,17 +160,17 @@ def make_dealer(
     return Dealer(share, all_places, batching, ownerships, group)
 
 
-def _in_one_form(tables: list[Bags], samples: int, group: Group) -> list[Bags]:
+def one_key_each_everywhere(share: Share, group: Group) -> list[bool]:
     """A table's bags can do without sizes only if they can on every worker."""
-    one_key_each = np.all(group.gather_integers([bags.one_key_each for bags in tables]), axis=0)
-    return [bags if simple else bags.with_sizes(samples) for bags, simple in zip(tables, one_key_each, strict=True)]
+    by_worker = group.gather_integers([table.one_key_each for table in share.tables])
+    return [all(by_table) for by_table in zip(*by_worker, strict=True)]
 
 
 def _arrange(places: Places, batches: range, batching: Batching, group: Group) -> Order:
     """Lay this worker's samples out in its slices of these batches."""
-    slice_start = sum(slice_sizes(batching.batch_size, group.size)[: group.rank])
+    first_place = batches.start * batching.batch_size + slice_start(batching.batch_size, group)
     order = np.full((len(batches), batching.local_size), -1, np.int64)
-    _fill_order(places, batches.start * batching.batch_size + slice_start, batching.batch_size, order)
+    _fill_order(places, first_place, batching.batch_size, order)
     return order
 
 

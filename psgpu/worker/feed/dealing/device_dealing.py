@@ -23,7 +23,16 @@ from psgpu.embedding.numbering import Numbered
 from psgpu.embedding.ownership import Ownership
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
-from psgpu.worker.feed.dealing.deal import Batching, BatchShape, Order, Places, make_dealer, own_places, slice_sizes
+from psgpu.worker.feed.dealing.deal import (
+    Batching,
+    BatchShape,
+    Order,
+    Places,
+    make_dealer,
+    one_key_each_everywhere,
+    own_places,
+    slice_sizes,
+)
 from psgpu.worker.feed.dealing.device_steps import DeviceSamples, DeviceSteps
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.reading.parsed import Share
@@ -65,12 +74,9 @@ class DeviceDealing:
     def _upload(
         self, share: Share, places: Places, ownerships: Sequence[Ownership], cache_rows: Sequence[Tensor]
     ) -> DeviceSamples:
-        # A table's bags can do without sizes only if they can on every worker.
-        forms = self._groups.feed.gather_integers([table.one_key_each for table in share.tables])
+        one_key_each = one_key_each_everywhere(share, self._groups.feed)
         tables = []
-        for table, everywhere, ownership, rows in zip(
-            share.tables, np.all(forms, axis=0), ownerships, cache_rows, strict=True
-        ):
+        for table, everywhere, ownership, rows in zip(share.tables, one_key_each, ownerships, cache_rows, strict=True):
             new_numbers = rows if ownership.shared_numbers is None else ownership.shared_numbers
             slots = table.sizes.shape[1]
             sizes = None if everywhere and slots else self._upload_sizes(table, len(share.samples))
@@ -114,8 +120,8 @@ def _send_to_their_workers(samples: DeviceSamples, batch_size: int, group: Group
     """Send each sample to the worker whose slice of a batch holds its place, and return those that arrive here."""
     position_in_batch = samples.places % batch_size
     destinations = torch.zeros_like(samples.places, dtype=torch.int64)
-    for slice_start in itertools.accumulate(slice_sizes(batch_size, group.size)[:-1]):
-        destinations += position_in_batch >= slice_start
+    for later_slice in itertools.accumulate(slice_sizes(batch_size, group.size)[:-1]):
+        destinations += position_in_batch >= later_slice
     order = destinations.argsort(stable=True)
 
     def exchanger(rows_of_samples: Tensor) -> Callable[[Tensor], Tensor]:

@@ -18,7 +18,7 @@ from psgpu.embedding.cuda.device_bags import DeviceBags, offsets_of, take_spans
 from psgpu.embedding.cuda.device_plan import DeviceBatch, DevicePlanner
 from psgpu.embedding.plan import Plan
 from psgpu.models.batch import Batch
-from psgpu.worker.feed.dealing.deal import BatchShape, slice_sizes
+from psgpu.worker.feed.dealing.deal import BatchShape, slice_start
 from psgpu.worker.feed.dealing.steps import Step
 
 _NO_KEY = -1
@@ -117,7 +117,7 @@ class DeviceSteps:
         self, shape: BatchShape, planners: Sequence[DevicePlanner], group: Group, device: torch.device
     ) -> None:
         self._shape = shape
-        self._slice_start = sum(slice_sizes(shape.batch_size, group.size)[: group.rank])
+        self._slice_start = slice_start(shape.batch_size, group)
         self._storage = _Storage()
         self._tables = [_TableSteps(planner, group, self._storage) for planner in planners]
         self._batches = 0

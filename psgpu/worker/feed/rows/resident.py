@@ -60,7 +60,7 @@ class ResidentRows:
     def _replace(self, table: int, pulled: Cache, kept: Tensor) -> None:
         size = len(pulled.keys)
         torch.index_select(self.caches[table].rows, 0, kept, out=pulled.rows[: len(kept)])
-        if self._keeps_addresses:
+        if self._keeps_addresses or not size:  # a kernel needs an address, even if it has no row to read
             self._copy_in(table, pulled, first=0, capacity=size + size // 4)  # later passes may be a little larger
         else:
             self.caches[table] = pulled
@@ -104,13 +104,12 @@ class ResidentRows:
         others = [_rows_with(passes, _ONE) for passes in unwritten]
         tables = range(len(unwritten))
         writes = max(math.ceil((len(scored[i]) + len(others[i])) / self._rows_at_once[i]) for i in tables)
+        if not writes:
+            return
+        scored_parts = [rows.tensor_split(writes) for rows in scored]
+        other_parts = [rows.tensor_split(writes) for rows in others]
         for write in range(writes):
-            self._write_back.write(
-                [
-                    self._outgoing(i, scored[i].tensor_split(writes)[write], others[i].tensor_split(writes)[write])
-                    for i in tables
-                ]
-            )
+            self._write_back.write([self._outgoing(i, scored_parts[i][write], other_parts[i][write]) for i in tables])
 
     def _outgoing(self, table: int, scored: Tensor, others: Tensor) -> Fetch:
         """The write-back gets a copy, so that training can go on meanwhile."""
