@@ -13,6 +13,7 @@ A step that records a graph and checks it is left out of the third and the fourt
 to standard error.
 """
 
+import gc
 import json
 import subprocess
 import sys
@@ -41,6 +42,8 @@ def print_budget(files: int) -> None:
 
     # These two also load the kernels and the modules, which the timed job then finds ready.
     dumping = [_watch_job(data, cuda_graph=graph, dump_fields="label,prediction") for graph in (False, True)]
+    gc.collect()
+    gc.freeze()  # as a worker's process does after its imports
     # Without the caches, each epoch does the work of a first one.
     timed = _watch_job(data, cuda_graph=True, epochs=_EPOCHS, cache=False, resident_memory="0")
     serial = {thread: 1e9 * seconds / samples for thread, seconds in timed.serial_seconds(LAUNCH_SECONDS).items()}
