@@ -79,6 +79,13 @@ def mark_addresses_static(tensors: Iterable[Any]) -> None:
             mark(tensor)
 
 
+def assert_on_device(condition: Any, message: str) -> None:
+    """Check an invariant, a tensor of one bool, without waiting for the GPU. Without the name, it goes unchecked."""
+    check = _find("torch", "_assert_async")
+    if check is not None:
+        check(condition, message)
+
+
 def nccl_error_reader(process_group: Any) -> Callable[[], str] | None:
     """Return a function that gives the name of the first error that torch's watchdog has seen in a group, or "SUCCESS".
 

@@ -17,7 +17,7 @@ def measure(logits, labels):
     logits = torch.tensor([*logits, 9.0], dtype=torch.float32)
     labels = torch.tensor([*labels, 1.0], dtype=torch.float32)
     statistics = Statistics(torch.device("cpu"))
-    statistics.add(logits, logits.sigmoid(), labels, real)
+    statistics.add(logits, labels, real)
     return summarise(**{name: tensor.numpy() for name, tensor in vars(statistics).items()})
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from psgpu.system import private_apis
 from tests.making import write_log
@@ -49,6 +50,13 @@ def test_each_is_found_unless_they_are_switched_off(setting, found, monkeypatch)
         bool(private_apis.profiler_options_for_all_threads()),
     ]
     assert results == [found] * len(results)
+
+
+def test_an_assertion_on_the_device_goes_unchecked_if_they_are_switched_off(monkeypatch):
+    with pytest.raises(RuntimeError, match="it is false"):
+        private_apis.assert_on_device(torch.tensor(False), "it is false")
+    monkeypatch.setenv("PSGPU_PRIVATE_APIS", "0")
+    private_apis.assert_on_device(torch.tensor(False), "it is false")
 
 
 def test_a_compiled_and_profiled_job_gives_the_same_model_without_torchs(fleet_desc, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from psgpu.embedding.backend import Routing
 from psgpu.embedding.cuda.triton_kernels import TritonKernels
 from psgpu.embedding.plan import Exchange, Plan
 from psgpu.embedding.segments import Segments
+from psgpu.system.private_apis import assert_on_device
 from psgpu.table.layout import COUNT_COLUMNS
 
 _LAST = 2**31 - 1  # unused occurrences are sorted as this, which is above every number
@@ -106,7 +107,7 @@ def _sort_by_owner(numbers: Tensor, workers: int, capacity: int) -> _Sorted:
     among_all = _count_changes(ordered)
     owner_starts = torch.searchsorted(owners, owners, out_int32=True)
     within_owner = among_all - among_all.index_select(0, owner_starts)
-    torch._assert_async(within_owner.max() < capacity, "a batch asks an owner for more keys than the capacity")
+    assert_on_device(within_owner.max() < capacity, "a batch asks an owner for more keys than the capacity")
     return _Sorted(ordered, order, rows=owners * capacity + within_owner, distinct=workers * capacity)
 
 
