@@ -35,7 +35,7 @@ def test_the_gpu_trains_the_cpus_model_from_the_cpus_cache(options, on_cpu, tmp_
 
 def test_tf32_is_close_and_the_cpu_trains_from_the_gpus_cache(options, on_cpu, tmp_path):
     train_on_gpus(**options, precision="tf32", cache_dir=tmp_path / "cache", output=tmp_path / "cuda")
-    assert_same_model(tmp_path / "cuda", on_cpu / "out", tolerance=0.02)
+    assert_same_model(tmp_path / "cuda", on_cpu / "out", tolerance=5e-3)
     summary = train_here(**options, cache_dir=tmp_path / "cache", output=tmp_path / "cpu")
     assert summary["workers"][0]["bytes"] == 0
     assert_same_model(tmp_path / "cpu", on_cpu / "out", tolerance=0)

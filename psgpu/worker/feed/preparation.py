@@ -80,7 +80,10 @@ class Preparation:
         owned = [len(ownership.owned) for ownership in ownerships]
         self._timers.count("rows", sum(owned))
         self._timers.count("keys", share.occurrences)
-        spare_bytes = self._spare_bytes(parsed, owned)
+        if self._device.room is not None:
+            needed = self._needed_bytes(parsed, owned)
+            check_room(self._device.room, needed, reading.size, self._plan.data.batch_size)
+            self._admission.keep_within(spare_bytes=self._device.room - needed)
         shuffles = self._plan.data.shuffle and place.phase is Phase.TRAIN
         with self._timers.time("deal"):
             places = shuffled(reading.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
@@ -90,9 +93,7 @@ class Preparation:
             self._admission.forget()
         with self._timers.time("build"):
             arrivals = self._admission.admit(
-                [ownership.owned for ownership in ownerships],
-                counts_stored=self._plan.counts_found_keys(place),
-                spare_bytes=spare_bytes,
+                [ownership.owned for ownership in ownerships], counts_stored=self._plan.counts_found_keys(place)
             )
         summary = Pass(
             place=place,
@@ -104,20 +105,15 @@ class Preparation:
         windows = self._dealing.prepare(share, places, ownerships, [arrival.rows for arrival in arrivals])
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
 
-    def _spare_bytes(self, parsed: ParsedPass, owned: Sequence[int]) -> float:
-        """Estimate what the pass leaves free on the device, and raise if it does not fit."""
-        room = self._device.room
-        if room is None:
-            return math.inf
+    def _needed_bytes(self, parsed: ParsedPass, owned: Sequence[int]) -> int:
+        """Estimate what the pass takes of a GPU."""
         share, reading = parsed
-        batch_size = self._plan.data.batch_size
         tables = zip(share.tables, self._plan.schema.tables, strict=True)
         weights_in_pass = sum(len(numbered.numbers) * table.width for numbered, table in tables)
-        needed = (
-            _COPIES_OF_ROWS * self._admission.bytes_of(owned)
+        weights_in_batch = weights_in_pass * min(self._plan.data.batch_size, reading.size) // reading.size
+        return (
+            self._admission.bytes_of(owned, _COPIES_OF_ROWS)
             + _COPIES_OF_VALUES * share.samples.values.nbytes
             + _BYTES_PER_KEY * share.occurrences
-            + _COPIES_IN_STEP * WORD_BYTES * weights_in_pass * min(batch_size, reading.size) // reading.size
+            + _COPIES_IN_STEP * WORD_BYTES * weights_in_batch
         )
-        check_room(room, needed, reading.size, batch_size)
-        return room - needed

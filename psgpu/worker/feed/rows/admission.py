@@ -4,7 +4,6 @@ While there is room, a pass's new rows are appended to those that are there. Whe
 with the pass's rows alone: those that it had are kept, and all others are evicted.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,29 +47,31 @@ class Admission:
         """Have the next pass pull all its rows, and evict all that are there."""
         self._indexes = self._embeddings.row_indexes()
 
-    def bytes_of(self, counts: Sequence[int]) -> int:
-        """Return the device memory for that many rows of each table."""
-        layouts = self._embeddings.layouts
-        extra = _KEY_BYTES + (_SORTED_INDEX_BYTES if self._embeddings.on_device else 0)
-        return sum(count * (extra + layout.words * WORD_BYTES) for count, layout in zip(counts, layouts, strict=True))
+    def bytes_of(self, counts: Sequence[int], copies: int = 1) -> int:
+        """Return the device memory for `copies` of that many rows of each table, and for their index."""
+        tables = zip(counts, self._embeddings.layouts, strict=True)
+        row_bytes = sum(count * (_KEY_BYTES + layout.words * WORD_BYTES) for count, layout in tables)
+        index_bytes = _SORTED_INDEX_BYTES * sum(counts) if self._embeddings.on_device else 0
+        return copies * row_bytes + index_bytes
 
-    def admit(
-        self, keys: Sequence[Tensor], counts_stored: bool = False, spare_bytes: float = math.inf
-    ) -> list[Arrival]:
-        """Take in each table's distinct keys of a pass. The servers must have all rows that were evicted so far.
+    def keep_within(self, spare_bytes: int) -> None:
+        """Let the cache grow to only half of what a pass leaves free, as growing takes a copy.
 
-        `spare_bytes` is what the pass leaves free. The cache may grow to half of that, as growing takes a copy.
+        That holds for smaller passes after it too: in the next epoch this one comes again.
         """
-        room_bytes = min(self._room_bytes, spare_bytes / 2)
+        self._room_bytes = min(self._room_bytes, spare_bytes // 2)
+
+    def admit(self, keys: Sequence[Tensor], counts_stored: bool = False) -> list[Arrival]:
+        """Take in each table's distinct keys of a pass. The servers must have all rows that were evicted so far."""
         found = [index.find(own) for index, own in zip(self._indexes, keys, strict=True)]
         sizes = [len(index) + own.absent for index, own in zip(self._indexes, found, strict=True)]
         needed_bytes = self.bytes_of(sizes)
-        appends = any(map(len, self._indexes)) and needed_bytes <= room_bytes and max(sizes) <= MAX_KEYS
+        appends = any(map(len, self._indexes)) and needed_bytes <= self._room_bytes and max(sizes) <= MAX_KEYS
         arrivals = []
         for table, index in enumerate(self._indexes):
             if appends:
                 placed = index.append(found[table])
-                growth = min(2, room_bytes / needed_bytes)  # so that a row is seldom moved
+                growth = min(2, self._room_bytes / needed_bytes)  # so that a row is seldom moved
             else:
                 placed = index.begin_anew(found[table])
                 growth = 1

@@ -60,7 +60,8 @@ class ResidentRows:
     def _replace(self, table: int, pulled: Cache, kept: Tensor) -> None:
         size = len(pulled.keys)
         torch.index_select(self.caches[table].rows, 0, kept, out=pulled.rows[: len(kept)])
-        if self._keeps_addresses or not size:  # a kernel needs an address, even if it has no row to read
+        would_have_no_address = size == 0  # a kernel needs one, even if it has no row to read
+        if self._keeps_addresses or would_have_no_address:
             self._copy_in(table, pulled, first=0, capacity=size + size // 4)  # later passes may be a little larger
         else:
             self.caches[table] = pulled
