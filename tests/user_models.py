@@ -181,8 +181,10 @@ class Ungraphable(Smooth):
         self.how = how
 
     def forward(self, batch):
-        logits = super().forward(batch)
         self.steps += 1
+        if self.how == "scales the embeddings' gradient":
+            batch = batch.with_embeddings(table + self.steps * (table - table.detach()) for table in batch.embeddings)
+        logits = super().forward(batch)
         if self.how == "counts":
             return logits + self.steps
         if self.how == "rounds":  # far enough to move samples into other buckets of the AUC

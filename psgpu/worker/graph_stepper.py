@@ -14,6 +14,7 @@ from psgpu.distributed.graphs import Recording
 from psgpu.embedding.backend import Cache
 from psgpu.errors import InputError, JobError
 from psgpu.system.timers import StageTimers
+from psgpu.table.layout import Layout
 from psgpu.worker.feed.dealing.device_steps import DeviceSteps
 from psgpu.worker.feed.dealing.steps import Step
 from psgpu.worker.record.outcome import Outcome
@@ -28,10 +29,18 @@ class GraphStepper:
     """It stands in for a `Stepper`, and also counts each step in the statistics. All workers make the same calls."""
 
     def __init__(
-        self, *, eager: Stepper, statistics: Statistics, group: Group, writes_samples: bool, timers: StageTimers
+        self,
+        *,
+        eager: Stepper,
+        layouts: Sequence[Layout],
+        statistics: Statistics,
+        group: Group,
+        writes_samples: bool,
+        timers: StageTimers,
     ) -> None:
         """Unless the job `writes_samples`, an outcome is valid only until the next step."""
         self._eager = eager
+        self._layouts = layouts
         self._statistics = statistics
         self._group = group
         self._writes_samples = writes_samples
@@ -73,19 +82,18 @@ class GraphStepper:
 
         The eager step also loads every kernel and library, which cannot be done while capturing.
         """
-        changed = self._eager.trainer.changed_tensors()
-        changed.others.extend(self._statistics.variables().values())
+        changed = self._eager.trainer.changed_tensors().with_others(self._statistics.variables().values())
         step = steps.next_step()
         steps.cursor -= 1
-        check = ReplayCheck(changed, caches, step)
+        check = ReplayCheck(changed, caches, self._layouts, step)
         random_state = torch.cuda.get_rng_state()
-        check.undo(self._take(step, caches, trains))
+        check.undo(self._take(step, caches, trains).logits)
         torch.cuda.set_rng_state(random_state)
         self._check_buffers_stay(changed.buffers)
 
         recording = self._record(steps, caches, trains)
         outcome = recording.replay()
-        if name := check.disagreement(outcome):
+        if name := check.disagreement(outcome.logits):
             raise InputError(
                 f"--cuda-graph: the first replay and the eager step disagree in {name}. A replay runs none of the "
                 f"model's Python code, so forward must depend on tensors alone. {_ADVICE}"

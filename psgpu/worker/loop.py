@@ -146,6 +146,7 @@ class WorkerLoop:
 
         return GraphStepper(
             eager=eager,
+            layouts=embeddings.layouts,
             statistics=self._statistics,
             group=self._group,
             writes_samples=self._plan.writes_samples,

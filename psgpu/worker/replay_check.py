@@ -6,64 +6,68 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from psgpu.embedding.backend import Cache
+from psgpu.table.layout import Layout
 from psgpu.worker.dense.dense_step import ChangedTensors
 from psgpu.worker.feed.dealing.steps import Step
-from psgpu.worker.record.outcome import Outcome
 
 # Both ways run the same kernels, but some of torch's add in no fixed order. Adam magnifies that where a gradient is
-# nearly 0, so the parameters are judged as a whole, and the optimizer's state not at all.
+# nearly 0, so the parameters are judged as a whole. Its moments show a gradient's scale, which its first step hides.
 _LOGITS_TOLERANCE = 1e-3  # of their norm
 _CHANGE_TOLERANCE = 2e-2  # of the norm of what the step has changed
 _ROUNDING = 1e-6  # of the norm of the result
 
-Effects = dict[str, list[Tensor]]  # by a name for messages
+Compared = dict[str, list[Tensor]]  # by a name for messages
 
 
 class ReplayCheck:
     """Made before a step. Of the caches it copies only the batch's rows, as a whole copy may not fit."""
 
-    def __init__(self, changed: ChangedTensors, caches: Sequence[Cache], step: Step) -> None:
+    def __init__(self, changed: ChangedTensors, caches: Sequence[Cache], layouts: Sequence[Layout], step: Step) -> None:
         self._changed = changed
-        self._rows = [
-            (cache.rows, plan.targets[plan.targets >= 0].long()) for cache, plan in zip(caches, step.plans, strict=True)
-        ]
-        self._others_before = [tensor.clone() for tensor in changed.others]
-        self._before = self._copies()
-        self._expected: Effects = {}
+        self._caches = caches
+        self._layouts = layouts
+        self._places = [plan.targets[plan.targets >= 0].long() for plan in step.plans]
+        self._tensors_before = _copies(changed.all())
+        self._rows_before = self._batch_rows()
+        self._before = self._compared()
+        self._after_eager: Compared = {}
+        self._eager_logits: list[Tensor] = []
 
-    def undo(self, eager: Outcome) -> None:
+    def undo(self, eager_logits: Tensor) -> None:
         """Note what the eager step has done, and put everything back."""
-        self._expected = {"the logits": [eager.logits]} | self._copies()
-        for name, tensors in self._variables().items():
-            _copy_each(tensors, self._before[name])
-        _copy_each(self._changed.others, self._others_before)
-        for (rows, targets), before in zip(self._rows, self._before["the rows"], strict=True):
-            rows.index_copy_(0, targets, before)
+        self._eager_logits = [eager_logits]
+        self._after_eager = self._compared()
+        for tensor, before in zip(self._changed.all(), self._tensors_before, strict=True):
+            tensor.detach().copy_(before)
+        for cache, places, before in zip(self._caches, self._places, self._rows_before, strict=True):
+            cache.rows.index_copy_(0, places, before)
 
-    def disagreement(self, replayed: Outcome) -> str | None:
+    def disagreement(self, replayed_logits: Tensor) -> str | None:
         """Name the first thing in which the replay differs from the eager step."""
-        for name, found in ({"the logits": [replayed.logits]} | self._copies()).items():
-            expected = self._expected[name]
-            if name in self._before:
-                allowed = _CHANGE_TOLERANCE * _distance(expected, self._before[name]) + _ROUNDING * _norm(expected)
-            else:
-                allowed = _LOGITS_TOLERANCE * _norm(expected)
+        if _distance([replayed_logits], self._eager_logits) > _LOGITS_TOLERANCE * _norm(self._eager_logits):
+            return "the logits"
+        for name, found in self._compared().items():
+            expected = self._after_eager[name]
+            allowed = _CHANGE_TOLERANCE * _distance(expected, self._before[name]) + _ROUNDING * _norm(expected)
             if _distance(found, expected) > allowed:
                 return name
         return None
 
-    def _variables(self) -> Effects:
-        buffers = {f'"{name}"': [buffer] for name, buffer in self._changed.buffers.items()}
-        return buffers | {"the parameters": [parameter.detach() for parameter in self._changed.parameters]}
+    def _batch_rows(self) -> list[Tensor]:
+        return [cache.rows.index_select(0, places) for cache, places in zip(self._caches, self._places, strict=True)]
 
-    def _copies(self) -> Effects:
-        copies = {name: [tensor.clone() for tensor in tensors] for name, tensors in self._variables().items()}
-        return copies | {"the rows": [rows.index_select(0, targets) for rows, targets in self._rows]}
+    def _compared(self) -> Compared:
+        """Copy what the model's code can affect. A row's show, click and slot would drown the change of its weights."""
+        compared = {f'"{name}"': [buffer] for name, buffer in self._changed.buffers.items()}
+        compared["the parameters"] = self._changed.parameters
+        compared["the dense optimizer's state"] = self._changed.moments
+        tables = zip(self._batch_rows(), self._layouts, strict=True)
+        compared["the embeddings"] = [rows[:, layout.weights : layout.embed_state] for rows, layout in tables]
+        return {name: _copies(tensors) for name, tensors in compared.items()}
 
 
-def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in tensors]
 
 
 def _distance(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> float:

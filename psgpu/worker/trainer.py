@@ -22,11 +22,8 @@ class Trainer:
         self._timers = timers
 
     def changed_tensors(self) -> ChangedTensors:
-        """Return all but the rows."""
-        changed = self._dense.changed_tensors()
-        if self._norm:
-            changed.buffers["data_norm"] = self._norm.totals
-        return changed
+        """Return what `step` changes, apart from the rows."""
+        return self._dense.changed_tensors().with_others([self._norm.totals] if self._norm else [])
 
     def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Return the logits from before the update."""

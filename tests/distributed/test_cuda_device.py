@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -73,3 +74,19 @@ def test_a_recording_repeats_the_work_and_runs_the_actions_between_its_graphs(de
         assert count.item() == 1 and seen == [2]
         assert [recording.replay().item() for _ in range(2)] == [5, 7]
     assert seen == [2, 4, 6]
+
+
+def test_no_garbage_is_collected_while_recording_even_if_that_fails(device):
+    collecting = []
+    with device.on("compute"):
+        count = torch.zeros((), device=device.torch)
+
+        def step():
+            count.add_(1)
+            collecting.append(gc.isenabled())
+            raise KeyError
+
+        with pytest.raises(KeyError):
+            Recording(step)
+    assert collecting == [False]
+    assert gc.isenabled()

@@ -74,17 +74,19 @@ def test_a_graph_draws_the_eager_steps_dropout_and_keeps_its_buffers(options, tm
 
 
 @pytest.mark.parametrize(
-    ("how", "message"),
+    ("how", "optimizer", "message"),
     [
-        ("counts", "disagree in the logits"),
-        ("counts quietly", 'disagree in "local_samples"'),
-        ("scales its gradient", "disagree in the parameters"),
-        ("reads", "cannot be captured"),
-        ("replaces", 'replaces its "local_samples"'),
+        ("counts", "sgd", "disagree in the logits"),
+        ("counts quietly", "sgd", 'disagree in "local_samples"'),
+        ("scales its gradient", "sgd", "disagree in the parameters"),
+        ("scales its gradient", "adam", "disagree in the dense optimizer's state"),
+        ("scales the embeddings' gradient", "adam", "disagree in the embeddings"),
+        ("reads", "sgd", "cannot be captured"),
+        ("replaces", "sgd", 'replaces its "local_samples"'),
     ],
 )
-def test_a_model_that_a_graph_cannot_repeat_is_refused(options, tmp_path, how, message):
-    model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": how}}
+def test_a_model_that_a_graph_cannot_repeat_is_refused(options, tmp_path, how, optimizer, message):
+    model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": how}, "dense_optimizer": optimizer}
     with pytest.raises(InputError, match=f"--cuda-graph: .*{message}"):
         train_on_gpus(**options | model, cuda_graph=True, output=tmp_path)
 

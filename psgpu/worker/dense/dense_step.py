@@ -1,7 +1,7 @@
 """The dense model's part of a step."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,10 +29,14 @@ class ChangedTensors(NamedTuple):
 
     parameters: list[Tensor]
     buffers: dict[str, Tensor]
-    others: list[Tensor]  # such as the optimizer's state
+    moments: list[Tensor]  # the optimizer's, of the gradients
+    others: list[Tensor]  # psgpu's own counters and totals
 
     def all(self) -> list[Tensor]:
-        return [*self.parameters, *self.buffers.values(), *self.others]
+        return [*self.parameters, *self.buffers.values(), *self.moments, *self.others]
+
+    def with_others(self, tensors: Iterable[Tensor]) -> "ChangedTensors":
+        return self._replace(others=[*self.others, *tensors])
 
 
 class DenseStep:
@@ -81,8 +85,12 @@ class DenseStep:
             self._update = compiled(self.optimizer.step, plan)
 
     def changed_tensors(self) -> ChangedTensors:
-        buffers = dict(self._model.named_buffers())
-        return ChangedTensors(self._parameters, buffers, others=[*self.optimizer.tensors(), self.bad])
+        return ChangedTensors(
+            parameters=self._parameters,
+            buffers=dict(self._model.named_buffers()),
+            moments=self.optimizer.moments(),
+            others=[*self.optimizer.steps_and_rates(), self.bad],
+        )
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:

@@ -41,9 +41,13 @@ class Optimizer:
                 named[f"{name}/{kind}"] = tensor
         return named | {"rate": self._rate}
 
-    def tensors(self) -> list[Tensor]:
-        """Return every tensor that `step` or `decay` changes, apart from the parameters."""
-        return [*self.state().values(), self._step_rate]
+    def moments(self) -> list[Tensor]:
+        """Return the averages or sums of the gradients and of their squares."""
+        return [tensor for kind, tensors in self._state.items() if kind != "step" for tensor in tensors]
+
+    def steps_and_rates(self) -> list[Tensor]:
+        """Return what `step` or `decay` changes, apart from the parameters and the moments."""
+        return [*self._state.get("step", []), self._rate, self._step_rate]
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Tensor], source: object, with_rate: bool) -> None:
