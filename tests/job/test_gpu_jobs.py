@@ -47,10 +47,12 @@ def test_predictions_are_the_cpus(options, on_cpu, tmp_path):
         predict(
             PredictConfig(checkpoint=on_cpu / "out", data=options["train"], device=device, workers=0, output=output)
         )
-        return pyarrow.parquet.read_table(output / "predictions.parquet").to_pydict()
+        return pyarrow.parquet.read_table(output / "predictions.parquet")
 
     with a_gpu():
         ours = predictions("cuda")
     theirs = predictions("cpu")
-    assert len(ours["prediction"]) == 90
-    assert ours == theirs | {"prediction": pytest.approx(theirs["prediction"], abs=1e-5)}
+    assert len(ours) == 90
+    assert ours.schema == theirs.schema
+    assert ours.drop_columns("prediction") == theirs.drop_columns("prediction")
+    assert ours["prediction"].to_pylist() == pytest.approx(theirs["prediction"].to_pylist(), rel=1e-5, abs=1e-6)
