@@ -179,9 +179,11 @@ class Ungraphable(Smooth):
     def __init__(self, schema, how):
         super().__init__(schema)
         self.how = how
+        self.probe = nn.Identity()  # only a dump sees its output
 
     def forward(self, batch):
         self.steps += 1
+        self.probe(batch.label + (self.steps if self.how == "counts in a dumped field" else 0))
         if self.how == "scales the embeddings' gradient":
             batch = batch.with_embeddings(table + self.steps * (table - table.detach()) for table in batch.embeddings)
         logits = super().forward(batch)

@@ -87,13 +87,13 @@ class GraphStepper:
         steps.cursor -= 1
         check = ReplayCheck(changed, caches, self._layouts, step)
         random_state = torch.cuda.get_rng_state()
-        check.undo(self._take(step, caches, trains).logits)
+        check.undo(self._outputs(self._take(step, caches, trains)))
         torch.cuda.set_rng_state(random_state)
         self._check_buffers_stay(changed.buffers)
 
         recording = self._record(steps, caches, trains)
         outcome = recording.replay()
-        if name := check.disagreement(outcome.logits):
+        if name := check.disagreement(self._outputs(outcome)):
             raise InputError(
                 f"--cuda-graph: the first replay and the eager step disagree in {name}. A replay runs none of the "
                 f"model's Python code, so forward must depend on tensors alone. {_ADVICE}"
@@ -101,6 +101,11 @@ class GraphStepper:
         self._recordings[trains] = recording
         self._timers.count("graphs", 1)
         return outcome
+
+    def _outputs(self, outcome: Outcome) -> dict[str, Tensor]:
+        """Leave out the dumped parameters, which follow the modules' outputs: they are checked with all others."""
+        dumped = zip(self._eager.capture.modules, outcome.captured, strict=False)
+        return {"the logits": outcome.logits} | {f'the output of "{name}"': output for name, output in dumped}
 
     def _record(self, steps: DeviceSteps, caches: Sequence[Cache], trains: bool) -> Recording[Outcome]:
         try:

@@ -1,7 +1,7 @@
 """Undoing an eager step, and comparing its effects with those of a CUDA graph's replay."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from psgpu.worker.feed.dealing.steps import Step
 
 # Both ways run the same kernels, but some of torch's add in no fixed order. Adam magnifies that where a gradient is
 # nearly 0, so the parameters are judged as a whole. Its moments show a gradient's scale, which its first step hides.
-_LOGITS_TOLERANCE = 1e-3  # of their norm
+_OUTPUT_TOLERANCE = 1e-3  # of an output's norm
 _CHANGE_TOLERANCE = 2e-2  # of the norm of what the step has changed
 _ROUNDING = 1e-6  # of the norm of the result
 
@@ -31,21 +31,22 @@ class ReplayCheck:
         self._rows_before = self._batch_rows()
         self._before = self._compared()
         self._after_eager: Compared = {}
-        self._eager_logits: list[Tensor] = []
+        self._eager_outputs: Mapping[str, Tensor] = {}
 
-    def undo(self, eager_logits: Tensor) -> None:
-        """Note what the eager step has done, and put everything back."""
-        self._eager_logits = [eager_logits]
+    def undo(self, eager_outputs: Mapping[str, Tensor]) -> None:
+        """Note what the eager step has done, and put everything back. The outputs' names are for messages."""
+        self._eager_outputs = eager_outputs
         self._after_eager = self._compared()
         for tensor, before in zip(self._changed.all(), self._tensors_before, strict=True):
             tensor.detach().copy_(before)
         for cache, places, before in zip(self._caches, self._places, self._rows_before, strict=True):
             cache.rows.index_copy_(0, places, before)
 
-    def disagreement(self, replayed_logits: Tensor) -> str | None:
+    def disagreement(self, replayed_outputs: Mapping[str, Tensor]) -> str | None:
         """Name the first thing in which the replay differs from the eager step."""
-        if _distance([replayed_logits], self._eager_logits) > _LOGITS_TOLERANCE * _norm(self._eager_logits):
-            return "the logits"
+        for name, output in self._eager_outputs.items():
+            if _distance([replayed_outputs[name]], [output]) > _OUTPUT_TOLERANCE * _norm([output]):
+                return name
         for name, found in self._compared().items():
             expected = self._after_eager[name]
             allowed = _CHANGE_TOLERANCE * _distance(expected, self._before[name]) + _ROUNDING * _norm(expected)

@@ -14,11 +14,11 @@ class Stepper:
     def __init__(self, trainer: Trainer, scorer: Scorer, capture: Capture) -> None:
         self.trainer = trainer
         self._scorer = scorer
-        self._capture = capture
+        self.capture = capture
 
     def run(self, steps: Iterable[Step], caches: Sequence[Cache], trains: bool) -> Iterator[Outcome]:
         return (self.take(step, caches, trains) for step in steps)
 
     def take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
         logits = self.trainer.step(step, caches) if trains else self._scorer.logits(step.batch, step.plans, caches)
-        return Outcome(logits, step.batch.label, step.real, self._capture.take())
+        return Outcome(logits, step.batch.label, step.real, self.capture.take())

@@ -91,6 +91,12 @@ def test_a_model_that_a_graph_cannot_repeat_is_refused(options, tmp_path, how, o
         train_on_gpus(**options | model, cuda_graph=True, output=tmp_path)
 
 
+def test_a_dumped_field_that_a_graph_cannot_repeat_is_refused(options, tmp_path):
+    model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": "counts in a dumped field"}}
+    with pytest.raises(InputError, match='--cuda-graph: .*disagree in the output of "probe"'):
+        train_on_gpus(**options | model | {"dump_fields": "hidden,probe"}, cuda_graph=True, output=tmp_path)
+
+
 def test_rounding_that_differs_from_run_to_run_passes_the_check(options, tmp_path):
     model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": "rounds"}, "dense_optimizer": "adam"}
     summary = train_on_gpus(**options | model | {"eval": ()}, cuda_graph=True, output=tmp_path)
