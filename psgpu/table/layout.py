@@ -96,6 +96,14 @@ class Layout(NamedTuple):
         """The number of weights in a row."""
         return self.embed_dim + self.embedx_dim
 
+    def moments(self) -> list[slice]:
+        """Where the state of each of the two rules lies, without the Adams' powers of beta1 and beta2."""
+        parts = [
+            (self.embed_rule, self.embed_state, self.embedx_state),
+            (self.embedx_rule, self.embedx_state, self.end),
+        ]
+        return [slice(start, end - 2 if rule in (ADAM, SHARED_ADAM) else end) for rule, start, end in parts]
+
     def counts(self, rows: Rows) -> NDArray[np.floating]:
         """A view [n, 2] of show and click."""
         if self.count_words == 2:

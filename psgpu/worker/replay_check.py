@@ -1,7 +1,7 @@
 """Undoing an eager step, and comparing its effects with those of a CUDA graph's replay."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -27,17 +27,16 @@ class ReplayCheck:
         self._caches = caches
         self._layouts = layouts
         self._places = [plan.targets[plan.targets >= 0].long() for plan in step.plans]
-        self._tensors_before = _copies(changed.all())
+        self._tensors_before = changed.copies()
         self._rows_before = self._batch_rows()
-        self._before = self._compared()
         self._after_eager: Compared = {}
         self._eager_outputs: Mapping[str, Tensor] = {}
 
     def undo(self, eager_outputs: Mapping[str, Tensor]) -> None:
         """Note what the eager step has done, and put everything back. The outputs' names are for messages."""
         self._eager_outputs = eager_outputs
-        self._after_eager = self._compared()
-        for tensor, before in zip(self._changed.all(), self._tensors_before, strict=True):
+        self._after_eager = self._compared(self._changed.copies(), self._batch_rows())
+        for tensor, before in zip(self._changed.all(), self._tensors_before.all(), strict=True):
             tensor.detach().copy_(before)
         for cache, places, before in zip(self._caches, self._places, self._rows_before, strict=True):
             cache.rows.index_copy_(0, places, before)
@@ -47,9 +46,10 @@ class ReplayCheck:
         for name, output in self._eager_outputs.items():
             if _distance([replayed_outputs[name]], [output]) > _OUTPUT_TOLERANCE * _norm([output]):
                 return name
-        for name, found in self._compared().items():
+        before = self._compared(self._tensors_before, self._rows_before)
+        for name, found in self._compared(self._changed, self._batch_rows()).items():
             expected = self._after_eager[name]
-            allowed = _CHANGE_TOLERANCE * _distance(expected, self._before[name]) + _ROUNDING * _norm(expected)
+            allowed = _CHANGE_TOLERANCE * _distance(expected, before[name]) + _ROUNDING * _norm(expected)
             if _distance(found, expected) > allowed:
                 return name
         return None
@@ -57,24 +57,21 @@ class ReplayCheck:
     def _batch_rows(self) -> list[Tensor]:
         return [cache.rows.index_select(0, places) for cache, places in zip(self._caches, self._places, strict=True)]
 
-    def _compared(self) -> Compared:
-        """Copy what the model's code can affect. A row's show, click and slot would drown the change of its weights."""
-        compared = {f'"{name}"': [buffer] for name, buffer in self._changed.buffers.items()}
-        compared["the parameters"] = self._changed.parameters
-        compared["the dense optimizer's state"] = self._changed.moments
-        tables = zip(self._batch_rows(), self._layouts, strict=True)
-        compared["the embeddings"] = [rows[:, layout.weights : layout.embed_state] for rows, layout in tables]
-        return {name: _copies(tensors) for name, tensors in compared.items()}
-
-
-def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.detach().clone() for tensor in tensors]
+    def _compared(self, tensors: ChangedTensors, rows: Sequence[Tensor]) -> Compared:
+        """Pick what the model's code can affect. A row's show, click and slot would drown the change of its weights."""
+        compared = {f'"{name}"': [buffer] for name, buffer in tensors.buffers.items()}
+        compared["the parameters"] = tensors.parameters
+        compared["the dense optimizer's state"] = tensors.moments
+        tables = list(zip(rows, self._layouts, strict=True))
+        compared["the embeddings"] = [own[:, layout.weights : layout.embed_state] for own, layout in tables]
+        compared["the sparse rules' state"] = [own[:, words] for own, layout in tables for words in layout.moments()]
+        return compared
 
 
 def _distance(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> float:
-    return _norm([tensor.double() - other.double() for tensor, other in zip(tensors, others, strict=True)])
+    return _norm(tensor.detach().double() - other.double() for tensor, other in zip(tensors, others, strict=True))
 
 
-def _norm(tensors: Sequence[Tensor]) -> float:
+def _norm(tensors: Iterable[Tensor]) -> float:
     """The Euclidean one of all together. What is not finite counts as 0: the job reports that by itself."""
     return math.hypot(*(float(tensor.double().nan_to_num(nan=0, posinf=0, neginf=0).norm()) for tensor in tensors))

@@ -91,6 +91,15 @@ def test_a_model_that_a_graph_cannot_repeat_is_refused(options, tmp_path, how, o
         train_on_gpus(**options | model, cuda_graph=True, output=tmp_path)
 
 
+@pytest.mark.parametrize("rule", ["adam", "adagrad_v2"])
+def test_a_sparse_rule_whose_first_step_hides_the_gradients_scale_does_not_fool_the_check(options, tmp_path, rule):
+    (tmp_path / "fleet").write_text(table_text(rule, threshold=1))
+    model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": "scales the embeddings' gradient"}}
+    job = options | model | {"fleet_desc": tmp_path / "fleet"}
+    with pytest.raises(InputError, match="--cuda-graph: .*disagree in the sparse rules' state"):
+        train_on_gpus(**job, cuda_graph=True, output=tmp_path / "out")
+
+
 def test_a_dumped_field_that_a_graph_cannot_repeat_is_refused(options, tmp_path):
     model = {"model": f"{MODELS}:Ungraphable", "model_arg": {"how": "counts in a dumped field"}}
     with pytest.raises(InputError, match='--cuda-graph: .*disagree in the output of "probe"'):

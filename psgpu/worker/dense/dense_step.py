@@ -38,6 +38,14 @@ class ChangedTensors(NamedTuple):
     def with_others(self, tensors: Iterable[Tensor]) -> "ChangedTensors":
         return self._replace(others=[*self.others, *tensors])
 
+    def copies(self) -> "ChangedTensors":
+        return ChangedTensors(
+            parameters=[tensor.detach().clone() for tensor in self.parameters],
+            buffers={name: tensor.detach().clone() for name, tensor in self.buffers.items()},
+            moments=[tensor.clone() for tensor in self.moments],
+            others=[tensor.clone() for tensor in self.others],
+        )
+
 
 class DenseStep:
     """One update of the model from a batch, which may be taken in micro-batches.
