@@ -76,13 +76,15 @@ class Device:
         """Set `room`, once the model has taken its memory. `share` is this worker's part of the device."""
 
 
-def check_room(room: int, needed: int, samples: int, batch_size: int) -> None:
-    """Raise if a pass of that many samples needs more bytes of the device than there is room for."""
+def check_room(room: int, *, pass_bytes: int, step_bytes: int, samples: int, batch_size: int) -> None:
+    """Raise if a pass of that many samples and one of its steps need more of the device than there is room for."""
+    needed = pass_bytes + step_bytes
     if needed <= room:
         return
     free = max(room, 0)
+    left_for_pass = max(free - step_bytes, 0)  # a smaller pass does not make its steps smaller
     # Distinct keys grow more slowly than samples, though in click logs faster than their square root.
-    fitting_samples = int(samples * (0.9 * free / needed) ** 2)
+    fitting_samples = int(samples * (0.9 * left_for_pass / max(pass_bytes, 1)) ** 2)
     size = fitting_samples // batch_size * batch_size
     advice = f"--pass-size {size}" if size else f"--pass-size {batch_size} with a smaller --batch-size"
     raise InputError(

@@ -63,17 +63,23 @@ def test_what_the_machine_or_the_backend_lacks_is_refused(settings, gpus, messag
         place(JobConfig(fleet_desc="f", train="t", output="o", **settings), Hardware(cpus=16, gpus=gpus))
 
 
-def test_the_pass_size_that_a_refusal_names_fits():
+@pytest.mark.parametrize("step_bytes", [0, 10_000_000])
+def test_the_pass_size_that_a_refusal_names_fits(step_bytes):
     keys = np.random.default_rng(0).zipf(1.3, 400_000)  # one for each sample
-    room = 100 * len(np.unique(keys))
+    room = step_bytes + 100 * len(np.unique(keys))
     batch_size = 512
 
     def check_pass(samples):
-        needed = 3 * 72 * len(np.unique(keys[:samples]))
-        check_room(room, needed, samples, batch_size)
+        pass_bytes = 3 * 72 * len(np.unique(keys[:samples]))
+        check_room(room, pass_bytes=pass_bytes, step_bytes=step_bytes, samples=samples, batch_size=batch_size)
 
     with pytest.raises(InputError, match=r"a pass of 400,000 samples needs .* --pass-size \d+") as refused:
         check_pass(len(keys))
     suggested = int(re.search(r"--pass-size (\d+)", str(refused.value))[1])
     assert suggested > 50_000 and suggested % batch_size == 0
     check_pass(suggested)
+
+
+def test_a_step_that_does_not_fit_by_itself_is_refused_with_advice_on_the_batch_size():
+    with pytest.raises(InputError, match="with a smaller --batch-size"):
+        check_room(20 << 30, pass_bytes=30 << 30, step_bytes=25 << 30, samples=1 << 20, batch_size=16_384)

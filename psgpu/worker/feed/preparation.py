@@ -81,9 +81,7 @@ class Preparation:
         self._timers.count("rows", sum(owned))
         self._timers.count("keys", share.occurrences)
         if self._device.room is not None:
-            needed = self._needed_bytes(parsed, owned)
-            check_room(self._device.room, needed, reading.size, self._plan.data.batch_size)
-            self._admission.keep_within(spare_bytes=self._device.room - needed)
+            self._make_room(self._device.room, parsed, owned)
         shuffles = self._plan.data.shuffle and place.phase is Phase.TRAIN
         with self._timers.time("deal"):
             places = shuffled(reading.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
@@ -105,15 +103,18 @@ class Preparation:
         windows = self._dealing.prepare(share, places, ownerships, [arrival.rows for arrival in arrivals])
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
 
-    def _needed_bytes(self, parsed: ParsedPass, owned: Sequence[int]) -> int:
-        """Estimate what the pass takes of a GPU."""
+    def _make_room(self, room: int, parsed: ParsedPass, owned: Sequence[int]) -> None:
+        """Estimate what the pass takes of a GPU. Refuse it if that is too much; else rows may stay in the rest."""
         share, reading = parsed
+        batch_size = self._plan.data.batch_size
         tables = zip(share.tables, self._plan.schema.tables, strict=True)
         weights_in_pass = sum(len(numbered.numbers) * table.width for numbered, table in tables)
-        weights_in_batch = weights_in_pass * min(self._plan.data.batch_size, reading.size) // reading.size
-        return (
+        weights_in_batch = weights_in_pass * min(batch_size, reading.size) // reading.size
+        step_bytes = _COPIES_IN_STEP * WORD_BYTES * weights_in_batch
+        pass_bytes = (
             self._admission.bytes_of(owned, _COPIES_OF_ROWS)
             + _COPIES_OF_VALUES * share.samples.values.nbytes
             + _BYTES_PER_KEY * share.occurrences
-            + _COPIES_IN_STEP * WORD_BYTES * weights_in_batch
         )
+        check_room(room, pass_bytes=pass_bytes, step_bytes=step_bytes, samples=reading.size, batch_size=batch_size)
+        self._admission.keep_within(spare_bytes=room - pass_bytes - step_bytes)
