@@ -81,7 +81,7 @@ class Preparation:
         self._timers.count("rows", sum(owned))
         self._timers.count("keys", share.occurrences)
         if self._device.room is not None:
-            self._make_room(self._device.room, parsed, owned)
+            self._allot_room(self._device.room, parsed, owned)
         shuffles = self._plan.data.shuffle and place.phase is Phase.TRAIN
         with self._timers.time("deal"):
             places = shuffled(reading.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
@@ -103,7 +103,7 @@ class Preparation:
         windows = self._dealing.prepare(share, places, ownerships, [arrival.rows for arrival in arrivals])
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
 
-    def _make_room(self, room: int, parsed: ParsedPass, owned: Sequence[int]) -> None:
+    def _allot_room(self, room: int, parsed: ParsedPass, owned: Sequence[int]) -> None:
         """Estimate what the pass takes of a GPU. Refuse it if that is too much; else rows may stay in the rest."""
         share, reading = parsed
         batch_size = self._plan.data.batch_size
