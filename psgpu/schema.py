@@ -4,19 +4,40 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-# "raw" keys are in the data, "hashed" ones come from its text, and "bucket" ones from a dense feature's value.
-KeyMode = Literal["raw", "hashed", "bucket"]
+# "raw" keys are in the data, and "hashed" ones come from its text. The others are made from other slots: "bucket" and
+# "quantile" ones from a dense feature's value, "hour" and "weekday" ones from a time, and "cross" ones from keys.
+KeyMode = Literal["raw", "hashed", "bucket", "quantile", "hour", "weekday", "cross"]
+Pooling = Literal["sum", "mean"]
+Loss = Literal["binary", "squared"]
 DenseTransform = Literal["log1p", "none"]
 CVM_COLUMNS = 2  # with --use-cvm, an embedding begins with columns made of its show and click
 
 
 @dataclass(frozen=True, kw_only=True)
 class Feature:
-    """A slot of keys. Their rows are summed into one embedding for each sample."""
+    """A slot of keys. Their rows are pooled into one embedding for each sample, unless it is a sequence."""
 
     name: str
     table: int  # the id of the table that holds the rows
     key_mode: KeyMode
+    shares: str | None = None  # the feature whose keys it uses
+    pooling: Pooling = "sum"
+    length: int = 0  # above 0 it is a sequence of its last so many keys, which is not pooled
+    padding_key: int | None = None  # it is dropped wherever it stands
+    weights: str | None = None  # the column that has a factor for each of its keys
+    separator: str | None = None  # splits its text, in place of the schema's `list_separator`
+    sources: tuple[str, ...] = ()  # the column of an hour or a weekday, or the features of a cross
+    edges: tuple[float, ...] = ()  # of quantiles: the least value of each bucket but the first
+
+    @property
+    def key_space(self) -> str:
+        """The name under which its values are hashed."""
+        return self.shares or self.name
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether its rows are multiplied by something before they are summed."""
+        return self.weights is not None or self.pooling == "mean"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +53,8 @@ class Target:
     """A slot that the model learns to predict."""
 
     name: str
+    loss: Loss = "binary"
+    weight: float = 1.0  # of its loss
 
 
 @dataclass(frozen=True)
@@ -39,7 +62,7 @@ class TableSchema:
     """The shape of one table's embeddings in a batch: [batch, slots, width]."""
 
     id: int
-    slots: tuple[str, ...]  # the names of its features, in the schema's order
+    slots: tuple[str, ...]  # the names of its pooled features, in the schema's order
     width: int
     embed_w: int | None  # its column, if the table has one
     embedx: int = 1  # the column where embedx begins
@@ -53,9 +76,20 @@ class Schema:
     tables: tuple[TableSchema, ...]
     show: str | None = None  # the slot that says how often a sample was shown
     weight: str | None = None  # the slot that multiplies a sample's loss
-    bucketized: tuple[str, ...] = ()  # the dense features behind the "bucket" features, in their order
+    bucketized: tuple[str, ...] = ()  # the dense features behind the "bucket" or "quantile" features, in their order
     dense_transform: DenseTransform = "none"
     list_separator: str | None = None
+    click_counts: bool = False  # binary labels count clicks among a sample's shows
+
+    @property
+    def has_plain_label(self) -> bool:
+        """Whether there is one target, whose label is from 0 to 1 and never missing."""
+        return len(self.targets) == 1 and self.targets[0].loss == "binary" and not self.click_counts
+
+    @property
+    def sequences(self) -> tuple[Feature, ...]:
+        """The features that are not pooled, table after table."""
+        return tuple(sorted((feature for feature in self.features if feature.length), key=lambda own: own.table))
 
     @property
     def label(self) -> str:

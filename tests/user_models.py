@@ -185,7 +185,7 @@ class Ungraphable(Smooth):
         self.steps += 1
         self.probe(batch.label + (self.steps if self.how == "counts in a dumped field" else 0))
         if self.how == "scales the embeddings' gradient":
-            batch = batch.with_embeddings(table + self.steps * (table - table.detach()) for table in batch.embeddings)
+            batch = batch.with_lookups(table + self.steps * (table - table.detach()) for table in batch.embeddings)
         logits = super().forward(batch)
         if self.how == "counts":
             return logits + self.steps

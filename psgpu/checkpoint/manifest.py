@@ -17,6 +17,7 @@ from psgpu.checkpoint.records import (
     ShardRecord,
     manifest_from_json,
     manifest_to_json,
+    manifest_version,
 )
 from psgpu.checkpoint.versions import MANIFEST_FORMAT
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
@@ -109,7 +110,7 @@ def begin(directory: Location) -> Location:
 
 def commit(directory: Location, manifest: Manifest) -> Checkpoint:
     """Add the manifest to the files in the staging directory, and make them appear as `directory`."""
-    content = {"format": _FORMAT, "version": MANIFEST_FORMAT.version, **manifest_to_json(manifest)}
+    content = {"format": _FORMAT, "version": manifest_version(manifest), **manifest_to_json(manifest)}
     content["xxh3"] = _checksum(content)
     replace_file(directory.staging() / MANIFEST, json.dumps(content, indent=1).encode())
     with writing(directory):

@@ -1,23 +1,29 @@
 """A job's options and schema, to and from the record that a manifest holds."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
-from psgpu.checkpoint.records import ModelRecord, SchemaRecord, TableSchemaRecord
+from psgpu.checkpoint.records import (
+    DetailsRecord,
+    FeatureRecord,
+    ModelRecord,
+    SchemaRecord,
+    TableSchemaRecord,
+    TargetRecord,
+)
 from psgpu.config.job import JobOptions
 from psgpu.config.options import default_of
 from psgpu.schema import DenseFeature, Feature, Schema, TableSchema, Target
 
 
 def model_record(options: Mapping[str, Any], schema: Schema) -> ModelRecord:
-    (target,) = schema.targets  # the record has a field for only one
     tables = tuple(
         TableSchemaRecord(id=table.id, slots=table.slots, width=table.width, embed_w=table.embed_w, embedx=table.embedx)
         for table in schema.tables
     )
     stored = SchemaRecord(
-        label=target.name,
+        label=schema.label,
         show=schema.show,
         weight=schema.weight,
         dense=schema.dense,
@@ -29,7 +35,20 @@ def model_record(options: Mapping[str, Any], schema: Schema) -> ModelRecord:
         dense_transform=schema.dense_transform,
         list_separator=schema.list_separator,
     )
-    return ModelRecord(options=dict(options), schema=stored)
+    return ModelRecord(options=dict(options), schema=stored, details=_details(schema))
+
+
+def _details(schema: Schema) -> DetailsRecord | None:
+    features = tuple(
+        FeatureRecord(**{field.name: getattr(feature, field.name) for field in fields(FeatureRecord)})
+        for feature in schema.features
+        if feature != Feature(name=feature.name, table=feature.table, key_mode=feature.key_mode)
+        or feature.key_mode == "quantile"  # it may have no edges
+    )
+    if not features and schema.targets == (Target(name=schema.label),) and not schema.click_counts:
+        return None
+    targets = tuple(TargetRecord(name=target.name, loss=target.loss, weight=target.weight) for target in schema.targets)
+    return DetailsRecord(features=features, targets=targets, click_counts=schema.click_counts)
 
 
 def stored_options(record: ModelRecord) -> dict[str, Any]:
@@ -39,9 +58,11 @@ def stored_options(record: ModelRecord) -> dict[str, Any]:
 
 def stored_schema(record: ModelRecord) -> Schema:
     stored = record.schema
-    table_of = {name: table.id for table in stored.tables for name in table.slots}
+    details = record.details or DetailsRecord(features=(), targets=(TargetRecord(name=stored.label),))
+    records = {name: FeatureRecord(name=name, table=table.id) for table in stored.tables for name in table.slots}
+    records |= {feature.name: feature for feature in details.features}
     features = tuple(
-        Feature(name=name, table=table_of[name], key_mode=mode)
+        Feature(key_mode=mode, **asdict(records[name]))
         for name, mode in zip(stored.sparse, stored.key_modes, strict=True)
     )
     dense_features = tuple(
@@ -54,11 +75,12 @@ def stored_schema(record: ModelRecord) -> Schema:
     return Schema(
         features=features,
         dense_features=dense_features,
-        targets=(Target(name=stored.label),),
+        targets=tuple(Target(**asdict(target)) for target in details.targets),
         tables=tables,
         show=stored.show,
         weight=stored.weight,
         bucketized=stored.bucketized,
         dense_transform=stored.dense_transform,
         list_separator=stored.list_separator,
+        click_counts=details.click_counts,
     )

@@ -53,11 +53,45 @@ class SchemaRecord:
     dense: tuple[str, ...]
     dense_widths: tuple[int, ...]  # one for each of `dense`
     sparse: tuple[str, ...]
-    key_modes: tuple[Literal["raw", "hashed", "bucket"], ...]  # one for each of `sparse`
+    key_modes: tuple[
+        Literal["raw", "hashed", "bucket", "quantile", "hour", "weekday", "cross"], ...
+    ]  # one for each of `sparse`
     tables: tuple[TableSchemaRecord, ...]
     bucketized: tuple[str, ...] = ()
     dense_transform: Literal["log1p", "none"] = "none"
     list_separator: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureRecord:
+    """`Feature` explains the fields."""
+
+    name: str
+    table: int
+    shares: str | None = None
+    pooling: Literal["sum", "mean"] = "sum"
+    length: int = 0
+    padding_key: int | None = None
+    weights: str | None = None
+    separator: str | None = None
+    sources: tuple[str, ...] = ()
+    edges: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetRecord:
+    name: str
+    loss: Literal["binary", "squared"] = "binary"
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailsRecord:
+    """What a schema has beyond sums of keys and one plain label. It needs version 2."""
+
+    features: tuple[FeatureRecord, ...]  # those that are more than a sum of their own keys
+    targets: tuple[TargetRecord, ...]
+    click_counts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +100,7 @@ class ModelRecord:
 
     options: Json  # the job's, as resolved. One that is absent did not exist yet, and stands at its default
     schema: SchemaRecord
+    details: DetailsRecord | None = None
 
 
 class PlaceRecord(NamedTuple):
@@ -170,7 +205,14 @@ def manifest_to_json(manifest: Manifest) -> Json:
     progress = content.pop("progress")
     shard = content.pop("shard")
     content["state"] = shard if manifest.kind == "snapshot" else progress
+    if manifest.model and not manifest.model.details:
+        del content["model"]["details"]
     return content
+
+
+def manifest_version(manifest: Manifest) -> int:
+    """Return the oldest version that can hold it, so that older servers follow a job that uses nothing new."""
+    return 2 if manifest.model and manifest.model.details else 1
 
 
 def manifest_from_json(content: Json, source: object) -> Manifest:

@@ -18,7 +18,7 @@ class StoredFormat:
 
     @property
     def version(self) -> int:
-        """The newest, which this psgpu writes."""
+        """The newest that this psgpu reads and writes."""
         return len(self.upgrades) + 1
 
     def check(self, version: object, source: object) -> int:
@@ -38,5 +38,10 @@ class StoredFormat:
         return content
 
 
-MANIFEST_FORMAT = StoredFormat()  # of checkpoints, publications and snapshots
+def _manifest_1_to_2(content: Json) -> Json:
+    """Version 2 adds a model's `details`. Their absence means what version 1 meant."""
+    return content
+
+
+MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2,))  # of checkpoints, publications and snapshots
 LOG_FORMAT = StoredFormat()  # of the entries in a server's log

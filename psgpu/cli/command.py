@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import psgpu
-from psgpu.config.options import Field, Options, declaration_of, flag, is_path, type_of
+from psgpu.config.options import Field, Options, converted, declaration_of, flag, is_path, type_of
 from psgpu.errors import InputError, JobError, nearest
 
 Config = TypeVar("Config", bound=Options)
@@ -81,10 +81,14 @@ def parse_options(options: type[Config], description: str, usage: str) -> Config
         from psgpu.config.toml import read_options
 
         values = read_options(flags.pop("config"), options)
-    mappings = {field.name for field in dataclasses.fields(options) if typing.get_origin(type_of(field)) is dict}
+    fields = {field.name: field for field in dataclasses.fields(options)}
     for name, value in flags.items():
-        if name in mappings:  # NAME=VALUE flags add to the file's entries
-            values[name] = dict(values.get(name, {})) | dict(value)
+        field = fields[name]
+        if typing.get_origin(type_of(field)) is dict:  # NAME=VALUE flags add to the file's entries
+            from_flags = dict(value) if _takes_any_value(field) else value
+            values[name] = converted(values.get(name, {}), field) | converted(from_flags, field)
+        elif declaration_of(field).repeatable:
+            values[name] = ",".join(value)
         else:
             values[name] = value
     return options.from_values(values)
@@ -106,8 +110,10 @@ def _syntax(field: Field) -> dict[str, Any]:
     container = typing.get_origin(wanted)
     if wanted is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if container is dict:
+    if container is dict and _takes_any_value(field):
         return {"metavar": declaration.metavar, "action": "append", "type": _assignment}
+    if container is dict or declaration.repeatable:
+        return {"metavar": declaration.metavar, "action": "append"}
     if container is tuple and is_path(field):
         return {"metavar": declaration.metavar, "action": "extend", "nargs": "+"}
 
@@ -120,6 +126,10 @@ def _syntax(field: Field) -> dict[str, Any]:
     if declaration.bare:
         return {"metavar": metavar, "nargs": "?", "const": declaration.bare}
     return {"metavar": metavar}
+
+
+def _takes_any_value(mapping: Field) -> bool:
+    return typing.get_args(type_of(mapping))[1] is Any
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -14,7 +14,8 @@ _NEEDS = {
     ("tables", "token_file", "tls_ca"): ("servers",),
     ("publish_every",): ("publish",),
     ("publish",): ("publish_every", "end_of_day"),
-    ("early_stop",): ("eval",),
+    ("early_stop", "group"): ("eval", "eval_fraction"),
+    ("early_stop_metric",): ("early_stop",),
     ("tls_cert", "tls_key"): ("tls_ca",),
     ("dump_converter",): ("allow_pipe_command",),
 }
@@ -22,7 +23,11 @@ _NEEDS = {
 _EXCLUDES = {
     "servers": (("shards", "server_threads"), "that is for servers that the job starts itself"),
     "ins_id": (("parse_ins_id", "parse_logkey"), "both give the instance id"),
-    "fleet_desc": (("embedding_dim", "sparse_optimizer", "sparse_lr"), "the descriptor sets that"),
+    "fleet_desc": (
+        ("embedding_dim", "sparse_optimizer", "sparse_lr", "sparse_l1", "slot_dim"),
+        "the descriptor sets that",
+    ),
+    "eval": (("eval_fraction",), "both give the data to evaluate on"),
     "resume": (("overwrite",), "one continues a job and the other replaces it"),
     "checkpoint": (("checkpoint_every", "keep_checkpoints", "resume", "early_stop"), "that needs checkpoints"),
     "cache": (("cache_dir", "parsed_memory"), "that needs the cache"),
@@ -36,6 +41,9 @@ class JobOptions(
     sections.Output,
     sections.Files,
     sections.Data,
+    sections.Features,
+    sections.Targets,
+    sections.Evaluation,
     sections.Table,
     sections.Network,
     sections.Run,
@@ -69,6 +77,8 @@ class JobOptions(
                 "--cuda-graph does not go with torch.compile's own CUDA graphs (cudagraphs, reduce-overhead, "
                 "max-autotune). Use inductor with --compile-mode default or max-autotune-no-cudagraphs."
             )
+        if self.early_stop_metric == "gauc" and not self.group:
+            raise InputError("--early-stop-metric gauc needs --group")
         for name in ("parsed_memory", "resident_memory"):
             size_bytes(name, getattr(self, name))
         if self.cache_dir and "://" in self.cache_dir:

@@ -38,6 +38,8 @@ class Declaration:
     minimum: float | None = None
     maximum: float | None = None
     bare: str | None = None  # the value of the flag when it stands alone
+    repeatable: bool = False  # each use of the flag adds items
+    separator: str = "="  # between a name and its value, in a mapping
     inherit: Inherit = Inherit.NEVER
     fixed: bool = False  # it decides what a job computes or writes, so a resumed job must keep it
 
@@ -95,7 +97,7 @@ class Options:
             value = getattr(self, field.name)
             left_open = value is None and field.default is None
             if not left_open:
-                object.__setattr__(self, field.name, _convert(value, type_of(field), field))
+                object.__setattr__(self, field.name, converted(value, field))
 
     @classmethod
     def sections(cls) -> dict[str, list[Field]]:
@@ -175,8 +177,12 @@ class GivenOptions(Options):
         object.__setattr__(self, "_passed", frozenset(passed))  # the class is frozen
 
 
+def converted(value: Any, field: Field) -> Any:
+    """Return the value as the option's type. It may come as the text of a flag."""
+    return _convert(value, type_of(field), field)
+
+
 def _convert(value: Any, wanted: Any, field: Field) -> Any:
-    """Return the value as the wanted type. It may come as the text of a flag."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if value is True and declaration_of(field).bare:
@@ -186,6 +192,9 @@ def _convert(value: Any, wanted: Any, field: Field) -> Any:
     if container is tuple:
         item_type = typing.get_args(wanted)[0]
         return tuple(_convert(item, item_type, field) for item in _items(value, field))
+    if container is dict and typing.get_args(wanted)[1] is not Any:
+        value_type = typing.get_args(wanted)[1]
+        return {name: _convert(item, value_type, field) for name, item in _entries(value, value_type, field).items()}
     if container is dict:
         if not isinstance(value, Mapping):
             raise _wrong(field, value, "a mapping of names to values")
@@ -202,6 +211,8 @@ def _convert(value: Any, wanted: Any, field: Field) -> Any:
     if wanted is str:
         if declaration_of(field).metavar == "SIZE" and type(value) is int:  # a number of bytes
             return str(value)
+        if declaration_of(field).metavar == "NAME,..." and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
         if not isinstance(value, str) or not value:
             raise _wrong(field, value, "a text that is not empty")
         return value
@@ -216,6 +227,34 @@ def _items(value: Any, field: Field) -> Iterable[Any]:
     if hasattr(value, "columns"):
         raise InputError(f"{flag(field.name)} takes names, not a table. Save the table as Parquet first.")
     return value if isinstance(value, Iterable) else [value]
+
+
+def _entries(value: Any, value_type: Any, field: Field) -> dict[str, Any]:
+    """Return a mapping's entries. It may come as a text such as `a=1,b=2`, or as several of those."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        texts = value if isinstance(value, list | tuple) else [value]
+        pairs = [pair for text in texts for pair in _split_entries(text, field)]
+    if value_type is str:  # a value such as 0, or the name of a numbered slot
+        pairs = [(name, str(item) if type(item) is int else item) for name, item in pairs]
+    entries: dict[str, Any] = {}
+    for name, item in pairs:
+        if entries.setdefault(str(name), item) != item:
+            raise InputError(f'{flag(field.name)} gives "{name}" both {entries[str(name)]!r} and {item!r}')
+    return entries
+
+
+def _split_entries(text: Any, field: Field) -> list[tuple[str, str]]:
+    """Return the names and values in a text such as `a=1,b=2`. A comma that no entry follows is part of a value."""
+    declaration = declaration_of(field)
+    if not isinstance(text, str) or declaration.separator not in text[1:]:
+        raise _wrong(field, text, f"written as {declaration.metavar}")
+    pieces = text.split(",")
+    if not all(declaration.separator in piece[1:] for piece in pieces):
+        pieces = [text]
+    parted = [piece.partition(declaration.separator) for piece in pieces]
+    return [(name.strip(), value) for name, _, value in parted]
 
 
 def _number(value: Any, wanted: Any, field: Field) -> Any:

@@ -8,8 +8,12 @@ from typing import Any, Literal, get_args
 
 from psgpu.config.options import Inherit, Options, option
 from psgpu.config.table_config import MAX_EMBEDX_DIM, RuleName
+from psgpu.schema import Loss, Pooling
 
 MAX_SEED = 2**63 - 1
+MAX_SEQUENCE_LENGTH = 4096
+# For an option that decides what the model is given or predicts, and so belongs to its weights.
+_PART_OF_MODEL: dict[str, Any] = {"inherit": Inherit.WITH_DENSE, "fixed": True}
 FormatName = Literal["multislot", "criteo", "slot-value", "feasign-slot", "libsvm", "csv", "tsv", "parquet", "arrow"]
 
 
@@ -76,7 +80,11 @@ class Files(Options):
 class Data(Options):
     section = "data"
     label: str | None = option(
-        None, metavar="NAME", help='label slot (default: "label" or "click")', inherit=Inherit.WITH_DENSE, fixed=True
+        None,
+        metavar="NAME,...",
+        help='label slot, or several (default: "label" or "click")',
+        inherit=Inherit.WITH_DENSE,
+        fixed=True,
     )
     show: str | None = option(
         None,
@@ -120,6 +128,102 @@ class Data(Options):
         fixed=True,
     )
     shuffle: bool = option(True, help="shuffle the samples of each pass", fixed=True)
+    negative_rate: float = option(
+        1.0,
+        metavar="R",
+        minimum=1e-6,
+        maximum=1,
+        help="train on this share of the samples without a click; predictions stay calibrated",
+        fixed=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features(Options):
+    section = "features"
+    share: dict[str, str] = option(
+        {}, metavar="A=B", help="feature A uses the keys and rows of B; repeatable", **_PART_OF_MODEL
+    )
+    sequence: dict[str, int] = option(
+        {},
+        metavar="NAME:LENGTH",
+        separator=":",
+        minimum=1,
+        maximum=MAX_SEQUENCE_LENGTH,
+        help="give the model a feature's last keys in order, and not pooled; repeatable",
+        **_PART_OF_MODEL,
+    )
+    pooling: dict[str, Pooling] = option(
+        {}, metavar="NAME=HOW", help="sum (default) or mean; repeatable", **_PART_OF_MODEL
+    )
+    padding: dict[str, str] = option(
+        {}, metavar="NAME=VALUE", help="a value that gives no key; repeatable", **_PART_OF_MODEL
+    )
+    key_weights: dict[str, str] = option(
+        {},
+        metavar="NAME=COLUMN",
+        help="a column with a factor for each of a feature's keys; repeatable",
+        **_PART_OF_MODEL,
+    )
+    lists: dict[str, str] = option(
+        {}, metavar="NAME=SEPARATOR", help="split one column's text into several values; repeatable", **_PART_OF_MODEL
+    )
+    cross: tuple[str, ...] = option(
+        (),
+        metavar="A*B",
+        repeatable=True,
+        help="a feature with a key for each combination of keys; repeatable",
+        **_PART_OF_MODEL,
+    )
+    time: tuple[str, ...] = option(
+        (),
+        metavar="A,B",
+        repeatable=True,
+        help="columns of times, which give NAME_hour and NAME_weekday",
+        **_PART_OF_MODEL,
+    )
+    quantiles: int | None = option(
+        None,
+        minimum=2,
+        maximum=4096,
+        help="--bucketize makes up to this many buckets with equal shares of the samples",
+        **_PART_OF_MODEL,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets(Options):
+    section = "targets"
+    loss: dict[str, Loss] = option(
+        {}, metavar="LABEL=LOSS", help="binary (default) or squared; repeatable", **_PART_OF_MODEL
+    )
+    loss_weight: dict[str, float] = option(
+        {},
+        metavar="LABEL=X",
+        minimum=0,
+        help="factor on a label's loss (default: 1); repeatable",
+        inherit=Inherit.FOR_TRAINING,
+        fixed=True,
+    )
+    click_counts: bool | None = option(
+        None,
+        help="labels count clicks among --show shows (default: if one of the first rows has several)",
+        **_PART_OF_MODEL,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Options):
+    section = "evaluation"
+    eval_fraction: float | None = option(
+        None, minimum=1e-6, maximum=0.999, help="hold this share of --train out, and evaluate on it", fixed=True
+    )
+    group: str | None = option(
+        None, metavar="NAME", help="slot within whose values the evaluation's gauc is computed", fixed=True
+    )
+    early_stop_metric: Literal["auc", "gauc", "logloss"] = option(
+        "auc", help="what --early-stop goes by, of the first label", fixed=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +242,17 @@ class Table(Options):
     sparse_lr: float | None = option(
         None, minimum=0, help="its rate (default: 0.05, or 0.001 for the Adams)", inherit=Inherit.WITHOUT_DESCRIPTOR
     )
+    sparse_l1: float | None = option(
+        None, minimum=0, help="the L1 penalty of its rule ftrl (default: 0)", inherit=Inherit.WITHOUT_DESCRIPTOR
+    )
+    slot_dim: dict[str, int] = option(
+        {},
+        metavar="NAME=DIM",
+        minimum=0,
+        maximum=MAX_EMBEDX_DIM,
+        help="another embedx_dim for a feature; repeatable",
+        inherit=Inherit.WITHOUT_DESCRIPTOR,
+    )
     table_slots: dict[str, Any] = option(
         {}, metavar="ID=A,B", help="send slots to a table; repeatable", inherit=Inherit.WITH_DENSE
     )
@@ -149,7 +264,8 @@ class Network(Options):
     model: str | None = option(
         None,
         metavar="NAME",
-        help="wide_deep (default), dnn, deepfm, dcn_v2, dlrm, lr, FILE.py:Class or module:Class",
+        help="wide_deep (default), dnn, deepfm, dcn_v2, dlrm, lr, din, bst, mmoe, ple, esmm, FILE.py:Class or "
+        "module:Class",
         inherit=Inherit.WITH_DENSE,
         fixed=True,
     )
@@ -209,11 +325,18 @@ class Run(Options):
     dense_optimizer: Literal["adam", "adagrad", "sgd"] = option("adam", help="optimizer of the dense model", fixed=True)
     dense_lr: float = option(0.001, minimum=0, help="its learning rate", fixed=True)
     dense_lr_decay: float = option(1.0, minimum=0, maximum=1, help="factor on that rate after every step", fixed=True)
+    weight_decay: float = option(
+        0.0, minimum=0, help="each step shrinks dense weights by this times the rate, as AdamW does", fixed=True
+    )
+    grad_clip: float | None = option(
+        None, metavar="NORM", minimum=1e-12, help="scale the dense gradient down to this norm", fixed=True
+    )
+    sparse_l2: float = option(0.0, minimum=0, help="L2 penalty on the rows that a step touches", fixed=True)
     prefetch: bool | None = option(None, help="prepare the next pass while this one trains (default: if a CPU is free)")
     early_stop: int | None = option(
         None,
         minimum=1,
-        help="stop after this many epochs without a better eval AUC, and keep the best checkpoint",
+        help="stop after this many epochs without a better evaluation, and keep the best checkpoint",
         fixed=True,
     )
     tensorboard: str | None = option(None, metavar="DIR", help="local directory for TensorBoard's event files")

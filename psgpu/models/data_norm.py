@@ -1,4 +1,4 @@
-"""Paddle's data_norm on all of a model's inputs, with the increments of its GPU operator."""
+"""Paddle's data_norm on all of a model's inputs but its sequences, with the increments of its GPU operator."""
 
 from collections.abc import Mapping, Sequence
 
@@ -47,9 +47,10 @@ class DataNorm:
         return batch._replace(embeddings=embeddings, dense=dense.contiguous())
 
     def backward(self, grads: Sequence[Tensor]) -> list[Tensor]:
-        """Turn the gradients of the last training batch's normalised embeddings into those of the plain ones."""
+        """Turn the gradients of the last training batch's normalised lookups into those of the plain ones."""
         *table_scales, _ = self._training_scale.split(self._widths)
-        return [grad * scale.view(grad.shape[1:]) for grad, scale in zip(grads, table_scales, strict=True)]
+        of_tables = [grad * scale.view(grad.shape[1:]) for grad, scale in zip(grads, table_scales, strict=False)]
+        return [*of_tables, *grads[len(of_tables) :]]
 
     def _add(self, inputs: Tensor, centred: Tensor, real: Tensor, global_samples: Tensor) -> None:
         """A batch counts as 1, with the means of its samples over all workers."""

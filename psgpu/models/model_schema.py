@@ -3,7 +3,18 @@
 from dataclasses import dataclass
 from typing import Self
 
-from psgpu.schema import Schema, TableSchema
+from psgpu.schema import Feature, Schema, TableSchema, Target
+
+
+@dataclass(frozen=True)
+class SequenceSchema:
+    """The shape of one of `batch.sequences`: [batch, length, width], with the columns of its table."""
+
+    name: str
+    table: int  # a position in `schema.tables` and `batch.embeddings`
+    length: int
+    width: int
+    query: int | None  # the position among that table's slots of the feature whose keys it shares, if there is one
 
 
 @dataclass(frozen=True)
@@ -16,11 +27,17 @@ class ModelSchema:
     dense_widths: tuple[int, ...]
     sparse: tuple[str, ...]
     tables: tuple[TableSchema, ...]
-    key_modes: tuple[str, ...] = ()  # of each sparse slot: "raw", "hashed" or "bucket"
+    key_modes: tuple[str, ...] = ()  # of each sparse slot, such as "raw", "hashed" or "bucket"
     weight: str | None = None
-    bucketized: tuple[str, ...] = ()  # the dense slots behind the "bucket" ones
+    bucketized: tuple[str, ...] = ()  # the dense slots behind the "bucket" or "quantile" ones
     dense_transform: str = "none"
     list_separator: str | None = None
+    sequences: tuple[SequenceSchema, ...] = ()
+    targets: tuple[Target, ...] = ()  # `label` is the first
+
+    def __post_init__(self) -> None:
+        if not self.targets:
+            object.__setattr__(self, "targets", (Target(name=self.label),))  # the class is frozen
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
@@ -36,6 +53,8 @@ class ModelSchema:
             bucketized=schema.bucketized,
             dense_transform=schema.dense_transform,
             list_separator=schema.list_separator,
+            sequences=tuple(_sequence_schema(feature, schema) for feature in schema.sequences),
+            targets=schema.targets,
         )
 
     @property
@@ -44,5 +63,14 @@ class ModelSchema:
 
     @property
     def input_dim(self) -> int:
-        """Values per sample: the flattened embeddings of all tables, and the dense ones."""
+        """Values per sample: the flattened embeddings of all tables, and the dense ones. Sequences do not count."""
         return sum(len(table.slots) * table.width for table in self.tables) + self.dense_dim
+
+
+def _sequence_schema(sequence: Feature, schema: Schema) -> SequenceSchema:
+    position = [table.id for table in schema.tables].index(sequence.table)
+    table = schema.tables[position]
+    sharers = [feature.name for feature in schema.features if feature.shares == sequence.key_space]
+    pooled = [name for name in (sequence.key_space, *sharers) if name in table.slots]
+    query = table.slots.index(pooled[0]) if pooled else None
+    return SequenceSchema(sequence.name, table=position, length=sequence.length, width=table.width, query=query)

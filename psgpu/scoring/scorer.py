@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.data.columns import DENSE, LABEL, WEIGHT
+from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT, length_columns
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
@@ -63,15 +63,22 @@ class Scorer:
         plans = []
         for planner, table in zip(planners, tables, strict=True):
             plans += planner.plan(table.bags(), [whole], alone, ONE_THREAD)
-        dense = np.ascontiguousarray(samples.values[:, DENSE : DENSE + self._schema.dense_dim])
-        batch = Batch.of_arrays(dense=dense, label=samples.values[:, LABEL], weight=samples.values[:, WEIGHT])
+        values = torch.from_numpy(samples.values)
+        batch = Batch.of_values(
+            self._schema,
+            click=values[:, LABEL],
+            show=values[:, SHOW],
+            weight=values[:, WEIGHT],
+            others=values[:, DENSE : length_columns(self._schema).stop].contiguous(),
+            real=torch.ones(len(samples), dtype=torch.bool),
+        )
         return self.logits(batch, plans, caches).sigmoid().numpy()
 
     @torch.no_grad()
     def logits(self, batch: Batch, plans: Sequence[Plan], caches: Sequence[Cache]) -> Tensor:
         """Return the logits of a batch without embeddings. A worker has its plans and rows ready."""
         with self._timers.time("gather"):
-            batch = batch.with_embeddings(self._embeddings.pool(caches, plans, len(batch.label)))
+            batch = batch.with_lookups(self._embeddings.pool(caches, plans, len(batch.label)))
         with self._timers.time("dense"):
             if self._norm:
                 batch = self._norm.forward(batch)

@@ -69,6 +69,10 @@ class StepPlan:
     optimizer: Literal["adam", "adagrad", "sgd"]
     rate: float
     rate_decay: float
+    weight_decay: float
+    grad_clip: float  # the dense gradient's largest norm; 0 clips nothing
+    sparse_l2: float
+    negative_rate: float  # the share of the samples without a click that are trained on
     micro_batches: int
     pipeline_schedule: Literal["1f1b", "fthenb"]
     compile: Literal["off", "forward-train", "complete-update"]

@@ -28,7 +28,7 @@ class Trainer:
     def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Return the logits from before the update."""
         with self._timers.time("gather"):
-            batch = step.batch.with_embeddings(self._embeddings.pool(caches, step.plans, len(step.share)))
+            batch = step.batch.with_lookups(self._embeddings.pool(caches, step.plans, len(step.share)))
         with self._timers.time("dense"):
             if self._norm:
                 batch = self._norm.forward(batch, step.real, step.global_samples)

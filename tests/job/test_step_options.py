@@ -90,6 +90,7 @@ def logits_around_a_weight_load(**settings):
         model,
         dict(model.named_parameters()),
         step_plan(config, micro_batches=1),
+        targets=schema.targets,
         bf16=False,
         capture=Capture(model),
         group=Group(),

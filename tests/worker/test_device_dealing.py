@@ -68,7 +68,7 @@ def steps_of(backend, passes, batch_size, group):
     rows = LocalRows({table.id: Table(table, 0) for table in TABLES})
     embeddings = Embeddings(COLUMNS, TABLES, rows, use_cvm=False, backend=backend, device=CPU, group=group)
     common = {
-        "shape": BatchShape(batch_size, slice_sizes(batch_size, group.size)[0] + 1, dense_dim=2),
+        "shape": BatchShape(batch_size, slice_sizes(batch_size, group.size)[0] + 1, SCHEMA),
         "embeddings": embeddings,
         "groups": Groups(workers=group, feed=group, planning=group),
         "preparing_threads": ONE_THREAD,
@@ -89,7 +89,7 @@ def steps_of(backend, passes, batch_size, group):
         row_keys = [own.owned.flip(0).tolist() for own in ownerships]
         for window in dealing.prepare(share, shuffled(len(samples), [seed]), ownerships, cache_rows):
             for step, order in zip(window.steps, window.order, strict=True):
-                tensors = [step.global_samples, step.share, step.real, *step.batch[1:]]
+                tensors = [step.global_samples, step.share, step.show, step.real, step.batch.pack(step.share)]
                 plans = [described(plan, keys, group) for plan, keys in zip(step.plans, row_keys, strict=True)]
                 origins = window.samples.origin[order[order >= 0]]
                 steps.append(([tensor.tolist() for tensor in tensors], plans, origins.tolist()))

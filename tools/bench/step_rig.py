@@ -81,7 +81,7 @@ class StepRig:
         self._trainer = Trainer(self._embeddings, None, self._dense, self.timers) if hidden else None
         # What the host's dealing and the device's both take.
         self.dealing_arguments = {
-            "shape": BatchShape(batch, batch, DENSE),
+            "shape": BatchShape(batch, batch, columns.schema),
             "embeddings": self._embeddings,
             "groups": Groups(),
             "preparing_threads": threads,
@@ -121,6 +121,7 @@ def _dense_step(schema: Schema, hidden: list[int], options: JobOptions, device: 
         model,
         dict(model.named_parameters()),
         step_plan(options, micro_batches=options.accumulate_steps or 1),
+        targets=schema.targets,
         bf16=options.precision == "bf16",
         capture=Capture(model),
         group=Group(),

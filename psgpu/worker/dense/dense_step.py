@@ -11,9 +11,11 @@ from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
+from psgpu.schema import Target
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.compiler import compiled
 from psgpu.worker.dense.hooks import load_hook
+from psgpu.worker.dense.loss import SampleLoss
 from psgpu.worker.dense.optimizer import Optimizer
 from psgpu.worker.dense.reducer import Reducer
 from psgpu.worker.job_plan import StepPlan
@@ -21,7 +23,7 @@ from psgpu.worker.job_plan import StepPlan
 
 class StepResult(NamedTuple):
     logits: Tensor
-    grads: list[Tensor]  # of the global mean loss, for each table's embeddings
+    grads: list[Tensor]  # of the global mean loss, for each of the batch's `lookups`
 
 
 class ChangedTensors(NamedTuple):
@@ -59,6 +61,7 @@ class DenseStep:
         trained: Mapping[str, Tensor],
         plan: StepPlan,
         *,
+        targets: Sequence[Target],
         bf16: bool,
         capture: Capture,
         group: Group,
@@ -69,7 +72,7 @@ class DenseStep:
             if parameter.dtype != torch.float32:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
         self._model = model
-        self._sample_losses = _loss_function(model)
+        self._sample_losses = SampleLoss(model, targets, plan.negative_rate, device.torch)
         self._parameters = list(trained.values())
         self._micro_batches = plan.micro_batches
         self._bf16 = bf16
@@ -121,37 +124,38 @@ class DenseStep:
             self._update(self._reducer.finish(self.bad))
         self.optimizer.decay()
         logits = concatenated([result.logits for result in results])
-        return StepResult(logits, concatenated_by_table([result.grads for result in results]))
+        return StepResult(logits, concatenated_by_lookup([result.grads for result in results]))
 
     def _accumulate(self, batch: Batch, share: Tensor) -> StepResult:
         """Add a micro-batch's gradients to the parameters' `grad`."""
-        batch = batch.with_embeddings(table.detach().requires_grad_() for table in batch.embeddings)
+        batch = batch.with_lookups(lookup.detach().requires_grad_() for lookup in batch.lookups())
         if self._is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
         if self._compiles_backward:
-            logits, table_grads, parameter_grads = self._training_graph(batch, share)
+            logits, lookup_grads, parameter_grads = self._training_graph(batch, share)
             if not self._graph_updates:
                 self._add_to_grads(parameter_grads)
         else:
             logits = self._training_logits(batch)
             self._share_of_loss(logits, batch, share).backward()
-            table_grads = [table.grad for table in batch.embeddings]
-        result = StepResult(logits.detach(), zeros_where_unused(batch.embeddings, table_grads))
+            lookup_grads = [lookup.grad for lookup in batch.lookups()]
+        result = StepResult(logits.detach(), zeros_where_unused(batch.lookups(), lookup_grads))
         if self._is_compiled and self._micro_batches > 1:  # a CUDA graph's outputs do not survive its next run
             return self._copied_out_of_graph(result)
         return result
 
     def _forward_and_backward(self, batch: Batch, share: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
-        """The graph of complete-update. Returns the logits, and the gradients of the tables and of the parameters."""
+        """The graph of complete-update. Returns the logits, and the gradients of the lookups and of the parameters."""
         logits = self._logits(batch)
         loss = self._share_of_loss(logits, batch, share)
-        grads = torch.autograd.grad(loss, [*batch.embeddings, *self._parameters], allow_unused=True)
-        table_grads = grads[: len(batch.embeddings)]
-        parameter_grads = grads[len(batch.embeddings) :]
+        lookups = batch.lookups()
+        grads = torch.autograd.grad(loss, [*lookups, *self._parameters], allow_unused=True)
+        lookup_grads = grads[: len(lookups)]
+        parameter_grads = grads[len(lookups) :]
         if self._graph_updates:
             self.optimizer.step(parameter_grads)
-            return logits.detach(), table_grads, ()
-        return logits.detach(), table_grads, parameter_grads
+            return logits.detach(), lookup_grads, ()
+        return logits.detach(), lookup_grads, parameter_grads
 
     def _add_to_grads(self, grads: Sequence[Tensor | None]) -> None:
         for parameter, grad in zip(self._parameters, grads, strict=True):
@@ -180,7 +184,7 @@ class DenseStep:
 
     def _share_of_loss(self, logits: Tensor, batch: Batch, share: Tensor) -> Tensor:
         """Return these samples' part of the global mean loss, and mark the step as bad if that is not finite."""
-        loss = torch.dot(self._sample_losses(logits, batch).float(), share)
+        loss = torch.dot(self._sample_losses(logits, batch), share)
         self.bad.masked_fill_(~loss.isfinite(), torch.nan)
         return loss
 
@@ -215,37 +219,21 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-def concatenated_by_table(micro_batches: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Join the micro-batches, each of which has a tensor for each table."""
+def concatenated_by_lookup(micro_batches: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Join the micro-batches, each of which has a tensor for each lookup."""
     return [concatenated(parts) for parts in zip(*micro_batches, strict=True)]
 
 
-def zeros_where_unused(tables: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
-    """A model need not use every table, but the rows' shows still count."""
-    return [torch.zeros_like(table) if grad is None else grad for table, grad in zip(tables, grads, strict=True)]
+def zeros_where_unused(lookups: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """A model need not use every table and sequence, but the rows' shows still count."""
+    return [torch.zeros_like(own) if grad is None else grad for own, grad in zip(lookups, grads, strict=True)]
 
 
 @torch.no_grad()
-def check_model(model: nn.Module, padding: Batch) -> None:
-    """Raise unless the model gives a logit and a loss for each sample. This also builds its lazy modules."""
+def check_model(model: nn.Module, targets: Sequence[Target], padding: Batch) -> None:
+    """Raise unless the model gives its logits and a loss for each sample. This also builds its lazy modules."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
     logits = model.eval()(padding)
-    _check_shape("forward(batch) must return logits", logits, padding)
-    losses = _loss_function(model)(logits, padding)
-    _check_shape("loss(logits, batch) must return each sample's loss,", losses, padding)
+    SampleLoss(model, targets, negative_rate=1, device=padding.weight.device).check(logits, padding)
     for name, before in buffers.items():
         model.get_buffer(name).copy_(before)
-
-
-def _check_shape(rule: str, found: object, batch: Batch) -> None:
-    if not isinstance(found, Tensor) or found.shape != batch.label.shape:
-        what = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-        raise InputError(f"--model: {rule} of shape [batch], here {list(batch.label.shape)}; it returned {what}")
-
-
-def _loss_function(model: nn.Module) -> Callable[[Tensor, Batch], Tensor]:
-    return getattr(model, "loss", _cross_entropy)
-
-
-def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
-    return nn.functional.binary_cross_entropy_with_logits(logits, batch.label, reduction="none")

@@ -87,7 +87,7 @@ class LocalModel:
         """Move the model there and try it on a micro-batch, which is returned."""
         size = self._plan.local_size // self._plan.step.micro_batches
         trial = Batch.padding(self._plan.schema, size, device)
-        check_model(self._model.to(device), trial)
+        check_model(self._model.to(device), self._plan.schema.targets, trial)
         self.capture.check(size)
         self._trained = {name: own for name, own in self._model.named_parameters() if own.requires_grad}
         return trial
@@ -98,6 +98,7 @@ class LocalModel:
             self._model,
             self._trained,
             self._plan.step,
+            targets=self._plan.schema.targets,
             bf16=self._plan.model.bf16,
             capture=self.capture,
             group=self._groups.workers,
@@ -109,8 +110,10 @@ class LocalModel:
         model = self._model
         trial = self._check_on(torch.device("cpu"))
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}  # from before the trial runs
-        for tensor in (*trial.embeddings, trial.dense):
+        for tensor in (*trial.lookups(), trial.dense):
             tensor.uniform_()  # on zeros, wrong stages might agree with `forward`
+        for sequence in trial.sequences.values():
+            sequence.lengths.fill_(sequence.embeddings.shape[1])
         stages = split_model(model, self._groups.stages.size, trial, self.capture)
         stage = stages[self._groups.stages.rank]
 
@@ -127,6 +130,7 @@ class LocalModel:
             model,
             self._trained,
             self._plan.step,
+            schema=self._plan.schema,
             bf16=self._plan.model.bf16,
             capture=self.capture,
             groups=self._groups,

@@ -1,7 +1,7 @@
 """The dense step of a model whose stages are in several processes.
 
-The first stage has the data and the embeddings. It gives the others each batch's dense values, labels and
-weights, and gets back the logits, the bad-step flags and whatever is dumped.
+The first stage has the data and the embeddings. It gives the others the rest of each batch, and
+gets back the logits, the bad-step flags and whatever is dumped.
 """
 
 import contextlib
@@ -16,9 +16,10 @@ from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
 from psgpu.errors import JobError
 from psgpu.models.batch import Batch
+from psgpu.schema import Schema
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.compiler import compiled
-from psgpu.worker.dense.dense_step import DenseStep, StepResult, concatenated_by_table, zeros_where_unused
+from psgpu.worker.dense.dense_step import DenseStep, StepResult, concatenated_by_lookup, zeros_where_unused
 from psgpu.worker.dense.stages import Stage, as_tuple
 from psgpu.worker.job_plan import StepPlan
 
@@ -32,6 +33,7 @@ class PipelinedStep(DenseStep):
         trained: Mapping[str, Tensor],
         plan: StepPlan,
         *,
+        schema: Schema,
         bf16: bool,
         capture: Capture,
         groups: Groups,
@@ -39,7 +41,17 @@ class PipelinedStep(DenseStep):
         stages: Sequence[Stage],
         later_stages_dump: bool,
     ) -> None:
-        super().__init__(model, trained, plan, bf16=bf16, capture=capture, group=groups.workers, device=device)
+        super().__init__(
+            model,
+            trained,
+            plan,
+            targets=schema.targets,
+            bf16=bf16,
+            capture=capture,
+            group=groups.workers,
+            device=device,
+        )
+        self._schema = schema
         self._stages = groups.stages
         self._commands = groups.commands
         self._stage = stages[self._stages.rank]
@@ -47,26 +59,26 @@ class PipelinedStep(DenseStep):
         self._is_last = self._stages.rank == self._stages.size - 1
         self._later_stages_dump = later_stages_dump
         self._run_for_training = compiled(self._stage.run, plan) if self._is_compiled else self._stage.run
-        self._embeddings: list[tuple[Tensor, ...]] = []  # on the first stage, those of each micro-batch
+        self._lookups: list[tuple[Tensor, ...]] = []  # on the first stage, those of each micro-batch
         self._micro_logits: list[Tensor] = []  # on the last stage
         self._loss_failed = False
         self._schedule = self._new_schedule(plan)
 
     def train(self, batch: Batch, share: Tensor) -> StepResult:
         packed = self._from_first_stage(batch, share)
-        inputs = batch.embeddings if self._is_first else ()
+        inputs = batch.lookups() if self._is_first else ()
         with self._reaching_other_stages():
             self._schedule.step(*inputs, packed=packed, target=packed if self._is_last else None, return_outputs=False)
         self.optimizer.step(self._reducer.finish(self.bad))
         self.optimizer.decay()
-        grads = [zeros_where_unused(tables, [table.grad for table in tables]) for tables in self._embeddings]
-        return StepResult(self._share_results(batch), concatenated_by_table(grads))
+        grads = [zeros_where_unused(lookups, [lookup.grad for lookup in lookups]) for lookups in self._lookups]
+        return StepResult(self._share_results(batch), concatenated_by_lookup(grads))
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:
         packed_parts = self._from_first_stage(batch, share=batch.weight).chunk(self._micro_batches)
         for part, packed in zip(batch.split(self._micro_batches), packed_parts, strict=True):
-            inputs = part.embeddings if self._is_first else self._receive_inputs()
+            inputs = part.lookups() if self._is_first else self._receive_inputs()
             outputs = self._micro_step(*inputs, packed=packed)
             if not self._is_last:
                 for tensor in as_tuple(outputs):
@@ -123,10 +135,10 @@ class PipelinedStep(DenseStep):
     def _micro_step(self, *inputs: Tensor, packed: Tensor) -> Tensor | tuple[Tensor, ...]:
         """Run this stage's forward on one micro-batch."""
         run = self._run_for_training if torch.is_grad_enabled() else self._stage.run
-        batch, _ = Batch.unpack(packed)
+        batch, _ = Batch.unpack(self._schema, packed)
         if self._is_first:
-            batch = batch.with_embeddings(table.detach().requires_grad_() for table in inputs)
-            self._embeddings.append(batch.embeddings)
+            batch = batch.with_lookups(lookup.detach().requires_grad_() for lookup in inputs)
+            self._lookups.append(batch.lookups())
             outputs = self._call_in_precision(run, batch)
         else:
             outputs = self._call_in_precision(run, batch, *inputs)
@@ -138,7 +150,7 @@ class PipelinedStep(DenseStep):
         return results[0]
 
     def _micro_loss(self, logits: Tensor, packed: Tensor) -> Tensor:
-        batch, share = Batch.unpack(packed)
+        batch, share = Batch.unpack(self._schema, packed)
         try:
             return self._share_of_loss(logits, batch, share)
         except RuntimeError:
@@ -147,14 +159,15 @@ class PipelinedStep(DenseStep):
 
     def _share_results(self, batch: Batch) -> Tensor:
         """End the step. Gives every stage the `bad` flag and the dumped tensors, and returns the logits."""
-        own_logits = self._micro_logits if self._is_last else [torch.zeros_like(batch.label)]
-        flag_and_logits = self._stages.sum(torch.cat([self.bad[None], *own_logits]))
+        like_logits = batch.labels if len(self._schema.targets) > 1 else batch.label
+        own_logits = self._micro_logits if self._is_last else [torch.zeros_like(like_logits)]
+        flag_and_logits = self._stages.sum(torch.cat([self.bad[None], *(part.flatten() for part in own_logits)]))
         self.bad.copy_(flag_and_logits[0])
         self._micro_logits = []
-        self._embeddings = []
+        self._lookups = []
         if self._later_stages_dump:
             self._gather_captured()
-        return flag_and_logits[1:]
+        return flag_and_logits[1:].view(like_logits.shape)
 
     def _gather_captured(self) -> None:
         own = {} if self._is_first else {name: tensor.cpu() for name, tensor in self._capture.take_own().items()}

@@ -34,11 +34,11 @@ def split_model(model: nn.Module, count: int, trial: Batch, capture: Capture) ->
     expected = model.eval()(trial)
     stages: list[Stage] = []
     owned: set[str] = set()
-    inputs = trial.embeddings
+    inputs = trial.lookups()
     for run in runs:
         capture.forget_outputs()
         is_first = not stages
-        outputs = as_tuple(run(trial) if is_first else run(trial.with_embeddings(()), *inputs))
+        outputs = as_tuple(run(trial) if is_first else run(trial.without_lookups(), *inputs))
         own = _variables_of(run, variables)
         if own & owned:
             raise InputError(f'--model: "{min(own & owned)}" is in two stages; each variable must be in one')

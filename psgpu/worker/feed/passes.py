@@ -114,7 +114,7 @@ class Passes:
         self, embeddings: Embeddings, groups: Groups, device: Device, between_steps: Threads | None
     ) -> Dealing:
         plan = self._plan
-        shape = BatchShape(plan.data.batch_size, plan.local_size, plan.schema.dense_dim)
+        shape = BatchShape(plan.data.batch_size, plan.local_size, plan.schema)
         if not embeddings.on_device:
             return HostDealing(
                 shape=shape,

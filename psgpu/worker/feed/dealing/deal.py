@@ -19,6 +19,7 @@ from psgpu.native.jit import at, kernel
 from psgpu.native.permutation import permutation
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import Threads
+from psgpu.schema import Schema
 from psgpu.table.sharding import group_by
 from psgpu.worker.feed.reading.parsed import Share
 
@@ -29,7 +30,7 @@ Order = NDArray[np.int64]  # [batches, local size]: which of a worker's samples 
 class BatchShape(NamedTuple):
     batch_size: int  # over all workers
     local_size: int  # rows in a worker's slice of a batch, with the padding
-    dense_dim: int
+    schema: Schema
 
 
 class Batching(NamedTuple):

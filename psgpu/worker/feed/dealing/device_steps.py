@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT
+from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT, length_columns
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.cuda.device_bags import DeviceBags, offsets_of, take_spans
 from psgpu.embedding.cuda.device_plan import DeviceBatch, DevicePlanner
@@ -162,16 +162,20 @@ class DeviceSteps:
         global_samples = self._global_samples.index_select(0, self.cursor)[0]
         self.cursor += 1
         values = self._values.index_select(0, samples)
-        dense, label, weight = (
+        schema = self._shape.schema
+        others, click, weight = (
             values[:, columns].clone(memory_format=torch.contiguous_format)
-            for columns in (slice(DENSE, DENSE + self._shape.dense_dim), LABEL, WEIGHT)
+            for columns in (slice(DENSE, length_columns(schema).stop), LABEL, WEIGHT)
         )
+        show = values[:, SHOW]
+        real = samples > 0
         return Step(
             global_samples=global_samples,
-            batch=Batch(embeddings=(), dense=dense, label=label, weight=weight),
+            batch=Batch.of_values(schema, click=click, show=show, weight=weight, others=others, real=real),
             share=weight / global_samples,
-            real=samples > 0,
-            plans=tuple(table.plan(samples, values[:, SHOW], values[:, LABEL]) for table in self._tables),
+            show=show,
+            real=real,
+            plans=tuple(table.plan(samples, show, values[:, LABEL]) for table in self._tables),
         )
 
 

@@ -63,7 +63,7 @@ class HostDealing:
                 dealt,
                 [batching.samples_in(batch) for batch in batches],
                 planners,
-                dense_dim=self._shape.dense_dim,
+                schema=self._shape.schema,
                 group=group,
                 threads=threads,
                 timers=self._timers,

@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT
+from psgpu.data.columns import DENSE, LABEL, SHOW, WEIGHT, length_columns
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.bags import SampleNumbers
 from psgpu.embedding.plan import BatchSamples, Plan, Planner
 from psgpu.models.batch import Batch
 from psgpu.native.jit import at, kernel, prefetch
 from psgpu.native.threads import Threads
+from psgpu.schema import Schema
 from psgpu.system.timers import StageTimers
 from psgpu.worker.feed.dealing.deal import Dealt
 
@@ -28,6 +29,7 @@ class Step(NamedTuple):
     global_samples: Tensor  # a float32 scalar: in the whole batch, without padding
     batch: Batch  # without embeddings
     share: Tensor  # each sample's weight in the whole batch's mean loss
+    show: Tensor
     real: Tensor  # false for padding
     plans: tuple[Plan, ...]  # one for each table
 
@@ -37,26 +39,37 @@ def make_steps(
     global_samples: Sequence[int],
     planners: Sequence[Planner],
     *,
-    dense_dim: int,
+    schema: Schema,
     group: Group,
     threads: Threads,
     timers: StageTimers,
 ) -> list[Step]:
     """Return a step for each batch, of which `global_samples` has the sizes. Every worker of the group must call it."""
+    other_columns = length_columns(schema).stop - DENSE
 
     def begin_step(batch: int) -> tuple[Step, BatchSamples]:
         order = dealt.order[batch]
-        label, show, weight = (np.empty(len(order), np.float32) for _ in range(3))
-        dense = np.empty((len(order), dense_dim), np.float32)
-        _take_values(dealt.samples.values, order, label, show, weight, dense)
+        click, show, weight = (np.empty(len(order), np.float32) for _ in range(3))
+        others = np.empty((len(order), other_columns), np.float32)
+        _take_values(dealt.samples.values, order, click, show, weight, others)
+        shows = torch.from_numpy(show)
+        real = torch.from_numpy(order >= 0)
         step = Step(
             global_samples=torch.from_numpy(np.array(global_samples[batch], np.float32)),
-            batch=Batch.of_arrays(dense=dense, label=label, weight=weight),
+            batch=Batch.of_values(
+                schema,
+                click=torch.from_numpy(click),
+                show=shows,
+                weight=torch.from_numpy(weight),
+                others=torch.from_numpy(others),
+                real=real,
+            ),
             share=torch.from_numpy(weight / np.float32(global_samples[batch])),
-            real=torch.from_numpy(order >= 0),
+            show=shows,
+            real=real,
             plans=(),
         )
-        return step, BatchSamples(order, shows=show, clicks=label)
+        return step, BatchSamples(order, shows=show, clicks=click)
 
     with timers.time("deal"):
         steps, batches = zip(*threads.map(begin_step, range(len(global_samples))), strict=True)
@@ -69,14 +82,14 @@ def make_steps(
 
 @kernel
 def _take_values(
-    values: Floats, order: SampleNumbers, label: Floats, show: Floats, weight: Floats, dense: Floats
+    values: Floats, order: SampleNumbers, click: Floats, show: Floats, weight: Floats, others: Floats
 ) -> None:
     """Copy the samples' values in this order, and write zeros for padding.
 
     The order is random, so each sample would miss the cache. Both ends of a later sample's values are prefetched, since
     they may lie in two cache lines. For padding that address is before the array, which a prefetch allows.
     """
-    width = dense.shape[1]
+    width = others.shape[1]
     stride = values.shape[1]
     for i in range(len(order)):
         if i + _PREFETCH_DISTANCE < len(order):
@@ -85,9 +98,9 @@ def _take_values(
             prefetch(at(later, DENSE + width - 1))
         sample = at(values, order[i] * stride)
         real = order[i] >= 0
-        at(label, i)[0] = sample[LABEL] if real else 0
+        at(click, i)[0] = sample[LABEL] if real else 0
         at(show, i)[0] = sample[SHOW] if real else 0
         at(weight, i)[0] = sample[WEIGHT] if real else 0
-        out = at(dense, i * width)
+        out = at(others, i * width)
         for column in range(width):
             out[column] = sample[DENSE + column] if real else 0
