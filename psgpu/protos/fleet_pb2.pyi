@@ -67,16 +67,18 @@ class TableAccessorSaveParameter(_message.Message):
     def __init__(self, param: _Optional[int] = ..., converter: _Optional[str] = ..., deconverter: _Optional[str] = ...) -> None: ...
 
 class SparseCommonSGDRuleParameter(_message.Message):
-    __slots__ = ("name", "naive", "adagrad", "adam")
+    __slots__ = ("name", "naive", "adagrad", "adam", "ftrl")
     NAME_FIELD_NUMBER: _ClassVar[int]
     NAIVE_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     ADAM_FIELD_NUMBER: _ClassVar[int]
+    FTRL_FIELD_NUMBER: _ClassVar[int]
     name: str
     naive: SparseNaiveSGDRuleParameter
     adagrad: SparseAdagradSGDRuleParameter
     adam: SparseAdamSGDParameter
-    def __init__(self, name: _Optional[str] = ..., naive: _Optional[_Union[SparseNaiveSGDRuleParameter, _Mapping]] = ..., adagrad: _Optional[_Union[SparseAdagradSGDRuleParameter, _Mapping]] = ..., adam: _Optional[_Union[SparseAdamSGDParameter, _Mapping]] = ...) -> None: ...
+    ftrl: SparseFtrlRuleParameter
+    def __init__(self, name: _Optional[str] = ..., naive: _Optional[_Union[SparseNaiveSGDRuleParameter, _Mapping]] = ..., adagrad: _Optional[_Union[SparseAdagradSGDRuleParameter, _Mapping]] = ..., adam: _Optional[_Union[SparseAdamSGDParameter, _Mapping]] = ..., ftrl: _Optional[_Union[SparseFtrlRuleParameter, _Mapping]] = ...) -> None: ...
 
 class SparseNaiveSGDRuleParameter(_message.Message):
     __slots__ = ("learning_rate", "initial_range", "weight_bounds")
@@ -115,6 +117,22 @@ class SparseAdamSGDParameter(_message.Message):
     ada_epsilon: float
     weight_bounds: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, learning_rate: _Optional[float] = ..., initial_range: _Optional[float] = ..., beta1_decay_rate: _Optional[float] = ..., beta2_decay_rate: _Optional[float] = ..., ada_epsilon: _Optional[float] = ..., weight_bounds: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class SparseFtrlRuleParameter(_message.Message):
+    __slots__ = ("learning_rate", "initial_range", "beta", "l1", "l2", "weight_bounds")
+    LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_RANGE_FIELD_NUMBER: _ClassVar[int]
+    BETA_FIELD_NUMBER: _ClassVar[int]
+    L1_FIELD_NUMBER: _ClassVar[int]
+    L2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    learning_rate: float
+    initial_range: float
+    beta: float
+    l1: float
+    l2: float
+    weight_bounds: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, learning_rate: _Optional[float] = ..., initial_range: _Optional[float] = ..., beta: _Optional[float] = ..., l1: _Optional[float] = ..., l2: _Optional[float] = ..., weight_bounds: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ServerParameter(_message.Message):
     __slots__ = ("downpour_server_param",)

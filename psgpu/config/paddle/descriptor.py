@@ -51,11 +51,15 @@ def parse_descriptor(text: str, source: str) -> Descriptor:
     return Descriptor(tables=tuple(tables), text=text_format.MessageToString(kept), warning=warning)
 
 
-def plain_descriptor(dim: int, rule: str, rate: float | None, vector: bool = False, spread: float = 0.01) -> Descriptor:
+def plain_descriptor(
+    dim: int, rule: str, rate: float | None, vector: bool = False, spread: float = 0.01, l1: float | None = None
+) -> Descriptor:
     """A descriptor of one table whose keys get their embedx at once. A `vector` table has no embed_w and no score.
 
-    `rate` is the learning rate, or None for Paddle's default, and `spread` is the initial_range.
+    `rate` is the learning rate, or None for Paddle's default, and `spread` is the initial_range. Only ftrl has an `l1`.
     """
+    if l1 and rule != "ftrl":
+        raise InputError(f"--sparse-l1 is a setting of --sparse-optimizer ftrl, and the rule is {rule}")
     root = fleet_pb2.PSParameter()
     accessor = root.server_param.downpour_server_param.downpour_table_param.add(table_id=0, shard_num=16).accessor
     accessor.embedx_dim = dim
@@ -66,6 +70,8 @@ def plain_descriptor(dim: int, rule: str, rate: float | None, vector: bool = Fal
         settings.learning_rate = settings.learning_rate if rate is None else rate  # the text states a default too
         settings.initial_range = spread
         settings.weight_bounds.extend(bounds)
+        if l1:
+            settings.l1 = l1
 
     if vector:
         accessor.accessor_class = VECTOR_ACCESSOR

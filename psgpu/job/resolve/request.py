@@ -155,7 +155,7 @@ def _stored_descriptor(checkpoint: Checkpoint) -> Descriptor:
 
 def _descriptor_from_options(options: JobOptions) -> Descriptor:
     dim = _DEFAULT_EMBEDDING_DIM if options.embedding_dim is None else options.embedding_dim
-    return plain_descriptor(dim, options.sparse_optimizer or "adagrad", options.sparse_lr)
+    return plain_descriptor(dim, options.sparse_optimizer or "adagrad", options.sparse_lr, l1=options.sparse_l1)
 
 
 def _inherit_with_dense_weights(options: JobOptions, start: StartingPoint, occasions: Inherit) -> JobOptions:
