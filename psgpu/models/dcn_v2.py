@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from psgpu.models.arguments import checked_count
 from psgpu.models.batch import Batch
 from psgpu.models.dnn import HIDDEN, Dnn
 from psgpu.models.linear import Linear
@@ -21,7 +22,8 @@ class DcnV2(Dnn):
         crosses: int = 2,
     ) -> None:
         super().__init__(schema, hidden, dropout, batch_norm)
-        self.crosses = nn.ModuleList(Linear(schema.input_dim, schema.input_dim) for _ in range(crosses))
+        width = self.feature_dim()
+        self.crosses = nn.ModuleList(Linear(width, width) for _ in range(checked_count("crosses", crosses, least=0)))
 
     def features(self, batch: Batch) -> list[Tensor]:
         first = torch.cat(super().features(batch), 1)

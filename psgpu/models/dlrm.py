@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from psgpu.models.arguments import checked_count
 from psgpu.models.batch import Batch
 from psgpu.models.dnn import HIDDEN, Dnn
 from psgpu.models.model_schema import ModelSchema
+from psgpu.models.sequences import tables_with_means
 
 
 class Dlrm(Dnn):
@@ -23,20 +25,24 @@ class Dlrm(Dnn):
         bottom: int = 64,
     ) -> None:
         super().__init__(schema, hidden, dropout, batch_norm)
+        bottom = checked_count("bottom", bottom)
         self.widths = [table.width for table in schema.tables]
         self.bottom = nn.Sequential(
             nn.Linear(schema.dense_dim or 1, bottom), nn.ReLU(), nn.Linear(bottom, sum(self.widths))
         )
 
     def feature_dim(self) -> int:
-        pairs = sum(math.comb(len(table.slots) + 1, 2) for table in self.schema.tables)
+        counts = [len(table.slots) + 1 for table in self.schema.tables]
+        for sequence in self.schema.sequences:
+            counts[sequence.table] += 1
+        pairs = sum(math.comb(count, 2) for count in counts)
         return sum(table.width for table in self.schema.tables) + pairs
 
     def features(self, batch: Batch) -> list[Tensor]:
         values = batch.dense if self.schema.dense_dim else torch.ones_like(batch.weight)[:, None]
         dense_vectors = self.bottom(values)
         features = [dense_vectors]
-        for own, pooled in zip(dense_vectors.split(self.widths, 1), batch.embeddings, strict=True):
+        for own, pooled in zip(dense_vectors.split(self.widths, 1), tables_with_means(self.schema, batch), strict=True):
             vectors = torch.cat([own[:, None], pooled], 1)
             count = vectors.shape[1]
             products = (vectors @ vectors.mT).flatten(1)

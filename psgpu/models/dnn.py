@@ -1,16 +1,19 @@
-"""A multi-layer perceptron over all embeddings and dense values. The other deep models build on it."""
+"""A multi-layer perceptron over all embeddings, dense values and sequences' means. Most deep models build on it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from psgpu.errors import InputError
+from psgpu.models.arguments import check_layer_options, checked_sizes
 from psgpu.models.batch import Batch
-from psgpu.models.layers import Layer
+from psgpu.models.layers import Layer, even_runs
 from psgpu.models.model_schema import ModelSchema
+from psgpu.models.sequences import tables_with_means
 
 HIDDEN = (400, 400, 400)
 
@@ -21,20 +24,21 @@ class Dnn(nn.Module):
     ) -> None:
         super().__init__()
         self.schema = schema
-        widths = [self.feature_dim(), *hidden]
+        check_layer_options(dropout, batch_norm)
+        widths = [self.feature_dim(), *checked_sizes("hidden", hidden)]
         layers = [Layer(inputs, outputs, dropout, batch_norm) for inputs, outputs in pairwise(widths)]
-        self.layers = nn.ModuleList([*layers, Layer(widths[-1], 1, last=True)])
+        self.layers = nn.ModuleList([*layers, Layer(widths[-1], len(schema.targets), last=True)])
 
     def feature_dim(self) -> int:
         """Return the total width of `features`."""
-        return self.schema.input_dim
+        return self.schema.input_dim + sum(sequence.width for sequence in self.schema.sequences)
 
     def features(self, batch: Batch) -> list[Tensor]:
         """Return the perceptron's inputs, each [batch, width]."""
-        return [*(table.flatten(1) for table in batch.embeddings), batch.dense]
+        return [*(table.flatten(1) for table in tables_with_means(self.schema, batch)), batch.dense]
 
     def shortcuts(self, batch: Batch) -> list[Tensor]:
-        """Return terms [batch] that are added to the perceptron's logit."""
+        """Return terms [batch] that are added to the perceptron's logit for the first target."""
         return []
 
     def forward(self, batch: Batch) -> Tensor:
@@ -48,8 +52,7 @@ class Dnn(nn.Module):
             raise InputError(
                 f"--pipeline-stages {count} needs {count - 1} hidden layers, and there are {len(layers) - 1}"
             )
-        cuts = [len(layers) * stage // count for stage in range(count + 1)]
-        first, *later = [layers[start:stop] for start, stop in pairwise(cuts)]
+        first, *later = even_runs(layers, count)
         return [partial(self._first_stage, first), *map(_LaterStage, later)]
 
     def _first_stage(self, layers: list[Any], batch: Batch) -> tuple[Tensor, ...]:
@@ -68,5 +71,9 @@ def _through(layers: list[Any], batch: Batch, inputs: list[Tensor], shortcuts: l
         inputs = [layer(batch.weight, *inputs)]
     if not layers[-1].last:
         return (*inputs, *shortcuts)
-    logits = inputs[0].squeeze(1)
-    return (sum(shortcuts, start=logits),)
+    (logits,) = inputs
+    if logits.shape[1] == 1:
+        return (sum(shortcuts, start=logits.squeeze(1)),)
+    if not shortcuts:
+        return (logits,)
+    return (torch.column_stack([sum(shortcuts, start=logits[:, 0]), logits[:, 1:]]),)

@@ -1,4 +1,6 @@
-"""The hidden layer of the built-in models."""
+"""The hidden layer of the built-in models, and how layers are dealt to the stages of a pipeline."""
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -47,3 +49,9 @@ class Layer(nn.Module):
             out = self.norm(out, weight)
         out = out.relu_()
         return nn.functional.dropout(out, self.dropout, self.training) if self.dropout else out
+
+
+def even_runs(layers: list[nn.Module], count: int) -> list[list[nn.Module]]:
+    """Return `count` consecutive runs of about equal length."""
+    cuts = [len(layers) * run // count for run in range(count + 1)]
+    return [layers[start:stop] for start, stop in pairwise(cuts)]

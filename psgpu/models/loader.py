@@ -13,11 +13,23 @@ from torch import Tensor, nn
 
 from psgpu.config.model_settings import ModelSettings
 from psgpu.errors import InputError, nearest
-from psgpu.models import DcnV2, DeepFm, Dlrm, Dnn, Lr, WideDeep
+from psgpu.models import Bst, DcnV2, DeepFm, Din, Dlrm, Dnn, Esmm, Lr, Mmoe, Ple, WideDeep
 from psgpu.models.model_schema import ModelSchema
 from psgpu.schema import Schema
 
-BUILT_IN = {"dnn": Dnn, "wide_deep": WideDeep, "deepfm": DeepFm, "dcn_v2": DcnV2, "dlrm": Dlrm, "lr": Lr}
+BUILT_IN = {
+    "dnn": Dnn,
+    "wide_deep": WideDeep,
+    "deepfm": DeepFm,
+    "dcn_v2": DcnV2,
+    "dlrm": Dlrm,
+    "lr": Lr,
+    "din": Din,
+    "bst": Bst,
+    "mmoe": Mmoe,
+    "ple": Ple,
+    "esmm": Esmm,
+}
 
 
 def build_model(settings: ModelSettings, schema: Schema) -> nn.Module:

@@ -1,0 +1,29 @@
+"""Checks of the built-in models' arguments. `--model-arg` can give them any value."""
+
+from psgpu.errors import InputError
+
+
+def checked_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(f"--model-arg {name}: found {value!r}; give a whole number of at least {least}")
+    return value
+
+
+def checked_sizes(name: str, value: object, may_be_empty: bool = True) -> list[int]:
+    """Return the sizes of layers, which are given as one number, as a list, or as text such as 64,32."""
+    sizes: list[object]
+    if isinstance(value, str):
+        sizes = [int(word) if word.strip().isdecimal() else word for word in value.split(",")]
+    else:
+        sizes = list(value) if isinstance(value, list | tuple) else [value]
+    valid = [size for size in sizes if type(size) is int and size >= 1]
+    if len(valid) < len(sizes) or not (valid or may_be_empty):
+        raise InputError(f"--model-arg {name}: found {value!r}; give sizes of layers, each at least 1, such as 64,32")
+    return valid
+
+
+def check_layer_options(dropout: object, batch_norm: object) -> None:
+    if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+        raise InputError(f"--model-arg dropout: found {dropout!r}; give a rate of at least 0 and below 1")
+    if batch_norm not in (False, True):
+        raise InputError(f"--model-arg batch_norm: found {batch_norm!r}; give true or false")

@@ -1,0 +1,201 @@
+"""The built-in models on sequences and several targets."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from psgpu.errors import InputError
+from psgpu.models import Batch
+from psgpu.models.batch import SequenceBatch
+from psgpu.models.esmm import JointLogits
+from psgpu.models.loader import BUILT_IN
+from psgpu.models.model_schema import ModelSchema, SequenceSchema
+from psgpu.schema import TableSchema, Target
+from psgpu.worker.dense.stages import as_tuple
+from tests.models.plain_models import plain_logits
+
+TABLES = (
+    TableSchema(0, ("user", "item"), 5, embed_w=0),
+    TableSchema(3, ("shop",), 4, embed_w=0),
+    TableSchema(4, (), 3, embed_w=0),
+)
+SEEN = SequenceSchema("seen", table=0, length=4, width=5, query=1)
+SHOPS = SequenceSchema("shops", table=1, length=3, width=4, query=0)
+WORDS = SequenceSchema("words", table=2, length=2, width=3, query=None)
+LENGTHS = {"seen": [4, 0, 1, 2, 0, 0], "shops": [1, 3, 0, 2, 0, 0], "words": [0, 2, 1, 1, 0, 0]}
+ARGUMENTS = {"din": {"attention": "6,4"}, "bst": {"blocks": 2}, "ple": {"experts": 2, "shared": 3}}
+CASES = [(name, count) for name in BUILT_IN for count in (1, 2) if (name, count) not in {("lr", 2), ("esmm", 1)}]
+DEEP = [name for name in BUILT_IN if name != "lr"]
+WITH_ATTENTION = ["din", "bst", "mmoe", "ple", "esmm"]
+
+
+def schema_of(targets=2, sequences=(SEEN, SHOPS)):
+    return ModelSchema(
+        label="click",
+        show=None,
+        dense=("x",),
+        dense_widths=(2,),
+        sparse=("user", "item", "shop", *(own.name for own in sequences)),
+        tables=TABLES,
+        sequences=sequences,
+        targets=tuple(Target(name=name) for name in ("click", "buy", "like")[:targets]),
+    )
+
+
+def model_of(name, targets=2, **arguments):
+    torch.manual_seed(0)
+    sequences = (SEEN, SHOPS) if name in ("din", "bst") else (SEEN, SHOPS, WORDS)
+    hidden = {} if name == "lr" else {"hidden": [12, 8]}
+    return BUILT_IN[name](schema_of(targets, sequences), **hidden | ARGUMENTS.get(name, {}) | arguments)
+
+
+def batch_of(schema):
+    """Its last sample is padding."""
+    sequences = {}
+    for own in schema.sequences:
+        lengths = torch.tensor(LENGTHS[own.name])
+        present = torch.arange(own.length) < lengths[:, None]
+        sequences[own.name] = SequenceBatch(torch.randn(6, own.length, own.width) * present[:, :, None], lengths)
+    batch = Batch(
+        embeddings=tuple(torch.randn(6, len(table.slots), table.width) for table in schema.tables),
+        dense=torch.randn(6, schema.dense_dim),
+        label=torch.zeros(6),
+        weight=torch.tensor([1.0, 1, 1, 1, 1, 0]),
+        sequences=sequences,
+    )
+    return batch.with_lookups(lookup.requires_grad_() for lookup in batch.lookups())
+
+
+def gradients(logits, model, batch):
+    """Those of the places past a sequence's end are set to 0, as no row gets them. A NaN there would stay."""
+    factors = torch.linspace(-1, 2, logits.numel()).view(logits.shape)
+    lookups = batch.lookups()
+    grads = torch.autograd.grad((logits * factors).sum(), [*lookups, *model.parameters()], materialize_grads=True)
+    return [grad * (lookup != 0) for grad, lookup in zip(grads, lookups, strict=False)] + list(grads[len(lookups) :])
+
+
+@pytest.mark.parametrize(("name", "targets"), [*CASES, ("mmoe", 3), ("ple", 3), ("wide_deep", 3)])
+def test_logits_and_gradients_are_those_of_each_sample_alone(name, targets):
+    model = model_of(name, targets)
+    batch = batch_of(model.schema)
+    logits = model(batch)
+    expected = torch.stack([plain_logits(name, model, batch, row) for row in range(6)]).squeeze(1)
+    assert logits.shape == ((6,) if targets == 1 else (6, targets))
+    torch.testing.assert_close(logits, expected)
+    torch.testing.assert_close(gradients(logits, model, batch), gradients(expected, model, batch))
+
+
+@pytest.mark.parametrize("name", ["mmoe", "ple", "esmm"])
+def test_the_models_with_towers_need_no_sequence(name):
+    model = BUILT_IN[name](schema_of(sequences=()), hidden=[4])
+    batch = batch_of(model.schema)
+    torch.testing.assert_close(model(batch)[2], plain_logits(name, model, batch, 2))
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_padding_changes_no_other_sample_under_batch_norm(name):
+    model = model_of(name, batch_norm=True)
+    batch = batch_of(model.schema)
+    other = batch._replace(dense=torch.cat([batch.dense[:5], torch.full((1, 2), 9.0)]))
+    torch.testing.assert_close(model(other)[:5], model(batch)[:5])
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("name", DEEP)
+def test_stages_give_the_logits_and_use_all_that_they_are_passed(name, count):
+    model = model_of(name)
+    batch = batch_of(model.schema)
+    first, *later = model.stages(count)
+    assert len(later) == count - 1
+    outputs = as_tuple(first(batch))
+    for stage in later:
+        assert all(output.requires_grad for output in outputs)
+        inputs = [output.detach().requires_grad_() for output in outputs]
+        outputs = as_tuple(stage(batch.without_lookups(), *inputs))
+        assert not any(output is given for output in outputs for given in inputs)
+        torch.autograd.grad(sum(output.sum() for output in outputs), [*inputs, *stage.parameters()])  # raises if unused
+    torch.testing.assert_close(outputs, (model(batch),))
+    with pytest.raises(InputError, match="--pipeline-stages 9"):
+        model.stages(9)
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_bf16_is_near_fp32_and_finite(name):
+    model = model_of(name)
+    batch = batch_of(model.schema)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(batch).float()
+    torch.testing.assert_close(logits, model(batch), atol=0.05, rtol=0.02)
+    assert all(grad.isfinite().all() for grad in gradients(logits, model, batch))
+
+
+@pytest.mark.parametrize("name", WITH_ATTENTION)
+def test_a_step_reads_no_value_on_the_host(name):
+    """Tensors on the meta device have shapes and no values."""
+    model = model_of(name, batch_norm=True, dropout=0.1).to("meta")
+    batch = torch.utils._pytree.tree_map(lambda tensor: tensor.detach().to("meta"), batch_of(model.schema))
+    model(batch).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", WITH_ATTENTION)
+def test_the_forward_compiles_into_one_graph(name):
+    torch.compiler.reset()
+    model = model_of(name)
+    batch = batch_of(model.schema)
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(batch), model(batch))
+
+
+def test_the_logit_of_click_and_conversion_is_exact_where_probabilities_round():
+    level = JointLogits(2, 1)
+    for head in level.heads:
+        head.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    click = torch.tensor([[200.0], [-200], [200], [-200]], requires_grad=True)
+    conversion = torch.tensor([[200.0], [-200], [3], [200]])
+    (logits,) = level(torch.ones(4), click, conversion)
+    assert logits[:, 1].tolist() == pytest.approx([200 - 0.693147, -400, 3, -200])
+    assert torch.autograd.grad(logits[:, 1].sum(), click)[0].flatten().tolist() == pytest.approx([0.5, 1, 0, 1], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "message"),
+    [
+        ("din", schema_of(sequences=()), "--model din needs a sequence"),
+        ("bst", schema_of(sequences=()), "--model bst needs a sequence"),
+        ("din", schema_of(sequences=(SEEN, WORDS)), '--model din: .* "words".* --share words='),
+        ("bst", schema_of(sequences=(WORDS,)), '--model bst: .* "words"'),
+        ("lr", schema_of(targets=2), r"--model lr .* \(click, buy\)"),
+        ("esmm", schema_of(targets=1), r'two binary labels, and the job has "click" \(binary\)\.'),
+        ("esmm", schema_of(targets=3), "two binary labels"),
+        ("esmm", replace(schema_of(), targets=(Target(name="a"), Target(name="b", loss="squared"))), r'"b" \(squared'),
+    ],
+)
+def test_a_job_that_a_model_cannot_serve_is_refused_by_name(name, schema, message):
+    with pytest.raises(InputError, match=message):
+        BUILT_IN[name](schema)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("dnn", "hidden", [8, 0]),
+        ("dnn", "dropout", "much"),
+        ("dnn", "batch_norm", "no"),
+        ("dcn_v2", "crosses", -1),
+        ("dlrm", "bottom", 1.5),
+        ("din", "attention", []),
+        ("din", "attention", "8,x"),
+        ("bst", "heads", 0),
+        ("bst", "blocks", True),
+        ("mmoe", "experts", "four"),
+        ("mmoe", "hidden", []),
+        ("mmoe", "tower", {"a": 1}),
+        ("ple", "shared", 0),
+        ("ple", "dropout", 1),
+        ("esmm", "hidden", -3),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(name, argument, value):
+    with pytest.raises(InputError, match=f"--model-arg {argument}: found .*; give"):
+        model_of(name, **{argument: value})
