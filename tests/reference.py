@@ -127,10 +127,12 @@ class ReferenceTable:
         row.click = float(count_type(row.click + click))
         row.delta_score += self.score(show, click)
         divisor = show if config.show_scale and show != 0 else 1.0
+        penalty = float(f32(config.l2_penalty))
         if row.embed:
-            step(config.embed, row.embed, grad[:1], divisor)
+            step(config.embed, row.embed, grad[:1] + penalty * row.embed.weights.astype(float), divisor)
         if row.embedx:
-            step(config.embedx, row.embedx, grad[-config.embedx_dim :], divisor)
+            own_grad = grad[-config.embedx_dim :]
+            step(config.embedx, row.embedx, own_grad + penalty * row.embedx.weights.astype(float), divisor)
         elif config.embedx_dim and self.score(row.show, row.click) >= config.embedx_threshold:
             row.embedx = self.new_embedx(key)
 

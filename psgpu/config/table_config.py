@@ -47,6 +47,8 @@ class TableConfig:
     base_threshold: float = -math.inf
     delta_threshold: float = 1e-30
     delta_keep_days: float = math.inf
+    # --sparse-l2. No descriptor has it: a training worker sets it for its own kernels alone.
+    l2_penalty: float = 0.0
 
     @property
     def width(self) -> int:

@@ -20,7 +20,7 @@ NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM = range(len(RULES))
 RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, EPSILON = range(8)
 
 # Positions in the array that `settings` returns. The settings of the two rules begin at EMBED and at EMBEDX.
-NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, EMBED = range(6)
+NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, L2_PENALTY, EMBED = range(7)
 EMBEDX = EMBED + EPSILON + 1
 
 # Columns of a push's counts.
@@ -127,7 +127,14 @@ def _state_words(rule: int, weights: int) -> int:
 
 def settings(table: TableConfig) -> NDArray[np.float32]:
     """A table's numbers for the kernels, at the positions named above. Paddle holds them in float32 too."""
-    of_table = [table.nonclk_coeff, table.click_coeff, table.embedx_threshold, table.show_scale, table.zero_init]
+    of_table = [
+        table.nonclk_coeff,
+        table.click_coeff,
+        table.embedx_threshold,
+        table.show_scale,
+        table.zero_init,
+        table.l2_penalty,
+    ]
     of_embed = _rule_settings(table.embed or table.embedx)  # without embed_w they only fill the space
     return np.array(of_table + of_embed + _rule_settings(table.embedx), np.float32)
 

@@ -176,6 +176,11 @@ def _push(
     _add_counts(layout, row, counts)
     divides_by_show = settings[L.SHOW_SCALE] != 0 and counts[L.SHOW] > 0
     per_show = 1.0 / (counts[L.SHOW] if divides_by_show else 1.0)
+    penalty = np.float64(settings[L.L2_PENALTY])
+    if penalty != 0:
+        for i in range(layout.embed_dim + layout.embedx_dim):
+            grads[i] = grads[i] * scale + penalty * row[layout.weights + i]
+        scale = 1.0
 
     if layout.embed_dim:
         _step(
@@ -221,7 +226,8 @@ def apply_pushes(layout: Layout) -> Callable[..., None]:
     ) -> None:
         """Apply merged push i, with `counts[i]` and the gradient `scale * grads[i]`, to `rows[targets[i]]`.
 
-        `counts` is [n, 3] and `grads` is [n, width]. `keys` has a key for each of `rows`.
+        `counts` is [n, 3] and `grads` is [n, width]. `keys` has a key for each of `rows`. If the table has an
+        `l2_penalty`, `grads` is overwritten.
         """
         target = at(targets, 0)
         for i in range(len(targets)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, assert_never
@@ -91,7 +92,7 @@ class WorkerLoop:
         self._idle_threads = compute_threads if has_every_cpu else None
         embeddings = Embeddings(  # only now, as a checkpoint brings its tables' seeds
             plan.data.columns,
-            plan.descriptor.tables,
+            [dataclasses.replace(table, l2_penalty=plan.step.sparse_l2) for table in plan.descriptor.tables],
             RemoteRows(shards),
             use_cvm=plan.model.use_cvm,
             backend=plan.topology.kernels,

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,6 +51,12 @@ def test_steps_follow_the_reference(rule, dim):
 def test_other_rows_follow_the_reference(settings):
     check_against_reference(make, table_config(**settings), hot=60)
     check_counts(make, table_config(**settings))
+
+
+@pytest.mark.parametrize(("rule", "embed_rule", "dim"), [("adagrad", "adam", 8), ("naive", "std_adagrad", 3)])
+def test_steps_with_an_l2_penalty_follow_the_reference(rule, embed_rule, dim):
+    config = table_config(rule, dim, threshold=1, embed_rule=embed_rule)
+    check_against_reference(make, replace(config, l2_penalty=0.5), hot=20)
 
 
 @pytest.mark.parametrize("name", TRACES)

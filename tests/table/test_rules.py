@@ -46,6 +46,7 @@ def tables(rule):
         click_coeff=st.sampled_from([1.0, 0.3]),
         show_scale=st.booleans(),
         zero_init=st.booleans(),
+        l2_penalty=st.sampled_from([0.0, 0.0, 0.125, 2.0]),
     )
 
 

@@ -28,6 +28,38 @@ def test_steps_are_those_of_torchs_optimizer_with_a_decaying_rate(name, private_
     torch.testing.assert_close(list(ours.values()), theirs)
 
 
+@pytest.mark.parametrize("private_apis", ["1", "0"])
+@pytest.mark.parametrize("name", CLASSES)
+def test_weight_decay_is_adamws_and_follows_the_decaying_rate(name, private_apis, monkeypatch):
+    monkeypatch.setenv("PSGPU_PRIVATE_APIS", private_apis)
+    torch.manual_seed(0)
+    ours = {"weight": torch.randn(3, 4), "bias": torch.randn(4)}
+    theirs = [tensor.clone() for tensor in ours.values()]
+    optimizer = Optimizer(name, rate=0.1, decay=0.9, parameters=ours, device=torch.device("cpu"), weight_decay=0.5)
+    if name == "adagrad":  # torch's own decay for it is not decoupled; an AdamW that gets zeros does nothing but decay
+        shrinking = torch.optim.AdamW(theirs, lr=0.1, weight_decay=0.5)
+        reference = torch.optim.Adagrad(theirs, lr=0.1)
+    else:
+        shrinking = None
+        reference = {"sgd": torch.optim.SGD, "adam": torch.optim.AdamW}[name](theirs, lr=0.1, weight_decay=0.5)
+    for step in range(6):
+        grads = [torch.randn(3, 4), None if step == 2 else torch.randn(4)]
+        optimizer.step(grads)
+        optimizer.decay()
+        if shrinking:
+            zeros = [None if grad is None else torch.zeros_like(grad) for grad in grads]
+            take_step(shrinking, theirs, zeros)
+        take_step(reference, theirs, grads)
+    torch.testing.assert_close(list(ours.values()), theirs)
+
+
+def take_step(optimizer, parameters, grads):
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] *= 0.9
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.0])
 def test_compiled_adam_is_eager_adam_also_for_a_weight_whose_gradient_is_zero(rate):
     results = []

@@ -53,13 +53,16 @@ def step(
     state: tl.tensor,
     live: tl.tensor,
     grad: tl.tensor,
+    penalty: tl.tensor,
     per_show: tl.tensor,
     RULE: tl.constexpr,
     LEAD: tl.constexpr,
     N: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Update N weights of each row, and their state. The adagrads multiply `grad` by `per_show`.
+    """Update N weights of each row, and their state.
+
+    The gradient is `grad` plus `penalty` times the weights, and the adagrads multiply it by `per_show`.
 
     `weights` and `grad` begin with LEAD other words, which are stored back as they were. Vector loads and stores need
     that: they begin at a multiple of their size, and one mask holds for all their words.
@@ -69,9 +72,11 @@ def step(
     column = tile_column - LEAD
     mask = tile_mask & (column >= 0)
     rate = tl.load(rule_settings + RATE).to(tl.float64)
-    grad_per_show = grad * per_show
     initial_g2sum = tl.load(rule_settings + G2SUM).to(tl.float64)
     before = tl.load(weights + tile_column, mask=tile_mask, other=0.0)
+    if penalty != 0:
+        grad += penalty.to(tl.float64) * before.to(tl.float64)
+    grad_per_show = grad * per_show
     # Several threads may read a row's state while one stores it, so a barrier separates the loads from the stores.
     if RULE == ADAGRAD or RULE == ADAGRAD_V2:
         old_g2sum = _read(state, live)

@@ -13,6 +13,7 @@ from psgpu.errors import InputError
 from psgpu.models.batch import Batch
 from psgpu.schema import Target
 from psgpu.worker.dense.capture import Capture
+from psgpu.worker.dense.clipping import GradientClip
 from psgpu.worker.dense.compiler import compiled
 from psgpu.worker.dense.hooks import load_hook
 from psgpu.worker.dense.loss import SampleLoss
@@ -66,8 +67,12 @@ class DenseStep:
         capture: Capture,
         group: Group,
         device: Device,
+        stages: Group | None = None,
     ) -> None:
-        """`trained` are the parameters that this process updates, and `group` the workers that have them too."""
+        """`trained` are the parameters that this process updates, and `group` the workers that have them too.
+
+        In a pipeline, `stages` are the processes that have the model's parameters between them.
+        """
         for name, parameter in trained.items():
             if parameter.dtype != torch.float32:
                 raise InputError(f'--model: parameter "{name}" is {parameter.dtype}; it must be float32')
@@ -79,7 +84,8 @@ class DenseStep:
         self._capture = capture
         self._device = device.torch
         self._reducer = Reducer(self._parameters, load_hook(plan.comm_hook), group, device)
-        self.optimizer = Optimizer(plan.optimizer, plan.rate, plan.rate_decay, trained, device.torch)
+        self.optimizer = Optimizer(plan.optimizer, plan.rate, plan.rate_decay, trained, device.torch, plan.weight_decay)
+        self._clip = GradientClip(plan.grad_clip, stages or Group(), device.torch)
         self.bad = torch.zeros((), device=device.torch)  # 0, or NaN from the first step that was not finite anywhere
 
         self._is_compiled = plan.compile != "off"
@@ -88,12 +94,12 @@ class DenseStep:
         self._graph_updates = self._compiles_backward and group.size == 1 and plan.micro_batches == 1
         self._training_logits: Callable[[Batch], Tensor] = self._logits
         self._training_graph: Callable[..., Any] = self._forward_and_backward
-        self._update: Callable[[Sequence[Tensor | None]], None] = self.optimizer.step
+        self._update: Callable[[Sequence[Tensor | None]], None] = self._clip_and_step
         if plan.compile == "forward-train":
             self._training_logits = compiled(self._logits, plan)
         elif plan.compile == "complete-update":
             self._training_graph = compiled(self._forward_and_backward, plan)
-            self._update = compiled(self.optimizer.step, plan)
+            self._update = compiled(self._clip_and_step, plan)
 
     def changed_tensors(self) -> ChangedTensors:
         return ChangedTensors(
@@ -153,9 +159,13 @@ class DenseStep:
         lookup_grads = grads[: len(lookups)]
         parameter_grads = grads[len(lookups) :]
         if self._graph_updates:
-            self.optimizer.step(parameter_grads)
+            self._clip_and_step(parameter_grads)
             return logits.detach(), lookup_grads, ()
         return logits.detach(), lookup_grads, parameter_grads
+
+    def _clip_and_step(self, grads: Sequence[Tensor | None]) -> None:
+        """`grads` are already summed over the micro-batches and the workers."""
+        self.optimizer.step(self._clip.clipped(grads))
 
     def _add_to_grads(self, grads: Sequence[Tensor | None]) -> None:
         for parameter, grad in zip(self._parameters, grads, strict=True):

@@ -12,26 +12,34 @@ from psgpu.system.private_apis import for_each_tensor
 # What each optimizer keeps for a parameter, under torch's names.
 _STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq", "step")}
 _ADAGRAD_EPSILON = 1e-10
+_METHODS = ("add", "addcmul_", "div_", "mul", "mul_", "sqrt", "sub_")  # those that a step applies to lists of tensors
 
 
 class Optimizer:
-    """With torch's default settings.
+    """With torch's default settings. Weight decay is decoupled from the gradient, as in AdamW.
 
     The rate is a tensor on the device, so that a compiled step follows its decay. The decay itself stays
     outside `step`: the compiler takes a float64 scalar for a Python float, and drops a change to it.
     """
 
     def __init__(
-        self, name: str, rate: float, decay: float, parameters: Mapping[str, Tensor], device: torch.device
+        self,
+        name: str,
+        rate: float,
+        decay: float,
+        parameters: Mapping[str, Tensor],
+        device: torch.device,
+        weight_decay: float = 0.0,
     ) -> None:
         self._name = name
         self._decay = decay
+        self._weight_decay = weight_decay
         self._parameter_names = list(parameters)
         self._parameters = list(parameters.values())
         self._rate = torch.tensor(rate, dtype=torch.float64, device=device)  # it decays without gathering errors
         self._step_rate = self._rate.float()
         self._state = {kind: [_initial_state(kind, own) for own in self._parameters] for kind in _STATE[name]}
-        self._each = {method: for_each_tensor(method) for method in ("add", "addcmul_", "div_", "mul", "sqrt", "sub_")}
+        self._each = {method: for_each_tensor(method) for method in _METHODS}
 
     def state(self) -> dict[str, Tensor]:
         """Return what a checkpoint keeps: the tensors themselves, as `PARAMETER/KIND`, and the `rate`."""
@@ -71,6 +79,8 @@ class Optimizer:
         parameters = [self._parameters[i] for i in used]
         grads = [grad for grad in gradients if grad is not None]
         state = {kind: [tensors[i] for i in used] for kind, tensors in self._state.items()}
+        if self._weight_decay:
+            self._each["mul_"](parameters, 1 - self._weight_decay * self._step_rate)
         if self._name == "adam":
             self._adam_step(parameters, grads, state)
         else:

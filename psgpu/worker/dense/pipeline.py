@@ -50,6 +50,7 @@ class PipelinedStep(DenseStep):
             capture=capture,
             group=groups.workers,
             device=device,
+            stages=groups.stages,
         )
         self._schema = schema
         self._stages = groups.stages
@@ -69,7 +70,7 @@ class PipelinedStep(DenseStep):
         inputs = batch.lookups() if self._is_first else ()
         with self._reaching_other_stages():
             self._schedule.step(*inputs, packed=packed, target=packed if self._is_last else None, return_outputs=False)
-        self.optimizer.step(self._reducer.finish(self.bad))
+        self._clip_and_step(self._reducer.finish(self.bad))
         self.optimizer.decay()
         grads = [zeros_where_unused(lookups, [lookup.grad for lookup in lookups]) for lookups in self._lookups]
         return StepResult(self._share_results(batch), concatenated_by_lookup(grads))
