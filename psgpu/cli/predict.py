@@ -18,10 +18,10 @@ def _predict() -> None:
     summary = predict(config).metrics
     if not summary:  # on torchrun's later ranks
         return
-    from psgpu.job.report.display import metrics_line
+    from psgpu.job.report.display import metrics_text
 
     path = locate(config.output) / "predictions.parquet"
-    print(metrics_line("eval", summary["eval"]))
+    print(metrics_text("eval", summary["eval"]))
     print(f"{summary['keys_found']:.1%} of the keys were found; wrote {path}")
 
 

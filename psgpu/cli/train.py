@@ -25,13 +25,13 @@ def _train() -> None:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    from psgpu.job.report.display import metrics_line
+    from psgpu.job.report.display import metrics_text
 
     if "best_epoch" in summary:
         print(f"kept epoch {summary['best_epoch']} of {len(summary['epochs'])}")
     for phase in ("train", "eval"):
         if phase in summary:
-            print(metrics_line(phase, summary[phase]))
+            print(metrics_text(phase, summary[phase]))
     for number, table in summary["tables"].items():
         print(f"table {number}: {table['keys']:,} keys, {table['keys_with_embedx']:,} with embedx")
 

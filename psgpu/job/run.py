@@ -189,7 +189,7 @@ class Run:
         if Phase.PREDICT in plan.schedule.phases:
             from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
 
-            merge_parts(plan.output, plan.topology.workers)
+            merge_parts(plan.output, plan.topology.workers, plan.schema.targets)
             warn_if_few_keys_were_found(state)
         return summary
 

@@ -51,14 +51,19 @@ class Predictor:
         self._idle_scorers: list[Scorer] = []  # each has buffers of its own, so calls at the same time take one each
 
     def predict(self, table: Any) -> NDArray[np.float32]:
-        """Return the probability for each row of an Arrow table, a data frame or a dict of columns."""
+        """Predict for an Arrow table, a data frame or a dict of columns: [rows], or [rows, targets] for several.
+
+        A prediction is a probability, or for a target with a squared loss the value itself.
+        """
         try:
             scorer = self._idle_scorers.pop()
         except IndexError:
             scorer = self._new_scorer()
         parts = [scorer.score(samples) for samples in self._parser.parse(table)]
         self._idle_scorers.append(scorer)
-        return np.concatenate([np.empty(0, np.float32), *parts])
+        targets = len(self._schema.targets)
+        no_rows = np.empty((0, targets) if targets > 1 else 0, np.float32)
+        return np.concatenate([no_rows, *parts])
 
     def _load_dense(self, checkpoint: Checkpoint) -> None:
         variables = safetensors.torch.load(checkpoint.read(ROOT_SCOPE))

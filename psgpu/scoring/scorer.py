@@ -19,7 +19,7 @@ from psgpu.embedding.plan import BatchSamples, Plan
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
 from psgpu.native.threads import ONE_THREAD
-from psgpu.schema import Schema
+from psgpu.schema import Schema, Target
 from psgpu.system.timers import StageTimers
 from psgpu.table.layout import empty_rows
 
@@ -35,7 +35,7 @@ class Scorer:
         model: Callable[[Batch], Tensor],
         timers: StageTimers,
     ) -> None:
-        """`model` returns float32 logits [batch]."""
+        """`model` returns float32 logits: [batch] for one target, and [batch, targets] for several."""
         self._schema = schema
         self._embeddings = embeddings
         self._norm = norm
@@ -47,7 +47,7 @@ class Scorer:
         return self._embeddings.numberings()
 
     def score(self, samples: Samples) -> NDArray[np.float32]:
-        """Return the samples' probabilities. They are planned and pulled as one batch, on the CPU."""
+        """Return the samples' predictions, shaped as logits. They are planned and pulled as one batch, on the CPU."""
         alone = Group()
         tables = []
         for numbering in self._numberings:
@@ -72,7 +72,7 @@ class Scorer:
             others=values[:, DENSE : length_columns(self._schema).stop].contiguous(),
             real=torch.ones(len(samples), dtype=torch.bool),
         )
-        return self.logits(batch, plans, caches).sigmoid().numpy()
+        return predictions_of(self.logits(batch, plans, caches), self._schema.targets).numpy()
 
     @torch.no_grad()
     def logits(self, batch: Batch, plans: Sequence[Plan], caches: Sequence[Cache]) -> Tensor:
@@ -88,3 +88,18 @@ class Scorer:
         rows = empty_rows(len(keys), self._embeddings.layouts[table].words)
         self._embeddings.read(table, keys.numpy().view(np.uint64), rows)
         return Cache(keys, torch.from_numpy(rows))
+
+
+def predictions_of(logits: Tensor, targets: Sequence[Target]) -> Tensor:
+    """Return a probability for a binary target, and the output itself for any other.
+
+    If there are several targets, they are the last dimension.
+    """
+    is_binary = [target.loss == "binary" for target in targets]
+    if not any(is_binary):
+        return logits
+    predictions = logits.sigmoid()
+    for column, binary in enumerate(is_binary):
+        if not binary:
+            predictions[..., column] = logits[..., column]
+    return predictions

@@ -4,7 +4,7 @@ A graph is bound to its tensors. It serves pass after pass, and is made again on
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from psgpu.system.timers import StageTimers
 from psgpu.table.layout import Layout
 from psgpu.worker.feed.dealing.device_steps import DeviceSteps
 from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.job_state import Phase
 from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
 from psgpu.worker.replay_check import ReplayCheck
@@ -35,22 +36,24 @@ class GraphStepper:
         layouts: Sequence[Layout],
         statistics: Statistics,
         group: Group,
-        writes_samples: bool,
+        needs_samples: Callable[[Phase], bool],
         timers: StageTimers,
     ) -> None:
-        """Unless the job `writes_samples`, an outcome is valid only until the next step."""
+        """Unless the phase `needs_samples`, an outcome is valid only until the next step."""
         self._eager = eager
         self._layouts = layouts
         self._statistics = statistics
         self._group = group
-        self._writes_samples = writes_samples
+        self._needs_samples = needs_samples
         self._timers = timers
         self._recordings: dict[bool, Recording[Outcome]] = {}  # by whether it trains
         self._steps_version = 0  # these two say what the recordings are bound to
         self._cached_rows: list[weakref.ref[Tensor]] = []
 
-    def run(self, steps: Iterable[Step], caches: Sequence[Cache], trains: bool) -> Iterator[Outcome]:
+    def run(self, steps: Iterable[Step], caches: Sequence[Cache], phase: Phase) -> Iterator[Outcome]:
         assert isinstance(steps, DeviceSteps)
+        trains = phase is Phase.TRAIN
+        copies_outcomes = self._needs_samples(phase)
         self._drop_outdated_recordings(steps, caches)
         for _ in range(len(steps)):
             if trains in self._recordings:
@@ -58,7 +61,7 @@ class GraphStepper:
                     outcome = self._recordings[trains].replay()
             else:
                 outcome = self._record_and_check(steps, caches, trains)
-            if self._writes_samples:
+            if copies_outcomes:
                 captured = [tensor.clone() for tensor in outcome.captured]
                 outcome = outcome._replace(logits=outcome.logits.clone(), captured=captured)
             yield outcome
@@ -74,7 +77,7 @@ class GraphStepper:
 
     def _take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
         outcome = self._eager.take(step, caches, trains)
-        self._statistics.add(outcome.logits, outcome.label, outcome.real)
+        self._statistics.add([outcome], trains)
         return outcome
 
     def _record_and_check(self, steps: DeviceSteps, caches: Sequence[Cache], trains: bool) -> Outcome:

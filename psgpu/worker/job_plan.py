@@ -145,13 +145,24 @@ class JobPlan:
 
     @property
     def dumped_slots(self) -> list[str]:
-        """The slots of keys among the dump's fields."""
-        return [name for name in self.data.columns.keys if name in self.dump.fields]
+        """The slots whose keys the records need on the host: those among the dump's fields, and the group."""
+        columns = self.data.columns
+        return [name for name in columns.keys if name in self.dump.fields or name == columns.group]
 
     @property
     def writes_samples(self) -> bool:
-        """Whether something is written for each sample or step: a dump, or predictions."""
-        return self.dump.enabled or Phase.PREDICT in self.schedule.phases
+        """Whether any phase `needs_samples`."""
+        return any(self.needs_samples(phase) for phase in self.schedule.phases)
+
+    def needs_samples(self, phase: Phase) -> bool:
+        """Whether the host gets each sample or step of that phase: for a dump, for predictions or for gauc."""
+        return self.dump.enabled or phase is Phase.PREDICT or self.measures_groups(phase)
+
+    def measures_groups(self, phase: Phase) -> bool:
+        """Whether that phase's metrics have gauc."""
+        columns = self.data.columns
+        has_binary_target = any(target.loss == "binary" for target in self.schema.targets)
+        return phase is not Phase.TRAIN and columns.group is not None and columns.labelled and has_binary_target
 
     def counts_found_keys(self, place: Place) -> bool:
         """Whether the user is told how many of that pass's keys the checkpoint's tables have."""

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from psgpu.checkpoint.records import DataFileRecord, PhaseEndRecord, PlaceRecord, PositionRecord, ProgressRecord
 
+StopMetric = Literal["auc", "gauc", "logloss"]
+
 
 class Phase(enum.Enum):
     """One walk through some files. An epoch is TRAIN and perhaps EVAL; `psgpu-predict` is one PREDICT."""
@@ -107,12 +109,20 @@ class JobState:
         )
 
 
-def best_epoch(ended: Sequence[PhaseEnd]) -> int:
-    """Return the first epoch with the highest eval AUC or, where that is undefined, with the lowest logloss."""
+def deciding_metric(ended: Sequence[PhaseEnd], wanted: StopMetric) -> str | None:
+    """Return what the evaluations are compared by: the wanted metric, or else the first that they all have."""
+    evaluations = [end.metrics for end in ended if end.phase is Phase.EVAL]
+    for name in (wanted, "auc", "logloss", "rmse"):
+        if all(metrics.get(name) is not None for metrics in evaluations):
+            return name
+    return None  # no evaluated sample has the first label
 
-    def quality(end: PhaseEnd) -> float:
-        auc = end.metrics["auc"]
-        return float(-end.metrics["logloss"] if auc is None else auc)
 
+def best_epoch(ended: Sequence[PhaseEnd], wanted: StopMetric) -> int:
+    """Return the first of the epochs whose evaluation is best by the `deciding_metric`."""
     evaluations = [end for end in ended if end.phase is Phase.EVAL]
-    return max(evaluations, key=quality).epoch
+    name = deciding_metric(ended, wanted)
+    if name is None:
+        return evaluations[0].epoch
+    best = max if name in ("auc", "gauc") else min
+    return best(evaluations, key=lambda end: end.metrics[name]).epoch

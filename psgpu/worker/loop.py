@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from psgpu.analysis import metrics
 from psgpu.checkpoint.manifest import STATISTICS
 from psgpu.client.connection import Shards
 from psgpu.client.held_tables import HeldTables
@@ -36,6 +35,7 @@ from psgpu.worker.feed.rows.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
 from psgpu.worker.messages import Event, Note, Start
+from psgpu.worker.record.phase_metrics import phase_metrics
 from psgpu.worker.record.recorder import Recorder, not_finite
 from psgpu.worker.record.statistics import Statistics
 from psgpu.worker.saver import Saver
@@ -100,7 +100,7 @@ class WorkerLoop:
             group=self._group,
             threads=compute_threads,
         )
-        self._statistics = Statistics(device.torch)
+        self._statistics = Statistics(plan.schema, plan.step.negative_rate, device.torch)
         self._stepper = self._new_stepper(embeddings)
         self._write_back = WriteBack(plan.descriptor.tables, shards, lease, rank.readers, timers)
         self._passes = Passes(
@@ -150,7 +150,7 @@ class WorkerLoop:
             layouts=embeddings.layouts,
             statistics=self._statistics,
             group=self._group,
-            writes_samples=self._plan.writes_samples,
+            needs_samples=self._plan.needs_samples,
             timers=self._timers,
         )
 
@@ -163,7 +163,7 @@ class WorkerLoop:
         doing = f"in {phase.label} epoch {epoch}, pass {number + 1}"
         self._launcher.doing = f"{doing}, step 1"
         for window in windows:
-            outcomes = self._stepper.run(window.steps, caches, trains=phase is Phase.TRAIN)
+            outcomes = self._stepper.run(window.steps, caches, phase)
             for index, outcome in enumerate(outcomes, window.first_step):
                 self._recorder.add(current, window, index, outcome, self._model.local.step.bad)
                 self._launcher.doing = f"{doing}, step {min(index + 2, current.steps)}"
@@ -221,9 +221,7 @@ class WorkerLoop:
         summed = self._statistics.summed(self._group)
         if current.place.phase is Phase.TRAIN:
             self._model.training_statistics = summed
-        result = metrics.summarise(**{name: tensor.numpy() for name, tensor in summed.items()})
-        if not self._plan.data.columns.labelled:
-            result = {name: result[name] for name in ("samples", "predicted_ctr")}
+        result = phase_metrics(self._plan.data.columns, summed, {})
         result["bad_lines"] = current.reading.bad_lines
         result["seconds"] = time.perf_counter() - self._phase_began
 

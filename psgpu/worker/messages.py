@@ -67,8 +67,9 @@ class Progress:
     samples: int  # in the phase so far, over all workers
     seconds: float
     fraction: float
-    logloss: float | None  # this and the AUC are of worker 0's samples
+    logloss: float | None  # this and the next two are of the first target, and of worker 0's samples
     auc: float | None
+    rmse: float | None  # only for a squared loss, which has neither of the others
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from psgpu.worker.job_state import JobState, Phase, Place, best_epoch
+from psgpu.worker.job_state import JobState, Phase, Place, StopMetric, best_epoch
 
 CHECKPOINT_SECONDS = 1800  # between checkpoints, unless they go by passes
 
@@ -27,6 +27,7 @@ class Schedule:
     checkpoint_every: int = 0  # training passes between checkpoints; 0 goes by the clock
     keep_checkpoints: int = 1
     patience: int = 0  # epochs without a better evaluation after which the job stops; 0 never stops early
+    stop_metric: StopMetric = "auc"  # what makes an evaluation better
     end_of_day: bool = False
     publish_to: str = ""  # the directory for publications, if there is one
     publish_every: int = 0  # training passes between deltas; 0 publishes none
@@ -61,7 +62,7 @@ class Schedule:
         is_best = False
         stops_early = False
         if self.patience and place.phase is Phase.EVAL and ends_phase:
-            epochs_since_best = place.epoch - best_epoch(state.ended)
+            epochs_since_best = place.epoch - best_epoch(state.ended, self.stop_metric)
             is_best = epochs_since_best == 0
             stops_early = epochs_since_best >= self.patience
         pauses = pause_asked and state.place is not None and not stops_early

@@ -6,6 +6,7 @@ from psgpu.embedding.backend import Cache
 from psgpu.scoring.scorer import Scorer
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.job_state import Phase
 from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.trainer import Trainer
 
@@ -16,9 +17,16 @@ class Stepper:
         self._scorer = scorer
         self.capture = capture
 
-    def run(self, steps: Iterable[Step], caches: Sequence[Cache], trains: bool) -> Iterator[Outcome]:
-        return (self.take(step, caches, trains) for step in steps)
+    def run(self, steps: Iterable[Step], caches: Sequence[Cache], phase: Phase) -> Iterator[Outcome]:
+        return (self.take(step, caches, trains=phase is Phase.TRAIN) for step in steps)
 
     def take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
         logits = self.trainer.step(step, caches) if trains else self._scorer.logits(step.batch, step.plans, caches)
-        return Outcome(logits, step.batch.label, step.real, self.capture.take())
+        return Outcome(
+            logits=logits,
+            labels=step.batch.labels,
+            labelled=step.batch.labelled,
+            show=step.show,
+            real=step.real,
+            captured=self.capture.take(),
+        )

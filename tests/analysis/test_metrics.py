@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from psgpu.analysis.metrics import auc, bucket_error, summarise
+from psgpu.distributed.collectives import Group
+from psgpu.schema import Schema, Target
+from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
 
 
@@ -16,9 +19,10 @@ def measure(logits, labels):
     real = torch.tensor([True] * len(labels) + [False])
     logits = torch.tensor([*logits, 9.0], dtype=torch.float32)
     labels = torch.tensor([*labels, 1.0], dtype=torch.float32)
-    statistics = Statistics(torch.device("cpu"))
-    statistics.add(logits, labels, real)
-    return summarise(**{name: tensor.numpy() for name, tensor in vars(statistics).items()})
+    schema = Schema(features=(), dense_features=(), targets=(Target(name="click"),), tables=())
+    statistics = Statistics(schema, negative_rate=1, device=torch.device("cpu"))
+    statistics.add([Outcome(logits, labels[:, None], real[:, None], torch.ones_like(labels), real, [])], trains=True)
+    return summarise(**{name: tensor.numpy() for name, tensor in statistics.summed(Group()).items()})
 
 
 @pytest.mark.parametrize(("mean", "spread"), [(-1, 1.5), (-7.4, 1), (-6.9, 0.1)])

@@ -14,12 +14,18 @@ from psgpu.worker.job_state import PhaseEnd
 from psgpu.worker.messages import Event, Note, Progress
 
 _LOG_SECONDS = 10
-_SHOWN_METRICS = ("auc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
+_CLICK_METRICS = ("auc", "gauc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
+_VALUE_METRICS = ("mae", "rmse", "actual_mean", "predicted_mean")
 
 
-def metrics_line(name: str, metrics: Metrics) -> str:
-    figures = [f"{key} {_number(metrics[key])}" for key in _SHOWN_METRICS if key in metrics]
-    return f"{name}: {metrics['samples']:,} samples in {metrics['seconds']:.1f} s, {', '.join(figures)}"
+def metrics_text(name: str, metrics: Metrics) -> str:
+    """Return a line about a phase. If there are several labels, a line for each follows."""
+    head = f"{name}: {metrics['samples']:,} samples in {metrics['seconds']:.1f} s"
+    labels = metrics.get("labels", {})  # the summary of a job that an older release has finished lacks them
+    if len(labels) <= 1:
+        return f"{head}, {_figures(metrics)}"
+    lines = [f"  {label}: {own['samples']:,} labelled, {_figures(own)}" for label, own in labels.items()]
+    return "\n".join([head, *lines])
 
 
 class Display:
@@ -57,16 +63,16 @@ class Display:
     def _show_end(self, end: PhaseEnd) -> None:
         self.close()
         if self._epochs > 1:  # the command itself prints the last metrics
-            _say(metrics_line(self._name_of(end), end.metrics))
+            _say(metrics_text(self._name_of(end), end.metrics))
         if end.metrics["bad_lines"] and end.epoch == 1:
             warn(f"{end.metrics['bad_lines']:,} bad lines of the {end.phase.label} data were skipped")
 
     def _show_progress(self, progress: Progress) -> None:
         name = self._name_of(progress)
-        text = (
-            f"{progress.samples:,} samples, {progress.samples / progress.seconds:,.0f} samples/s, "
-            f"loss {_number(progress.logloss)}, AUC {_number(progress.auc)}"
-        )
+        quality = f"loss {_number(progress.logloss)}, AUC {_number(progress.auc)}"
+        if progress.rmse is not None:
+            quality = f"RMSE {_number(progress.rmse)}"
+        text = f"{progress.samples:,} samples, {progress.samples / progress.seconds:,.0f} samples/s, {quality}"
         if sys.stderr.isatty():
             self._draw(name, progress.fraction, text)
         elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
@@ -89,6 +95,14 @@ class Display:
             self._bar.add_task(text, total=1)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=fraction, description=text, refresh=True)
+
+
+def _figures(metrics: Metrics) -> str:
+    names = _VALUE_METRICS if "predicted_mean" in metrics else _CLICK_METRICS
+    shown = [name for name in names if name in metrics]
+    if not metrics["samples"]:  # no label, so all but the mean prediction is undefined
+        shown = [name for name in shown if metrics[name] is not None]
+    return ", ".join(f"{name} {_number(metrics[name])}" for name in shown)
 
 
 def _number(value: float | None) -> str:

@@ -48,6 +48,8 @@ class History:
                 self._trained_in_earlier_epochs += event.metrics["samples"]
         elif isinstance(event, Progress) and time.monotonic() - self._written_at >= _PROGRESS_SECONDS:
             values = {"samples": event.samples, "seconds": event.seconds, "logloss": event.logloss, "auc": event.auc}
+            if event.rmse is not None:
+                values["rmse"] = event.rmse
             self._record("progress", event, values, tag=f"{event.phase.label}_running")
 
     def close(self) -> None:
@@ -72,12 +74,16 @@ class History:
         replace_file(self._path, "".join(json.dumps(record) + "\n" for record in self._records).encode())
         if self._tensorboard:
             self._emit(tag, values, step=trained)
+            labels = values.get("labels", {})
+            if len(labels) > 1:  # a single label's curves are those of the phase
+                for label, own in labels.items():
+                    self._emit(f"{tag}/labels/{label}", own, step=trained)
 
     def _emit(self, tag: str, values: dict[str, Any], step: int) -> None:
         import numpy as np  # a launcher starts its children before it imports NumPy
 
         for name, value in values.items():
-            if value is not None:
+            if isinstance(value, int | float):
                 self._tensorboard.emit_scalar(
                     plugin_name="scalars", tag=f"{tag}/{name}", data=np.float32(value), step=step, wall_time=time.time()
                 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from psgpu.errors import warn
 from psgpu.worker.job_plan import JobPlan
-from psgpu.worker.job_state import JobState, best_epoch
+from psgpu.worker.job_state import JobState, best_epoch, deciding_metric
 
 _VERSION = 1
 _FEW_KEYS = 0.1
@@ -17,19 +17,28 @@ def make_summary(
     """Its `train` and `eval` are those of the epoch that the job has kept: the best one, or the last."""
     epochs: list[dict[str, Any]] = [{} for _ in range(state.ended[-1].epoch)]
     for end in state.ended:
-        epochs[end.epoch - 1][end.phase.label] = end.metrics
+        epochs[end.epoch - 1][end.phase.label] = _with_labels(end.metrics, plan.schema.label)
     stops_early = plan.schedule.patience > 0
-    kept = best_epoch(state.ended) if stops_early else len(epochs)
+    kept = best_epoch(state.ended, plan.schedule.stop_metric) if stops_early else len(epochs)
 
     summary = {"version": _VERSION, **epochs[kept - 1]}
     summary["tables"] = {str(table.id): table_sizes[table.id] for table in plan.descriptor.tables}
     if stops_early:
         summary["best_epoch"] = kept
+        summary["early_stop_metric"] = deciding_metric(state.ended, plan.schedule.stop_metric)
     if state.keys_found is not None:
         summary["keys_found"] = state.keys_found
     summary["epochs"] = epochs
     summary["workers"] = profiles
     return summary
+
+
+def _with_labels(metrics: dict[str, Any], label: str) -> dict[str, Any]:
+    """A resumed job may have phases from a release whose checkpoints hold no `labels`."""
+    if "labels" in metrics:
+        return metrics
+    own = {name: value for name, value in metrics.items() if name not in ("bad_lines", "seconds")}
+    return metrics | {"labels": {label: own}}
 
 
 def warn_if_few_keys_were_found(state: JobState) -> None:

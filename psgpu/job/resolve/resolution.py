@@ -134,6 +134,7 @@ def _schedule(options: JobOptions, data: DataPlan) -> Schedule:
         checkpoint_every=options.checkpoint_every or 0,
         keep_checkpoints=options.keep_checkpoints,
         patience=options.early_stop or 0,
+        stop_metric=options.early_stop_metric,
         end_of_day=options.end_of_day,
         publish_to=_absolute(options.publish) if options.publish else "",
         publish_every=options.publish_every or 0,

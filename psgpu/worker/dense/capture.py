@@ -1,12 +1,19 @@
 """Keeping what a dump needs from the model during the steps."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from psgpu.errors import InputError, listing, nearest
+
+
+class TargetField(NamedTuple):
+    """A field of the dump that describes a target."""
+
+    kind: Literal["label", "prediction"]
+    target: int  # its number
 
 
 class Capture:
@@ -20,17 +27,19 @@ class Capture:
         parameters: Sequence[str] = (),
         optional: Collection[str] = (),
         slots: Sequence[str] = (),
+        targets: Sequence[str] = (),
         keeps_parameters: bool = True,
     ) -> None:
-        """Raise for a name that neither the model nor the data's `slots` have, unless it is `optional`.
+        """Raise for a name that neither the model, the data's `slots` nor the `targets` give, unless it is `optional`.
 
         Parameters are alike on all workers, so only one of them `keeps_parameters`.
         """
         modules = {name: module for name, module in model.named_modules() if name and _has_forward(module)}
-        known_fields = list(dict.fromkeys(["label", "prediction", *modules, *slots]))
+        self.target_fields = _target_fields(targets, taken={*modules, *slots})
+        known_fields = list(dict.fromkeys([*self.target_fields, *modules, *slots]))
         self.fields = _known("--dump-fields", fields, known_fields, optional)
         known_parameters = _known("--dump-param", parameters, list(_variables(model)), optional)
-        self.modules = [name for name in self.fields if name not in ("label", "prediction", *slots)]
+        self.modules = [name for name in self.fields if name not in (*self.target_fields, *slots)]
         self.parameters = known_parameters if keeps_parameters else []
         self.skipped = [name for name in (*fields, *parameters) if name not in (*self.fields, *known_parameters)]
         self.from_later_stages: dict[str, Tensor] = {}  # what other pipeline stages have kept in this step
@@ -88,6 +97,17 @@ class Capture:
             self._latest_outputs[name] = output.detach().clone() if isinstance(output, Tensor) else None
 
         return keep
+
+
+def _target_fields(targets: Sequence[str], taken: Collection[str]) -> dict[str, TargetField]:
+    """`label_NAME` and `prediction_NAME` give way to a slot or a submodule that has `taken` the name."""
+    fields = {"label": TargetField("label", 0), "prediction": TargetField("prediction", 0)}
+    for number, target in enumerate(targets):
+        for field in (TargetField("label", number), TargetField("prediction", number)):
+            name = f"{field.kind}_{target}"
+            if name not in taken:
+                fields[name] = field
+    return fields
 
 
 def _has_forward(module: nn.Module) -> bool:

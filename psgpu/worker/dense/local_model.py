@@ -38,6 +38,7 @@ class LocalModel:
             parameters=plan.dump.parameters,
             optional=plan.dump.optional,
             slots=[*(slot.name for slot in plan.data.format.slots), *plan.data.columns.keys],
+            targets=[target.name for target in plan.schema.targets],
             keeps_parameters=groups.workers.rank == 0,
         )
         self._trained: dict[str, Tensor] = {}  # the parameters that this process updates

@@ -15,12 +15,16 @@ class Chunk(NamedTuple):
 
     samples: list[Samples]  # those of the batch's window
     orders: list[SampleNumbers]  # into those
-    predictions: NDArray[np.float32]
+    predictions: NDArray[np.float32]  # [batches, rows, targets]
     captured: list[NDArray[Any]]  # for each captured module, and then for each parameter
 
     def part(self, batches: slice) -> "Chunk":
         captured = [values[batches] for values in self.captured]
         return Chunk(self.samples[batches], self.orders[batches], self.predictions[batches], captured)
+
+    def predictions_at(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Return [rows, targets], for places that `real_samples` gave."""
+        return self.predictions.reshape(-1, self.predictions.shape[2]).take(rows, axis=0)
 
     def real_samples(self) -> tuple[Samples, NDArray[np.int64]]:
         """Return the samples in their order, and their places among the batches' rows. The other rows are padding."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from psgpu.data.columns import LABEL
 from psgpu.data.samples import Samples
 from psgpu.dump import lines
 from psgpu.dump.dump_writer import AppendedFiles, WholeFiles, file_count, parquet_sink, text_sink
@@ -16,6 +15,7 @@ from psgpu.worker.job_plan import DumpPlan, JobPlan, Rank
 from psgpu.worker.job_state import Place
 from psgpu.worker.messages import Start
 from psgpu.worker.record.chunk import Chunk
+from psgpu.worker.record.sample_labels import labels_of
 
 
 class Dumper:
@@ -74,7 +74,7 @@ class Dumper:
     def _format_fields(self, chunk: Chunk) -> Any:
         dump = self._plan.dump
         modules = self._capture.modules
-        computed = {"prediction": chunk.predictions, **dict(zip(modules, chunk.captured[: len(modules)], strict=True))}
+        outputs = dict(zip(modules, chunk.captured[: len(modules)], strict=True))
         samples, rows = chunk.real_samples()
         ids = lines.instance_ids(samples, self._file_names)
         if dump.interval > 1:
@@ -83,10 +83,18 @@ class Dumper:
             ids = ids[kept]
             rows = rows[kept]
 
+        predictions = chunk.predictions_at(rows)
+        padded_rows = sum(map(len, chunk.orders))
         fields: dict[str, lines.Field] = {}
         for name in self._capture.fields:
-            if name in computed:
-                fields[name] = computed[name].reshape(chunk.predictions.size, -1).take(rows, axis=0)
+            if name in outputs:
+                fields[name] = outputs[name].reshape(padded_rows, -1).take(rows, axis=0)
+            elif name in self._capture.target_fields:
+                kind, target = self._capture.target_fields[name]
+                if kind == "label":
+                    fields[name] = labels_of(self._plan.data.columns, samples, target)[:, None]
+                else:
+                    fields[name] = predictions[:, target, None]
             else:
                 fields[name] = self._input_field(samples, name)
 
@@ -102,7 +110,7 @@ class Dumper:
         key_slots = self._plan.dumped_slots
         if name in key_slots and name not in value_columns:
             return samples.with_slots([key_slots.index(name)]).keys
-        columns = range(LABEL, LABEL + 1) if name == "label" else value_columns[name]
+        columns = value_columns[name]
         return samples.values[:, columns.start : columns.stop]
 
     def _check_run_is_newest(self) -> None:

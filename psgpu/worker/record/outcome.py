@@ -6,7 +6,9 @@ from torch import Tensor
 
 
 class Outcome(NamedTuple):
-    logits: Tensor
-    label: Tensor
+    logits: Tensor  # [batch] for one target, and [batch, targets] for several
+    labels: Tensor  # these two as in `Batch`
+    labelled: Tensor
+    show: Tensor
     real: Tensor  # false for padding
     captured: list[Tensor]  # for the dump, from `Capture.take`

@@ -4,6 +4,7 @@ A step only keeps its tensors. They are handled a chunk of steps at a time, on t
 possible and then on another thread, so the steps pay neither many small operations nor a host sync.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from psgpu.distributed.device import Device, Fetch
 from psgpu.embedding.bags import SampleNumbers
 from psgpu.errors import JobError
 from psgpu.native.threads import ONE_THREAD, Pool, Threads
+from psgpu.scoring.scorer import predictions_of
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.dealing.windows import Window
@@ -92,7 +94,8 @@ class Recorder:
         assert place
         self._statistics = statistics
         self._steps_are_counted = plan.step.cuda_graph
-        self._writes_samples = plan.writes_samples
+        self._needs_samples = plan.needs_samples(place.phase)
+        self._targets = plan.schema.targets
         self._batch_size = plan.data.batch_size
         self.dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
         self._predictions = None
@@ -149,16 +152,18 @@ class Recorder:
     def _handle_chunk(self, current: Pass, steps_done: int, bad: Tensor) -> None:
         held = self._held
         self._held = []
-        logits, labels, real, captured = zip(*(step.outcome for step in held), strict=True)
+        outcomes = [step.outcome for step in held]
         if not self._steps_are_counted:
-            self._statistics.add(torch.cat(logits), torch.cat(labels), torch.cat(real))
+            self._statistics.add(outcomes, trains=current.place.phase is Phase.TRAIN)
         check = self._checker(current, steps_done, bad)
         self._make_room()
-        if not self._writes_samples:
+        if not self._needs_samples:
             self._submit(check, values=0)
             return
 
-        outputs = [torch.stack(logits).sigmoid(), *(torch.stack(tensors) for tensors in zip(*captured, strict=True))]
+        logits = torch.stack([outcome.logits for outcome in outcomes]).view(len(outcomes), -1, len(self._targets))
+        captured = zip(*(outcome.captured for outcome in outcomes), strict=True)
+        outputs = [predictions_of(logits, self._targets), *(torch.stack(tensors) for tensors in captured)]
         host_chunk = _chunk_maker(held, self._device.fetch(outputs), check)
         values = sum(tensor.numel() for tensor in outputs)
         if self._idle_threads:
@@ -170,7 +175,7 @@ class Recorder:
 
     def _checker(self, current: Pass, steps_done: int, bad: Tensor) -> Callable[[], None]:
         """Return a function that raises if a step so far was not finite, and else reports the progress if it is due."""
-        fetch = self._device.fetch([self._statistics.sums + bad])  # `bad` is 0 or NaN
+        fetch = self._device.fetch([self._statistics.all_sums() + bad])  # `bad` is 0 or NaN
         send_progress = self._progress_sender(current, steps_done)
 
         def check() -> None:
@@ -225,19 +230,29 @@ class Recorder:
         samples = self._samples
         pass_fraction = current.reading.fraction - self._fraction_before_pass
         fraction = self._fraction_before_pass + pass_fraction * steps_done / current.steps
-        fetch_buckets = self._device.fetch([self._statistics.auc_buckets.view(_PROGRESS_AUC_BUCKETS, -1, 2).sum(1)])
+        fetch_buckets = None
+        if self._targets[0].loss == "binary":
+            fine_buckets = self._statistics.variables()["auc_buckets"]
+            fetch_buckets = self._device.fetch([fine_buckets.view(_PROGRESS_AUC_BUCKETS, -1, 2).sum(1)])
 
         def send(sums: NDArray[np.float64]) -> None:
-            named = dict(zip(metrics.SUMS, sums, strict=True))
-            (buckets,) = fetch_buckets(ONE_THREAD)
+            first = dict(zip(metrics.SUMS, sums.tolist(), strict=False))
+            has_labels = self._labelled and first["samples"] > 0
+            logloss = auc = rmse = None
+            if has_labels and fetch_buckets:
+                logloss = first["logloss"] / first["samples"]
+                auc = metrics.auc(*fetch_buckets(ONE_THREAD))
+            elif has_labels:
+                rmse = math.sqrt(first["squared_error"] / first["samples"])
             progress = Progress(
                 phase=current.place.phase,
                 epoch=current.place.epoch,
                 samples=samples,
                 seconds=now - self._phase_began,
                 fraction=fraction,
-                logloss=float(named["logloss"] / named["samples"]) if self._labelled else None,
-                auc=metrics.auc(buckets),
+                logloss=logloss,
+                auc=auc,
+                rmse=rmse,
             )
             self._report(progress)
 

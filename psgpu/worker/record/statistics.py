@@ -1,67 +1,103 @@
-"""The statistic variables behind the metrics, accumulated on the device."""
+"""The statistic variables behind the metrics of all targets."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from psgpu.analysis.metrics import AUC_BUCKETS, AUC_LOGIT_LIMIT, CALIBRATION_BUCKETS, SUMS
 from psgpu.distributed.collectives import Group
+from psgpu.schema import Schema
+from psgpu.worker.record.outcome import Outcome
+from psgpu.worker.record.target_statistics import TargetStatistics
 
 
 class Statistics:
-    """One worker's counts and sums for the phase under way. A bucket counts samples without and with a click."""
+    """One worker's buckets and sums for the phase under way."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.auc_buckets = torch.zeros(AUC_BUCKETS, 2, dtype=torch.int64, device=device)
-        self.calibration = torch.zeros(CALIBRATION_BUCKETS, 2, dtype=torch.int64, device=device)
-        self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
+    def __init__(self, schema: Schema, negative_rate: float, device: torch.device) -> None:
+        self._schema = schema
+        self._negative_rate = negative_rate
+        counts_rows = not schema.has_plain_label or negative_rate < 1
+        self._targets = [
+            TargetStatistics(target, device, click_counts=schema.click_counts, counts_rows=counts_rows)
+            for target in schema.targets
+        ]
 
     def variables(self) -> dict[str, Tensor]:
-        return {"auc_buckets": self.auc_buckets, "calibration": self.calibration, "sums": self.sums}
+        """Return them by their names in the root scope and in checkpoints."""
+        return {
+            variable_prefix(self._schema, number) + name: tensor
+            for number, target in enumerate(self._targets)
+            for name, tensor in target.variables.items()
+        }
+
+    def all_sums(self) -> Tensor:
+        """Return a flat tensor that begins with the first target's SUMS. It has a NaN if any prediction was one."""
+        return _joined([tensor for tensor in self.variables().values() if not _is_buckets(tensor)])
 
     def clear(self) -> None:
         """Begin another phase. The tensors stay the same, as a CUDA graph may hold them."""
         for tensor in self.variables().values():
             tensor.zero_()
 
-    def add(self, logits: Tensor, labels: Tensor, real: Tensor) -> None:
-        """Each argument is [samples]. Those that are not `real` are padding, and count nothing."""
-        predictions = logits.sigmoid()
-        counts = real.long()
-        clicked = labels > 0
-        _count(self.auc_buckets, (logits + AUC_LOGIT_LIMIT) * (AUC_BUCKETS / (2 * AUC_LOGIT_LIMIT)), clicked, counts)
-        _count(self.calibration, predictions * (CALIBRATION_BUCKETS - 1), clicked, counts)
-        errors = (predictions - labels).abs()
-        terms = {
-            "samples": torch.ones_like(labels),
-            "logloss": torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none"),
-            "absolute_error": errors,
-            "squared_error": errors * errors,
-            "label": labels,
-            "prediction": predictions,
-        }
-        self.sums += torch.stack([terms[name] for name in SUMS]).where(real, 0).sum(1, dtype=torch.float64)
+    def add(self, outcomes: Sequence[Outcome], trains: bool) -> None:
+        real = _joined([outcome.real for outcome in outcomes])
+        logits = _joined([outcome.logits for outcome in outcomes]).reshape(len(real), -1)
+        labels = _joined([outcome.labels for outcome in outcomes])
+        if self._schema.has_plain_label:
+            labelled = real[:, None]
+        else:
+            labelled = _joined([outcome.labelled for outcome in outcomes])
+
+        weights = None
+        if self._schema.click_counts:
+            weights = _joined([outcome.show for outcome in outcomes]).double()
+        if trains and self._negative_rate < 1:  # a negative that was kept stands for the dropped ones too
+            if weights is None:
+                weights = torch.ones_like(real, dtype=torch.float64)
+            was_sampled = labelled[:, 0] & (labels[:, 0] == 0)
+            weights = torch.where(was_sampled, weights / self._negative_rate, weights)
+
+        for column, target in enumerate(self._targets):
+            target.add(logits[:, column], labels[:, column], labelled=labelled[:, column], real=real, weights=weights)
 
     def summed(self, group: Group) -> dict[str, Tensor]:
-        """Return the totals over all workers, on the host."""
-        return {name: group.sum(tensor.clone()).cpu() for name, tensor in self.variables().items()}
+        """Return the totals over all workers, on the host. Buckets that hold whole samples are int64."""
+        totals = {name: group.sum(tensor.clone()).cpu() for name, tensor in self.variables().items()}
+        for name, total in totals.items():
+            if _is_buckets(total) and not total.frac().any():
+                totals[name] = total.long()
+        return totals
 
     def for_checkpoint(self, group: Group) -> dict[str, Tensor]:
-        """Like `summed`, but each worker's float sums stay apart, so that a resumed job rounds as this one would."""
-        return self.summed(group) | {"sums": torch.stack(group.gather_objects(self.sums.cpu()))}
+        """Like `summed`, but each worker's sums stay apart, so that a resumed job rounds as this one would."""
+        saved = self.summed(group)
+        for name, tensor in self.variables().items():
+            if not _is_buckets(tensor):
+                saved[name] = torch.stack(group.gather_objects(tensor.cpu()))
+        return saved
 
-    def restore(self, saved: dict[str, Tensor], group: Group) -> None:
+    def restore(self, saved: Mapping[str, Tensor], group: Group) -> None:
         """Go on from `for_checkpoint`. The first worker takes whatever cannot be given back to its own worker."""
-        if group.rank == 0:
-            self.auc_buckets.copy_(saved["auc_buckets"])
-            self.calibration.copy_(saved["calibration"])
-        if len(saved["sums"]) == group.size:
-            self.sums.copy_(saved["sums"][group.rank])
-        elif group.rank == 0:
-            self.sums.copy_(saved["sums"].sum(0))
+        for name, tensor in self.variables().items():
+            if _is_buckets(tensor):
+                if group.rank == 0:
+                    tensor.copy_(saved[name].double())
+            elif len(saved[name]) == group.size:
+                tensor.copy_(saved[name][group.rank])
+            elif group.rank == 0:
+                tensor.copy_(saved[name].sum(0))
 
 
-def _count(buckets: Tensor, positions: Tensor, clicked: Tensor, counts: Tensor) -> None:
-    """Add to buckets [n, 2]. A NaN lands in a bucket too: the sums show it, without a host sync here."""
-    bucket = positions.nan_to_num().clamp_(0, len(buckets) - 1).long()
-    column = clicked.long()
-    buckets.view(-1).index_add_(0, 2 * bucket + column, counts)
+def variable_prefix(schema: Schema, target: int) -> str:
+    """Return how the names of that target's variables begin."""
+    return "" if target == 0 else f"labels/{schema.targets[target].name}/"
+
+
+def _is_buckets(variable: Tensor) -> bool:
+    return variable.dim() == 2
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Like `torch.cat`, but one tensor is not copied."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
