@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from psgpu.analysis.quality import Levels, levels_of
-from psgpu.analysis.scores import Floats, Scores
+from psgpu.analysis.scored_rows import Floats
+from psgpu.analysis.scores import Scores
 
 _COLOURS = {"A": "#1f6feb", "B": "#d9730d"}
 _STYLE: Any = {
@@ -36,7 +37,7 @@ def quality_charts(runs: dict[str, Scores]) -> list[str]:
         calibration = _axes("Calibration", "mean prediction", "click rate")
         histograms = _axes("Score histograms", "prediction", "share of its class")
         for run, scores in runs.items():
-            levels = levels_of(scores.labels, scores.predictions)
+            levels = levels_of(scores)
             _plot_ranking(roc, precision_recall, run, levels)
             _plot_calibration(calibration, run, levels)
             _plot_histograms(histograms, run, levels, edges)
@@ -65,7 +66,7 @@ def _plot_ranking(roc: Axes, precision_recall: Axes, run: str, levels: Levels) -
         return
     # The instances at or above each threshold, from the highest threshold down.
     negatives, positives = np.cumsum(levels.counts[::-1], axis=0).T
-    instances = negatives + positives
+    instances = np.rint(negatives + positives)
     drawn = np.unique(np.searchsorted(instances, np.linspace(1, instances[-1], _CURVE_POINTS)))
     false_positive_rate = negatives[drawn] / negatives[-1]
     recall = positives[drawn] / positives[-1]
@@ -76,7 +77,7 @@ def _plot_ranking(roc: Axes, precision_recall: Axes, run: str, levels: Levels) -
 
 def _plot_calibration(axes: Axes, run: str, levels: Levels) -> None:
     """The bins have about equally many instances. Equal predictions share a bin, so some may stay empty."""
-    sizes = levels.counts.sum(axis=1)
+    sizes = np.rint(levels.counts.sum(axis=1)).astype(np.int64)  # the two parts of a soft label make one instance
     instances_below = np.cumsum(sizes) - sizes
     bins = instances_below * _CALIBRATION_BINS // sizes.sum()
     filled = np.unique(bins)

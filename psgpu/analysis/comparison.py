@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from psgpu.analysis.field_differences import RowNumbers, compare_fields, matches_in
 from psgpu.analysis.metric_changes import changes
-from psgpu.analysis.scores import Floats, Scores, read_scores
+from psgpu.analysis.scored_rows import Floats
+from psgpu.analysis.scores import Scores, read_scores
 from psgpu.dump.dump_block import text_of
 from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError

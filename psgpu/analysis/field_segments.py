@@ -1,8 +1,13 @@
 """A dump's instances, divided by the values of one field."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.analysis.group_auc import distinct_pairs
 from psgpu.data.key_hash import hash_texts
 from psgpu.dump.dump_block import CONTENT, ID, Column, DumpBlock, text_of
 from psgpu.dump.dump_reader import Dump
@@ -44,22 +49,33 @@ class FieldSegments:
         order, sizes = group_by(numbers, len(self))
         return np.split(rows[order], np.cumsum(sizes)[:-1])
 
-    def add(self, dump: Dump, block: DumpBlock, first_row: int) -> None:
-        """Add a block, whose first instance is row `first_row` of the dump."""
+    def add(self, dump: Dump, block: DumpBlock, first_row: int, kept: NDArray[np.bool_] | None = None) -> None:
+        """Add a block's instances, or those that are `kept`. The first of them is row `first_row` of the dump."""
         texts = {ID: block.ids, CONTENT: block.content}.get(self.field)
+        name_at: Callable[[int], str]
         if self.field in block.fields:
             column = block.fields[self.field]
             rows = np.repeat(np.arange(len(block.lines)), np.maximum(column.counts, 0))
-            numbers = self._index.insert(column.exact)
-            self.names += [_value_name(column, i) for i in self._first_of_unnamed(numbers)]
-            if column.counts.max(initial=0) > 1:
-                rows, numbers = _distinct_pairs(rows, numbers)  # a value that an instance has twice counts once
+            values = column.exact
+            name_at = partial(_value_name, column)
+            has_lists = column.counts.max(initial=0) > 1
         elif texts is not None:
             rows = np.arange(len(texts))
-            numbers = self._index.insert(hash_texts(texts))
-            self.names += [text_of(texts, i) for i in self._first_of_unnamed(numbers)]
+            values = hash_texts(texts)
+            name_at = partial(text_of, texts)
+            has_lists = False
         else:
             raise dump.missing_field_error(self.field, block)
+
+        places: Any = range(len(values))  # in the block, of the values that count
+        if kept is not None:
+            places = np.flatnonzero(kept[rows])
+            values = values[places]
+            rows = (np.cumsum(kept) - 1)[rows[places]]
+        numbers = self._index.insert(values)
+        self.names += [name_at(places[i]) for i in self._first_of_unnamed(numbers)]
+        if has_lists:
+            rows, numbers = distinct_pairs(rows, numbers)
         self._rows.extend(len(rows))[:] = rows + first_row
         self._numbers.extend(len(rows))[:] = numbers
 
@@ -79,8 +95,3 @@ def _value_name(column: Column, i: int) -> str:
     value = float(column.values[i])
     is_whole = float(column.exact[i]) == value
     return str(column.exact[i]) if is_whole else f"{value:.7g}"
-
-
-def _distinct_pairs(rows: NDArray[np.int64], numbers: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-    pairs = np.unique(rows << 32 | numbers)  # one word for each pair sorts much faster than two columns
-    return pairs >> 32, (pairs & 0xFFFFFFFF).astype(np.int32)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from psgpu.analysis.quality import losses
-from psgpu.analysis.scores import Floats
+from psgpu.analysis.scored_rows import Floats
 
 _Z_95 = 1.959963984540054  # standard deviations to each side
 
@@ -21,39 +21,54 @@ def changes(labels: Floats, a: Floats, b: Floats) -> dict[str, Any]:
     return {
         "samples": len(labels),
         "auc": _auc_change(labels, a, b),
-        "logloss": _change(losses_a.mean(), losses_b.mean(), [losses_b - losses_a]),
+        "logloss": _change(losses_a.mean(), losses_b.mean(), _variance_of_mean(losses_b - losses_a)),
     }
 
 
 def _auc_change(labels: Floats, a: Floats, b: Floats) -> dict[str, Any] | None:
-    """DeLong's method. An instance's placement is the share of the other class below it; the clicks' mean is AUC."""
-    clicked = labels > 0
-    if clicked.all() or not clicked.any():
+    """DeLong's method. An instance's placement is the share of the other class below it; the clicks' mean is AUC.
+
+    A soft label puts a part of its instance into each class. The two parts are not independent, so an instance's
+    influence on the change is their sum, and the variance is that of the influences.
+    """
+    clicks = labels
+    others = 1 - labels
+    if not clicks.any() or not others.any():
         return None
-    positives_a = _placements(a[clicked], a[~clicked])
-    positives_b = _placements(b[clicked], b[~clicked])
-    negatives_a = _placements(a[~clicked], a[clicked])
-    negatives_b = _placements(b[~clicked], b[clicked])
-    return _change(positives_a.mean(), positives_b.mean(), [positives_b - positives_a, negatives_b - negatives_a])
+    others_below_a, clicks_below_a = _placements(a, others, clicks)
+    others_below_b, clicks_below_b = _placements(b, others, clicks)
+    variance = None
+    if clicks.sum() > 1 and others.sum() > 1:
+        of_clicks = _influences(others_below_b - others_below_a, clicks)
+        of_others = _influences(clicks_below_a - clicks_below_b, others)
+        variance = float(np.square(of_clicks + of_others).sum())
+    return _change(np.average(others_below_a, weights=clicks), np.average(others_below_b, weights=clicks), variance)
 
 
-def _placements(values: Floats, others: Floats) -> Floats:
-    """For each value, the share of the others that lie below it. Ties count half."""
-    order = np.argsort(values)  # searching for sorted values is much faster
-    rising = values[order]
-    others = np.sort(others)
-    below = np.searchsorted(others, rising, "left")
-    below_or_tied = np.searchsorted(others, rising, "right")
-    shares = np.empty(len(values))
-    shares[order] = (below + below_or_tied) / (2 * len(others))
-    return shares
+def _placements(predictions: Floats, *classes: Floats) -> list[Floats]:
+    """For each class, given as its part in each instance: its share that lies below each instance. Ties count half."""
+    _, levels = np.unique(predictions, return_inverse=True)
+    placements = []
+    for parts in classes:
+        at_level = np.bincount(levels, parts)
+        placements.append(((np.cumsum(at_level) - at_level / 2) / parts.sum())[levels])
+    return placements
 
 
-def _change(a: float, b: float, differences: list[Floats]) -> dict[str, Any]:
-    """`differences` are independent samples of paired differences; the variances of their means add up."""
+def _influences(values: Floats, weights: Floats) -> Floats:
+    """With weights of 0 and 1, their squares add up to the unbiased variance of the chosen values' mean."""
+    total = float(weights.sum())
+    return np.asarray(weights * (values - np.average(values, weights=weights)) / math.sqrt(total * (total - 1)))
+
+
+def _variance_of_mean(values: Floats) -> float | None:
+    return float(values.var(ddof=1)) / len(values) if len(values) > 1 else None
+
+
+def _change(a: float, b: float, variance: float | None) -> dict[str, Any]:
     change = float(b - a)
     interval = None
-    if all(len(sample) > 1 for sample in differences):
-        margin = _Z_95 * math.sqrt(sum(sample.var(ddof=1) / len(sample) for sample in differences))
+    if variance is not None:
+        margin = _Z_95 * math.sqrt(variance)
         interval = [change - margin, change + margin]
     return {"a": float(a), "b": float(b), "change": change, "interval": interval}

@@ -1,4 +1,4 @@
-"""Exact metrics of labels and predictions, both from 0 to 1. A label above 0 is a click."""
+"""Exact metrics of labels and predictions."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from psgpu.analysis import metrics
 from psgpu.analysis.field_segments import FieldSegments
-from psgpu.analysis.metrics import Metrics
-from psgpu.analysis.scores import Floats, Scores
+from psgpu.analysis.group_auc import group_aucs, mean_auc
+from psgpu.analysis.metrics import Buckets, Metrics
+from psgpu.analysis.scored_rows import Floats, ScoredRows
+from psgpu.analysis.scores import Scores
 from psgpu.native.jit import kernel
-from psgpu.table.sharding import group_by
 
 _CHUNK = 1 << 16  # instances whose errors are computed at a time, so that the temporary arrays stay small
 _EPSILON = np.finfo(np.float64).eps  # a prediction of 0 or 1 is taken to be this far inside, as scikit-learn does
@@ -21,37 +22,39 @@ class Levels(NamedTuple):
     """Instances with equal predictions, taken together."""
 
     predictions: Floats  # [n]: the distinct ones, rising
-    counts: NDArray[np.int64]  # [n, 2]: instances without and with a click
+    counts: Buckets  # samples without and with a click
 
 
 def assess(scores: Scores) -> Metrics:
     """The metrics of all instances, with GAUC and each segment's metrics if the scores have groups and segments.
 
-    Segments come worst first, by normalised entropy; those of one class come last.
+    Segments come worst first, by normalised entropy; those of one class come last. A squared loss goes by RMSE.
     """
-    result = measure(scores.labels, scores.predictions)
+    measure_rows = measure if scores.loss == "binary" else measure_values
+    result = measure_rows(scores) | {"unlabelled": scores.unlabelled}
     if scores.groups is not None:
-        result |= _group_auc(scores.labels, scores.predictions, scores.groups)
+        result |= _group_auc(scores, scores.groups)
     if scores.by is not None:
         segments = [
-            {"segment": name} | measure(scores.labels[rows], scores.predictions[rows])
+            {"segment": name} | measure_rows(scores.take(rows))
             for name, rows in zip(scores.by.names, scores.by.split(), strict=True)
         ]
         result["segments"] = sorted(segments, key=_badness, reverse=True)
     return result
 
 
-def measure(labels: Floats, predictions: Floats) -> Metrics:
-    """The metrics of at least one instance. One that is undefined is None."""
-    levels = levels_of(labels, predictions)
+def measure(rows: ScoredRows) -> Metrics:
+    """The metrics of at least one instance, with labels and predictions from 0 to 1. One that is undefined is None."""
+    levels = levels_of(rows)
     auc = metrics.auc(levels.counts)
-    logloss, mae, mean_squared_error = (_error_sums(labels, predictions, levels) / len(labels)).tolist()
-    actual_ctr = float(labels.mean())
-    predicted_ctr = float(predictions.mean())
+    logloss, mae, mean_squared_error = _mean_errors(rows, levels).tolist()
+    negatives, positives = (float(column.sum()) for column in levels.counts.T)
+    actual_ctr = positives / (negatives + positives)
+    predicted_ctr = float(np.average(rows.predictions, weights=rows.shows))
     entropy = -sum(share * math.log(share) for share in (actual_ctr, 1 - actual_ctr) if share > 0)
     return {
-        "samples": len(labels),
-        "clicks": int(levels.counts[:, 1].sum()),
+        **_sizes(rows),
+        "clicks": metrics.as_count(positives),
         "auc": auc,
         "logloss": logloss,
         "normalized_entropy": logloss / entropy if entropy > 0 else None,
@@ -65,8 +68,27 @@ def measure(labels: Floats, predictions: Floats) -> Metrics:
     }
 
 
-def levels_of(labels: Floats, predictions: Floats) -> Levels:
-    words = _sort_words(labels, predictions)
+def measure_values(rows: ScoredRows) -> Metrics:
+    """Like `measure`, for a target with a squared loss."""
+
+    def mean(values: Floats) -> float:
+        return float(np.average(values, weights=rows.shows))
+
+    errors = np.abs(rows.predictions - rows.labels)
+    return {
+        **_sizes(rows),
+        "mae": mean(errors),
+        "rmse": math.sqrt(mean(errors * errors)),
+        "actual_mean": mean(rows.labels),
+        "predicted_mean": mean(rows.predictions),
+    }
+
+
+def levels_of(rows: ScoredRows) -> Levels:
+    if not rows.are_single_samples:
+        predictions, levels = np.unique(rows.predictions, return_inverse=True)
+        return Levels(predictions, np.stack([np.bincount(levels, samples) for samples in rows.by_class()], axis=1))
+    words = _sort_words(rows.labels, rows.predictions)
     words.sort()
     distinct = np.empty(len(words), np.uint64)
     counts = np.empty((len(words), 2), np.int64)
@@ -81,7 +103,15 @@ def losses(labels: Floats, predictions: Floats) -> Floats:
     return np.asarray(-labels * np.log(click_chance) - (1 - labels) * np.log(no_click_chance))
 
 
+def _sizes(rows: ScoredRows) -> Metrics:
+    if rows.shows is None:
+        return {"samples": len(rows.labels)}
+    return {"samples": len(rows.labels), "shows": metrics.as_count(rows.shows.sum())}
+
+
 def _badness(segment: Metrics) -> tuple[float, float]:
+    if "logloss" not in segment:
+        return segment["rmse"], segment["mae"]
     return segment["normalized_entropy"] or 0, segment["logloss"]
 
 
@@ -96,8 +126,8 @@ def _sort_words(labels: Floats, predictions: Floats) -> NDArray[np.uint64]:
     return words
 
 
-def _error_sums(labels: Floats, predictions: Floats, levels: Levels) -> Floats:
-    """The sums of the logloss, of the absolute error and of the squared error."""
+def _mean_errors(rows: ScoredRows, levels: Levels) -> Floats:
+    """The means of the logloss, of the absolute error and of the squared error."""
     sums = np.zeros(3)
 
     def add(labels: Floats, predictions: Floats, weights: NDArray[Any]) -> None:
@@ -107,13 +137,13 @@ def _error_sums(labels: Floats, predictions: Floats, levels: Levels) -> Floats:
             terms = losses(labels[chunk], predictions[chunk]), errors, errors * errors
             sums[:] += [(term * weights[chunk]).sum() for term in terms]
 
-    labels_are_binary = labels.sum() == levels.counts[:, 1].sum()
-    if labels_are_binary:  # then a level needs two logarithms, however many instances it has
+    samples_are_binary = rows.are_single_samples or rows.shows is not None
+    if samples_are_binary:  # then a level needs two logarithms, however many instances it has
         for label in (0, 1):
             add(np.broadcast_to(float(label), len(levels.predictions)), levels.predictions, levels.counts[:, label])
     else:
-        add(labels, predictions, np.broadcast_to(1.0, len(labels)))
-    return sums
+        add(rows.labels, rows.predictions, np.broadcast_to(1.0, len(rows.labels)))
+    return sums / (len(rows.labels) if rows.shows is None else float(rows.shows.sum()))
 
 
 def _average_precision(levels: Levels) -> float:
@@ -126,21 +156,13 @@ def _bucket_error(levels: Levels) -> float:
     # In float32, so that an instance falls into the same bucket as in the trainer.
     buckets = (levels.predictions.astype(np.float32) * np.float32(metrics.CALIBRATION_BUCKETS - 1)).astype(np.int64)
     per_class = [np.bincount(buckets, counts, minlength=metrics.CALIBRATION_BUCKETS) for counts in levels.counts.T]
-    return metrics.bucket_error(np.stack(per_class, axis=1).astype(np.int64))
+    return metrics.bucket_error(np.stack(per_class, axis=1))
 
 
-def _group_auc(labels: Floats, predictions: Floats, groups: FieldSegments) -> Metrics:
-    """GAUC: the mean AUC of the groups that have both classes, weighted by their sizes."""
-    rows, group_numbers = groups.members
-    words = _sort_words(labels[rows], predictions[rows])
-    by_word = np.argsort(words)
-    by_group, sizes = group_by(group_numbers[by_word], len(groups))  # stable, so each group's words stay sorted
-    weighted_auc, instances, counted_groups = _sum_aucs(words[by_word[by_group]], sizes)
-    return {
-        "gauc": weighted_auc / instances if instances else None,
-        "groups": len(sizes),
-        "groups_with_both_classes": counted_groups,
-    }
+def _group_auc(rows: ScoredRows, groups: FieldSegments) -> Metrics:
+    members, group_numbers = groups.members
+    aucs = group_aucs(rows.take(members), group_numbers)
+    return {"gauc": mean_auc(aucs), "groups": len(groups), "groups_with_both_classes": len(aucs)}
 
 
 @kernel
@@ -157,31 +179,3 @@ def _count_levels(words: NDArray[np.uint64], distinct: NDArray[np.uint64], count
             size += 1
         counts[size - 1, click] += 1
     return size
-
-
-@kernel
-def _sum_aucs(words: NDArray[np.uint64], sizes: NDArray[np.int64]) -> tuple[float, int, int]:
-    """Over the groups that have both classes: the sum of size * AUC, the sum of the sizes, and their number.
-
-    `words` are the `_sort_words` of one group after another, sorted within each group.
-    """
-    weighted_auc = 0.0
-    instances = groups = start = 0
-    for size in sizes:
-        right_pairs = 0.0
-        negatives = tied_negatives = 0
-        for i in range(start, start + size):
-            if i > start and words[i] >> np.uint64(1) != words[i - 1] >> np.uint64(1):
-                tied_negatives = 0
-            if words[i] & np.uint64(1):  # a click comes after all negatives with its prediction, which count half
-                right_pairs += negatives - tied_negatives / 2
-            else:
-                negatives += 1
-                tied_negatives += 1
-        positives = size - negatives
-        if negatives and positives:
-            weighted_auc += size * right_pairs / (negatives * positives)
-            instances += size
-            groups += 1
-        start += size
-    return weighted_auc, instances, groups

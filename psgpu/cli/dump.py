@@ -5,11 +5,12 @@ Each subcommand is a function, whose docstring is its help. It imports what it n
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from psgpu.cli.command import Parser, run_command
 from psgpu.cli.printer import print_json, print_pairs, print_table
 from psgpu.errors import InputError, warn
+from psgpu.schema import Loss
 from psgpu.system.machine import keep_freed_memory
 from psgpu.system.storage import locate, reading, writing
 
@@ -28,6 +29,8 @@ def _parser() -> Parser:
     _add_group(metrics)
     _add_names(metrics)
     metrics.add_argument("--json", action="store_true")
+    metrics.add_argument("--show", metavar="FIELD", help="the label is a click rate among this many shows")
+    metrics.add_argument("--loss", choices=get_args(Loss), help="the label's, as in training (default: binary)")
 
     diff = top.subcommand(_diff)
     diff.add_argument("a", metavar="A")
@@ -86,14 +89,18 @@ def _metrics(
     by: str | None,
     group: str | None,
     json: bool = False,
+    show: str | None = None,
+    loss: Loss = "binary",
 ) -> None:
     """Exact AUC, logloss and the others: in all, by group and by segment."""
     from psgpu.analysis.quality import assess
     from psgpu.analysis.scores import read_scores
     from psgpu.dump.dump_reader import Dump
 
-    result = assess(read_scores(Dump(paths, names), label, prediction, by=by, group=group))
-    if result["auc"] is None:
+    if group and loss != "binary":
+        raise InputError(f"--group does not go with --loss {loss}: GAUC needs a binary label")
+    result = assess(read_scores(Dump(paths, names), label, prediction, by=by, group=group, show=show, loss=loss))
+    if loss == "binary" and result["auc"] is None:
         warn(f"one class only: {'every' if result['clicks'] else 'no'} instance has a click, so AUC is undefined")
     elif group and result["gauc"] is None:
         warn("no group has both classes, so GAUC is undefined")

@@ -51,6 +51,13 @@ def format_keys(prefix: bytes, keys: Ragged, counted: bool) -> Ragged:
     return Ragged(text[: ends[-1]], ends)
 
 
+def as_written(values: NDArray[np.float32]) -> NDArray[np.float64]:
+    """The numbers that a reader gets back from the %g text of these values [n]."""
+    numbers = values.astype(np.float64)
+    _round_to_six_digits(numbers)
+    return numbers
+
+
 @inline
 def _write_digits(text: Pointer, i: int, value: Any, digits: int) -> int:
     """Write the last `digits` digits of a whole number, with leading zeros."""
@@ -70,6 +77,19 @@ def _six_digits(size: float, exponent: int) -> int:
 
 
 @inline
+def _rounded(size: float) -> tuple[int, int]:
+    """The six significant digits of a finite number above 0, and the power of ten of the first."""
+    # 78913 / 2**18 is log10(2). The estimate is right or one too small, and rounding may carry into one more digit.
+    binary_exponent = math.frexp(size)[1] - 1
+    exponent = (binary_exponent * 78913) >> 18
+    mantissa = _six_digits(size, exponent)
+    while mantissa >= 1_000_000:
+        exponent += 1
+        mantissa = _six_digits(size, exponent)
+    return mantissa, exponent
+
+
+@inline
 def _write_general(text: Pointer, i: int, value: np.float32) -> int:
     """C's %g: six significant digits without trailing zeros, and an exponent below 1e-4 and from 1e6."""
     if math.isnan(value):
@@ -85,14 +105,7 @@ def _write_general(text: Pointer, i: int, value: np.float32) -> int:
     if size < 10 and size == math.floor(size):  # labels, and 0, which has no exponent
         return _write_digits(text, i, size, 1)
 
-    # 78913 / 2**18 is log10(2). The estimate is right or one too small, and rounding may carry into one more digit.
-    binary_exponent = math.frexp(size)[1] - 1
-    exponent = (binary_exponent * 78913) >> 18
-    mantissa = _six_digits(size, exponent)
-    while mantissa >= 1_000_000:
-        exponent += 1
-        mantissa = _six_digits(size, exponent)
-
+    mantissa, exponent = _rounded(size)
     scientific = not -4 <= exponent < 6
     decimals = 5 if scientific else 5 - exponent
     while decimals and mantissa % 10 == 0:
@@ -150,6 +163,15 @@ def _format_floats(prefix: Bytes, values: NDArray[np.float32], decimals: int, ou
             else:
                 i = _write_general(text, i, value)
         ends[row + 1] = i
+
+
+@kernel
+def _round_to_six_digits(numbers: NDArray[np.float64]) -> None:
+    for i in range(len(numbers)):
+        if numbers[i] != 0 and math.isfinite(numbers[i]):
+            mantissa, exponent = _rounded(abs(numbers[i]))
+            size = mantissa / _POWERS[5 - exponent] if exponent <= 5 else mantissa * _POWERS[exponent - 5]
+            numbers[i] = math.copysign(size, numbers[i])
 
 
 @kernel

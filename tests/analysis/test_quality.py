@@ -10,6 +10,7 @@ from sklearn import metrics as sk
 
 from psgpu.analysis.profiles import profile_parameters
 from psgpu.analysis.quality import assess, measure
+from psgpu.analysis.scored_rows import ScoredRows
 from psgpu.analysis.scores import read_scores
 from psgpu.dump.dump_reader import Dump
 from tests.analysis.dumps import random_fields, write_dump
@@ -41,9 +42,9 @@ def assert_metrics_match(found, labels, predictions):
 @given(st.lists(st.tuples(LABELS, PREDICTIONS), min_size=1, max_size=40))
 def test_any_labels_and_predictions_have_scikit_learns_metrics(instances):
     labels, predictions = np.array(instances).T.copy()
-    measure(labels, predictions)  # compiles the kernels
+    measure(ScoredRows(labels, predictions))  # compiles the kernels
     with guarded_allocations():
-        found = measure(labels, predictions)
+        found = measure(ScoredRows(labels, predictions))
     assert_metrics_match(found, labels, predictions)
 
 
@@ -54,7 +55,7 @@ def test_a_soft_label_weighs_the_losses_of_a_click_and_of_none(instances):
     expected = sk.log_loss(
         np.repeat([1, 0], len(labels)), np.tile(predictions, 2), sample_weight=np.concatenate([labels, 1 - labels])
     )
-    found = measure(labels, predictions)
+    found = measure(ScoredRows(labels, predictions))
     assert found["logloss"] == pytest.approx(expected, abs=1e-9)
     assert found["mae"] == pytest.approx(sk.mean_absolute_error(labels, predictions), abs=1e-9)
 
