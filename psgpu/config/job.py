@@ -14,7 +14,7 @@ _NEEDS = {
     ("tables", "token_file", "tls_ca"): ("servers",),
     ("publish_every",): ("publish",),
     ("publish",): ("publish_every", "end_of_day"),
-    ("early_stop", "group"): ("eval", "eval_fraction"),
+    ("early_stop",): ("eval", "eval_fraction"),
     ("early_stop_metric",): ("early_stop",),
     ("tls_cert", "tls_key"): ("tls_ca",),
     ("dump_converter",): ("allow_pipe_command",),
@@ -112,6 +112,8 @@ class JobConfig(sections.Job, JobOptions):
     def check(self) -> None:
         if not self.train:
             raise InputError("--train needs at least one path")
+        if self.group and not (self.eval or self.eval_fraction):  # a prediction has neither, and takes --group
+            raise InputError("--group has no effect without --eval or --eval-fraction")
         super().check()
 
 
@@ -122,6 +124,7 @@ class _Predict(Options):
     data: tuple[str, ...] = option(metavar="PATH", help="files, directories, globs or URIs, with or without labels")
     model: str | None = option(None, metavar="NAME", help="where the model's class is now, if it has moved")
     batch_size: int | None = option(None, minimum=1, maximum=2**24, help="samples in a step (default: as in training)")
+    group: str | None = option(None, metavar="NAME", help="slot within whose values gauc is computed")
 
 
 @dataclass(frozen=True, kw_only=True)

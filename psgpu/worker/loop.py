@@ -190,7 +190,10 @@ class WorkerLoop:
         )
         resumed = self._plan.start.resumed
         if resumed and self.state.place and self.state.place.number > 0:  # in the middle of the phase
-            self._statistics.restore(safetensors.torch.load(resumed.read(STATISTICS)), self._group)
+            saved = safetensors.torch.load(resumed.read(STATISTICS))
+            self._statistics.restore(saved, self._group)
+            if recorder.group_samples:
+                recorder.group_samples.restore(saved, self._group)
         return recorder
 
     def _advance(self, current: Pass) -> None:
@@ -221,7 +224,8 @@ class WorkerLoop:
         summed = self._statistics.summed(self._group)
         if current.place.phase is Phase.TRAIN:
             self._model.training_statistics = summed
-        result = phase_metrics(self._plan.data.columns, summed, {})
+        gaucs = self._recorder.group_samples.gaucs(self._group) if self._recorder.group_samples else {}
+        result = phase_metrics(self._plan.data.columns, summed, gaucs)
         result["bad_lines"] = current.reading.bad_lines
         result["seconds"] = time.perf_counter() - self._phase_began
 
@@ -268,6 +272,8 @@ class WorkerLoop:
             self._recorder.wait()
             self._finish_dump_files()
             statistics = self._statistics.for_checkpoint(self._group)
+            if self._recorder.group_samples:
+                statistics |= self._recorder.group_samples.for_checkpoint(self._group)
         self._saver.save(self.state, statistics)
 
     def _release_pass(self, current: Pass) -> None:

@@ -2,10 +2,11 @@
 
 import copy
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from psgpu.worker.job_state import JobState, Phase, PhaseEnd
+from psgpu.worker.job_state import JobState, Phase, PhaseEnd, best_epoch, deciding_metric
 from psgpu.worker.schedule import Action, Schedule
 
 TRAIN_AND_EVAL = (Phase.TRAIN, Phase.EVAL)
@@ -88,6 +89,33 @@ def test_without_an_auc_the_logloss_decides():
         "eval 1.1": [Action.SAVE_BEST],
         "eval 2.1": [Action.SAVE_BEST],
     }
+
+
+@pytest.mark.parametrize(
+    ("wanted", "undefined", "deciding", "epoch"),
+    [
+        ("auc", (), "auc", 2),
+        ("gauc", (), "gauc", 3),
+        ("logloss", (), "logloss", 4),
+        ("gauc", ("gauc",), "auc", 2),
+        ("gauc", ("gauc", "auc"), "logloss", 4),
+        ("logloss", ("gauc", "auc", "logloss"), "rmse", 5),
+        ("auc", ("gauc", "auc", "logloss", "rmse"), None, 1),
+    ],
+)
+def test_the_best_epoch_goes_by_the_wanted_metric_or_by_the_next_that_is_defined(wanted, undefined, deciding, epoch):
+    middling = {"auc": 0.5, "gauc": 0.5, "logloss": 0.5, "rmse": 0.5}
+    improvements = [{}, {"auc": 0.6}, {"gauc": 0.6}, {"logloss": 0.4}, {"rmse": 0.4}]
+    ended = [
+        PhaseEnd(Phase.EVAL, number, middling | improvement | dict.fromkeys(undefined))
+        for number, improvement in enumerate(improvements, 1)
+    ]
+    assert (deciding_metric(ended, wanted), best_epoch(ended, wanted)) == (deciding, epoch)
+
+
+def test_early_stopping_goes_by_the_schedules_metric():
+    schedule = Schedule(phases=TRAIN_AND_EVAL, epochs=2, checkpoints=True, patience=1, stop_metric="logloss")
+    assert walk(schedule, aucs=[0.7, 0.6])["eval 2.1"] == [Action.SAVE_BEST]
 
 
 def test_a_request_to_pause_saves_and_pauses_unless_the_job_is_over():

@@ -1,4 +1,4 @@
-"""What follows from a step's logits: statistics, dumps, predictions and progress.
+"""What follows from a step's logits: statistics, dumps, predictions, the samples for gauc, and progress.
 
 A step only keeps its tensors. They are handled a chunk of steps at a time, on the device as far as
 possible and then on another thread, so the steps pay neither many small operations nor a host sync.
@@ -32,6 +32,7 @@ from psgpu.worker.job_state import JobState, Phase, Place
 from psgpu.worker.messages import Progress, Start
 from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.dumper import Dumper
+from psgpu.worker.record.group_samples import GroupSamples
 from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
 
@@ -98,6 +99,7 @@ class Recorder:
         self._targets = plan.schema.targets
         self._batch_size = plan.data.batch_size
         self.dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
+        self.group_samples = GroupSamples(plan) if plan.measures_groups(place.phase) else None
         self._predictions = None
         if place.phase is Phase.PREDICT:
             from psgpu.worker.record.prediction_writer import PredictionWriter  # pyarrow is slow to import
@@ -220,6 +222,8 @@ class Recorder:
                 self.dumper.write(pieces)
             if self._predictions:
                 self._predictions.write(chunk)
+            if self.group_samples:
+                self.group_samples.add(chunk)
 
     def _progress_sender(self, current: Pass, steps_done: int) -> Callable[[NDArray[np.float64]], None] | None:
         """If a report is due, return a function that sends it, given the statistics' sums on the host."""
