@@ -46,6 +46,9 @@ def step(rule, part, grad, show):
     elif rule.name == "adagrad_v2":
         state += (grad_per_show**2).mean()
         change = rate * grad_per_show / (np.sqrt(state) + 1e-8)
+    elif rule.name == "ftrl":
+        new_weights, state = ftrl(rule, part.weights.astype(float), state, grad)
+        change = part.weights - new_weights
     else:
         beta1 = float(f32(rule.beta1_decay_rate))
         beta2 = float(f32(rule.beta2_decay_rate))
@@ -60,6 +63,17 @@ def step(rule, part, grad, show):
     part.state = state.astype(f32)
 
 
+def ftrl(rule, weights, state, grad):
+    """Return the new weights and state. That is the rate times z, and then n."""
+    rate, beta, l1, l2 = (float(f32(value)) for value in (rule.learning_rate, rule.beta, rule.l1, rule.l2))
+    rate_z, n = np.split(state, 2)
+    rate_z = np.where((rate_z == 0) & (n == 0), -beta * weights, rate_z)
+    new_n = (n + grad**2).astype(f32).astype(float)
+    rate_z = rate_z + rate * grad - (np.sqrt(new_n) - np.sqrt(n)) * weights
+    shrunk = np.sign(rate_z) * np.maximum(np.abs(rate_z) - rate * l1, 0)
+    return -shrunk / (beta + np.sqrt(new_n) + rate * l2), np.concatenate([rate_z, new_n])
+
+
 def initial_state(rule, weights):
     betas = [rule.beta1_decay_rate, rule.beta2_decay_rate]
     states = {
@@ -69,6 +83,7 @@ def initial_state(rule, weights):
         "adagrad_v2": [0],
         "adam": [0] * (2 * weights) + betas,
         "shared_adam": [0, 0, *betas],
+        "ftrl": [0] * (2 * weights),
     }
     return np.array(states[rule.name], f32)
 

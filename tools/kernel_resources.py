@@ -25,7 +25,7 @@ from psgpu.embedding.cuda.triton_kernels import LAUNCH_OPTIONS, TritonKernels
 from psgpu.embedding.lookup import Lookup
 
 HOPPER = 90
-_RULES = ("adagrad", "adam")
+_RULES = ("adagrad", "adam", "ftrl")
 _EMBEDX_DIMS = (8, 63, 1024)
 _POINTER_TYPES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32", torch.int64: "*i64"}
 _SAMPLES = 64  # enough for a level of chunks

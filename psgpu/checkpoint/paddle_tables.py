@@ -11,6 +11,7 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.paddle_columns import field_order, field_views
 from psgpu.checkpoint.paddle_reader import PaddleTableReader
 from psgpu.config.paddle.descriptor import Descriptor
+from psgpu.config.paddle.table_parameter import RULES_NOT_IN_PADDLE
 from psgpu.config.table_config import TableConfig
 from psgpu.data.arrow_arrays import from_strings, to_array
 from psgpu.data.paths import find_files
@@ -22,8 +23,23 @@ from psgpu.table.sharding import table_seed
 _OPEN_FILES = 250  # the most at once; the table is read once for each group of that many files
 
 
+def check_exportable(checkpoint: Checkpoint) -> None:
+    """Raise if Paddle cannot hold one of the tables."""
+    if problem := _what_paddle_lacks(checkpoint.descriptor()):
+        raise InputError(f"{checkpoint.directory}: {problem}. --to parquet writes the weights of any table.")
+
+
+def _what_paddle_lacks(descriptor: Descriptor) -> str | None:
+    for table in descriptor.tables:
+        for part, rule in (("embed_w", table.embed), ("embedx", table.embedx)):
+            if rule and rule.name in RULES_NOT_IN_PADDLE:
+                return f"table {table.id} has the rule {rule.name} for {part}, which Paddle's tables do not have"
+    return None
+
+
 def export_tables(checkpoint: Checkpoint, directory: Location) -> None:
     """Write the tables as Paddle saves them, with as many digits as it takes to read the numbers back exactly."""
+    check_exportable(checkpoint)
     for table in checkpoint.descriptor().tables:
         folder = directory / f"{table.id:03d}"
         parts = range(_part_count(table))
@@ -73,6 +89,8 @@ def _to_lines(table: TableConfig, batch: StoredRows) -> pa.Array:
 
 def import_tables(source: Location, descriptor: Descriptor, output: Location, skip_other_widths: bool) -> Checkpoint:
     """Make a checkpoint of a saved model. With one table, `source` may also be that table's directory or files."""
+    if problem := _what_paddle_lacks(descriptor):
+        raise InputError(f"--fleet-desc: {problem}. Give the descriptor with which {source} was saved.")
     with reading(source):
         folders = {
             int(name): source / name

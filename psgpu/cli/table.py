@@ -175,7 +175,7 @@ def _shrink_stored(checkpoint: str, fleet_desc: str | None, output: str | None) 
 def _export(checkpoint: str, to: str, output: str) -> None:
     """Write the tables as Paddle's text, or as Parquet."""
     from psgpu.checkpoint.copies import atomic_output, export_parquet
-    from psgpu.checkpoint.paddle_tables import export_tables
+    from psgpu.checkpoint.paddle_tables import check_exportable, export_tables
 
     stored = open_checkpoint(checkpoint)
     if to == "parquet":
@@ -184,6 +184,7 @@ def _export(checkpoint: str, to: str, output: str) -> None:
             export_parquet(stored, place)
     else:
         stored.require("checkpoint")
+        check_exportable(stored)  # before the output's parent is made
         with atomic_output(locate(output)) as place:
             export_tables(stored, place)
     print(f"wrote {sum(table.keys for table in stored.manifest.tables):,} keys to {output}")

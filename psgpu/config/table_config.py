@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam"]
+RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam", "ftrl"]
 RULES: tuple[str, ...] = get_args(RuleName)
 MAX_EMBEDX_DIM = 4096
 DEFAULT_BOUNDS = (-10.0, 10.0)  # of a weight
@@ -22,6 +22,10 @@ class Rule:
     beta1_decay_rate: float = 0.9
     beta2_decay_rate: float = 0.999
     ada_epsilon: float = 1e-8
+    # Of ftrl, whose alpha is the learning rate.
+    beta: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 
 from psgpu.config.table_config import RULES, Rule, TableConfig
 
-NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM = range(len(RULES))
+NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM, FTRL = range(len(RULES))
 
 # Positions among a rule's settings. A row has two *parts*, embed_w and embedx, and each has its own rule.
-RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, EPSILON = range(8)
+_RULE_SETTINGS = 11
+RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, EPSILON, FTRL_BETA, FTRL_L1, FTRL_L2 = range(_RULE_SETTINGS)
 
 # Positions in the array that `settings` returns. The settings of the two rules begin at EMBED and at EMBEDX.
 NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, L2_PENALTY, EMBED = range(7)
-EMBEDX = EMBED + EPSILON + 1
+EMBEDX = EMBED + _RULE_SETTINGS
 
 # Columns of a push's counts.
 COUNT_COLUMNS = 3
@@ -122,6 +123,7 @@ def _state_words(rule: int, weights: int) -> int:
         ADAGRAD_V2: 1,
         ADAM: 2 * weights + 2,  # the first moments, the second moments, and the powers of beta1 and beta2
         SHARED_ADAM: 4,  # the same, with one moment of each kind
+        FTRL: 2 * weights,  # the paper's z times the rate for each weight, and then its n for each
     }[rule]
 
 
@@ -150,6 +152,9 @@ def _rule_settings(rule: Rule) -> list[float]:
         rule.beta1_decay_rate,
         rule.beta2_decay_rate,
         rule.ada_epsilon,
+        rule.beta,
+        rule.l1,
+        rule.l2,
     ]
 
 

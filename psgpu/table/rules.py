@@ -106,6 +106,8 @@ def _step(
     rate = np.float64(rule_settings[L.RATE])
     if rule == L.ADAM or rule == L.SHARED_ADAM:
         _adam(rule == L.SHARED_ADAM, n, rule_settings, weights, state, grads, scale)
+    elif rule == L.FTRL:
+        _ftrl(n, rule_settings, weights, state, grads, scale)
     elif rule == L.STD_ADAGRAD:
         initial_g2sum = np.float64(rule_settings[L.G2SUM])
         for i in range(n):
@@ -157,6 +159,32 @@ def _adam(
         second_moments[0] = second_sum / n
     beta_powers[0] *= beta1
     beta_powers[1] *= beta2
+
+
+@inline
+def _ftrl(n: int, rule_settings: Pointer, weights: Pointer, state: Pointer, grads: Pointer, scale: Any) -> None:
+    """FTRL-Proximal: algorithm 1 of McMahan et al. 2013, with every term multiplied by the rate, their alpha.
+
+    So the state has the rate times their z. Nothing divides by the rate, and a new rate does not rescale the weights.
+    """
+    linear_sums = state
+    square_sums = at(state, n)
+    rate = np.float64(rule_settings[L.RATE])
+    beta = np.float64(rule_settings[L.FTRL_BETA])
+    l1 = rate * rule_settings[L.FTRL_L1]
+    l2 = rate * rule_settings[L.FTRL_L2]
+    for i in range(n):
+        grad = grads[i] * scale
+        linear = np.float64(linear_sums[i])
+        old_squares = np.float64(square_sums[i])
+        if linear == 0 and old_squares == 0:  # the paper starts from a weight of 0, and would forget any other
+            linear = -beta * weights[i]
+        square_sums[i] = old_squares + grad * grad
+        root = np.sqrt(np.float64(square_sums[i]))
+        linear += rate * grad - (root - np.sqrt(old_squares)) * weights[i]
+        linear_sums[i] = linear
+        within_l1 = min(max(linear, -l1), l1)
+        weights[i] = _clip(rule_settings, (within_l1 - linear) / (beta + root + l2))
 
 
 @inline

@@ -139,6 +139,39 @@ def test_an_export_imports_to_the_same_bits(tmp_path, case):
 
 
 @pytest.mark.parametrize(
+    ("case", "part"),
+    [
+        ({"embed_rule": "ftrl"}, "embed_w"),
+        ({"rule": "ftrl", "embed_rule": "adagrad"}, "embedx"),
+        ({"rule": "ftrl", "accessor": "DownpourSparseValueAccessor"}, "embedx"),
+    ],
+    ids=str,
+)
+def test_a_rule_that_paddle_lacks_is_neither_exported_nor_imported(tmp_path, case, part):
+    descriptor = parse_descriptor(table_text() + table_text(number=4, **case), "")
+    stored = write_checkpoint(locate(tmp_path / "stored"), descriptor, seeds={0: 0, 4: 0}, rows={0: [], 4: []})
+    message = f"table 4 has the rule ftrl for {part}, which Paddle's tables do not have"
+    with pytest.raises(InputError, match=message):
+        export_tables(stored, locate(tmp_path / "text"))
+    with pytest.raises(InputError, match=message):
+        import_tables(locate(tmp_path / "text"), descriptor, locate(tmp_path / "out"), skip_other_widths=False)
+    assert [path.name for path in tmp_path.iterdir()] == ["stored"]
+
+
+def test_a_table_with_ftrl_goes_to_parquet_and_leaves_no_trace_of_an_export_to_paddle(tmp_path):
+    rows = filled(rule="ftrl").scan(0, 1000)
+    descriptor = parse_descriptor(table_text("ftrl"), "")
+    write_checkpoint(locate(tmp_path / "stored"), descriptor, seeds={0: 0}, rows={0: [rows]})
+    message = refusal("table", "export", tmp_path / "stored", to="paddle", output=tmp_path / "new/text")
+    assert "ftrl" in message and "--to parquet" in message
+    assert not (tmp_path / "new").exists()
+    run("table", "export", tmp_path / "stored", to="parquet", output=tmp_path / "rows.parquet")
+    exported = pyarrow.parquet.read_table(tmp_path / "rows.parquet").to_pydict()
+    embed_w = {key: line[3] for key, line in saved_lines(tmp_path / "stored").items()}
+    assert dict(zip(exported["key"], exported["embed_w"], strict=True)) == embed_w
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         (b"8 3 0 1 5 2 0.1", "part:3: the line has 7 columns"),

@@ -32,7 +32,7 @@ def test_unused_settings_are_named_in_one_warning(shared):
     assert all(words in warning for words in ("dense table 1", "converters", "DownpourSparseSSDTable", "fs_client"))
 
 
-@pytest.mark.parametrize("name", ["naive", "adagrad", "adam"])
+@pytest.mark.parametrize("name", ["naive", "adagrad", "adam", "ftrl"])
 def test_examples_use_only_what_has_an_effect(name):
     descriptor = read_descriptor(str(ROOT / f"examples/{name}.prototxt"))
     assert (descriptor.tables[0].embedx.name, descriptor.warning) == (name, None)
@@ -59,6 +59,9 @@ def test_each_part_has_its_own_rule_and_bounds():
         (table_text(learning_rate="nan"), "learning_rate is nan"),
         (table_text(initial_g2sum=0), "initial_g2sum is 0"),
         (table_text("adam", beta2_decay_rate=1), "beta2_decay_rate is 1"),
+        (table_text("ftrl", beta=0), "ftrl.beta is 0"),
+        (table_text("ftrl", l1=-1), "ftrl.l1 is -1"),
+        (table_text("ftrl", l2="inf"), "ftrl.l2 is inf"),
         (table_text(dim=5000), "embedx_dim is 5000"),
         (table_text() + table_text(dim=4), "two different tables have table_id 0"),
         ("", "no sparse table"),

@@ -45,6 +45,7 @@ def test_steps_follow_the_reference(rule, dim):
         {"accessor": "DownpourSparseValueAccessor", "rule": "adam", "dim": 5},
         {"accessor": "CtrDoubleAccessor", "dim": 7, "score": "zero_init: false"},  # vectors of two words
         {"dim": 0},
+        {"rule": "ftrl", "dim": 3, "beta": 0.5, "l1": 0.75, "l2": 2, "score": "zero_init: false"},
     ],
     ids=str,
 )
@@ -97,7 +98,7 @@ def test_compiled_kernels_take_few_registers_and_move_aligned_rows_as_vectors():
     assert figures["spill_bytes"] == 0
     for table in ("adagrad 8", "adagrad 63"):
         assert max(figures["registers"][table].values()) <= 72  # 7 programs at once on a multiprocessor
-    for table in ("adagrad 63", "adam 63"):
+    for table in ("adagrad 63", "adam 63", "ftrl 63"):
         for kernel in ("gather", "pool", "pool_one_key_each", "sum_chunks", "sum_segments", "update_embedx"):
             assert figures["load_bits"][table][kernel] == 128
             assert figures["store_bits"][table][kernel] == 128

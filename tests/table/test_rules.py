@@ -32,6 +32,9 @@ def rules(name):
         beta1_decay_rate=fractions(0, 63, 64),
         beta2_decay_rate=fractions(512, 1023, 1024),
         ada_epsilon=st.sampled_from([2**-27, 2**-10]),
+        beta=fractions(1, 64, 16),
+        l1=fractions(0, 16, 8),
+        l2=fractions(0, 16, 4),
     )
 
 

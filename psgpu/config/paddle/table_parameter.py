@@ -33,11 +33,14 @@ RULE_CLASSES = {
     "adagrad_v2": "SparseAdaGradV2SGDRule",
     "adam": "SparseAdamSGDRule",
     "shared_adam": "SparseSharedAdamSGDRule",
+    "ftrl": "ftrl",
 }
+RULES_NOT_IN_PADDLE = ("ftrl",)  # they have no class
 _RULES_BY_NAME = {rule: rule for rule in RULES} | {name: rule for rule, name in RULE_CLASSES.items()}
 
 FLOAT32_MAX = 3.4028234e38
 _LEAST_DIVISOR = 1e-37  # still a normal float32
+_LEAST_FTRL_BETA = 1e-12  # it must outweigh a gradient whose square is 0 as a float32
 _LARGEST_BETA = 0.9999999  # still below 1 as a float32
 
 _THRESHOLDS = ("delete_threshold", "delete_after_unseen_days", "base_threshold", "delta_threshold", "delta_keep_days")
@@ -50,7 +53,7 @@ def settings_block(rule: str) -> str:
         return "adagrad"
     if "adam" in rule:
         return "adam"
-    return "naive"
+    return rule
 
 
 def read_table(table: fleet_pb2.TableParameter, place: str) -> tuple[TableConfig, list[str]]:
@@ -173,6 +176,10 @@ class _TableReader:
             numbers["ada_epsilon"] = self._number(block, path, "ada_epsilon", low=_LEAST_DIVISOR)
             for field in ("beta1_decay_rate", "beta2_decay_rate"):  # Adam divides by 1 - beta ** steps
                 numbers[field] = self._number(block, path, field, low=0, high=_LARGEST_BETA)
+        if name == "ftrl":
+            numbers["beta"] = self._number(block, path, "beta", low=_LEAST_FTRL_BETA)
+            for field in ("l1", "l2"):
+                numbers[field] = self._number(block, path, field, low=0)
         return Rule(name, bounds=(lower, upper), **numbers)
 
     def _number(self, block: Any, path: str, field: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:

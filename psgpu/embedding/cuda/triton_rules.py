@@ -15,6 +15,7 @@ STD_ADAGRAD = tl.constexpr(L.STD_ADAGRAD)
 ADAGRAD_V2 = tl.constexpr(L.ADAGRAD_V2)
 ADAM = tl.constexpr(L.ADAM)
 SHARED_ADAM = tl.constexpr(L.SHARED_ADAM)
+FTRL = tl.constexpr(L.FTRL)
 RATE = tl.constexpr(L.RATE)
 G2SUM = tl.constexpr(L.G2SUM)
 RANGE = tl.constexpr(L.RANGE)
@@ -23,6 +24,9 @@ HIGH = tl.constexpr(L.HIGH)
 BETA1 = tl.constexpr(L.BETA1)
 BETA2 = tl.constexpr(L.BETA2)
 EPSILON = tl.constexpr(L.EPSILON)
+FTRL_BETA = tl.constexpr(L.FTRL_BETA)
+FTRL_L1 = tl.constexpr(L.FTRL_L1)
+FTRL_L2 = tl.constexpr(L.FTRL_L2)
 NONCLK_COEFF = tl.constexpr(L.NONCLK_COEFF)
 CLICK_COEFF = tl.constexpr(L.CLICK_COEFF)
 THRESHOLD = tl.constexpr(L.THRESHOLD)
@@ -94,10 +98,14 @@ def step(
         tl.store(state + column, (old_g2sum + grad_per_show * grad_per_show).to(tl.float32), mask=mask)
     elif RULE == ADAM or RULE == SHARED_ADAM:
         change = rate * _adam(rule_settings, state, live, column, mask, grad, RULE == SHARED_ADAM, N)
+    elif RULE == FTRL:
+        unclipped = _ftrl(rule_settings, state + column, mask, before.to(tl.float64), grad, N)
     else:
         change = rate * grad
         tl.debug_barrier()
-    after = _clip(rule_settings, before.to(tl.float64) - change)
+    if RULE != FTRL:  # that gives the weights themselves
+        unclipped = before.to(tl.float64) - change
+    after = _clip(rule_settings, unclipped)
     tl.store(weights + tile_column, tl.where(column >= 0, after, before), mask=tile_mask)
 
 
@@ -141,6 +149,34 @@ def _adam(
     tl.store(beta_powers, (power1 * beta1).to(tl.float32), mask=live)
     tl.store(beta_powers + 1, (power2 * beta2).to(tl.float32), mask=live)
     return change
+
+
+@triton.jit
+def _ftrl(
+    rule_settings: tl.tensor,
+    linear_sums: tl.tensor,
+    mask: tl.tensor,
+    weights: tl.tensor,
+    grad: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Update the state. Returns the new weights. `linear_sums` is a tile of pointers, and `weights` one of values."""
+    square_sums = linear_sums + N
+    rate = tl.load(rule_settings + RATE).to(tl.float64)
+    beta = tl.load(rule_settings + FTRL_BETA).to(tl.float64)
+    l1 = rate * tl.load(rule_settings + FTRL_L1).to(tl.float64)
+    l2 = rate * tl.load(rule_settings + FTRL_L2).to(tl.float64)
+    linear = _read(linear_sums, mask)
+    old_squares = _read(square_sums, mask)
+    linear = tl.where((linear == 0) & (old_squares == 0), -beta * weights, linear)
+    new_squares = (old_squares + grad * grad).to(tl.float32)
+    root = tl.sqrt(new_squares.to(tl.float64))
+    linear += rate * grad - (root - tl.sqrt(old_squares)) * weights
+    tl.debug_barrier()
+    tl.store(linear_sums, linear.to(tl.float32), mask=mask)
+    tl.store(square_sums, new_squares, mask=mask)
+    within_l1 = tl.where(linear < -l1, -l1, tl.where(linear > l1, l1, linear))
+    return (within_l1 - linear) / (beta + root + l2)
 
 
 @triton.jit
