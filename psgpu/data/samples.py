@@ -1,8 +1,8 @@
 """Parsed samples, as columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,13 @@ MAX_KEYS_IN_SLOT = 65535  # sizes are uint16
 class Samples:
     """n samples. `Columns` says which slot lies where in `values` and `sizes`."""
 
-    values: NDArray[np.float32]  # [n, numbers]: label, show, weight, dense features, other dumped numbers
+    values: NDArray[np.float32]  # [n, numbers]
     origin: NDArray[np.int64]  # [n]: the file's number above LINE_BITS, the line below
     sizes: NDArray[np.uint16]  # [n, slots]: the number of keys in each slot
     keys: Ragged  # n rows of uint64: a sample's keys, slot after slot
     ids: Ragged | None = None  # n rows of bytes: instance ids, if the data has them
     content: Ragged | None = None  # n rows of bytes: MultiSlot's content field, if the data has it
+    weights: Ragged | None = None  # like `keys`, with a float32 factor for each, if any feature has key weights
 
     def __len__(self) -> int:
         return len(self.values)
@@ -54,14 +55,34 @@ class Samples:
             return self
         if not slots:
             no_keys = Ragged(np.empty(0, np.uint64), np.zeros(len(self) + 1, np.int64))
-            return replace(self, sizes=np.empty((len(self), 0), np.uint16), keys=no_keys)
+            return replace(self, sizes=np.empty((len(self), 0), np.uint16), keys=no_keys, weights=None)
         chosen = np.array(slots, np.int64)
         sizes = self.sizes.take(chosen, axis=1)
         offsets = offsets_of(sizes.sum(axis=1, dtype=np.int64))
-        keys = np.empty(offsets[-1], np.uint64)
         starts = np.empty(slot_count, np.int64)
-        _copy_slots(self.keys.data, self.sizes, chosen, starts, keys)
-        return replace(self, sizes=sizes, keys=Ragged(keys, offsets))
+
+        def copied(column: Ragged) -> Ragged:
+            out = np.empty(offsets[-1], column.data.dtype)
+            _copy_slots(column.data, self.sizes, chosen, starts, out)
+            return Ragged(out, offsets)
+
+        weights = None if self.weights is None else copied(self.weights)
+        return replace(self, sizes=sizes, keys=copied(self.keys), weights=weights)
+
+    def with_more_slots(self, sizes: NDArray[Any], keys: Ragged) -> "Samples":
+        """Return the samples with these slots [n, more] after their own. The new keys have the weight 1."""
+        weights = self.weights
+        if weights is not None:
+            weights = Ragged.join([weights, Ragged(np.ones(len(keys.data), np.float32), keys.offsets)])
+        all_sizes = np.ascontiguousarray(np.hstack([self.sizes, sizes]), np.uint16)
+        return replace(self, sizes=all_sizes, keys=Ragged.join([self.keys, keys]), weights=weights)
+
+
+class Refused(NamedTuple):
+    """Samples that are to become bad lines."""
+
+    rows: NDArray[np.bool_]  # true for each of them
+    explain: Callable[[int], str]  # gives the reason for one such row
 
 
 def value_columns(label: NDArray[Any], dense: NDArray[Any]) -> NDArray[np.float32]:
@@ -80,13 +101,13 @@ def _select(column: Any, rows: slice | NDArray[np.integer]) -> Any:
 
 @kernel
 def _copy_slots(
-    keys: NDArray[np.uint64],
+    keys: NDArray[Any],
     sizes: NDArray[np.uint16],
     chosen: NDArray[np.int64],
     starts: NDArray[np.int64],
-    out: NDArray[np.uint64],
+    out: NDArray[Any],
 ) -> None:
-    """Copy each sample's keys in the chosen slots to `out`. `starts` [slots] is scratch space."""
+    """Copy each sample's keys or weights in the chosen slots to `out`. `starts` [slots] is scratch space."""
     slot_count = len(starts)
     read = 0
     written = 0

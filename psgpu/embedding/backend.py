@@ -25,6 +25,7 @@ class Routing(NamedTuple):
     inverse: Tensor  # int32 [occurrences]: the distinct row of each, or -1 if it is unused
     offsets: Tensor  # int32 [bags + 1] into `inverse`; empty if occurrence i is bag i
     segments: Segments | None = None  # only if it was made on the device
+    factors: Tensor | None = None  # float32 [occurrences]: the weight of each key, if the table has any
 
 
 class Cache(NamedTuple):
@@ -64,11 +65,14 @@ class Kernels(abc.ABC):
 
     @abc.abstractmethod
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
-        """Sum the `weights` [distinct, columns] of each bag's rows, into [bags, columns]."""
+        """Sum the `weights` [distinct, columns] of each bag's rows, into [bags, columns].
+
+        The routing's factors apply to the table's own columns, and not to show and click before them.
+        """
 
     @abc.abstractmethod
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
-        """Sum the `grads` [bags, width] of each distinct row's bags, into [distinct, width]."""
+        """Sum the `grads` [bags, width] of each distinct row's bags, times any factors, into [distinct, width]."""
 
     @abc.abstractmethod
     def update(

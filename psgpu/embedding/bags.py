@@ -11,6 +11,7 @@ from psgpu.native.threads import Threads
 from psgpu.table.layout import LINE_WORDS
 
 Integers = NDArray[np.int32]
+Floats = NDArray[np.float32]
 Sizes = NDArray[np.uint16]
 SampleNumbers = NDArray[np.int64]  # -1 is padding, whose bags are empty
 
@@ -29,10 +30,7 @@ class Bags(NamedTuple):
     numbers: Integers  # sample after sample, slot after slot
     sizes: Sizes  # [samples, slots]
     offsets: Offsets  # [samples + 1] into `numbers`
-
-    @classmethod
-    def of_single_keys(cls, numbers: Integers, slots: int) -> "Bags":
-        return cls(numbers, sizes=np.empty((0, slots), np.uint16), offsets=np.empty(0, np.int64))
+    weights: Floats | None = None  # a factor for each of the numbers, if the table has any
 
     @property
     def slots(self) -> int:
@@ -46,7 +44,8 @@ class Bags(NamedTuple):
         """Return the same bags in the form that has sizes and offsets."""
         if not self.one_key_each:
             return self
-        return Bags(self.numbers, np.ones((samples, self.slots), np.uint16), np.arange(samples + 1) * self.slots)
+        sizes = np.ones((samples, self.slots), np.uint16)
+        return self._replace(sizes=sizes, offsets=np.arange(samples + 1) * self.slots)
 
     def batch(self, order: SampleNumbers) -> tuple[Integers, Integers]:
         """Return a copy of these samples' numbers, and their bags' offsets [bags + 1] into it or ONE_KEY_EACH."""
@@ -63,6 +62,14 @@ class Bags(NamedTuple):
         _take_numbers(self.numbers, self.offsets, self.slots, order, numbers)
         return numbers, offsets
 
+    def weights_of(self, order: SampleNumbers, occurrences: int) -> Floats | None:
+        """Return a copy of the weights of these samples, which have that many keys."""
+        if self.weights is None:
+            return None
+        bits = np.empty(occurrences, np.int32)
+        _take_numbers(self.weights.view(np.int32), self.offsets, self.slots, order, bits)
+        return bits.view(np.float32)
+
     def renumbered(self, chosen: SampleNumbers, new_numbers: Integers, threads: Threads) -> "Bags":
         """Return a copy of the chosen samples, without padding, in which number n has become `new_numbers[n]`."""
         if self.one_key_each:
@@ -77,9 +84,10 @@ class Bags(NamedTuple):
             renumber(out, new_numbers)
 
         threads.map(take, threads.ranges(len(chosen), _LEAST_SAMPLES_PER_THREAD))
+        weights = self.weights_of(chosen, len(numbers))
         if self.one_key_each:
-            return Bags.of_single_keys(numbers, self.slots)
-        return Bags(numbers, self.sizes.take(chosen, axis=0), offsets)
+            return self._replace(numbers=numbers, weights=weights)
+        return Bags(numbers, self.sizes.take(chosen, axis=0), offsets, weights)
 
 
 @kernel

@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.embedding.bags import Integers, renumber
+from psgpu.embedding.bags import Floats, Integers, renumber
 from psgpu.native.jit import Pointer, at, inline, kernel, prefetch
 from psgpu.table.layout import CLICK, COUNT_COLUMNS, SHOW, SLOT
-
-Floats = NDArray[np.float32]
 
 _STAMPS_AHEAD = 48
 

@@ -1,5 +1,6 @@
 """All of a model's tables in one process: numbering, planning, pulling, pooling and updating."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -19,6 +20,7 @@ from psgpu.embedding.ownership import Ownership
 from psgpu.embedding.plan import Plan, Planner
 from psgpu.embedding.row_index import HashIndex, RowIndex
 from psgpu.embedding.row_source import RowSource
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.threads import ONE_THREAD, Threads
 from psgpu.table.layout import Keys, Rows
 
@@ -37,7 +39,10 @@ def kernels_class(backend: BackendName) -> type[Kernels]:
 
 
 class Embeddings:
-    """Every list that it takes or returns has an item for each table, by rising id."""
+    """Every list that it takes or returns has an item for each table, by rising id.
+
+    Embeddings and their gradients have one for each sequence after those, as in `Batch.lookups`.
+    """
 
     def __init__(
         self,
@@ -61,15 +66,14 @@ class Embeddings:
             kernels_class(backend)(table, source.seed(table.id), device.torch, threads) for table in tables
         ]
         self.layouts = [kernels.layout for kernels in self._kernels]
+        self._features = [TableFeatures.of(columns, table) for table in self._tables]
         self._lookups = [
-            Lookup(kernels, len(table.slots), group, use_cvm)
-            for kernels, table in zip(self._kernels, self._tables, strict=True)
+            Lookup(kernels, features.bags, group, use_cvm)
+            for kernels, features in zip(self._kernels, self._features, strict=True)
         ]
 
     def numberings(self) -> list[Numbering]:
-        position_of = {name: position for position, name in enumerate(self._columns.keys)}
-        slots = [[position_of[name] for name in table.slots] for table in self._tables]
-        return [DeviceNumbering(own, self._device) if self.on_device else HostNumbering(own) for own in slots]
+        return [DeviceNumbering(own, self._device) if self.on_device else HostNumbering(own) for own in self._features]
 
     def row_indexes(self) -> list[RowIndex]:
         """Return those of empty caches."""
@@ -98,11 +102,14 @@ class Embeddings:
         self._source.read(self._tables[table].id, keys, rows)
 
     def pool(self, caches: Sequence[Cache], plans: Sequence[Plan], samples: int) -> tuple[Tensor, ...]:
-        """Return the embeddings [samples, slots, width], which are valid until the next call."""
-        return tuple(
-            lookup.forward(cache, plan, samples)
-            for lookup, cache, plan in zip(self._lookups, caches, plans, strict=True)
-        )
+        """Return the embeddings [samples, slots or length, width], which are valid until the next call."""
+        of_tables = []
+        of_sequences = []
+        for lookup, features, cache, plan in zip(self._lookups, self._features, caches, plans, strict=True):
+            pooled, *sequences = features.split(lookup.forward(cache, plan, samples))
+            of_tables.append(pooled)
+            of_sequences += sequences
+        return (*of_tables, *of_sequences)
 
     def update(
         self,
@@ -113,9 +120,12 @@ class Embeddings:
         bad: Tensor,
     ) -> None:
         """Apply the rules to the cached rows. `Kernels.update` explains `bad`."""
-        for lookup, cache, plan, grad in zip(self._lookups, caches, plans, grads, strict=True):
-            lookup.backward(cache, plan, grad, global_samples, bad)
+        of_sequences = iter(grads[len(self._tables) :])
+        for table, (lookup, features) in enumerate(zip(self._lookups, self._features, strict=True)):
+            joined = features.join([grads[table], *itertools.islice(of_sequences, len(features.lengths))])
+            lookup.backward(caches[table], plans[table], joined, global_samples, bad)
 
     def _slot_numbers(self) -> list[list[int]]:
         number_of = self._columns.schema.slot_numbers()
-        return [[number_of[name] for name in table.slots] for table in self._tables]
+        names = self._columns.keys
+        return [[number_of[names[position]] for position in own.bag_positions()] for own in self._features]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from psgpu.data.samples import Samples
-from psgpu.embedding.bags import Bags, Integers, Sizes
+from psgpu.embedding.bags import Bags, Floats, Integers, Sizes
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.errors import InputError
 from psgpu.native.key_index import MAX_KEYS, KeyIndex, Keys
 from psgpu.native.pages import Arena
@@ -20,12 +21,13 @@ _SPARE_KEYS = 1 << 19  # an index with room to spare seldom grows, and has more 
 
 
 class Numbered(NamedTuple):
-    """One table's keys in the samples that a worker has read. The last three fields are those of `Bags`."""
+    """One table's keys in the samples that a worker has read. All fields but the first are those of `Bags`."""
 
     keys: Tensor  # int64, by number, with the bits of the uint64 keys
     numbers: Tensor  # int32
     sizes: Sizes
     offsets: Offsets
+    weights: Floats | None = None
 
     @property
     def one_key_each(self) -> bool:
@@ -33,26 +35,26 @@ class Numbered(NamedTuple):
 
     def bags(self) -> Bags:
         """For tensors on the host."""
-        return Bags(self.numbers.numpy(), self.sizes, self.offsets)
+        return Bags(self.numbers.numpy(), self.sizes, self.offsets, self.weights)
 
 
 class Numbering(abc.ABC):
     """Numbers one table's keys, pass after pass. Call `add` for all samples of a pass, and then `finish`."""
 
-    def __init__(self, slots: Sequence[int]) -> None:
-        """`slots` are the positions of the table's slots in a sample."""
-        self._slots = slots
+    def __init__(self, features: TableFeatures) -> None:
+        self._features = features
+        self._weights = Arena(np.float32) if features.is_weighted else None
         self._samples = 0
         self._occurrences = 0
         # These two stay empty as long as every bag has held exactly one key.
-        self._sizes = Arena(np.uint16, len(slots))
+        self._sizes = Arena(np.uint16, features.bags)
         self._offsets = Arena(np.int64)
 
     def add(self, pieces: Sequence[Samples], threads: Threads) -> None:
         """A thread takes a piece at a time."""
 
         def own_slots(piece: Samples) -> tuple[Samples, bool]:
-            own = piece.with_slots(self._slots)
+            own = self._features.as_bags(piece)
             return own, _has_one_key_each(own)
 
         pieces, one_key_each = zip(*threads.map(own_slots, pieces), strict=True)
@@ -63,6 +65,9 @@ class Numbering(abc.ABC):
             )
         if len(self._offsets) or not all(one_key_each):
             self._add_sizes(pieces, threads)
+        if self._weights is not None:
+            weights = [piece.weights.data for piece in pieces if piece.weights is not None]
+            np.concatenate(weights, out=self._weights.extend(occurrences - self._occurrences))
         self._samples += sum(map(len, pieces))
         self._occurrences = occurrences
         self._add_keys([piece.keys.data for piece in pieces], threads)
@@ -72,9 +77,10 @@ class Numbering(abc.ABC):
         self._samples = 0
         self._occurrences = 0
         keys, numbers = self._finish_keys()
+        weights = None if self._weights is None else self._weights.finish()
         if len(self._offsets):
-            return Numbered(keys, numbers, self._sizes.finish(), self._offsets.finish())
-        return Numbered(keys, numbers, np.empty((0, len(self._slots)), np.uint16), np.empty(0, np.int64))
+            return Numbered(keys, numbers, self._sizes.finish(), self._offsets.finish(), weights)
+        return Numbered(keys, numbers, np.empty((0, self._features.bags), np.uint16), np.empty(0, np.int64), weights)
 
     @abc.abstractmethod
     def _add_keys(self, pieces: Sequence[Keys], threads: Threads) -> None: ...
@@ -86,7 +92,7 @@ class Numbering(abc.ABC):
     def _add_sizes(self, pieces: Sequence[Samples], threads: Threads) -> None:
         if not len(self._offsets):  # make up for the samples so far
             self._sizes.extend(self._samples)[:] = 1
-            self._offsets.extend(self._samples + 1)[:] = np.arange(self._samples + 1) * len(self._slots)
+            self._offsets.extend(self._samples + 1)[:] = np.arange(self._samples + 1) * self._features.bags
         starts = offsets_of([len(piece) for piece in pieces])
         keys_before = self._occurrences + offsets_of([len(piece.keys.data) for piece in pieces])
         sizes = self._sizes.extend(int(starts[-1]))
@@ -107,8 +113,8 @@ class HostNumbering(Numbering):
     so the numbers do not depend on the threads.
     """
 
-    def __init__(self, slots: Sequence[int]) -> None:
-        super().__init__(slots)
+    def __init__(self, features: TableFeatures) -> None:
+        super().__init__(features)
         self._index = KeyIndex()
         self._numbers = Arena(np.int32)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Routing
-from psgpu.embedding.bags import ONE_KEY_EACH, Bags, Integers, SampleNumbers, renumber
-from psgpu.embedding.distinct import ByOwner, Deduplicator, Floats, count_samples, group_by_owner, merge_counts
+from psgpu.embedding.bags import ONE_KEY_EACH, Bags, Floats, Integers, SampleNumbers, renumber
+from psgpu.embedding.distinct import ByOwner, Deduplicator, count_samples, group_by_owner, merge_counts
 from psgpu.native.ragged import offsets_of
 from psgpu.native.threads import Threads
 
@@ -72,14 +72,16 @@ class Planner:
         inverse, offsets = bags.batch(batch.order)
         distinct = self._replace_by_positions(inverse)
         counts = count_samples(len(distinct), inverse, offsets, batch.shows, batch.clicks, self._slot_numbers)
-        return self._plan(_route(len(distinct), inverse, offsets), distinct, counts, exchange=None)
+        routing = _route(len(distinct), inverse, offsets, bags.weights_of(batch.order, len(inverse)))
+        return self._plan(routing, distinct, counts, exchange=None)
 
     def _request(self, bags: Bags, batch: BatchSamples, workers: int) -> _Request:
         inverse, offsets = bags.batch(batch.order)
         distinct = self._replace_by_positions(inverse)
         keys = group_by_owner(distinct, inverse, workers)  # the weights will arrive in that order
         counts = count_samples(len(distinct), inverse, offsets, batch.shows, batch.clicks, self._slot_numbers)
-        return _Request(_route(len(distinct), inverse, offsets), keys, counts)
+        routing = _route(len(distinct), inverse, offsets, bags.weights_of(batch.order, len(inverse)))
+        return _Request(routing, keys, counts)
 
     def _exchange_requests(self, requests: list[_Request], group: Group, threads: Threads) -> list[Plan]:
         """Send the requests of all batches to the owners, and plan each batch from those that this worker receives."""
@@ -113,9 +115,10 @@ class Planner:
         return Plan(routing, targets=torch.from_numpy(owned), counts=torch.from_numpy(counts), exchange=exchange)
 
 
-def _route(distinct: int, inverse: Integers, offsets: Integers) -> Routing:
+def _route(distinct: int, inverse: Integers, offsets: Integers, weights: Floats | None = None) -> Routing:
     bags = len(offsets) - 1 if len(offsets) else len(inverse)
-    return Routing(bags, distinct, torch.from_numpy(inverse), torch.from_numpy(offsets))
+    factors = None if weights is None else torch.from_numpy(weights)
+    return Routing(bags, distinct, torch.from_numpy(inverse), torch.from_numpy(offsets), factors=factors)
 
 
 def _send_to_owners(

@@ -22,6 +22,7 @@ class Segments(NamedTuple):
     rows: Tensor  # int32 [occurrences]: the distinct row of each, or `distinct` if it is unused
     starts: Tensor  # int32 [distinct + 1] into both; any segment may be empty
     longest: int  # a bound on a segment's length that holds for every batch
+    factors: Tensor | None = None  # float32 [occurrences]: those of the routing, in this order
 
     @property
     def levels(self) -> int:

@@ -14,6 +14,7 @@ from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.numbering import HostNumbering
 from psgpu.embedding.plan import BatchSamples, Planner
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
 from psgpu.table.store.memory_table import Table
@@ -36,7 +37,7 @@ def samples_of(bags, shows, clicks, slots):
 
 def number_keys(samples, slots, threads=ONE_THREAD):
     """Return the key of each number, and the bags. The samples are numbered in two pieces."""
-    numbering = HostNumbering(range(slots))
+    numbering = HostNumbering(TableFeatures(range(slots)))
     numbering.add([samples[:1], samples[1:]], threads)
     numbered = numbering.finish()
     return numbered.keys.numpy().view(np.uint64), numbered.bags()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from psgpu.distributed.device import Device
 from psgpu.embedding.cuda.device_numbering import DeviceNumbering
 from psgpu.embedding.numbering import HostNumbering
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.threads import Pool
 from tests.embedding.steps import samples_of
 from tests.native.test_key_index import any_key, colliding_key
@@ -27,7 +28,8 @@ groups = pieces_with(st.lists(key, max_size=3)) | pieces_with(st.lists(key, min_
 @settings(max_examples=50)
 @given(passes=st.lists(st.lists(groups, max_size=3), min_size=1, max_size=2), threads=st.integers(1, 3))
 def test_keys_get_the_same_numbers_on_any_number_of_threads(on_device, passes, threads):
-    numbering = DeviceNumbering([2, 0], Device(torch.device("cpu"))) if on_device else HostNumbering([2, 0])
+    features = TableFeatures([2, 0])
+    numbering = DeviceNumbering(features, Device(torch.device("cpu"))) if on_device else HostNumbering(features)
     results = []
     with contextlib.closing(Pool(threads, "test")) as pool:
         for own_groups in passes:

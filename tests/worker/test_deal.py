@@ -9,6 +9,7 @@ from psgpu.data.samples import Samples, value_columns
 from psgpu.distributed.device import Device
 from psgpu.embedding.numbering import HostNumbering
 from psgpu.embedding.ownership import assign_owners
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
 from psgpu.system.timers import StageTimers
@@ -52,7 +53,9 @@ def test_the_workers_slices_make_up_the_batches_of_the_permutation(
 
     def slices(group):
         pieces = [Piece(start, samples[start : start + 4]) for start in range(4 * group.rank, count, 4 * group.size)]
-        share = Collector(samples[:0], [HostNumbering([0])], [0], ONE_THREAD, StageTimers()).collect(pieces)
+        share = Collector(samples[:0], [HostNumbering(TableFeatures([0]))], [0], ONE_THREAD, StageTimers()).collect(
+            pieces
+        )
         ownership = assign_owners(share.tables[0].keys, group, CPU)
         owned = group.gather_objects(ownership.owned.tolist())
         dealer = deal.make_dealer(share, places, batching, [ownership], group)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu.embedding.numbering import HostNumbering
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.pages import Arena
 from psgpu.native.threads import ONE_THREAD
 from psgpu.system.timers import StageTimers
@@ -29,7 +30,13 @@ READING = Reading(
 
 def parsed_pass(count):
     samples = numbered_samples(count, ragged_from=3)
-    collector = Collector(samples[:0], [HostNumbering([0]), HostNumbering([])], [0], ONE_THREAD, StageTimers())
+    collector = Collector(
+        samples[:0],
+        [HostNumbering(TableFeatures([0])), HostNumbering(TableFeatures([]))],
+        [0],
+        ONE_THREAD,
+        StageTimers(),
+    )
     return ParsedPass(collector.collect([Piece(0, samples)]), READING)
 
 

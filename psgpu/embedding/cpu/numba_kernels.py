@@ -38,6 +38,9 @@ class NumbaKernels(Kernels):
         self._in_parts(lambda part: gather(rows, target_array[part], weights[part]), len(targets), _LEAST_GATHERED)
 
     def pool(self, weights: Tensor, routing: Routing, out: Tensor) -> None:
+        if routing.factors is not None:
+            self._pool_with_factors(weights, routing, routing.factors.numpy(), out)
+            return
         pool = _pool(weights.shape[1])
         weight_array = weights.numpy()
         inverse = routing.inverse.numpy()
@@ -54,7 +57,12 @@ class NumbaKernels(Kernels):
         self._in_parts(pool_bags, routing.bags, least_bags)
 
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
-        _merge(self.layout.width)(grads.numpy(), routing.inverse.numpy(), routing.offsets.numpy(), out.numpy())
+        width = self.layout.width
+        inverse = routing.inverse.numpy()
+        if routing.factors is None:
+            _merge(width)(grads.numpy(), inverse, routing.offsets.numpy(), out.numpy())
+        else:
+            _merge_with_factors(width)(grads.numpy(), inverse, _offsets(routing), routing.factors.numpy(), out.numpy())
 
     def update(
         self,
@@ -94,8 +102,26 @@ class NumbaKernels(Kernels):
 
         self._in_parts(update_rows, len(targets), _LEAST_UPDATED)
 
+    def _pool_with_factors(self, weights: Tensor, routing: Routing, factors: Floats, out: Tensor) -> None:
+        columns = weights.shape[1]
+        pool = _pool_with_factors(columns, columns - self.layout.width)
+        weight_array = weights.numpy()
+        inverse = routing.inverse.numpy()
+        offsets = _offsets(routing)
+        sums = out.numpy().reshape(routing.bags, columns)
+
+        def pool_bags(part: slice) -> None:
+            pool(weight_array, inverse, offsets[part.start : part.stop + 1], factors, sums[part])
+
+        self._in_parts(pool_bags, routing.bags, _LEAST_POOLED * routing.bags // max(1, len(inverse)))
+
     def _in_parts(self, work: Callable[[slice], None], length: int, least: int) -> None:
         self.threads.map(work, self.threads.ranges(length, least))
+
+
+def _offsets(routing: Routing) -> Integers:
+    """Return the bags' offsets, even if every bag holds one key."""
+    return routing.offsets.numpy() if len(routing.offsets) else np.arange(routing.bags + 1, dtype=np.int32)
 
 
 @specialised
@@ -162,5 +188,39 @@ def _merge(width: int) -> Callable[..., None]:
         for bag in range(len(offsets) - 1):
             for i in range(offset[bag], offset[bag + 1]):
                 add(at(out, row[i] * width), at(grads, bag * width), width)
+
+    return run
+
+
+@specialised
+def _pool_with_factors(width: int, count_columns: int) -> Callable[..., None]:
+    def run(weights: Floats, inverse: Integers, offsets: Integers, factors: Floats, out: Floats) -> None:
+        for bag in range(len(offsets) - 1):
+            total = at(out, bag * width)
+            for column in range(width):
+                total[column] = 0
+            for i in range(offsets[bag], offsets[bag + 1]):
+                row = at(weights, inverse[i] * width)
+                factor = factors[i]
+                for column in range(count_columns):
+                    total[column] += row[column]
+                for column in range(count_columns, width):
+                    total[column] += factor * row[column]
+
+    return run
+
+
+@specialised
+def _merge_with_factors(width: int) -> Callable[..., None]:
+    def run(grads: Floats, inverse: Integers, offsets: Integers, factors: Floats, out: Floats) -> None:
+        for i in range(out.size):
+            at(out, i)[0] = 0
+        for bag in range(len(offsets) - 1):
+            grad = at(grads, bag * width)
+            for i in range(offsets[bag], offsets[bag + 1]):
+                total = at(out, inverse[i] * width)
+                factor = factors[i]
+                for column in range(width):
+                    total[column] += factor * grad[column]
 
     return run

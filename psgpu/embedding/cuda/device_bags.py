@@ -1,5 +1,6 @@
 """One table's keys in some samples, on the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ class DeviceBags(NamedTuple):
     numbers: Tensor  # int32: sample after sample, slot after slot
     sizes: Tensor | None  # int32 [samples, slots]; may be None if there are slots, and every bag holds exactly one key
     slots: int
+    weights: Tensor | None = None  # float32: a factor for each of the numbers
 
     def keys_in_samples(self) -> Tensor:
         """Return how many keys each sample has."""
@@ -20,11 +22,15 @@ class DeviceBags(NamedTuple):
     def reordered(self, order: Tensor) -> "DeviceBags":
         """Return a copy of all samples, in this order."""
         if self.sizes is None:
-            return self._replace(numbers=self.numbers.view(-1, self.slots).index_select(0, order).view(-1))
+            return self.with_keys_moved(lambda flat: flat.view(-1, self.slots).index_select(0, order).view(-1))
         lengths = self.keys_in_samples()
         old_starts = offsets_of(lengths)[order]
         positions = take_spans(old_starts, offsets_of(lengths[order]), len(self.numbers))
-        return DeviceBags(self.numbers[positions], self.sizes.index_select(0, order), self.slots)
+        return self.with_keys_moved(lambda flat: flat[positions])._replace(sizes=self.sizes.index_select(0, order))
+
+    def with_keys_moved(self, move: Callable[[Tensor], Tensor]) -> "DeviceBags":
+        """Return the bags with that done to their numbers, and likewise to their weights."""
+        return self._replace(numbers=move(self.numbers), weights=None if self.weights is None else move(self.weights))
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from psgpu.distributed.device import Device
 from psgpu.embedding.numbering import Numbering
+from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.threads import Threads
 from psgpu.table.layout import Keys
 
@@ -15,8 +16,8 @@ from psgpu.table.layout import Keys
 class DeviceNumbering(Numbering):
     """The host only sends the raw keys, as they are parsed. The device sorts them, and numbers them in that order."""
 
-    def __init__(self, slots: Sequence[int], device: Device) -> None:
-        super().__init__(slots)
+    def __init__(self, features: TableFeatures, device: Device) -> None:
+        super().__init__(features)
         self._device = device
         self._uploaded: list[Tensor] = []
 

@@ -32,6 +32,7 @@ class DeviceBatch(NamedTuple):
     offsets: Tensor  # int32 [bags + 1] into `numbers`; empty if occurrence i is bag i
     shows: Tensor  # float32 [samples], may be strided
     clicks: Tensor  # likewise
+    weights: Tensor | None = None  # float32: a factor for each of the numbers
 
 
 class _Sorted(NamedTuple):
@@ -51,7 +52,7 @@ class DevicePlanner:
 
     def plan_alone(self, batch: DeviceBatch) -> Plan:
         """Plan for a lone worker, whose numbers are cache rows."""
-        routing, targets = _route(_sort_by_number(batch.numbers), batch.offsets, longest=len(batch.numbers))
+        routing, targets = _route(_sort_by_number(batch.numbers), batch.offsets, len(batch.numbers), batch.weights)
         counts = self._merge_counts(self._bag_counts(batch), routing)
         return Plan(routing, targets, counts, exchange=None)
 
@@ -62,7 +63,7 @@ class DevicePlanner:
         `capacity` distinct keys, and every exchange is padded to that many.
         """
         by_owner = _sort_by_owner(batch.numbers, group.size, capacity)
-        routing, asked_numbers = _route(by_owner, batch.offsets, longest=len(batch.numbers))
+        routing, asked_numbers = _route(by_owner, batch.offsets, len(batch.numbers), batch.weights)
         asked_positions = asked_numbers // group.size  # it rounds down, so -1 stays
         asked_counts = self._merge_counts(self._bag_counts(batch), routing)
 
@@ -117,7 +118,9 @@ def _count_changes(values: Tensor) -> Tensor:
     return (values != previous).cumsum(0, dtype=torch.int32)
 
 
-def _route(occurrences: _Sorted, offsets: Tensor, longest: int) -> tuple[Routing, Tensor]:
+def _route(
+    occurrences: _Sorted, offsets: Tensor, longest: int, factors: Tensor | None = None
+) -> tuple[Routing, Tensor]:
     """Return the routing, and the number of each distinct row or -1. No number occurs more than `longest` times."""
     numbers, order, rows, distinct = occurrences
     inverse = torch.empty_like(rows).scatter_(0, order, rows.masked_fill(rows == distinct, -1))
@@ -132,7 +135,8 @@ def _route(occurrences: _Sorted, offsets: Tensor, longest: int) -> tuple[Routing
     starts = torch.searchsorted(rows, every_row, out_int32=True)
     is_empty = starts[:-1] == starts[1:]
     row_numbers = numbers.index_select(0, starts[:-1].clamp(max=len(numbers) - 1)).masked_fill_(is_empty, -1)
-    return Routing(bags, distinct, inverse, offsets, Segments(terms, rows, starts, longest)), row_numbers
+    segments = Segments(terms, rows, starts, longest, None if factors is None else factors.index_select(0, order))
+    return Routing(bags, distinct, inverse, offsets, segments, factors), row_numbers
 
 
 def _send_to_owners(positions: Tensor, counts: Tensor, sizes: list[int], group: Group) -> tuple[Tensor, Tensor]:

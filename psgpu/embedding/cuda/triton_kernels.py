@@ -59,8 +59,9 @@ class TritonKernels(Kernels):
             triton_sums.pool,
             count=routing.bags,
             width=weights.shape[1],
-            arguments=(weights, routing.inverse, offsets, out),
+            arguments=(weights, routing.inverse, offsets, routing.factors, out),
             ONE_KEY_EACH=one_key_each,
+            COUNTS=weights.shape[1] - self.layout.width,
         )
 
     def merge(self, grads: Tensor, routing: Routing, out: Tensor) -> None:
@@ -68,7 +69,9 @@ class TritonKernels(Kernels):
 
     def merge_counts(self, counts: Tensor, routing: Routing, out: Tensor) -> None:
         """Merge the `counts` [bags, 3] of each distinct row's bags: sum show and click, and take the smallest slot."""
-        self._merge(counts, routing, out, min_column=SLOT)
+        assert routing.segments is not None
+        unweighted = routing._replace(segments=routing.segments._replace(factors=None))
+        self._merge(counts, unweighted, out, min_column=SLOT)
 
     def update(
         self, cache: Cache, targets: Tensor, counts: Tensor, grads: Tensor, routing: Routing, scale: Tensor, bad: Tensor
@@ -165,6 +168,7 @@ class TritonKernels(Kernels):
                     values,
                     chunks,
                     segments.terms,
+                    segments.factors,
                     segments.rows,
                     segments.starts,
                     occurrences,
@@ -178,7 +182,7 @@ class TritonKernels(Kernels):
             triton_sums.sum_segments,
             count=distinct,
             width=width,
-            arguments=(values, chunks, segments.terms, segments.starts, occurrences, out, flag),
+            arguments=(values, chunks, segments.terms, segments.factors, segments.starts, occurrences, out, flag),
             FLAGS_BAD=bad is not None,
             MIN_COLUMN=min_column,
         )

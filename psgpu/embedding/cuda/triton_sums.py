@@ -59,18 +59,25 @@ def pool(
     weights: tl.tensor,
     inverse: tl.tensor,
     offsets: tl.tensor,
+    factors: tl.tensor,
     out: tl.tensor,
     ONE_KEY_EACH: tl.constexpr,
+    COUNTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Sum each bag's weights. A bag without keys gets zeros."""
+    """Sum each bag's weights. A bag without keys gets zeros.
+
+    `factors` may be None. They do not apply to the first COUNTS columns, which are show and click.
+    """
     bag, column = _own_pieces(WIDTH, PIECES, VECTOR)
     live = bag < count
     if ONE_KEY_EACH:
         row = tl.load(inverse + bag, mask=live, other=-1).to(tl.int64)
         sums = tl.load(weights + row * WIDTH + column, mask=row >= 0, other=0.0)
+        if factors is not None:
+            sums *= tl.where(column < COUNTS, 1.0, tl.load(factors + bag, mask=row >= 0, other=0.0))
     else:
         start = tl.load(offsets + bag, mask=live, other=0)
         length = tl.load(offsets + bag + 1, mask=live, other=0) - start
@@ -80,7 +87,10 @@ def pool(
         while i < longest:
             more = i < length
             row = tl.load(inverse + start + i, mask=more, other=0).to(tl.int64)
-            sums += tl.load(weights + row * WIDTH + column, mask=more, other=0.0)
+            term = tl.load(weights + row * WIDTH + column, mask=more, other=0.0)
+            if factors is not None:
+                term *= tl.where(column < COUNTS, 1.0, tl.load(factors + start + i, mask=more, other=0.0))
+            sums += term
             i += 1
     tl.store(out + bag * WIDTH + column, sums, mask=live)
 
@@ -101,6 +111,7 @@ def _add_up(
     values: tl.tensor,
     chunks: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     occurrences: tl.tensor,
     begin: tl.tensor,
     length: tl.tensor,
@@ -112,7 +123,8 @@ def _add_up(
 ) -> tl.tensor:
     """Sum the `length` terms from `begin`, in order: from their chunks of that span, or from `values` if it is 1.
 
-    MIN_COLUMN, unless it is None, gets the minimum in place of the sum.
+    The terms are multiplied by their `factors`, unless that is None. MIN_COLUMN, unless it is None, gets
+    the minimum in place of the sum.
     """
     parts = (length + (1 << span_bits) - 1) >> span_bits
     first_place = _chunk_place(occurrences, begin, span_bits)
@@ -130,6 +142,8 @@ def _add_up(
             place = first_place + 2 * i + (begins_segment & (i == 0)).to(tl.int32)
             row = tl.where(from_values, term, place).to(tl.int64)
             value = tl.load(source + row * WIDTH + column, mask=more, other=0.0)
+            if factors is not None:
+                value *= tl.load(factors + begin + i, mask=more & from_values, other=1.0)
             if MIN_COLUMN is None:
                 total += value
             else:
@@ -144,6 +158,7 @@ def sum_chunks(
     values: tl.tensor,
     chunks: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     rows: tl.tensor,
     starts: tl.tensor,
     occurrences: tl.tensor,
@@ -172,7 +187,9 @@ def sum_chunks(
 
     length = tl.where(live, tl.minimum(stop - begin, span), 0)
     part_bits = span_bits - FAN_IN_BITS
-    total = _add_up(values, chunks, terms, occurrences, begin, length, is_first, part_bits, column, MIN_COLUMN, WIDTH)
+    total = _add_up(
+        values, chunks, terms, factors, occurrences, begin, length, is_first, part_bits, column, MIN_COLUMN, WIDTH
+    )
     tl.store(chunks + (count + chunk) * WIDTH + column, total, mask=live)
 
 
@@ -182,6 +199,7 @@ def sum_segments(
     values: tl.tensor,
     chunks: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     starts: tl.tensor,
     occurrences: tl.tensor,
     out: tl.tensor,
@@ -203,7 +221,9 @@ def sum_segments(
         while longest > FAN_IN:
             part_bits += tl.where((length - 1) >> part_bits >= FAN_IN, FAN_IN_BITS, 0)
             longest = (longest + FAN_IN - 1) >> FAN_IN_BITS
-        total = _add_up(values, chunks, terms, occurrences, start, length, live, part_bits, column, MIN_COLUMN, WIDTH)
+        total = _add_up(
+            values, chunks, terms, factors, occurrences, start, length, live, part_bits, column, MIN_COLUMN, WIDTH
+        )
         tl.store(out + row * WIDTH + column, total, mask=live)
         if FLAGS_BAD:
             # Zero times a finite number is 0, and NaN otherwise. `row * 0` gives the one pointer the mask's shape.

@@ -107,14 +107,17 @@ class Preparation:
         """Estimate what the pass takes of a GPU. Refuse it if that is too much; else rows may stay in the rest."""
         share, reading = parsed
         batch_size = self._plan.data.batch_size
-        tables = zip(share.tables, self._plan.schema.tables, strict=True)
-        weights_in_pass = sum(len(numbered.numbers) * table.width for numbered, table in tables)
+        schema = self._plan.schema
+        keys = {table.id: len(numbered.numbers) for numbered, table in zip(share.tables, schema.tables, strict=True)}
+        for sequence in schema.sequences:  # each position takes about as much as a key, even an empty one
+            keys[sequence.table] += sequence.length * len(share.samples)
+        weights_in_pass = sum(keys[table.id] * table.width for table in schema.tables)
         weights_in_batch = weights_in_pass * min(batch_size, reading.size) // reading.size
         step_bytes = _COPIES_IN_STEP * WORD_BYTES * weights_in_batch
         pass_bytes = (
             self._admission.bytes_of(owned, _COPIES_OF_ROWS)
             + _COPIES_OF_VALUES * share.samples.values.nbytes
-            + _BYTES_PER_KEY * share.occurrences
+            + _BYTES_PER_KEY * sum(keys.values())
         )
         check_room(room, pass_bytes=pass_bytes, step_bytes=step_bytes, samples=reading.size, batch_size=batch_size)
         self._admission.keep_within(spare_bytes=room - pass_bytes - step_bytes)

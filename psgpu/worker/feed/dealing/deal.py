@@ -140,9 +140,12 @@ class Dealer:
 
         def exchange_bags(bags: Bags) -> Bags:
             if bags.one_key_each:
-                return bags._replace(numbers=exchange(bags.numbers.reshape(len(chosen), bags.slots)).reshape(-1))
+                shape = (len(chosen), bags.slots)
+                weights = None if bags.weights is None else exchange(bags.weights.reshape(shape)).reshape(-1)
+                return bags._replace(numbers=exchange(bags.numbers.reshape(shape)).reshape(-1), weights=weights)
+            weights = None if bags.weights is None else exchange(Ragged(bags.weights, bags.offsets)).data
             numbers = exchange(Ragged(bags.numbers, bags.offsets))
-            return Bags(numbers.data, exchange(bags.sizes), numbers.offsets)
+            return Bags(numbers.data, exchange(bags.sizes), numbers.offsets, weights)
 
         samples = Samples(**{name: exchange(column) for name, column in self._samples[chosen].columns().items()})
         bags = []

@@ -80,7 +80,8 @@ class DeviceDealing:
             new_numbers = rows if ownership.shared_numbers is None else ownership.shared_numbers
             slots = table.sizes.shape[1]
             sizes = None if everywhere and slots else self._upload_sizes(table, len(share.samples))
-            tables.append(DeviceBags(new_numbers.index_select(0, table.numbers), sizes, slots))
+            weights = None if table.weights is None else self._device.upload(table.weights, self._threads)
+            tables.append(DeviceBags(new_numbers.index_select(0, table.numbers), sizes, slots, weights))
         return DeviceSamples(
             values=self._device.upload(share.samples.values, self._threads),
             places=self._device.upload_joined(own_places(share, places), self._threads),
@@ -139,9 +140,8 @@ def _send_to_their_workers(samples: DeviceSamples, batch_size: int, group: Group
     exchange_samples = exchanger(torch.ones_like(destinations))
     tables = []
     for bags in samples.tables:
-        exchange_keys = exchanger(bags.keys_in_samples())
-        numbers, sizes, slots = bags.reordered(order)
-        tables.append(DeviceBags(exchange_keys(numbers), None if sizes is None else exchange_samples(sizes), slots))
+        moved = bags.reordered(order).with_keys_moved(exchanger(bags.keys_in_samples()))
+        tables.append(moved if moved.sizes is None else moved._replace(sizes=exchange_samples(moved.sizes)))
     return DeviceSamples(
         values=exchange_samples(samples.values.index_select(0, order)),
         places=exchange_samples(samples.places.index_select(0, order)),

@@ -61,6 +61,7 @@ class _TableSteps:
         self._storage = storage
         self._slots = 0
         self._numbers: Tensor | None = None
+        self._weights: Tensor | None = None  # one for each of the numbers, if the table has any
         self._bag_starts: Tensor | None = None  # into the numbers; None if every bag holds exactly one key
         self._most_keys = 0  # in a slice of a batch, unless every bag holds exactly one
         self._cache_rows: Tensor | None = None  # of the keys that this worker owns; None for a lone worker
@@ -71,6 +72,8 @@ class _TableSteps:
         self._slots = bags.slots
         # The numbers begin with a sample's worth of nothing.
         self._numbers = storage.holding(self._numbers, _after_padding(bags.numbers, bags.slots, _NO_KEY))
+        if bags.weights is not None:
+            self._weights = storage.holding(self._weights, _after_padding(bags.weights, bags.slots, 0))
         if bags.sizes is not None:
             sizes = _after_padding(bags.sizes, 1, 0).view(-1)
             self._bag_starts = storage.holding(self._bag_starts, bags.slots + offsets_of(sizes))
@@ -85,22 +88,26 @@ class _TableSteps:
             self._most_asked = storage.fitting(self._most_asked, max(count for (count,) in everyone))
 
     def plan(self, samples: Tensor, shows: Tensor, clicks: Tensor) -> Plan:
-        batch = DeviceBatch(*self._bags_of(samples), shows=shows, clicks=clicks)
+        batch = self._batch_of(samples, shows, clicks)
         if self._cache_rows is None:
             return self._planner.plan_alone(batch)
         return self._planner.plan_shared(batch, self._cache_rows, self._most_asked, self._group)
 
-    def _bags_of(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the numbers and the offsets of a `DeviceBatch`."""
+    def _batch_of(self, samples: Tensor, shows: Tensor, clicks: Tensor) -> DeviceBatch:
         assert self._numbers is not None
         if not self._slots:  # the descriptor has a table that the data does not use
-            return self._numbers.new_full((1,), _NO_KEY), self._numbers.new_zeros(1)
+            return DeviceBatch(self._numbers.new_full((1,), _NO_KEY), self._numbers.new_zeros(1), shows, clicks)
         bags = (samples[:, None] * self._slots + torch.arange(self._slots, device=samples.device)).view(-1)
         if self._bag_starts is None:
-            return self._numbers.index_select(0, bags), self._numbers.new_empty(0)
-        starts = self._bag_starts.index_select(0, bags)
-        offsets = offsets_of(self._bag_starts[1:].index_select(0, bags) - starts)
-        return self._numbers.index_select(0, take_spans(starts, offsets, self._most_keys)), offsets.int()
+            positions = bags
+            offsets = self._numbers.new_empty(0)
+        else:
+            starts = self._bag_starts.index_select(0, bags)
+            wide_offsets = offsets_of(self._bag_starts[1:].index_select(0, bags) - starts)
+            positions = take_spans(starts, wide_offsets, self._most_keys)
+            offsets = wide_offsets.int()
+        weights = None if self._weights is None else self._weights.index_select(0, positions)
+        return DeviceBatch(self._numbers.index_select(0, positions), offsets, shows, clicks, weights)
 
     def _count_most_asked(self, bags: DeviceBags, batch_of_sample: Tensor) -> int:
         batch_of_key = batch_of_sample.repeat_interleave(bags.keys_in_samples(), output_size=len(bags.numbers))

@@ -80,6 +80,7 @@ class HostDealing:
     def _batching(self, share: Share, samples: int) -> Batching:
         all_keys = sum(keys for (keys,) in self._groups.feed.gather_integers([share.occurrences]))
         values_per_sample = all_keys / samples + share.samples.values.shape[1]
+        values_per_sample += sum(sequence.length for sequence in self._shape.schema.sequences)
         values_per_slice = max(1, values_per_sample * self._shape.local_size)
         batches_per_thread = max(1, min(_MOST_BATCHES_PER_THREAD, int(_KEYS_PER_THREAD / values_per_slice)))
         return Batching(

@@ -75,7 +75,8 @@ class Collector:
     def _details(self, samples: Samples) -> Samples:
         """Return what has no arena, and only dumps and predictions need: the texts, and the keys that are dumped."""
         no_values = np.empty((len(samples), 0), np.float32)
-        return replace(samples.with_slots(self._dumped_slots), values=no_values, origin=np.empty(0, np.int64))
+        unweighted = replace(samples, weights=None)
+        return replace(unweighted.with_slots(self._dumped_slots), values=no_values, origin=np.empty(0, np.int64))
 
 
 def _in_groups(pieces: Iterable[Piece], group_size: int) -> Iterator[list[Piece]]:

@@ -57,7 +57,7 @@ class Share(NamedTuple):
             else:
                 arrays[name] = column
         for number, table in enumerate(self.tables):
-            arrays |= {f"{number}.{name}": np.asarray(field) for name, field in table._asdict().items()}
+            arrays |= {f"{number}.{name}": np.asarray(own) for name, own in table._asdict().items() if own is not None}
         return arrays
 
     @classmethod
@@ -68,8 +68,15 @@ class Share(NamedTuple):
             columns[name] = arrays[name] if offsets is None else Ragged(arrays[name], offsets)
         tables: list[Numbered] = []
         while f"{len(tables)}.keys" in arrays:
-            keys, numbers, sizes, bag_offsets = (arrays[f"{len(tables)}.{name}"] for name in Numbered._fields)
-            tables.append(Numbered(torch.from_numpy(keys), torch.from_numpy(numbers), sizes, bag_offsets))
+            prefix = f"{len(tables)}."
+            table = Numbered(
+                keys=torch.from_numpy(arrays[prefix + "keys"]),
+                numbers=torch.from_numpy(arrays[prefix + "numbers"]),
+                sizes=arrays[prefix + "sizes"],
+                offsets=arrays[prefix + "offsets"],
+                weights=arrays.get(prefix + "weights"),
+            )
+            tables.append(table)
         return cls(Samples(**columns), tables, arrays["spans"])
 
     @property
