@@ -10,6 +10,7 @@ from psgpu.errors import InputError
 _NEEDS = {
     ("compile_backend", "compile_mode"): ("compile",),
     ("dump_interval", "dump_name", "dump_format", "dump_converter"): ("dump_fields", "dump_param", "trainer_desc"),
+    ("quantiles",): ("bucketize",),
     ("init_parts",): ("init_from",),
     ("tables", "token_file", "tls_ca"): ("servers",),
     ("publish_every",): ("publish",),
@@ -28,6 +29,7 @@ _EXCLUDES = {
         "the descriptor sets that",
     ),
     "eval": (("eval_fraction",), "both give the data to evaluate on"),
+    "slot_dim": (("table_slots",), "both send slots to tables"),
     "resume": (("overwrite",), "one continues a job and the other replaces it"),
     "checkpoint": (("checkpoint_every", "keep_checkpoints", "resume", "early_stop"), "that needs checkpoints"),
     "cache": (("cache_dir", "parsed_memory"), "that needs the cache"),

@@ -251,7 +251,7 @@ class Table(Options):
         minimum=0,
         maximum=MAX_EMBEDX_DIM,
         help="another embedx_dim for a feature; repeatable",
-        inherit=Inherit.WITHOUT_DESCRIPTOR,
+        inherit=Inherit.WITHOUT_DESCRIPTOR | Inherit.FOR_PREDICTION,
     )
     table_slots: dict[str, Any] = option(
         {}, metavar="ID=A,B", help="send slots to a table; repeatable", inherit=Inherit.WITH_DENSE

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from psgpu.config.paddle.data_feed import Slot
-from psgpu.schema import Schema
+from psgpu.schema import Feature, Schema
 
 LABEL, SHOW, WEIGHT, DENSE = range(4)  # the click, the show and the weight, and where the dense features begin
 
@@ -22,7 +22,6 @@ class Columns:
     values: dict[str, range]  # for each slot that is read as numbers, its columns of Samples.values
     value_count: int  # the width of Samples.values
     parsed: tuple[str, ...]  # the slots whose keys are read from the files, in the files' order
-    raw: frozenset[str]  # those of them that are not hashed
     ins_id: str | None  # the slot that holds the instance id
     group: str | None = None  # the slot of keys that gauc goes by
 
@@ -37,6 +36,11 @@ class Columns:
     def labelled(self) -> bool:
         """Whether the data has any of the labels. Data to predict on may lack some or all."""
         return any(target.name in self.values for target in self.schema.targets)
+
+    def parsed_features(self) -> list[Feature]:
+        """Return how each of the parsed slots gets its keys. One that is no feature is read like a plain one."""
+        features = {feature.name: feature for feature in self.schema.features}
+        return [features.get(name) or Feature(name=name, table=-1, key_mode="hashed") for name in self.parsed]
 
     def without_weight(self) -> "Columns":
         """Return the same layout for data in which every weight is 1, and none is read."""
@@ -80,7 +84,6 @@ def choose_columns(
         values=values,
         value_count=length_columns(schema).stop + sum(dumped_widths.values()),
         parsed=tuple(slot.name for slot in slots if slot.name in with_keys or slot.name == group),
-        raw=frozenset(schema.with_mode("raw")),
         ins_id=ins_id,
         group=group,
     )

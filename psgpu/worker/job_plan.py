@@ -41,15 +41,30 @@ class StartingPoint:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which of the samples in its files a phase takes."""
+
+    eval_fraction: float = 0  # the share that is held out
+    takes_held_out: bool = False  # and not the others
+    negative_rate: float = 1  # the share that it takes of those without a click
+    seed: int = 0  # for choosing those
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataPlan:
     format: "Format"
     columns: Columns
+    eval_columns: Columns  # the same layout, perhaps without reading the weight
     files: dict[Phase, list[DataFile]]
+    selections: dict[Phase, Selection]  # of the phases that do not take every sample
     batch_size: int  # over all workers
     pass_size: int  # a multiple of that
     shuffle: bool
     max_bad_lines: int
     feed_text: str  # the feed description, for checkpoints to keep; empty if the format has none
+
+    def columns_of(self, phase: Phase) -> Columns:
+        return self.eval_columns if phase is Phase.EVAL else self.columns
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -165,7 +165,7 @@ def table_row(names, columns, cells):
     for name in columns.values:
         sample.numbers[name] = [cell_number(by_name[name])]
     for name in columns.parsed:
-        key = cell_key(name, by_name[name], raw=name in columns.raw)
+        key = cell_key(name, by_name[name], raw=name in columns.schema.with_mode("raw"))
         sample.keys[name] = [] if key is None else [key]
     return sample
 

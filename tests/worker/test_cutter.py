@@ -85,10 +85,13 @@ def cut_on_worker(data, start, readers, group):
     return passes
 
 
-def plan_of(directory, pass_size, max_bad_lines):
+def plan_of(directory, pass_size, max_bad_lines, selection=None):
+    columns = choose_columns(SCHEMA, FORMAT.slots, ins_id=None)
     return DataPlan(
         format=FORMAT,
-        columns=choose_columns(SCHEMA, FORMAT.slots, ins_id=None),
+        columns=columns,
+        eval_columns=columns,
+        selections={Phase.TRAIN: selection} if selection else {},
         files={Phase.TRAIN: find_files([str(directory)])},
         batch_size=1,
         pass_size=pass_size,

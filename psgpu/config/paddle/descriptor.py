@@ -1,5 +1,6 @@
 """Paddle's fleet descriptor, in the pslib and the_one_ps dialects, to table settings."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from google.protobuf import text_format
@@ -52,16 +53,24 @@ def parse_descriptor(text: str, source: str) -> Descriptor:
 
 
 def plain_descriptor(
-    dim: int, rule: str, rate: float | None, vector: bool = False, spread: float = 0.01, l1: float | None = None
+    dim: int,
+    rule: str,
+    rate: float | None,
+    vector: bool = False,
+    spread: float = 0.01,
+    l1: float | None = None,
+    other_dims: Collection[int] = (),
 ) -> Descriptor:
     """A descriptor of one table whose keys get their embedx at once. A `vector` table has no embed_w and no score.
 
     `rate` is the learning rate, or None for Paddle's default, and `spread` is the initial_range. Only ftrl has an `l1`.
+    For each of the `other_dims` there is one more such table, from the narrowest to the widest.
     """
     if l1 and rule != "ftrl":
         raise InputError(f"--sparse-l1 is a setting of --sparse-optimizer ftrl, and the rule is {rule}")
     root = fleet_pb2.PSParameter()
-    accessor = root.server_param.downpour_server_param.downpour_table_param.add(table_id=0, shard_num=16).accessor
+    tables = root.server_param.downpour_server_param.downpour_table_param
+    accessor = tables.add(table_id=0, shard_num=16).accessor
     accessor.embedx_dim = dim
 
     def set_rule(choice: fleet_pb2.SparseCommonSGDRuleParameter, name: str, bounds: tuple[float, float]) -> None:
@@ -81,6 +90,8 @@ def plain_descriptor(
         accessor.embedx_threshold = 0
         set_rule(accessor.embed_sgd_param, RULE_CLASSES[rule], DEFAULT_BOUNDS)
         set_rule(accessor.embedx_sgd_param, RULE_CLASSES[rule], DEFAULT_BOUNDS)
+    for table_id, other_dim in enumerate(sorted(set(other_dims) - {dim}), start=1):
+        tables.add(table_id=table_id, shard_num=16, accessor=accessor).accessor.embedx_dim = other_dim
     return parse_descriptor(text_format.MessageToString(root), "the table")
 
 

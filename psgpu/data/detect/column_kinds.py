@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.data.detect.features import named_as_sparse
+from psgpu.data.detect.targets import label_names
 from psgpu.data.formats import cells
 from psgpu.data.formats.cell_kernels import MISSING_NUMBERS
 from psgpu.data.formats.delimited import TableBlock, read_delimited, with_decimal_points
@@ -44,7 +46,10 @@ class _FirstRows(NamedTuple):
 
 def discover_table(files: Sequence[DataFile], config: JobOptions, needs_label: bool) -> Tabular:
     """Return the format with a slot for each named column of the first file that has rows."""
-    header_names = [config.label] if config.label else ["label", "click"]  # a header is known by one of these
+    # A header is known by one of these.
+    header_names = (
+        list(dict.fromkeys([config.label, *label_names(config.label)])) if config.label else ["label", "click"]
+    )
     if config.init_from or not needs_label:
         header_names += config.sparse or ()
     for file in files:
@@ -66,7 +71,7 @@ def discover_table(files: Sequence[DataFile], config: JobOptions, needs_label: b
     has_sparse = any(
         slot.holds_keys and not slot.unique and plain(slot.name) not in non_feature_names for slot in slots
     )
-    if not has_sparse and not config.bucketize:
+    if not (has_sparse or config.bucketize or config.time or named_as_sparse(config)):
         slots = _judge_columns(first, integers_are_keys=True)
     # Two columns of one name are refused later, and only if they are read.
     by_name = {plain(slot.name): slot for slot in slots}

@@ -121,8 +121,10 @@ def choose_format(
     return multislot.with_widths(line)
 
 
-def first_samples(parser: Parser, files: Sequence[DataFile]) -> Samples:
-    """Return the first FIRST_ROWS samples, or all if there are fewer. Raise for none, or for too many bad lines."""
+def first_samples(
+    parser: Parser, files: Sequence[DataFile], count: int = FIRST_ROWS, may_be_empty: bool = False
+) -> Samples:
+    """Return the first `count` samples, or all if there are fewer. Raise for none, or for too many bad lines."""
     parts = []
     sample_count = 0
     bad_count = 0
@@ -142,13 +144,13 @@ def first_samples(parser: Parser, files: Sequence[DataFile]) -> Samples:
                 sample_count += len(parsed.samples)
                 bad_count += len(parsed.bad)
                 lines += parsed.lines
-                if sample_count >= FIRST_ROWS:
-                    return Samples.concatenate(parts)[:FIRST_ROWS]
+                if sample_count >= count:
+                    return Samples.concatenate(parts)[:count]
         except BadLine as fault:
             raise fault.at(file, lines) from None
-    if sample_count == 0:
+    if sample_count == 0 and not may_be_empty:
         raise first_error or no_samples(files)
-    return Samples.concatenate(parts)
+    return Samples.concatenate(parts or [parser.empty()])
 
 
 def too_many(fault: BadLine, most: int) -> BadLine:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
-from psgpu.data.detect.roles import spelled_out
+from psgpu.data.detect.names import spelled_out
 from psgpu.data.formats.pairs import Pairs
 from psgpu.data.paths import natural_order
 

@@ -15,6 +15,8 @@ from psgpu.native.ragged import Offsets
 # Beyond these sizes a float has lost an integer's last digits.
 _MAX_EXACT_FLOAT64 = 2.0**53
 _MAX_EXACT_FLOAT32 = 2.0**24
+_PRINTED_LIST = r"^\s*\[([^\[\]]*)\]\s*$"
+_QUOTED_ITEM = r"""'([^']*)'|"([^"]*)\""""
 
 
 class Cells(NamedTuple):
@@ -56,6 +58,22 @@ def flattened(column: pa.Array, separator: str | None = None) -> tuple[pa.Array,
     lengths = lengths * validity(column)  # a null's length is undefined
     items, _ = flattened(column.flatten())
     return items, np.concatenate([[0], np.cumsum(lengths)])
+
+
+def split_into_lists(column: pa.Array, separator: str) -> pa.Array:
+    """Return a column as lists. Text that is a list as Python, JSON or NumPy print it loses its brackets and quotes."""
+    import pyarrow.compute as pc  # slow to import
+
+    if is_list(column.type):
+        return column
+    values, _ = flattened(column)
+    texts = as_text(values)
+    if separator.strip() in (",", ""):
+        inside = pc.replace_substring_regex(texts, _PRINTED_LIST, r"\1")
+        was_printed = pc.not_equal(pc.binary_length(inside), pc.binary_length(texts))
+        if was_printed.true_count:
+            texts = pc.if_else(was_printed, pc.replace_substring_regex(inside, _QUOTED_ITEM, r"\1\2"), texts)
+    return pc.split_pattern(texts, separator)
 
 
 def as_text(column: pa.Array) -> pa.Array:

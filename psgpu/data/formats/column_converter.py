@@ -1,7 +1,8 @@
 """The columns of one block of a table, to the arrays of `Samples`."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +14,25 @@ from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, States
 from psgpu.data.formats.cells import Cells
 from psgpu.data.formats.delimited import TableBlock, with_decimal_points
 from psgpu.data.formats.dictionary_keys import DictionaryKeys
+from psgpu.data.formats.times import TIME_FORMS, Times, read_times
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
+from psgpu.schema import Feature
 
 # More places in each slot's row, so that the rows do not all compete for the same sets of the CPU's cache.
 _STAGGER = 72
 _QUOTED_CHARACTERS = 60  # of a bad cell, in its message
+
+
+class SlotKeys(NamedTuple):
+    """The fields of `Samples` with these names."""
+
+    sizes: NDArray[np.uint16]
+    keys: Ragged
+    weights: Ragged | None = None
 
 
 class ColumnConverter:
@@ -36,6 +47,7 @@ class ColumnConverter:
         self._columns = dict(zip(names, rows.table.columns, strict=True))
         self._most_bad = most_bad
         self._source = source
+        self._times: dict[str, Times] = {}  # by column
         self.is_bad = np.zeros(len(rows.origin), bool)  # for each row
         self.bad: list[BadLine] = []  # not in order, and for each check no more than it takes to exceed `most_bad`
 
@@ -57,22 +69,22 @@ class ColumnConverter:
         values[complete] = found.values[found.list_offsets[complete, None] + np.arange(width)]
         return values
 
-    def keys(
-        self, names: Sequence[str], raw: Collection[str], separator: str | None
-    ) -> tuple[NDArray[np.uint16], Ragged]:
-        """Return `Samples.sizes` and `Samples.keys` with a slot for each of these columns."""
-        slots = [self._column_keys(name, name in raw, separator) for name in names]
-        if not any(found.has_lists for found in slots):
-            return _single_keys(slots, len(self.is_bad))
-        sizes = np.empty((len(names), len(self.is_bad)), np.uint16)  # transposed, so that a slot's are contiguous
-        for slot, name in enumerate(names):
-            sizes[slot] = self._count_keys(name, slots[slot])
+    def keys(self, features: Sequence[Feature], list_separator: str | None) -> SlotKeys:
+        """Return a slot for each of these features."""
+        slots = [self._feature_keys(feature, list_separator) for feature in features]
+        has_weights = any(feature.weights for feature in features)
+        if not has_weights and not any(found.has_lists for found in slots):
+            return SlotKeys(*_single_keys(slots, len(self.is_bad)))
+        sizes = np.empty((len(slots), len(self.is_bad)), np.uint16)  # transposed, so that a slot's are contiguous
+        for slot, feature in enumerate(features):
+            sizes[slot] = self._count_keys(feature.name, slots[slot])
         offsets = offsets_of(sizes.sum(axis=0, dtype=np.uint32))
-        keys = np.empty(offsets[-1], np.uint64)
-        next_key = offsets[:-1].copy()
-        for found in slots:
-            _append_slot(found.values, found.states, found.list_offsets, next_key, keys)
-        return np.ascontiguousarray(sizes.T), Ragged(keys, offsets)
+        weights = None
+        if has_weights:
+            pairs = zip(features, slots, strict=True)
+            weight_slots = [keys._replace(values=self._weights(own, keys, list_separator)) for own, keys in pairs]
+            weights = _row_by_row(weight_slots, offsets)
+        return SlotKeys(np.ascontiguousarray(sizes.T), _row_by_row(slots, offsets), weights)
 
     def ids(self, name: str) -> Ragged:
         """Return a column as `Samples.ids`."""
@@ -86,12 +98,60 @@ class ColumnConverter:
         column = self._columns[name]
         return with_decimal_points(column, numeric) if self._rows.decimal_comma else column
 
-    def _column_keys(self, name: str, raw: bool, separator: str | None) -> Cells:
+    def _feature_keys(self, feature: Feature, list_separator: str | None) -> Cells:
+        if feature.key_mode in ("hour", "weekday"):
+            times = self._column_times(feature.sources[0])
+            return times.keys(feature.name, times.hours if feature.key_mode == "hour" else times.weekdays)
+        name = feature.name
+        raw = feature.key_mode == "raw"
         with self._naming_unreadable_type(name):
-            found = self._dictionaries.keys_of(self._column(name, numeric=False), name, raw, separator)
+            if feature.separator:
+                column = cells.split_into_lists(self._columns[name], feature.separator)
+            else:
+                column = self._column(name, numeric=False)
+            found = self._dictionaries.keys_of(column, name, raw, list_separator, feature.key_space)
+        if feature.length and not found.has_lists and found.states.any():
+            raise InputError(
+                f'{self._source}: column "{name}" is a sequence, and holds no lists. '
+                f"To train on text such as 1|2|3, give --lists '{name}=|'."
+            )
         expected = "a 64-bit key" if raw else "exact: a float this large has lost its last digits"
         self._refuse_bad_cells(name, found, expected)
         return found
+
+    def _column_times(self, name: str) -> Times:
+        if name not in self._times:
+            with self._naming_unreadable_type(name):
+                self._times[name] = read_times(self._column(name, numeric=False))
+            self._refuse(name, np.flatnonzero(self._times[name].states == BAD), TIME_FORMS)
+        return self._times[name]
+
+    def _weights(self, feature: Feature, keys: Cells, list_separator: str | None) -> NDArray[np.float32]:
+        """Return a weight for each of the values of `keys`. A key's weight has the same place in its row's list."""
+        weights = np.ones(len(keys.values), np.float32)
+        name = feature.weights
+        if name is None:
+            return weights
+        separator = feature.separator or list_separator
+        with self._naming_unreadable_type(name):
+            column = self._columns[name]
+            if separator and not cells.is_list(column.type):
+                column = cells.split_into_lists(column, separator)
+            if self._rows.decimal_comma:  # only text has these
+                column = _lists_with_decimal_points(column) if separator else with_decimal_points(column, numeric=True)
+            found = cells.numbers_of(column)
+
+        one_each = np.arange(len(self.is_bad) + 1)
+        key_offsets = keys.list_offsets if keys.has_lists else one_each
+        weight_offsets = found.list_offsets if found.has_lists else one_each
+        places = np.flatnonzero(keys.states == GOOD)
+        rows = np.repeat(one_each[:-1], np.diff(key_offsets))[places]
+        fits = (np.diff(key_offsets) == np.diff(weight_offsets))[rows]
+        sources = (places + weight_offsets[rows] - key_offsets[rows])[fits]
+        weights[places[fits]] = found.values[sources]
+        wrong_rows = np.union1d(rows[~fits], rows[fits][found.states[sources] != GOOD])
+        self._refuse(name, wrong_rows, f'a finite number for each value of "{feature.name}"')
+        return weights
 
     def _count_keys(self, name: str, found: Cells) -> NDArray[np.integer] | NDArray[np.bool_]:
         """Return each row's number of keys. A row with too many is refused, and its keys are marked BAD."""
@@ -130,6 +190,19 @@ class ColumnConverter:
             cell = repr(self._columns[name][row].as_py())[:_QUOTED_CHARACTERS]
             self.bad.append(BadLine(self._rows.origin[row], f'column "{name}" holds {cell}, which is not {expected}'))
         self.is_bad[rows] = True
+
+
+def _lists_with_decimal_points(lists: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(lists.offsets, with_decimal_points(lists.values, numeric=True))
+
+
+def _row_by_row(slots: Sequence[Cells], offsets: Offsets) -> Ragged:
+    """Return each row's GOOD values, slot after slot."""
+    out = np.empty(offsets[-1], slots[0].values.dtype)
+    next_place = offsets[:-1].copy()
+    for found in slots:
+        _append_slot(found.values, found.states, found.list_offsets, next_place, out)
+    return Ragged(out, offsets)
 
 
 def _single_keys(slots: Sequence[Cells], rows: int) -> tuple[NDArray[np.uint16], Ragged]:
@@ -171,9 +244,9 @@ def _interleave(
 
 @kernel
 def _append_slot(
-    keys: NDArray[np.uint64], states: States, list_offsets: Offsets, next_key: Offsets, out: NDArray[np.uint64]
+    keys: NDArray[Any], states: States, list_offsets: Offsets, next_key: Offsets, out: NDArray[Any]
 ) -> None:
-    """Copy each row's GOOD keys to `out` at `next_key[row]`, and move that on. The inputs are those of `Cells`."""
+    """Copy each row's GOOD keys or weights, as in `Cells`, to `out` at `next_key[row]`, and move that on."""
     has_lists = len(list_offsets) > 0
     key = at(keys, 0)
     state = at(states, 0)

@@ -22,11 +22,12 @@ class DictionaryKeys:
     def __init__(self) -> None:
         self._latest: dict[str, _Dictionary] = {}  # by column
 
-    def keys_of(self, column: pa.Array, name: str, raw: bool, separator: str | None) -> Cells:
-        """Return what `cells.keys_of` does, for a column of any type."""
+    def keys_of(self, column: pa.Array, name: str, raw: bool, separator: str | None, key_space: str = "") -> Cells:
+        """Return what `cells.keys_of` does, for a column of any type. It hashes under `key_space`, or else `name`."""
+        key_space = key_space or name
         if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1:
             column = column.chunk(0)
-        entries = None if separator else self._converted_entries(column, name, raw)
+        entries = None if separator else self._converted_entries(column, name, raw, key_space)
         if entries is not None:
             indices = column.indices
             states = validity(indices)
@@ -35,9 +36,9 @@ class DictionaryKeys:
             keys = look_up(entries.values, entries.states, to_numbers(indices, np.int32), states)
             if keys is not None:  # or else Arrow will say what is wrong with the indices
                 return Cells(keys, states, entries.list_offsets)
-        return keys_of(column, name, raw, separator)
+        return keys_of(column, key_space, raw, separator)
 
-    def _converted_entries(self, column: pa.Array, name: str, raw: bool) -> Cells | None:
+    def _converted_entries(self, column: pa.Array, name: str, raw: bool, key_space: str) -> Cells | None:
         """Return the keys of the column's dictionary, or None if it is better converted cell by cell."""
         if not isinstance(column, pa.DictionaryArray):
             return None
@@ -51,5 +52,5 @@ class DictionaryKeys:
             if len(entries) > len(column):  # that pays only if it comes again
                 return None
         if latest.converted is None:
-            latest.converted = keys_of(entries, name, raw)
+            latest.converted = keys_of(entries, key_space, raw)
         return latest.converted

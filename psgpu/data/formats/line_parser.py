@@ -127,7 +127,10 @@ class LineParser(Parser):
         self._format = format
         key_columns = {name: column for column, name in enumerate(columns.parsed)}
         roles = [Role(text_at=place) for place in format.prefixes()]
-        roles += [_role_of(slot, columns, key_columns.get(slot.name, NOWHERE)) for slot in format.slots]
+        key_spaces = {feature.name: feature.key_space for feature in columns.schema.features}
+        for slot in format.slots:
+            key_space = key_spaces.get(slot.name, slot.name)
+            roles.append(_role_of(slot, columns, key_columns.get(slot.name, NOWHERE), key_space))
         self._roles = np.array(_with_runs(roles), np.int64)
         self._kept_texts = {role.text_at for role in roles}
         self._text = Scratch(np.uint8)
@@ -226,7 +229,7 @@ def _with_runs(roles: Sequence[Role]) -> list[Role]:
     return marked[::-1]
 
 
-def _role_of(slot: Slot, columns: Columns, key_at: int) -> Role:
+def _role_of(slot: Slot, columns: Columns, key_at: int, key_space: str) -> Role:
     values = columns.values.get(slot.name)
     return Role(
         holds_keys=slot.holds_keys,
@@ -234,5 +237,5 @@ def _role_of(slot: Slot, columns: Columns, key_at: int) -> Role:
         width=1 if values is None else len(values),
         key_at=key_at,
         text_at=ID if slot.name == columns.ins_id else NOWHERE,
-        seed=int(np.uint64(column_seed(slot.name)).view(np.int64)),
+        seed=int(np.uint64(column_seed(key_space)).view(np.int64)),
     )

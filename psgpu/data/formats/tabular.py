@@ -41,11 +41,15 @@ class Tabular(Format):
 class TableParser(Parser):
     def __init__(self, columns: Columns, most_bad: int) -> None:
         super().__init__(columns, most_bad)
-        names = [*columns.values, *columns.parsed]
+        times = [feature for feature in columns.schema.features if feature.key_mode in ("hour", "weekday")]
+        self._features = columns.parsed_features() + times
+        others = [feature.sources[0] for feature in times]
+        others += [feature.weights for feature in self._features if feature.weights]
         if columns.ins_id:
-            names.append(columns.ins_id)
-        self.wanted = list(dict.fromkeys(names))  # the columns to read, each once
-        only_keys = [name for name in columns.parsed if name not in columns.values and name != columns.ins_id]
+            others.append(columns.ins_id)
+        self.wanted = list(dict.fromkeys([*columns.values, *columns.parsed, *others]))  # the columns to read, each once
+        not_only_keys = {*columns.values, *others, *(feature.name for feature in self._features if feature.separator)}
+        only_keys = [name for name in columns.parsed if name not in not_only_keys]
         self._as_dictionaries = [] if columns.schema.list_separator else only_keys
         self._headers: dict[str, Header] = {}  # by path
 
@@ -77,9 +81,9 @@ class TableParser(Parser):
         values = self._new_values(len(rows.origin))
         for name, places in columns.values.items():
             values[:, places.start : places.stop] = converter.numbers(name, width=len(places))
-        sizes, keys = converter.keys(columns.parsed, columns.raw, columns.schema.list_separator)
+        sizes, keys, weights = converter.keys(self._features, columns.schema.list_separator)
         ids = converter.ids(columns.ins_id) if columns.ins_id else None
-        samples = Samples(values=values, origin=rows.origin, sizes=sizes, keys=keys, ids=ids)
+        samples = Samples(values=values, origin=rows.origin, sizes=sizes, keys=keys, ids=ids, weights=weights)
         if converter.is_bad.any():
             samples = samples[np.flatnonzero(~converter.is_bad)]
         bad = sorted(rows.bad + converter.bad, key=lambda fault: fault.line)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from psgpu.config.job import JobOptions
 from psgpu.errors import listing
 from psgpu.job.resolve.placement import Placement
+from psgpu.schema import Feature, Target
 from psgpu.system.machine import server_threads
 from psgpu.worker.job_plan import JobPlan
 
@@ -36,23 +37,48 @@ def role_lines(plan: JobPlan) -> Iterator[str]:
     schema = plan.schema
     columns = plan.data.columns
     used = {*columns.values, *columns.keys, columns.ins_id}
+    used.update(name for feature in schema.features for name in (feature.weights, *feature.sources))
     unused = [slot for slot in plan.data.format.slots if slot.name not in used]
     dense_role = "dense (log1p)" if schema.dense_transform == "log1p" else "dense"
     roles: dict[str, Sequence[str | None]] = {
-        "label": [schema.label],
+        "label (clicks among the shows)" if schema.click_counts else "label": list(map(_target_text, schema.targets)),
         "show": [schema.show],
         "weight": [schema.weight],
         "instance id": [columns.ins_id],
         dense_role: schema.dense,
-        "sparse (hashed)": schema.with_mode("hashed"),
-        "sparse (raw)": schema.with_mode("raw"),
-        "sparse (bucket)": schema.with_mode("bucket"),
+        **{
+            f"sparse ({mode})": [_feature_text(feature) for feature in schema.features if feature.key_mode == mode]
+            for mode in ("hashed", "raw", "bucket", "quantile", "hour", "weekday", "cross")
+        },
+        "group": [columns.group],
         "not used, as they differ in every row": [slot.name for slot in unused if slot.unique],
         "not used": [slot.name for slot in unused if not slot.unique],
     }
     for role, names in roles.items():
         if present := [name for name in names if name]:
             yield f"{role}: {listing(present, 200)}"
+
+
+def _target_text(target: Target) -> str:
+    details = {"squared error": target.loss == "squared", f"weight {target.weight:g}": target.weight != 1}
+    return _with_details(target.name, details)
+
+
+def _feature_text(feature: Feature) -> str:
+    details = {
+        f"last {feature.length}": feature.length > 0,
+        f"keys of {feature.shares}": feature.shares is not None,
+        "mean": feature.pooling == "mean",
+        f"weighted by {feature.weights}": feature.weights is not None,
+        f"{len(feature.edges) + 1} buckets": feature.key_mode == "quantile",
+    }
+    return _with_details(feature.name, details)
+
+
+def _with_details(name: str, details: dict[str, bool]) -> str:
+    """Add those that are true, in brackets."""
+    text = "; ".join(detail for detail, applies in details.items() if applies)
+    return f"{name} ({text})" if text else name
 
 
 def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> Iterator[str]:
@@ -68,12 +94,13 @@ def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> I
 
 
 def _table_lines(plan: JobPlan) -> Iterator[str]:
-    for table, routed in zip(plan.descriptor.tables, plan.schema.tables, strict=True):
+    for table in plan.descriptor.tables:
+        slots = [feature.name for feature in plan.schema.features if feature.table == table.id]
         parts = {"embed_w": table.embed, "embedx": table.embedx}
         rules = [f"{part} {rule.name} at {rule.learning_rate:g}" for part, rule in parts.items() if rule]
         yield (
             f"table {table.id}: {table.accessor}, embedx_dim {table.embedx_dim}, threshold {table.embedx_threshold:g}, "
-            f"{', '.join(rules)}; slots {listing(routed.slots, 12) or 'none'}"
+            f"{', '.join(rules)}; slots {listing(slots, 12) or 'none'}"
         )
 
 

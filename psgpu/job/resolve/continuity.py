@@ -40,6 +40,7 @@ def check_fits_checkpoint(plan: JobPlan) -> None:
         _check_fixed_options(plan.options, earlier_options, source)
     if plan.start.source_of("tables"):
         _check_same_keys(plan.schema, earlier_schema, source)
+        _check_same_quantiles(plan.options["quantiles"], earlier_options["quantiles"], source)
     if plan.start.source_of("dense"):
         ours = _model_inputs(plan.schema, plan.model.data_norm)
         theirs = _model_inputs(earlier_schema, bool(earlier_options["data_norm"]))
@@ -89,25 +90,42 @@ def _comparable(name: str, value: Any) -> Any:
 
 
 def _check_same_keys(ours: Schema, theirs: Schema, source: object) -> None:
-    their_modes = {plain(feature.name): feature.key_mode for feature in theirs.features}
+    their_features = {plain(feature.name): feature for feature in theirs.features}
     for feature in ours.features:
-        their_mode = their_modes.get(plain(feature.name), feature.key_mode)
-        if their_mode != feature.key_mode:
+        earlier = their_features.get(plain(feature.name), feature)
+        if earlier.key_mode != feature.key_mode:
+            option = "--quantiles" if "quantile" in (feature.key_mode, earlier.key_mode) else "--raw-keys"
             raise InputError(
-                f'the keys of slot "{feature.name}" are {feature.key_mode} here and {their_mode} in {source}. '
-                "See --raw-keys."
+                f'the keys of slot "{feature.name}" are {feature.key_mode} here and {earlier.key_mode} in {source}. '
+                f"See {option}."
+            )
+        if plain(earlier.key_space) != plain(feature.key_space) and feature.key_mode != "raw":
+            raise InputError(
+                f'slot "{feature.name}" has the keys of "{feature.key_space}" here and those of "{earlier.key_space}" '
+                f"in {source}. See --share."
             )
 
 
+def _check_same_quantiles(ours: int | None, theirs: int | None, source: object) -> None:
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            f"--quantiles is {ours}, and the rows in {source} belong to buckets that were fitted for {theirs}"
+        )
+
+
 def _model_inputs(schema: Schema, data_norm: bool) -> dict[str, Any]:
-    """Return all that decides what the dense weights are multiplied with."""
+    """Return all that decides what the dense weights are multiplied with, and what they give."""
     return {
         "dense": schema.dense,
         "dense_widths": tuple(feature.width for feature in schema.dense_features),
         "sparse": schema.sparse,
         "dense_transform": schema.dense_transform,
-        "tables": schema.tables,
         "data_norm": data_norm,
+        "sequences": {feature.name: feature.length for feature in schema.sequences},
+        "tables": schema.tables,
+        "pooling by mean for": tuple(feature.name for feature in schema.features if feature.pooling == "mean"),
+        "key weights for": tuple(feature.name for feature in schema.features if feature.weights),
+        "losses": tuple(target.loss for target in schema.targets),
     }
 
 

@@ -9,13 +9,17 @@ from psgpu.config.job import JobOptions
 from psgpu.config.options import Inherit
 from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
 from psgpu.config.sections import FormatName
-from psgpu.data.columns import Columns, choose_columns
+from psgpu.data.columns import LABEL, Columns, choose_columns
 from psgpu.data.detect.file_format import choose_format, first_samples, format_name
-from psgpu.data.detect.roles import Names, infer_schema
+from psgpu.data.detect.fitting import has_click_counts, with_edges
+from psgpu.data.detect.names import Names
+from psgpu.data.detect.roles import infer_schema
 from psgpu.data.formats.parser import Format
 from psgpu.data.paths import DataFile
+from psgpu.data.samples import Samples
 from psgpu.errors import InputError, warn
 from psgpu.job.resolve.request import Request
+from psgpu.schema import Schema
 from psgpu.worker.job_state import Phase
 
 Files = dict[Phase, list[DataFile]]
@@ -27,6 +31,7 @@ class DataSource:
     files: Files
     format: Format
     columns: Columns
+    eval_columns: Columns
     feed: Feed | None
     keys_per_sample: float  # in the first rows
 
@@ -48,22 +53,40 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     if not request.trains:
         format = _without_empty_label(format, options.label)
 
-    columns = _columns(request, options, format)
-    first_rows = {
-        phase: first_samples(format.parser(columns, options.max_bad_lines), own) for phase, own in files.items()
-    }
+    schema = _schema(request, options, format, files[first_phase])
+    columns = _columns(request, options, format, schema)
+    eval_columns = columns if schema.weight in options.dump_fields else columns.without_weight()
+    first_rows = {}
+    for phase, own in files.items():
+        parser = format.parser(eval_columns if phase is Phase.EVAL else columns, options.max_bad_lines)
+        first_rows[phase] = first_samples(parser, own)
+    if options.negative_rate < 1:
+        _check_has_negatives(schema, first_rows[first_phase])
     if feed:
         warn(feed.warning)
-    sizes = first_rows[first_phase].sizes  # [rows, slots], where some slots may be read only to be dumped
-    feature_sizes = sizes[:, [columns.keys.index(name) for name in columns.schema.sparse]]
     return DataSource(
         options=options,
         files=files,
         format=format,
         columns=columns,
+        eval_columns=eval_columns,
         feed=feed,
-        keys_per_sample=int(feature_sizes.sum()) / len(sizes),
+        keys_per_sample=_keys_per_sample(columns, first_rows[first_phase]),
     )
+
+
+def _keys_per_sample(columns: Columns, samples: Samples) -> float:
+    """Some slots may be read only to be dumped. A sequence counts at its full length."""
+    features = columns.schema.features
+    pooled = [columns.keys.index(feature.name) for feature in features if not feature.length]
+    return int(samples.sizes[:, pooled].sum()) / len(samples) + sum(feature.length for feature in features)
+
+
+def _check_has_negatives(schema: Schema, samples: Samples) -> None:
+    clicks = samples.values[:, LABEL]
+    is_soft = ((clicks > 0) & (clicks < 1)).any()
+    if schema.targets[0].loss != "binary" or schema.click_counts or is_soft:
+        raise InputError(f'--negative-rate needs a first label that is 0 or 1, which "{schema.label}" is not')
 
 
 def _check_encoding(encoding: str) -> None:
@@ -114,13 +137,43 @@ def _without_empty_label(format: Format, label: str | None) -> Format:
     return replace(format, slots=tuple(slot for slot in format.slots if not (slot.empty and slot.name == name)))
 
 
-def _columns(request: Request, options: JobOptions, format: Format) -> Columns:
+def _schema(request: Request, options: JobOptions, format: Format, files: list[DataFile]) -> Schema:
+    earlier = request.earlier_schema
+    if options.click_counts and earlier and not request.trains:  # to judge predictions, counts need their shows
+        options = options.with_fallbacks({"show": Names(format.slots).find(earlier.show)})
+    schema = infer_schema(options, format, request.descriptor.tables, needs_label=request.trains, earlier=earlier)
+    if schema.click_counts and request.trains and not schema.show:
+        raise InputError("--click-counts needs --show, the slot that says among how many shows the clicks were")
+    may_be_counts = options.click_counts is None and request.trains and not request.start.resumes
+    if may_be_counts and has_click_counts(schema, format, files, options.max_bad_lines):
+        schema = replace(schema, click_counts=True)
+    if options.quantiles:
+        schema = with_edges(schema, options.quantiles, earlier, format, files, options.max_bad_lines)
+    return schema
+
+
+def _group(options: JobOptions, format: Format, schema: Schema) -> str | None:
+    if options.group is None or options.group in schema.sparse:
+        return options.group
     names = Names(format.slots)
-    schema = infer_schema(options, format, request.descriptor.tables, needs_label=request.trains)
+    group = names.require("--group", options.group)
+    if not format.hashes_keys and not names.slots[group].holds_keys:
+        raise InputError(f'--group: slot "{group}" holds floats, not keys')
+    return group
+
+
+def _columns(request: Request, options: JobOptions, format: Format, schema: Schema) -> Columns:
+    names = Names(format.slots)
     ins_id = options.ins_id
     if ins_id is None and request.start.source_of("dense") and not options.parse_ins_id:
         ins_id = request.earlier_options.get("ins_id")  # unlike an inherited option, the data may lack it
-    columns = choose_columns(schema, format.slots, names.find(ins_id), options.dump_fields)
+    columns = choose_columns(
+        schema, format.slots, names.find(ins_id), options.dump_fields, _group(options, format, schema)
+    )
+    if schema.click_counts and columns.labelled and not schema.show:
+        raise InputError(
+            "the model's labels count clicks, and this data has labels but no shows. Add those, or drop the labels."
+        )
     if "label" in options.dump_fields and not columns.labelled:
         raise InputError(f'--dump-fields: the data has no label "{schema.label}"')
     return columns

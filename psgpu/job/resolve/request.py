@@ -20,6 +20,7 @@ from psgpu.config.paddle.descriptor import (
 )
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.errors import InputError
+from psgpu.schema import Schema
 from psgpu.system.storage import locate
 from psgpu.worker.job_plan import Part, StartingPoint
 from psgpu.worker.job_state import Phase
@@ -49,6 +50,12 @@ class Request:
         return _earlier_options(self.start)
 
     @property
+    def earlier_schema(self) -> Schema | None:
+        """That of the same job."""
+        record = self.start.checkpoint.manifest.model if self.start.checkpoint else None
+        return stored_schema(record) if record else None
+
+    @property
     def settings_files(self) -> list[str]:
         """The files that it reads apart from the data and the checkpoint."""
         paths = [self.fleet_desc, self.options.data_feed, self.trainer_desc, model_file(self.options.model or "")]
@@ -73,7 +80,7 @@ def training_request(config: JobConfig) -> Request:
     elif trainer.fleet_desc:
         descriptor = parse_descriptor(trainer.fleet_desc, f"{config.trainer_desc}: fleet_desc")
     else:
-        changes_table = not options.given_names().isdisjoint(options.names_inherited(Inherit.WITHOUT_DESCRIPTOR))
+        changes_table = not options.changed_names().isdisjoint(options.names_inherited(Inherit.WITHOUT_DESCRIPTOR))
         options = options.inheriting(_earlier_options(start), Inherit.WITHOUT_DESCRIPTOR)
         if start.checkpoint and not changes_table:
             descriptor = _stored_descriptor(start.checkpoint)
@@ -89,8 +96,8 @@ def training_request(config: JobConfig) -> Request:
         occasions |= Inherit.WITH_SAME_MODEL
 
     paths = {Phase.TRAIN: config.train}
-    if config.eval:
-        paths[Phase.EVAL] = config.eval
+    if config.eval or config.eval_fraction:
+        paths[Phase.EVAL] = config.eval or config.train
     given_dumps = (*config.dump_fields, *config.dump_param)
     return Request(
         options=_inherit_with_dense_weights(options, start, occasions),
@@ -155,7 +162,8 @@ def _stored_descriptor(checkpoint: Checkpoint) -> Descriptor:
 
 def _descriptor_from_options(options: JobOptions) -> Descriptor:
     dim = _DEFAULT_EMBEDDING_DIM if options.embedding_dim is None else options.embedding_dim
-    return plain_descriptor(dim, options.sparse_optimizer or "adagrad", options.sparse_lr, l1=options.sparse_l1)
+    rule = options.sparse_optimizer or "adagrad"
+    return plain_descriptor(dim, rule, options.sparse_lr, l1=options.sparse_l1, other_dims=options.slot_dim.values())
 
 
 def _inherit_with_dense_weights(options: JobOptions, start: StartingPoint, occasions: Inherit) -> JobOptions:

@@ -15,8 +15,8 @@ from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request, model_file
 from psgpu.system.storage import locate
-from psgpu.worker.job_plan import CachePlan, DataPlan, DumpPlan, JobPlan, StepPlan, Topology
-from psgpu.worker.job_state import JobState
+from psgpu.worker.job_plan import CachePlan, DataPlan, DumpPlan, JobPlan, Selection, StepPlan, Topology
+from psgpu.worker.job_state import JobState, Phase
 from psgpu.worker.schedule import Schedule
 
 _DEFAULT_BATCH_SIZE = 512
@@ -91,13 +91,28 @@ def _data_plan(source: DataSource, workers: int) -> DataPlan:
     return DataPlan(
         format=source.format,
         columns=source.columns,
+        eval_columns=source.eval_columns,
         files=source.files,
+        selections=_selections(options),
         batch_size=batch_size,
         pass_size=math.ceil(pass_size / batch_size) * batch_size,
         shuffle=options.shuffle,
         max_bad_lines=options.max_bad_lines,
         feed_text=source.feed.text if source.feed else "",
     )
+
+
+def _selections(options: JobOptions) -> dict[Phase, Selection]:
+    fraction = options.eval_fraction or 0
+    selections = {}
+    if fraction:
+        selections[Phase.TRAIN] = Selection(eval_fraction=fraction)
+        selections[Phase.EVAL] = Selection(eval_fraction=fraction, takes_held_out=True)
+    if options.negative_rate < 1:
+        selections[Phase.TRAIN] = Selection(
+            eval_fraction=fraction, negative_rate=options.negative_rate, seed=options.seed
+        )
+    return selections
 
 
 def _cache_plan(options: JobOptions, data: DataPlan) -> CachePlan:
@@ -205,7 +220,8 @@ def _resolved_options(request: Request, placement: Placement, source: DataSource
         "ins_id": data.columns.ins_id,
         "batch_size": data.batch_size,
         "pass_size": data.pass_size,
-        "label": schema.label,
+        "label": ",".join(target.name for target in schema.targets),
+        "click_counts": schema.click_counts or source.options.click_counts,
         "show": schema.show,
         "weight": schema.weight,
         "dense": schema.dense,

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from psgpu.data.detect.file_format import too_many
 from psgpu.data.formats.parser import Parser
 from psgpu.data.reader import Block, Reader, Unit, units
@@ -18,6 +20,7 @@ from psgpu.data.samples import LINE_BITS, Samples
 from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
 from psgpu.system.timers import StageTimers
+from psgpu.worker.feed.reading.selection import selected_rows
 from psgpu.worker.job_plan import DataPlan
 from psgpu.worker.job_state import Phase, Position
 
@@ -95,6 +98,8 @@ class Cutter:
         The owners of the phase's first bad lines call `report_skipped` for each.
         """
         self._files = data.files[phase]
+        self._selection = data.selections.get(phase)
+        self._schema = data.columns.schema
         self._pass_size = data.pass_size
         self._max_bad_lines = data.max_bad_lines
         self._report_skipped = report_skipped
@@ -201,7 +206,7 @@ class Cutter:
                 self._pending[worker].append(_Pending(size, block if worker == rank else None))
 
     def _check(self, pending: _Pending) -> None:
-        """On first reaching a block: count its bad lines, and skip the samples that a resumed job has had."""
+        """On first reaching a block: count bad lines, select samples, and skip those that a resumed job has had."""
         pending.checked = True
         bad_lines_before = self.bad_lines
         self.bad_lines += pending.size.bad_lines
@@ -212,9 +217,22 @@ class Cutter:
             for number, fault in enumerate(named, bad_lines_before):
                 line = self._lines_before + int(fault.line)
                 self._report_skipped(Skipped(number, self._unit.file, line, reason=str(fault)))
+        self._select(pending)
         skipped = min(self._samples_to_skip, pending.left)
         self._use(pending, skipped)
         self._samples_to_skip -= skipped
+
+    def _select(self, pending: _Pending) -> None:
+        """This needs the samples' lines in their file, which are not known until the block is reached."""
+        if self._selection is None or not pending.size.samples:
+            return
+        rows = np.empty(0, np.int64)
+        if pending.block:
+            rows = selected_rows(self._selection, self._schema, pending.block.samples, self._origin_before_block())
+        (count,) = self._group.gather_integers([len(rows)])[self._owner]
+        pending.size = pending.size._replace(samples=count)
+        if pending.block:
+            pending.block = pending.block._replace(samples=pending.block.samples[rows])
 
     def _use(self, pending: _Pending, count: int) -> None:
         pending.used += count

@@ -15,6 +15,7 @@ from psgpu.native.source_digest import source_digest
 from psgpu.system.storage import Local, locate
 from psgpu.worker.feed.reading import collector
 from psgpu.worker.job_plan import DataPlan
+from psgpu.worker.job_state import Phase
 
 _THREADS = 16  # asking about a remote file is mostly waiting
 
@@ -26,15 +27,17 @@ class Identity(NamedTuple):
     content: str  # of those, of the files' present state, and of the code that parses them
 
 
-def identify(data: DataPlan, files: Sequence[DataFile], dumped_slots: Sequence[str], workers: int) -> Identity | None:
+def identify(data: DataPlan, phase: Phase, dumped_slots: Sequence[str], workers: int) -> Identity | None:
     """Return None if that cannot be told."""
+    files = data.files[phase]
     if any(file.command for file in files):  # it may sample, or read other files
         return None
     schema = data.columns.schema
     # Jobs that differ only in their tables' widths share a cache.
     tables = [table.slots for table in schema.tables]
-    columns = replace(data.columns, schema=replace(schema, tables=()))
+    columns = replace(data.columns_of(phase), schema=replace(schema, tables=()))
     settings = [data.format, columns, tables, dumped_slots, data.pass_size, data.max_bad_lines, workers]
+    settings.append(data.selections.get(phase))
     try:
         request = _hash([settings, [(locate(file.path).real(), file.encoding) for file in files]])
         code = [source_digest(inspect.getfile(source)) for source in (type(data.format), collector)]

@@ -21,7 +21,7 @@ from psgpu.worker.feed.reading.input_identity import Identity, identify
 from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
 from psgpu.worker.feed.reading.pass_cache import PassCache
 from psgpu.worker.job_plan import JobPlan
-from psgpu.worker.job_state import Place, Position
+from psgpu.worker.job_state import Phase, Place, Position
 
 _NO_TOKEN = -1
 
@@ -47,7 +47,7 @@ class PassSource:
         self._device = device
         self._threads = threads
         self._timers = timers
-        self._parser = self._new_parser()
+        self._parser = self._new_parser(plan.schedule.first.phase)
         dumped_slots = [plan.data.columns.keys.index(name) for name in plan.dumped_slots]
         self._collector = Collector(self._parser.empty(), numberings, dumped_slots, threads, timers)
         self._cutter: Cutter | None = None  # only while it stands at the next pass
@@ -114,7 +114,7 @@ class PassSource:
         has_use = settings.directory or self._plan.schedule.epochs > 1
         if not (settings.keeps_parsed and has_use):
             return None
-        return identify(self._data, self._data.files[place.phase], self._plan.dumped_slots, self._group.size)
+        return identify(self._data, place.phase, self._plan.dumped_slots, self._group.size)
 
     def _from_cache(self, place: Place, needed_again: bool) -> ParsedPass | None:
         parsed = None
@@ -138,6 +138,8 @@ class PassSource:
         cutter = self._cutter or self._start_cutter(place)
         self._skipped = []
         share = self._collector.collect(cutter.cut())
+        if not cutter.size and place.phase in self._data.selections:
+            raise InputError(f"--eval-fraction or --negative-rate leaves no sample of --train for {place.phase.label}")
         if not cutter.size:
             raise InputError(f"no samples in the {place.phase.flag} files")
         ends_phase = cutter.finished()
@@ -160,7 +162,7 @@ class PassSource:
             self._skipped.append(skipped)
             self._name_bad_line(place, skipped)
 
-        self._parser = self._new_parser()  # what it notes of the slots must be about these files alone
+        self._parser = self._new_parser(place.phase)  # what it notes of the slots must be about these files alone
         cutter = Cutter(
             self._data,
             place.phase,
@@ -179,5 +181,5 @@ class PassSource:
             raise JobError("the job has ended")
         return cutter
 
-    def _new_parser(self) -> Parser:
-        return self._data.format.parser(self._data.columns, self._data.max_bad_lines)
+    def _new_parser(self, phase: Phase) -> Parser:
+        return self._data.format.parser(self._data.columns_of(phase), self._data.max_bad_lines)

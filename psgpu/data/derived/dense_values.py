@@ -1,46 +1,15 @@
-"""What is made of dense values after parsing: their buckets' keys, their logarithm, and 0 for a missing one."""
-
-from dataclasses import replace
+"""What a model is given of dense values: their logarithm, and 0 for a missing one."""
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from psgpu.data.columns import DENSE, Columns
-from psgpu.data.key_hash import column_seed
-from psgpu.data.samples import Samples
+from psgpu.data.columns import DENSE
 from psgpu.native.jit import at, inline, kernel
-from psgpu.native.ragged import Ragged, offsets_of
 
-_MAX_BUCKET = 256  # a float32 is below 2^128
 _TILE_ROWS = 64
 _FRACTION_BITS = 52  # of a float64; its exponent lies above them
 _ROOT_OF_HALF_BITS = 0x3FE6A09E667F3BCD  # the float64 nearest to sqrt(1/2)
 _LN_2 = 0.6931471805599453
-
-
-class Buckets:
-    """Makes keys of the bucketized dense features. The bucket of x is sign(x) * floor(2 * log2(1 + |x|))."""
-
-    def __init__(self, columns: Columns) -> None:
-        schema = columns.schema
-        self._value_columns = [column for name in schema.bucketized for column in columns.values[name]]
-        texts = [str(bucket).encode() for bucket in range(-_MAX_BUCKET, _MAX_BUCKET + 1)]
-        seeds = [column_seed(name) for name in schema.with_mode("bucket")]
-        keys = [[xxhash.xxh64_intdigest(text, seed) for text in texts] for seed in seeds]
-        self._keys = np.array(keys, np.uint64)  # [bucket slots, _MAX_BUCKET + bucket]
-
-    def add_keys(self, samples: Samples) -> Samples:
-        """Return the samples with the bucket slots after their other slots. A missing value (NaN) gives no key."""
-        values = samples.values[:, self._value_columns].astype(np.float64)
-        present = ~np.isnan(values)
-        # frexp's exponent is floor(log2) + 1 exactly, where a computed logarithm could round across a bucket's edge.
-        _, exponents = np.frexp((1 + np.abs(values)) ** 2)
-        buckets = (exponents - 1) * np.where(values < 0, -1, 1)
-        _, slots = np.nonzero(present)
-        keys = Ragged(self._keys[slots, _MAX_BUCKET + buckets[present]], offsets_of(present.sum(axis=1)))
-        sizes = np.ascontiguousarray(np.hstack([samples.sizes, present]), np.uint16)
-        return replace(samples, sizes=sizes, keys=Ragged.join([samples.keys, keys]))
 
 
 def transform_dense(values: NDArray[np.float32], width: int, take_logarithm: bool) -> None:
