@@ -5,6 +5,7 @@ import pytest
 
 from psgpu import InputError, JobError
 from tests.gpus import train_on_gpus
+from tests.job.several_labels import assert_same_labels, job_options
 from tests.making import table_text, write_log
 from tests.reference import assert_same_lines
 from tests.running import DEVICE, MODELS, SMOOTH_SGD, assert_same_job, dumped_parameters, saved_lines, train_here
@@ -44,6 +45,14 @@ def test_replayed_steps_give_the_cpus_model_dumps_and_metrics(options, baseline,
     assert_same_job(tmp_path, baseline[0])
     assert_same_metrics(summary, baseline[1])
     assert all(worker["graphs"] >= 2 for worker in summary["workers"])
+
+
+def test_replayed_steps_measure_each_label_its_groups_and_its_sampled_negatives(tmp_path):
+    options = job_options(tmp_path, rows=100) | {"negative_rate": 0.5}
+    summary = train_on_gpus(**options, cuda_graph=True, output=tmp_path / "cuda")
+    expected = train_here(**options, output=tmp_path / "cpu")
+    for phase in ("train", "eval"):
+        assert_same_labels(summary[phase], expected[phase])
 
 
 def test_a_graph_serves_pass_after_pass_and_epoch_after_epoch(tmp_path):
