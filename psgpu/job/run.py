@@ -25,7 +25,7 @@ from psgpu.job.output import Output
 from psgpu.job.own_server import Listening, Serve
 from psgpu.job.report.display import Display
 from psgpu.job.report.history import History
-from psgpu.job.report.summary import make_summary, warn_if_few_keys_were_found
+from psgpu.job.report.summary import make_summary, warn_if_few_keys_were_found, warn_if_gauc_is_left_out
 from psgpu.job.resolve.data_source import Files
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
@@ -136,6 +136,7 @@ class Run:
                 self._output.prepare(plan, start)
                 warn(plan.descriptor.warning)
                 warn(self._request.trainer_warning)
+                warn_if_gauc_is_left_out(plan)
                 self._from_leader(replace(start, credentials=Credentials()))  # each launcher has its own
                 with self._reporting(plan) as on_event:
                     reports = self._run_workers(plan, start, on_event, check=held.check)

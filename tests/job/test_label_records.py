@@ -109,6 +109,14 @@ def test_data_to_predict_on_may_lack_some_labels(job, tmp_path):
     assert "click: 0 labelled, predicted_ctr" in metrics_text("eval", metrics)
 
 
+def test_data_without_labels_gives_the_mean_predictions_and_no_gauc(job, tmp_path, caplog):
+    pyarrow.parquet.write_table(labelled_table(ROWS).drop_columns(list(LABELS)), tmp_path / "data.parquet")
+    metrics, table = predict_here(job[0], tmp_path / "data.parquet", tmp_path / "out", group="users")
+    assert metrics.keys() == {"samples", "predicted_ctr", "labels", "bad_lines", "seconds"}
+    assert metrics["labels"]["buy"]["predicted_ctr"] == pytest.approx(np.mean(table["prediction_buy"]), abs=1e-6)
+    assert "--group has no effect" in caplog.text
+
+
 def pause_after(place, **options):
     """Run a job as if SIGTERM came during that pass."""
     due = Schedule.due

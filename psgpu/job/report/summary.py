@@ -47,3 +47,8 @@ def warn_if_few_keys_were_found(state: JobState) -> None:
             f"only {state.keys_found:.1%} of the data's keys are in the checkpoint. "
             "Are its values written as in training?"
         )
+
+
+def warn_if_gauc_is_left_out(plan: JobPlan) -> None:
+    if plan.data.columns.group and not any(plan.measures_groups(phase) for phase in plan.schedule.phases):
+        warn("--group has no effect, as the data has no binary label")
