@@ -53,11 +53,15 @@ class _CompilingKernels(TritonKernels):
             name += "_of_counts"
         if constants.get("ONE_KEY_EACH"):
             name += "_one_key_each"
+        if dict(zip(kernel.arg_names, arguments, strict=False)).get("factors") is not None:
+            name += "_with_factors"
         if name not in self.compiled:
             self.compiled[name] = _compile(kernel, arguments, constants, self._target)
 
 
-def compile_step(table: TableConfig, architecture: int = HOPPER, cvm: bool = False) -> dict[str, CompiledKernel]:
+def compile_step(
+    table: TableConfig, architecture: int = HOPPER, cvm: bool = False, weighted: bool = False
+) -> dict[str, CompiledKernel]:
     """Compile what a lone worker launches to plan and take a step, with bags of one key and of any number."""
     kernels = _CompilingKernels(table, architecture)
     planner = DevicePlanner(kernels, slot_numbers=[1])
@@ -66,9 +70,10 @@ def compile_step(table: TableConfig, architecture: int = HOPPER, cvm: bool = Fal
         cache = Cache(keys=torch.empty(1, dtype=torch.int64), rows=torch.empty(1, kernels.layout.words))
         numbers = torch.empty(_SAMPLES, dtype=torch.int32)
         counts = torch.empty(_SAMPLES)
+        weights = torch.empty(_SAMPLES) if weighted else None
         for offset_count in (0, _SAMPLES + 1):
             offsets = torch.empty(offset_count, dtype=torch.int32)
-            plan = planner.plan_alone(DeviceBatch(numbers, offsets, shows=counts, clicks=counts))
+            plan = planner.plan_alone(DeviceBatch(numbers, offsets, shows=counts, clicks=counts, weights=weights))
             pooled = lookup.forward(cache, plan, _SAMPLES)
             lookup.backward(cache, plan, grads=pooled, global_samples=torch.empty(()), bad=torch.empty(()))
     return kernels.compiled
@@ -82,12 +87,14 @@ def _compile(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any],
         if isinstance(value, torch.Tensor):
             signature[parameter.name] = _POINTER_TYPES[value.dtype]
             attributes[(position,)] = [["tt.divisibility", 16]]
+        elif value is None:
+            constants = constants | {parameter.name: None}
         else:
             assert parameter.do_not_specialize, f"{kernel.__name__} would be compiled again for some {parameter.name}"
             signature[parameter.name] = "i32"
     constexprs = {name: value for name, value in constants.items() if name in kernel.arg_names}
     options = {name: value for name, value in constants.items() if name not in constexprs}
-    signature |= dict.fromkeys(constexprs, "constexpr")
+    signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
     source = ASTSource(kernel, signature, constexprs, attributes)
     built = triton.compile(source, target=target, options=LAUNCH_OPTIONS | options)
 

@@ -9,8 +9,8 @@ from tools.kernel_resources import HOPPER, compile_step
 AMPERE = 80
 
 
-def check(config, architecture, cvm=False):
-    for name, kernel in compile_step(config, architecture, cvm).items():
+def check(config, architecture, cvm=False, weighted=False):
+    for name, kernel in compile_step(config, architecture, cvm, weighted).items():
         assert kernel.spill_bytes == 0, name
         assert not re.search(r"fma\.\w+\.f32", kernel.ptx), f"{name} would round otherwise than the CPU"
         assert not re.search(r"\b(atom|red)\.", kernel.ptx), f"{name} would add in no fixed order"
@@ -21,3 +21,4 @@ for rule in RULES:
 check(table_config("adam", dim=63), AMPERE)
 check(table_config(dim=0, accessor="CtrDoubleAccessor"), HOPPER, cvm=True)
 check(table_config(dim=64, accessor="DownpourSparseValueAccessor"), HOPPER)
+check(table_config(dim=15), HOPPER, cvm=True, weighted=True)

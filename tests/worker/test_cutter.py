@@ -17,7 +17,7 @@ from psgpu.data.samples import LINE_BITS
 from psgpu.schema import Feature, Schema, TableSchema, Target
 from psgpu.system.timers import StageTimers
 from psgpu.worker.feed.reading.cutter import Cutter
-from psgpu.worker.job_plan import DataPlan
+from psgpu.worker.job_plan import DataPlan, Selection
 from psgpu.worker.job_state import Phase, Position
 from tests.threaded_workers import on_workers
 
@@ -137,6 +137,38 @@ def test_passes_are_the_samples_in_order_and_any_layout_goes_on_from_any_of_them
         resumed = cut(data, *later_layout, start=passes[done - 1].next_position)
         assert [own.samples for own in resumed] == [own.samples for own in passes[done:]]
         assert resumed[-1].bad_lines == bad_lines
+
+
+@settings(max_examples=15)
+@given(files, st.integers(5, 30), layouts, layouts)
+def test_the_held_out_samples_are_those_that_training_lacks_on_any_layout_and_after_any_pass(
+    tmp_path_factory, files, pass_size, layout, other_layout
+):
+    directory = tmp_path_factory.mktemp("data")
+    expected = write_files(directory, files)
+    training = plan_of(directory, pass_size, max_bad_lines=99, selection=Selection(eval_fraction=0.3))
+    held_out = plan_of(directory, pass_size, 99, selection=Selection(eval_fraction=0.3, takes_held_out=True))
+    passes = cut(training, *layout, start=Position())
+    both = [*passes, *cut(held_out, *other_layout, start=Position())]
+    assert sorted(sample for own in both for sample in own.samples) == expected
+    assert all(len(own.samples) == pass_size for own in passes[:-1])
+    if len(passes) > 1:
+        resumed = cut(training, *other_layout, start=passes[0].next_position)
+        assert [own.samples for own in resumed] == [own.samples for own in passes[1:]]
+
+
+def test_equal_negatives_are_drawn_independently_and_by_the_seed(tmp_path):
+    (tmp_path / "part").write_text("1 0 1 7\n1 1 1 8\n" * 4000)
+
+    def negatives(seed):
+        selection = Selection(eval_fraction=0.5, negative_rate=0.25, seed=seed)
+        (only,) = cut(plan_of(tmp_path, 8000, 0, selection), 1, 1, start=Position())
+        assert 1850 < sum(sample.key == 8 for sample in only.samples) < 2150
+        return {sample.line for sample in only.samples if sample.key == 7}
+
+    first, second = negatives(seed=0), negatives(seed=1)
+    assert 420 < len(first) < 580
+    assert 80 < len(first & second) < 170
 
 
 @pytest.mark.parametrize("workers", [1, 3])

@@ -149,7 +149,8 @@ class ColumnConverter:
         fits = (np.diff(key_offsets) == np.diff(weight_offsets))[rows]
         sources = (places + weight_offsets[rows] - key_offsets[rows])[fits]
         weights[places[fits]] = found.values[sources]
-        wrong_rows = np.union1d(rows[~fits], rows[fits][found.states[sources] != GOOD])
+        is_number = (found.states[sources] != BAD) & ~np.isnan(found.values[sources])
+        wrong_rows = np.union1d(rows[~fits], rows[fits][~is_number])
         self._refuse(name, wrong_rows, f'a finite number for each value of "{feature.name}"')
         return weights
 
