@@ -164,11 +164,6 @@ class JobPlan:
         columns = self.data.columns
         return [name for name in columns.keys if name in self.dump.fields or name == columns.group]
 
-    @property
-    def writes_samples(self) -> bool:
-        """Whether any phase `needs_samples`."""
-        return any(self.needs_samples(phase) for phase in self.schedule.phases)
-
     def needs_samples(self, phase: Phase) -> bool:
         """Whether the host gets each sample or step of that phase: for a dump, for predictions or for gauc."""
         return self.dump.enabled or phase is Phase.PREDICT or self.measures_groups(phase)

@@ -77,7 +77,7 @@ def steps_of(backend, passes, batch_size, group):
     if backend == "numba":
         dealing = HostDealing(**common, most_readers=1, between_steps=ONE_THREAD)
     else:
-        dealing = DeviceDealing(**common, device=CPU, writes_samples=True)
+        dealing = DeviceDealing(**common, device=CPU)
     collector = Collector(passes[0][:0], embeddings.numberings(), [], ONE_THREAD, StageTimers())
 
     steps = []
@@ -87,7 +87,7 @@ def steps_of(backend, passes, batch_size, group):
         ownerships = [assign_owners(table.keys, group, CPU) for table in share.tables]
         cache_rows = [torch.arange(len(own.owned), dtype=torch.int32).flip(0) for own in ownerships]
         row_keys = [own.owned.flip(0).tolist() for own in ownerships]
-        for window in dealing.prepare(share, shuffled(len(samples), [seed]), ownerships, cache_rows):
+        for window in dealing.prepare(share, shuffled(len(samples), [seed]), ownerships, cache_rows, with_samples=True):
             for step, order in zip(window.steps, window.order, strict=True):
                 tensors = [step.global_samples, step.share, step.show, step.real, step.batch.pack(step.share)]
                 plans = [described(plan, keys, group) for plan, keys in zip(step.plans, row_keys, strict=True)]

@@ -38,7 +38,7 @@ def gpu_steps(
             threads=ONE_THREAD,
             options=options,
         )
-        (window,) = rig.windows(DeviceDealing(**rig.dealing_arguments, device=device, writes_samples=False))
+        (window,) = rig.windows(DeviceDealing(**rig.dealing_arguments, device=device))
         assert isinstance(window.steps, DeviceSteps)
         figures = _time_steps(rig, window.steps)
         rig.check_trained()

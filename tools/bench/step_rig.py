@@ -90,7 +90,9 @@ class StepRig:
 
     def windows(self, dealing: Dealing) -> Iterator[Window]:
         """Deal the samples in their order."""
-        return dealing.prepare(self._share, shuffled(self.samples, None), [self._ownership], [self._arrival.rows])
+        return dealing.prepare(
+            self._share, shuffled(self.samples, None), [self._ownership], [self._arrival.rows], with_samples=False
+        )
 
     def take(self, step: Step) -> None:
         if self._trainer:

@@ -29,7 +29,7 @@ TESTS: dict[str, dict[str, list[str]]] = {
     "job": {
         "eager": [_STEP_OPTIONS, "-k", "not compile"],
         "models, caches and prediction": ["tests/job/test_gpu_jobs.py"],
-        "sequences and weights": ["tests/job/test_features.py"],
+        "features and regularisation": ["tests/job/test_features.py", "tests/job/test_regularisation.py"],
         "--cuda-graph": ["tests/job/test_cuda_graph.py", "-k", "not compile"],
     },
     "compile": {

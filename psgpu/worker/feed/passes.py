@@ -133,7 +133,6 @@ class Passes:
             device=device,
             groups=groups,
             preparing_threads=self._preparing_pool,
-            writes_samples=plan.writes_samples,
             timers=self._timers,
         )
 

@@ -100,7 +100,9 @@ class Preparation:
             owned_keys=sum(owned),
             stored_keys=sum(arrival.stored for arrival in arrivals),
         )
-        windows = self._dealing.prepare(share, places, ownerships, [arrival.rows for arrival in arrivals])
+        cache_rows = [arrival.rows for arrival in arrivals]
+        with_samples = self._plan.needs_samples(place.phase)
+        windows = self._dealing.prepare(share, places, ownerships, cache_rows, with_samples=with_samples)
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
 
     def _allot_room(self, room: int, parsed: ParsedPass, owned: Sequence[int]) -> None:

@@ -49,24 +49,27 @@ class DeviceDealing:
         device: Device,
         groups: Groups,
         preparing_threads: Threads,
-        writes_samples: bool,
         timers: StageTimers,
     ) -> None:
-        """`writes_samples` says that there is a dump or predictions, for which the host needs the dealt samples."""
         self._shape = shape
         self._device = device
         self._groups = groups
         self._threads = preparing_threads
-        self._writes_samples = writes_samples
         self._timers = timers
         self._steps = DeviceSteps(shape, embeddings.device_planners(), groups.workers, device.torch)
 
     def prepare(
-        self, share: Share, places: Places, ownerships: Sequence[Ownership], cache_rows: Sequence[Tensor]
+        self,
+        share: Share,
+        places: Places,
+        ownerships: Sequence[Ownership],
+        cache_rows: Sequence[Tensor],
+        *,
+        with_samples: bool,
     ) -> Iterator[Window]:
         with self._timers.time("deal"):
             uploaded = self._device.hand_over((self._upload(share, places, ownerships, cache_rows), cache_rows))
-            return self._only_window(uploaded, len(places), *self._deal_on_host(share, places))
+            return self._only_window(uploaded, len(places), *self._deal_on_host(share, places, with_samples))
 
     def close(self) -> None:
         """It has no threads of its own."""
@@ -94,9 +97,9 @@ class DeviceDealing:
         signed = self._device.upload(table.sizes.view(np.int16), self._threads)  # torch can do little with uint16
         return signed.int() & 0xFFFF
 
-    def _deal_on_host(self, share: Share, places: Places) -> tuple[Samples, Order]:
+    def _deal_on_host(self, share: Share, places: Places, with_samples: bool) -> tuple[Samples, Order]:
         batches = math.ceil(len(places) / self._shape.batch_size)
-        if not self._writes_samples:
+        if not with_samples:
             return share.samples[:0], np.empty((batches, 0), np.int64)
         batching = Batching(len(places), self._shape.batch_size, self._shape.local_size, window_batches=batches)
         dealer = make_dealer(share._replace(tables=[]), places, batching, [], self._groups.feed)

@@ -48,7 +48,13 @@ class HostDealing:
         self._window_pool = Pool(preparing_threads.count, "plan pool")
 
     def prepare(
-        self, share: Share, places: Places, ownerships: Sequence[Ownership], cache_rows: Sequence[Tensor]
+        self,
+        share: Share,
+        places: Places,
+        ownerships: Sequence[Ownership],
+        cache_rows: Sequence[Tensor],
+        *,
+        with_samples: bool,
     ) -> Iterator[Window]:
         batching = self._batching(share, len(places))
         with self._timers.time("deal"):

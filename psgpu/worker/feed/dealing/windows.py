@@ -13,7 +13,7 @@ from psgpu.worker.feed.reading.parsed import Share
 
 
 class Window(NamedTuple):
-    """Some consecutive steps of one worker. The last two fields may be empty unless the job writes samples."""
+    """Some consecutive steps of one worker. The last two fields may be empty unless they were asked for."""
 
     first_step: int  # its number in the pass
     steps: Iterable[Step]  # to be taken once, each before the next is asked for
@@ -25,11 +25,18 @@ class Dealing(Protocol):
     """All workers make the same calls, and take all windows."""
 
     def prepare(
-        self, share: Share, places: Places, ownerships: Sequence[Ownership], cache_rows: Sequence[Tensor]
+        self,
+        share: Share,
+        places: Places,
+        ownerships: Sequence[Ownership],
+        cache_rows: Sequence[Tensor],
+        *,
+        with_samples: bool,
     ) -> Iterator[Window]:
         """Do what can be done ahead, on the thread that prepares passes. The result is for the stepping thread.
 
         `places` has an item for each sample of the whole pass. `cache_rows` says where each owned key's row will be.
+        `with_samples` asks for the windows' samples on the host, for dumps, predictions or gauc.
         """
 
     def close(self) -> None: ...
