@@ -7,7 +7,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def measure(probe: Probe) -> Figures:
     return figures
 
 
-def warm_up(chosen: Iterable[Probe]) -> None:
+def warm_up(chosen: Collection[Probe]) -> None:
     """Compile the kernels of the jobs: they depend on the code, on the data's form and on there being other workers."""
     # pip has done this for the release and the peers. With PYTHONDONTWRITEBYTECODE, nothing would for a checkout.
     compileall.compile_dir(ROOT / "psgpu", quiet=1)
@@ -63,6 +63,9 @@ def warm_up(chosen: Iterable[Probe]) -> None:
             kinds.add((given.get("released", False), given.get("form", "multislot"), min(given.get("workers", 1), 2)))
     for released, form, workers in sorted(kinds):
         measure(Probe("", "jobs:job", _WARM_UP_JOB | {"released": released, "form": form, "workers": workers}))
+    for probe in chosen:
+        if probe.call == "din_jobs:psgpu_din":  # sequences and another width have kernels of their own
+            measure(probe)
 
 
 def measure_in_rounds(chosen: dict[str, Probe], rounds: int) -> tuple[dict[str, list[float]], list[str]]:

@@ -17,6 +17,7 @@ _INSTALLS = {
         "torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions protobuf numpy",
         "--no-deps torchrec==1.8.0",
     ],
+    "rechub": ["torch==2.13.0 numpy pandas scikit-learn tqdm", "--no-deps torch-rechub==0.9.0"],
     "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
 

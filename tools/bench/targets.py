@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tools.bench.beauty_samples import sequences_file
 from tools.bench.peers import RELEASE
 from tools.bench.probe import Figures
 from tools.bench.workloads import W, descriptor
@@ -40,6 +41,7 @@ def probes() -> dict[str, Probe]:
         | _reading_probes()
         | _epoch_probes()
         | _step_probes()
+        | _sequence_probes()
         | _service_probes()
         | _dump_probes()
         | _pipeline_probes()
@@ -117,6 +119,15 @@ def _reading_probes() -> dict[str, Probe]:
 
 def _epoch_probes() -> dict[str, Probe]:
     return {"w_epochs": _job("epochs", epochs=3)}
+
+
+def _sequence_probes() -> dict[str, Probe]:
+    if sequences_file() is None:
+        return {}
+    return {
+        "din": Probe("sequences", "din_jobs:psgpu_din", {}),
+        "din_rechub": Probe("sequences", "din_jobs:rechub_din", {}, peer="rechub"),
+    }
 
 
 def _service_probes() -> dict[str, Probe]:
@@ -224,6 +235,7 @@ TARGETS = [
     Target("Steps, large model / the dense model alone", ratio("large.rate", "large_dense.rate"), least=0.9),
     Target("Steps, forward-train / eager", ratio("forward-train.rate", "small.rate")),
     Target("Steps, complete-update / eager", ratio("complete-update.rate", "small.rate")),
+    Target("DIN on Beauty / Torch-RecHub", ratio("din.rate", "din_rechub.rate"), least=1.5),
     Target("MultiSlot parsing, one thread / Paddle's", ratio("multislot.rate", "paddle.parse_rate"), least=3),
     Target("Parquet with raw keys / MultiSlot", ratio("parquet_raw.rate", "multislot.rate"), least=1),
     Target("Parquet with hashed integers / MultiSlot", ratio("parquet_hashed.rate", "multislot.rate"), least=1),
