@@ -22,8 +22,13 @@ def checked_sizes(name: str, value: object, may_be_empty: bool = True) -> list[i
     return valid
 
 
+def checked_switch(name: str, value: object) -> bool:
+    if value not in (False, True):
+        raise InputError(f"--model-arg {name}: found {value!r}; give true or false")
+    return bool(value)
+
+
 def check_layer_options(dropout: object, batch_norm: object) -> None:
     if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
         raise InputError(f"--model-arg dropout: found {dropout!r}; give a rate of at least 0 and below 1")
-    if batch_norm not in (False, True):
-        raise InputError(f"--model-arg batch_norm: found {batch_norm!r}; give true or false")
+    checked_switch("batch_norm", batch_norm)

@@ -23,11 +23,12 @@ class Bst(Dnn):
         batch_norm: bool = False,
         heads: int = 2,
         blocks: int = 1,
+        dense_norm: bool = False,
     ) -> None:
         require_queries("bst", schema)
         heads = checked_count("heads", heads)
         blocks = checked_count("blocks", blocks)
-        super().__init__(schema, hidden, dropout, batch_norm)
+        super().__init__(schema, hidden, dropout, batch_norm, dense_norm)
         self.encoders = nn.ModuleList(Encoder(sequence, heads, blocks) for sequence in schema.sequences)
 
     def feature_dim(self) -> int:

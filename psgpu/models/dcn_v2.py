@@ -20,8 +20,9 @@ class DcnV2(Dnn):
         dropout: float = 0,
         batch_norm: bool = False,
         crosses: int = 2,
+        dense_norm: bool = False,
     ) -> None:
-        super().__init__(schema, hidden, dropout, batch_norm)
+        super().__init__(schema, hidden, dropout, batch_norm, dense_norm)
         width = self.feature_dim()
         self.crosses = nn.ModuleList(Linear(width, width) for _ in range(checked_count("crosses", crosses, least=0)))
 

@@ -20,10 +20,11 @@ class Din(Dnn):
         dropout: float = 0,
         batch_norm: bool = False,
         attention: Sequence[int] = ATTENTION,
+        dense_norm: bool = False,
     ) -> None:
         require_queries("din", schema)
         attention = checked_sizes("attention", attention, may_be_empty=False)
-        super().__init__(schema, hidden, dropout, batch_norm)
+        super().__init__(schema, hidden, dropout, batch_norm, dense_norm)
         self.attentions = nn.ModuleList(Attention(sequence.width, attention) for sequence in schema.sequences)
 
     def feature_dim(self) -> int:

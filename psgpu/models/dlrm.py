@@ -23,8 +23,9 @@ class Dlrm(Dnn):
         dropout: float = 0,
         batch_norm: bool = False,
         bottom: int = 64,
+        dense_norm: bool = False,
     ) -> None:
-        super().__init__(schema, hidden, dropout, batch_norm)
+        super().__init__(schema, hidden, dropout, batch_norm, dense_norm)
         bottom = checked_count("bottom", bottom)
         self.widths = [table.width for table in schema.tables]
         self.bottom = nn.Sequential(

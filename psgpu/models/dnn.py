@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from psgpu.errors import InputError
 from psgpu.models.arguments import check_layer_options, checked_sizes
 from psgpu.models.batch import Batch
-from psgpu.models.layers import Layer, even_runs
+from psgpu.models.layers import DenseNorm, Layer, even_runs
 from psgpu.models.model_schema import ModelSchema
 from psgpu.models.sequences import tables_with_means
 
@@ -20,11 +20,17 @@ HIDDEN = (400, 400, 400)
 
 class Dnn(nn.Module):
     def __init__(
-        self, schema: ModelSchema, hidden: Sequence[int] = HIDDEN, dropout: float = 0, batch_norm: bool = False
+        self,
+        schema: ModelSchema,
+        hidden: Sequence[int] = HIDDEN,
+        dropout: float = 0,
+        batch_norm: bool = False,
+        dense_norm: bool = False,
     ) -> None:
         super().__init__()
         self.schema = schema
         check_layer_options(dropout, batch_norm)
+        self.dense_norm = DenseNorm(schema.dense_dim, dense_norm)
         widths = [self.feature_dim(), *checked_sizes("hidden", hidden)]
         layers = [Layer(inputs, outputs, dropout, batch_norm) for inputs, outputs in pairwise(widths)]
         self.layers = nn.ModuleList([*layers, Layer(widths[-1], len(schema.targets), last=True)])
@@ -56,6 +62,7 @@ class Dnn(nn.Module):
         return [partial(self._first_stage, first), *map(_LaterStage, later)]
 
     def _first_stage(self, layers: list[Any], batch: Batch) -> tuple[Tensor, ...]:
+        batch = self.dense_norm(batch)
         return _through(layers, batch, self.features(batch), self.shortcuts(batch))
 
 

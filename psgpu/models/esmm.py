@@ -19,7 +19,12 @@ from psgpu.models.multi_task import Logits, MultiTask, tower_levels
 
 class Esmm(MultiTask):
     def __init__(
-        self, schema: ModelSchema, hidden: Sequence[int] = HIDDEN, dropout: float = 0, batch_norm: bool = False
+        self,
+        schema: ModelSchema,
+        hidden: Sequence[int] = HIDDEN,
+        dropout: float = 0,
+        batch_norm: bool = False,
+        dense_norm: bool = False,
     ) -> None:
         if [target.loss for target in schema.targets] != ["binary", "binary"]:
             found = ", ".join(f'"{target.name}" ({target.loss})' for target in schema.targets)
@@ -27,7 +32,7 @@ class Esmm(MultiTask):
                 f"--model esmm needs two binary labels, and the job has {found}. Give --label CLICK,CONVERSION, "
                 "where CONVERSION is 1 after a click that converted, and 0 in all other samples."
             )
-        super().__init__(schema)
+        super().__init__(schema, dense_norm)
         check_layer_options(dropout, batch_norm)
         widths = [self.input_dim, *checked_sizes("hidden", hidden)]
         self.levels.extend(tower_levels(2, widths, dropout, batch_norm))

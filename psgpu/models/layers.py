@@ -1,10 +1,12 @@
-"""The hidden layer of the built-in models, and how layers are dealt to the stages of a pipeline."""
+"""The layers of the built-in models, and how they are dealt to the stages of a pipeline."""
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from psgpu.models.arguments import checked_switch
+from psgpu.models.batch import Batch
 from psgpu.models.linear import Linear
 
 
@@ -26,6 +28,17 @@ class BatchNorm(nn.BatchNorm1d):
             self.running_mean.lerp_(mean, momentum)
             self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)
         return ((values - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias).to(input.dtype)
+
+
+class DenseNorm(nn.Module):
+    """Batch norm of the dense values, if it is `wanted`. Rates beside counts are otherwise slow to be learned from."""
+
+    def __init__(self, values: int, wanted: bool) -> None:
+        super().__init__()
+        self.norm = BatchNorm(values) if checked_switch("dense_norm", wanted) and values else None
+
+    def forward(self, batch: Batch) -> Batch:
+        return batch if self.norm is None else batch._replace(dense=self.norm(batch.dense, batch.weight))
 
 
 class Layer(nn.Module):

@@ -24,8 +24,9 @@ class Mmoe(MultiTask):
         batch_norm: bool = False,
         experts: int = 4,
         tower: Sequence[int] = (64,),
+        dense_norm: bool = False,
     ) -> None:
-        super().__init__(schema)
+        super().__init__(schema, dense_norm)
         check_layer_options(dropout, batch_norm)
         experts = checked_count("experts", experts)
         expert_widths = [self.input_dim, *checked_sizes("hidden", hidden, may_be_empty=False)]

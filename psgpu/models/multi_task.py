@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from psgpu.errors import InputError
 from psgpu.models.attention import Attention
 from psgpu.models.batch import Batch
-from psgpu.models.layers import Layer, even_runs
+from psgpu.models.layers import DenseNorm, Layer, even_runs
 from psgpu.models.linear import Linear
 from psgpu.models.model_schema import ModelSchema
 from psgpu.models.sequences import mean_of, query_of
@@ -24,10 +24,11 @@ class MultiTask(nn.Module):
     [batch, input_dim], and the last returns the logits.
     """
 
-    def __init__(self, schema: ModelSchema) -> None:
+    def __init__(self, schema: ModelSchema, dense_norm: bool) -> None:
         super().__init__()
         self.schema = schema
         self.input_dim = schema.input_dim + sum(sequence.width for sequence in schema.sequences)
+        self.dense_norm = DenseNorm(schema.dense_dim, dense_norm)
         self.attentions = nn.ModuleList(Attention(own.width) for own in schema.sequences if own.query is not None)
         self.levels = nn.ModuleList()
 
@@ -52,7 +53,7 @@ class MultiTask(nn.Module):
         return [partial(self._first_stage, first), *map(_LaterStage, later)]
 
     def _first_stage(self, levels: list[Any], batch: Batch) -> tuple[Tensor, ...]:
-        return _through(levels, batch, (self.features(batch),))
+        return _through(levels, batch, (self.features(self.dense_norm(batch)),))
 
 
 class _LaterStage(nn.ModuleList):

@@ -26,8 +26,9 @@ class Ple(MultiTask):
         experts: int = 1,
         shared: int = 2,
         tower: Sequence[int] = (64,),
+        dense_norm: bool = False,
     ) -> None:
-        super().__init__(schema)
+        super().__init__(schema, dense_norm)
         check_layer_options(dropout, batch_norm)
         targets = len(schema.targets)
         counts = [checked_count("experts", experts)] * targets + [checked_count("shared", shared)]

@@ -95,10 +95,19 @@ def test_the_models_with_towers_need_no_sequence(name):
 
 @pytest.mark.parametrize("name", DEEP)
 def test_padding_changes_no_other_sample_under_batch_norm(name):
-    model = model_of(name, batch_norm=True)
+    model = model_of(name, batch_norm=True, dense_norm=True)
     batch = batch_of(model.schema)
     other = batch._replace(dense=torch.cat([batch.dense[:5], torch.full((1, 2), 9.0)]))
     torch.testing.assert_close(model(other)[:5], model(batch)[:5])
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_dense_norm_standardises_the_dense_values_of_the_samples(name):
+    model = model_of(name, dense_norm=True)
+    batch = batch_of(model.schema)
+    real = batch.dense[:5]
+    standard = batch._replace(dense=(batch.dense - real.mean(0)) / (real.var(0, correction=0) + 1e-5).sqrt())
+    torch.testing.assert_close(model(batch), model_of(name)(standard))
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -133,7 +142,7 @@ def test_bf16_is_near_fp32_and_finite(name):
 @pytest.mark.parametrize("name", WITH_ATTENTION)
 def test_a_step_reads_no_value_on_the_host(name):
     """Tensors on the meta device have shapes and no values."""
-    model = model_of(name, batch_norm=True, dropout=0.1).to("meta")
+    model = model_of(name, batch_norm=True, dense_norm=True, dropout=0.1).to("meta")
     batch = torch.utils._pytree.tree_map(lambda tensor: tensor.detach().to("meta"), batch_of(model.schema))
     model(batch).sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
@@ -182,6 +191,7 @@ def test_a_job_that_a_model_cannot_serve_is_refused_by_name(name, schema, messag
         ("dnn", "hidden", [8, 0]),
         ("dnn", "dropout", "much"),
         ("dnn", "batch_norm", "no"),
+        ("dnn", "dense_norm", 2),
         ("dcn_v2", "crosses", -1),
         ("dlrm", "bottom", 1.5),
         ("din", "attention", []),
