@@ -102,10 +102,11 @@ def test_a_separator_splits_only_its_own_column(tmp_path):
 
 
 def test_lists_and_weights_in_a_file_with_decimal_commas(tmp_path):
-    content = "label;x;tags;scores;pair\n1;0,5;a|b;0,25|2;1,2\n0;1,5;c;1,5;3,4\n"
-    result = read(tmp_path, content, lists=["tags=|", "pair=,"], key_weights="tags=scores")
-    assert rows_of(slot(result, "tags").weights) == [[0.25, 2], [1.5]]
-    assert keys_in(result, "pair") == [keys("pair", [1, 2]), keys("pair", [3, 4])]
+    content = "label;x;tags;scores;pair\n1;0,5;a|b;0,25|2;1,2\n0;1,5;c;1,5;3,4\n0;2,5;c|d;0.125|1.5;\n1;0;c;1.500;\n"
+    result = read(tmp_path, content, lists=["tags=|", "pair=,"], key_weights="tags=scores", max_bad_lines=1)
+    assert rows_of(slot(result, "tags").weights) == [[0.25, 2], [1.5], [0.125, 1.5]]
+    assert "holds '1.500', which is not a number with a decimal comma" in str(result.bad[0])
+    assert keys_in(result, "pair") == [keys("pair", [1, 2]), keys("pair", [3, 4]), []]
 
 
 def test_json_lists_in_a_csv_file_give_the_keys_of_real_lists(tmp_path):

@@ -51,7 +51,9 @@ def infer_schema(
     bucketized = names.select("--bucketize", config.bucketize or (), dense)
     for name in bucketized:
         if name not in dense:
-            raise InputError(f'--bucketize: slot "{name}" is not a dense feature')
+            raise InputError(
+                f'--bucketize: slot "{name}" is not a dense feature. If it holds numbers, name it in --dense.'
+            )
     unrouted = choose_features(config, format, names, sparse, {name: widths[name] for name in bucketized})
     if not unrouted:
         raise InputError(

@@ -25,6 +25,7 @@ from psgpu.schema import Feature
 # More places in each slot's row, so that the rows do not all compete for the same sets of the CPU's cache.
 _STAGGER = 72
 _QUOTED_CHARACTERS = 60  # of a bad cell, in its message
+_GROUPED_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*$"
 
 
 class SlotKeys(NamedTuple):
@@ -151,7 +152,8 @@ class ColumnConverter:
         weights[places[fits]] = found.values[sources]
         is_number = (found.states[sources] != BAD) & ~np.isnan(found.values[sources])
         wrong_rows = np.union1d(rows[~fits], rows[fits][~is_number])
-        self._refuse(name, wrong_rows, f'a finite number for each value of "{feature.name}"')
+        number = "a number with a decimal comma" if self._rows.decimal_comma else "a finite number"
+        self._refuse(name, wrong_rows, f'{number} for each value of "{feature.name}"')
         return weights
 
     def _count_keys(self, name: str, found: Cells) -> NDArray[np.integer] | NDArray[np.bool_]:
@@ -194,7 +196,11 @@ class ColumnConverter:
 
 
 def _lists_with_decimal_points(lists: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(lists.offsets, with_decimal_points(lists.values, numeric=True))
+    """A spreadsheet leaves the points in a list alone, as that is text. One that may group thousands is refused."""
+    import pyarrow.compute as pc  # slow to import
+
+    items = pc.replace_substring_regex(lists.values, _GROUPED_THOUSANDS, "?")
+    return pa.ListArray.from_arrays(lists.offsets, with_decimal_points(items, numeric=False))
 
 
 def _row_by_row(slots: Sequence[Cells], offsets: Offsets) -> Ragged:
