@@ -1,12 +1,16 @@
 """Checks of the built-in models' arguments. `--model-arg` can give them any value."""
 
+from collections.abc import Iterable
+from numbers import Integral, Real
+
 from psgpu.errors import InputError
 
 
 def checked_count(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+    count = _whole_number(value)
+    if count is None or count < least:
         raise InputError(f"--model-arg {name}: found {value!r}; give a whole number of at least {least}")
-    return value
+    return count
 
 
 def checked_sizes(name: str, value: object, may_be_empty: bool = True) -> list[int]:
@@ -15,20 +19,26 @@ def checked_sizes(name: str, value: object, may_be_empty: bool = True) -> list[i
     if isinstance(value, str):
         sizes = [int(word) if word.strip().isdecimal() else word for word in value.split(",")]
     else:
-        sizes = list(value) if isinstance(value, list | tuple) else [value]
-    valid = [size for size in sizes if type(size) is int and size >= 1]
+        sizes = list(value) if isinstance(value, Iterable) else [value]
+    valid = [size for size in map(_whole_number, sizes) if size is not None and size >= 1]
     if len(valid) < len(sizes) or not (valid or may_be_empty):
         raise InputError(f"--model-arg {name}: found {value!r}; give sizes of layers, each at least 1, such as 64,32")
     return valid
 
 
 def checked_switch(name: str, value: object) -> bool:
-    if value not in (False, True):
+    if value not in (False, True, None):
         raise InputError(f"--model-arg {name}: found {value!r}; give true or false")
     return bool(value)
 
 
 def check_layer_options(dropout: object, batch_norm: object) -> None:
-    if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+    is_rate = isinstance(dropout, Real) and 0 <= float(dropout) < 1
+    if dropout is not None and not is_rate:
         raise InputError(f"--model-arg dropout: found {dropout!r}; give a rate of at least 0 and below 1")
     checked_switch("batch_norm", batch_norm)
+
+
+def _whole_number(value: object) -> int | None:
+    """NumPy's integers count, and true and false do not."""
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None

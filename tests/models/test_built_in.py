@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -209,3 +210,20 @@ def test_a_job_that_a_model_cannot_serve_is_refused_by_name(name, schema, messag
 def test_a_bad_argument_is_refused_by_name(name, argument, value):
     with pytest.raises(InputError, match=f"--model-arg {argument}: found .*; give"):
         model_of(name, **{argument: value})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"hidden": range(12, 4, -4)},
+        {"hidden": np.array([12, 8])},
+        {"hidden": [np.int64(12), np.int32(8)]},
+        {"crosses": np.int64(2)},
+        {"dropout": np.float32(0), "batch_norm": np.False_},
+        {"dropout": None, "batch_norm": None},
+    ],
+)
+def test_a_program_may_give_arguments_in_other_types(arguments):
+    plain = model_of("dcn_v2")
+    batch = batch_of(plain.schema)
+    assert torch.equal(model_of("dcn_v2", **arguments)(batch), plain(batch))
