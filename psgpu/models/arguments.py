@@ -13,16 +13,18 @@ def checked_count(name: str, value: object, least: int = 1) -> int:
     return count
 
 
-def checked_sizes(name: str, value: object, may_be_empty: bool = True) -> list[int]:
+def checked_sizes(name: str, value: object, may_be_empty: bool = True, least: int = 1) -> list[int]:
     """Return the sizes of layers, which are given as one number, as a list, or as text such as 64,32."""
     sizes: list[object]
     if isinstance(value, str):
         sizes = [int(word) if word.strip().isdecimal() else word for word in value.split(",")]
     else:
         sizes = list(value) if isinstance(value, Iterable) else [value]
-    valid = [size for size in map(_whole_number, sizes) if size is not None and size >= 1]
+    valid = [size for size in map(_whole_number, sizes) if size is not None and size >= least]
     if len(valid) < len(sizes) or not (valid or may_be_empty):
-        raise InputError(f"--model-arg {name}: found {value!r}; give sizes of layers, each at least 1, such as 64,32")
+        raise InputError(
+            f"--model-arg {name}: found {value!r}; give sizes of layers, each at least {least}, such as 64,32"
+        )
     return valid
 
 
@@ -33,9 +35,9 @@ def checked_switch(name: str, value: object) -> bool:
 
 
 def check_layer_options(dropout: object, batch_norm: object) -> None:
-    is_rate = isinstance(dropout, Real) and 0 <= float(dropout) < 1
+    is_rate = isinstance(dropout, Real) and 0 <= float(dropout) <= 1
     if dropout is not None and not is_rate:
-        raise InputError(f"--model-arg dropout: found {dropout!r}; give a rate of at least 0 and below 1")
+        raise InputError(f"--model-arg dropout: found {dropout!r}; give a rate from 0 to 1")
     checked_switch("batch_norm", batch_norm)
 
 

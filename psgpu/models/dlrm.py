@@ -26,7 +26,7 @@ class Dlrm(Dnn):
         dense_norm: bool = False,
     ) -> None:
         super().__init__(schema, hidden, dropout, batch_norm, dense_norm)
-        bottom = checked_count("bottom", bottom)
+        bottom = checked_count("bottom", bottom, least=0)
         self.widths = [table.width for table in schema.tables]
         self.bottom = nn.Sequential(
             nn.Linear(schema.dense_dim or 1, bottom), nn.ReLU(), nn.Linear(bottom, sum(self.widths))

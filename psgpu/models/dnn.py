@@ -31,7 +31,7 @@ class Dnn(nn.Module):
         self.schema = schema
         check_layer_options(dropout, batch_norm)
         self.dense_norm = DenseNorm(schema.dense_dim, dense_norm)
-        widths = [self.feature_dim(), *checked_sizes("hidden", hidden)]
+        widths = [self.feature_dim(), *checked_sizes("hidden", hidden, least=0)]
         layers = [Layer(inputs, outputs, dropout, batch_norm) for inputs, outputs in pairwise(widths)]
         self.layers = nn.ModuleList([*layers, Layer(widths[-1], len(schema.targets), last=True)])
 

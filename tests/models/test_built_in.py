@@ -189,7 +189,7 @@ def test_a_job_that_a_model_cannot_serve_is_refused_by_name(name, schema, messag
 @pytest.mark.parametrize(
     ("name", "argument", "value"),
     [
-        ("dnn", "hidden", [8, 0]),
+        ("dnn", "hidden", [8, -1]),
         ("dnn", "dropout", "much"),
         ("dnn", "batch_norm", "no"),
         ("dnn", "dense_norm", 2),
@@ -203,7 +203,7 @@ def test_a_job_that_a_model_cannot_serve_is_refused_by_name(name, schema, messag
         ("mmoe", "hidden", []),
         ("mmoe", "tower", {"a": 1}),
         ("ple", "shared", 0),
-        ("ple", "dropout", 1),
+        ("ple", "dropout", 1.5),
         ("esmm", "hidden", -3),
     ],
 )
@@ -227,3 +227,12 @@ def test_a_program_may_give_arguments_in_other_types(arguments):
     plain = model_of("dcn_v2")
     batch = batch_of(plain.schema)
     assert torch.equal(model_of("dcn_v2", **arguments)(batch), plain(batch))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("dlrm", {"bottom": 0}), ("wide_deep", {"hidden": [0]}), ("dnn", {"dropout": 1})]
+)
+def test_layers_that_pass_nothing_on_are_allowed_as_in_the_first_release(name, arguments):
+    model = model_of(name, **arguments)
+    assert model(batch_of(model.schema)).isfinite().all()
