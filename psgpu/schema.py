@@ -6,7 +6,7 @@ from typing import Literal
 
 # "raw" keys are in the data, and "hashed" ones come from its text. The others are made from other slots: "bucket" and
 # "quantile" ones from a dense feature's value, "hour" and "weekday" ones from a time, and "cross" ones from keys.
-KeyMode = Literal["raw", "hashed", "bucket", "quantile", "hour", "weekday", "cross"]
+KeyMode = Literal["hashed", "raw", "bucket", "quantile", "hour", "weekday", "cross"]
 Pooling = Literal["sum", "mean"]
 Loss = Literal["binary", "squared"]
 DenseTransform = Literal["log1p", "none"]

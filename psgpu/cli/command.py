@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import psgpu
 from psgpu.config.options import Field, Options, converted, declaration_of, flag, is_path, type_of
-from psgpu.errors import InputError, JobError, nearest
+from psgpu.errors import InputError, JobError, nearest, warn
 
 Config = TypeVar("Config", bound=Options)
 
@@ -123,9 +123,20 @@ def _syntax(field: Field) -> dict[str, Any]:
         metavar = "|".join(typing.get_args(wanted))
     else:
         metavar = "N" if wanted is int else "X"
+    action = _LastList if "," in metavar else "store"
     if declaration.bare:
-        return {"metavar": metavar, "nargs": "?", "const": declaration.bare}
-    return {"metavar": metavar}
+        return {"metavar": metavar, "action": action, "nargs": "?", "const": declaration.bare}
+    return {"metavar": metavar, "action": action}
+
+
+class _LastList(argparse.Action):
+    """Of a repeated flag the last counts. Where it takes a list, the user may have meant to add to it."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, name: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, value)
+        if earlier != value:
+            warn(f"{name} {value} replaces {name} {earlier}. To give both, join them with a comma.")
+        setattr(namespace, self.dest, value)
 
 
 def _takes_any_value(mapping: Field) -> bool:

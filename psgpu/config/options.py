@@ -250,11 +250,10 @@ def _split_entries(text: Any, field: Field) -> list[tuple[str, str]]:
     declaration = declaration_of(field)
     if not isinstance(text, str) or declaration.separator not in text[1:]:
         raise _wrong(field, text, f"written as {declaration.metavar}")
-    pieces = text.split(",")
-    if not all(declaration.separator in piece[1:] for piece in pieces):
-        pieces = [text]
-    parted = [piece.partition(declaration.separator) for piece in pieces]
-    return [(name.strip(), value) for name, _, value in parted]
+    separator = re.escape(declaration.separator)
+    end_of_value = rf",(?=[^,]+{separator})|\Z"
+    entries = re.findall(rf"(.+?){separator}(.*?)(?:{end_of_value})", text, re.DOTALL)
+    return [(name.strip(), value) for name, value in entries]
 
 
 def _number(value: Any, wanted: Any, field: Field) -> Any:

@@ -15,6 +15,7 @@ MAX_SEQUENCE_LENGTH = 4096
 # For an option that decides what the model is given or predicts, and so belongs to its weights.
 _PART_OF_MODEL: dict[str, Any] = {"inherit": Inherit.WITH_DENSE, "fixed": True}
 FormatName = Literal["multislot", "criteo", "slot-value", "feasign-slot", "libsvm", "csv", "tsv", "parquet", "arrow"]
+StopMetric = Literal["auc", "gauc", "logloss"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +208,7 @@ class Targets(Options):
     )
     click_counts: bool | None = option(
         None,
-        help="labels count clicks among --show shows (default: if one of the first rows has several)",
+        help="labels count clicks among --show shows (default: if the first rows have counts above 1)",
         **_PART_OF_MODEL,
     )
 
@@ -221,9 +222,7 @@ class Evaluation(Options):
     group: str | None = option(
         None, metavar="NAME", help="slot within whose values the evaluation's gauc is computed", fixed=True
     )
-    early_stop_metric: Literal["auc", "gauc", "logloss"] = option(
-        "auc", help="what --early-stop goes by, of the first label", fixed=True
-    )
+    early_stop_metric: StopMetric = option("auc", help="what --early-stop goes by, of the first label", fixed=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from psgpu.checkpoint.records import DataFileRecord, PhaseEndRecord, PlaceRecord, PositionRecord, ProgressRecord
-
-StopMetric = Literal["auc", "gauc", "logloss"]
+from psgpu.config.sections import StopMetric
 
 
 class Phase(enum.Enum):

@@ -3,7 +3,8 @@
 import enum
 from dataclasses import dataclass
 
-from psgpu.worker.job_state import JobState, Phase, Place, StopMetric, best_epoch
+from psgpu.config.sections import StopMetric
+from psgpu.worker.job_state import JobState, Phase, Place, best_epoch
 
 CHECKPOINT_SECONDS = 1800  # between checkpoints, unless they go by passes
 

@@ -46,6 +46,13 @@ def test_wrong_keys_and_values_are_refused(tmp_path, monkeypatch, text, message)
         parse(monkeypatch, "--config", tmp_path / "c", "--fleet-desc", "f", "--train", "t", "--output", "o")
 
 
+def test_a_list_that_replaces_another_gets_a_warning(monkeypatch, caplog):
+    flags = "--train a --output o --label click --label bought --epochs 2 --epochs 3"
+    assert parse(monkeypatch, *flags.split()).label == "bought"
+    (warning,) = caplog.messages
+    assert "--label bought replaces --label click" in warning
+
+
 def test_a_mistyped_flag_gets_the_nearest(monkeypatch):
     with pytest.raises(InputError, match='Did you mean "--epochs"'):
         parse(monkeypatch, "--epoch", "2")

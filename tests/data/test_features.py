@@ -57,7 +57,7 @@ items = st.lists(st.tuples(st.integers(0, 5) | st.none(), st.sampled_from([-1.5,
 printers = {
     "|": lambda values: "|".join("" if value is None else str(value) for value in values),
     ",": lambda values: str([str(value) if value is not None else "" for value in values]),
-    " ": lambda values: f"[{' '.join('' if value is None else str(value) for value in values)}]",
+    " ": lambda values: " ".join("" if value is None else str(value) for value in values),
 }
 
 
@@ -99,6 +99,43 @@ def test_a_separator_splits_only_its_own_column(tmp_path):
     result = read(tmp_path, "label,genres,title\n1,a | b|,x|y\n0,,z\n", lists="Genres=|")
     assert keys_in(result, "genres") == [keys("genres", ["a", "b"]), []]
     assert keys_in(result, "title") == [keys("title", ["x|y"]), keys("title", ["z"])]
+
+
+@pytest.mark.parametrize("lists", ["seen=|,tags=,", "tags=,,seen=|", ["tags=,", "seen=|"]])
+def test_a_comma_may_be_a_separator_among_several_entries(tmp_path, lists):
+    result = read(tmp_path, 'label,seen,tags\n1,1|2,"a,b"\n', lists=lists)
+    assert result.keys == [keys("seen", [1, 2]) + keys("tags", ["a", "b"])]
+
+
+def test_arrays_as_numpy_pads_and_wraps_them(tmp_path):
+    seen = np.arange(1, 41) ** 2
+    scores = np.arange(40) / 4
+    content = pd.DataFrame({"label": [1], "seen": [seen], "scores": [scores]}).to_csv(index=False)
+    result = read(tmp_path, content, lists={"seen": " "}, key_weights="seen=scores")
+    assert result.keys == [keys("seen", seen)]
+    assert result.samples.weights.data.tolist() == scores.tolist()
+
+
+@pytest.mark.parametrize("options", [{"slot_dim": "user=4"}, {"time": "ts"}, {"cross": "user*movie"}])
+def test_an_option_leaves_the_roles_of_other_columns_alone(tmp_path, options):
+    content = "click,user,movie,ts\n" + "".join(f"1,{row % 70},{row % 50},{1700000000 + row}\n" for row in range(100))
+    schema = data_source(tmp_path, content, **options).columns.schema
+    assert schema.sparse[:2] == ("user", "movie")
+    assert schema.dense == ()
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ({"lists": "seen=;", "sequence": "seen:5"}, True),
+        ({"pooling": "seen=mean"}, True),
+        ({"lists": "seen=|", "sequence": "seen:5"}, False),
+        ({"lists": "seen=|", "sequence": "seen:1"}, False),
+    ],
+)
+def test_lists_that_are_not_split_get_a_warning(tmp_path, caplog, options, warns):
+    data_source(tmp_path, TABLE, **options)
+    assert ("never have more than one key: seen." in caplog.text) == warns
 
 
 def test_lists_and_weights_in_a_file_with_decimal_commas(tmp_path):
@@ -238,7 +275,10 @@ def test_a_shared_feature_follows_its_owner_into_a_table_of_another_width(tmp_pa
         ({"key_weights": "seen=score"}, '--key-weights: no slot for "score"'),
         ({"key_weights": "seen=scores", "lists": "seen=|,scores=;"}, '"scores" is split like "seen"'),
         ({"cross": "city"}, '--cross is "city"; it must be two or more features'),
-        ({"cross": "city*price", "dense": "price"}, '--cross: slot "price" is not a sparse feature'),
+        ({"cross": "city*price"}, '--cross: slot "price" is not a sparse feature.* use price_bucket'),
+        ({"lists": "seen=,city=|"}, "--lists is ''; it must be a text that is not empty"),
+        ({"key_weights": "city=label"}, 'names the label, "label"'),
+        ({"key_weights": "seen=scores"}, 'for each value of "seen", which no --lists splits'),
         ({"time": "when"}, '--time: no slot for "when"'),
         ({"quantiles": 4}, "--quantiles has no effect without --bucketize"),
         ({"slot_dim": "user=4"}, '--slot-dim: no slot for "user"'),

@@ -46,10 +46,32 @@ def test_a_column_whose_name_has_a_comma_is_one_label(tmp_path):
 
 
 def test_counts_are_recognised_and_weigh_as_much_as_their_shows(tmp_path):
-    result = read(tmp_path, "click,show,w,item\n3,10,2,a\n1,4,1,b\n5,4,1,c\n", weight="w", max_bad_lines=1)
+    result = read(tmp_path, "click,show,w,item\n3,10,2,a\n2,4,1,b\n5,4,1,c\n", weight="w", max_bad_lines=1)
     assert result.schema.click_counts
-    assert result.samples.values[:, [LABEL, WEIGHT]].tolist() == [[3, 20], [1, 4]]
+    assert result.samples.values[:, [LABEL, WEIGHT]].tolist() == [[3, 20], [2, 4]]
     assert 'holds 5; it must be from 0 to the sample\'s "show"' in str(result.bad[0])
+
+
+def test_a_stray_count_that_may_be_skipped_is_a_bad_line(tmp_path):
+    result = read(tmp_path, "click,show,item\n1,3,a\n2,3,b\n0,3,c\n", max_bad_lines=1)
+    assert result.samples.values[:, [LABEL, WEIGHT]].tolist() == [[1, 1], [0, 1]]
+    assert len(result.bad) == 1
+
+
+def test_a_label_that_no_row_has_gets_a_warning(tmp_path, caplog):
+    data_source(tmp_path, "click,bought,item\n1,,a\n0,,b\n", label="click,bought")
+    assert 'the label "bought" is missing in all of the first 2 rows' in caplog.text
+
+
+def test_esmm_needs_its_second_label_in_rows_without_a_click(tmp_path):
+    with pytest.raises(InputError, match='esmm needs "bought" to be 0 where "click" is 0'):
+        data_source(tmp_path, "click,bought,item\n1,1,a\n0,,b\n", label="click,bought", model="esmm")
+
+
+@pytest.mark.parametrize(("label", "warns"), [("click,bought", False), ("bought,click", True)])
+def test_esmm_warns_of_labels_in_the_wrong_order(tmp_path, caplog, label, warns):
+    data_source(tmp_path, "click,bought,item\n1,1,a\n1,0,b\n0,0,c\n", label=label, model="esmm")
+    assert ("Does --label name the click first?" in caplog.text) == warns
 
 
 def test_shows_beside_labels_up_to_1_weigh_nothing_unless_they_are_declared_counts(tmp_path):

@@ -35,3 +35,8 @@ class Head(nn.Linear):
 class OneLogit(Flat):
     def forward(self, batch):
         return super().forward(batch)[:, 0]
+
+
+class SummedLoss(Flat):
+    def loss(self, logits, batch):
+        return (logits - batch.labels).square().sum(1)

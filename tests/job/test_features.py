@@ -189,6 +189,8 @@ def test_only_a_checkpoint_that_needs_it_has_version_2(options, baseline, tmp_pa
     [
         ({"model": f"{MODELS}:OneLogit"}, r"logits for click, stars, of shape \[batch, targets\], here \[24, 2\]"),
         ({"sequence": "seen:5", "init_parts": "dense"}, "has sequences {'seen': 4}, and this job has {'seen': 5}"),
+        ({"model": f"{MODELS}:SummedLoss", "loss_weight": "stars=0.5"}, r"with --loss-weight .* \[batch, targets\]"),
+        ({"label": "stars,click", "init_parts": "dense"}, '"stars" has another place .* which has click,stars'),
         ({"pooling": {}, "init_parts": "dense"}, "has pooling by mean for"),
         ({"share": {}, "init_parts": "tables"}, '"seen" has the keys of "seen" here and those of "item" in'),
     ],

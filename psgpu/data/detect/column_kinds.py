@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
-from psgpu.data.detect.features import named_as_sparse
 from psgpu.data.detect.targets import label_names
 from psgpu.data.formats import cells
 from psgpu.data.formats.cell_kernels import MISSING_NUMBERS
@@ -71,7 +70,7 @@ def discover_table(files: Sequence[DataFile], config: JobOptions, needs_label: b
     has_sparse = any(
         slot.holds_keys and not slot.unique and plain(slot.name) not in non_feature_names for slot in slots
     )
-    if not (has_sparse or config.bucketize or config.time or named_as_sparse(config)):
+    if not (has_sparse or config.bucketize):
         slots = _judge_columns(first, integers_are_keys=True)
     # Two columns of one name are refused later, and only if they are read.
     by_name = {plain(slot.name): slot for slot in slots}

@@ -15,11 +15,13 @@ _NO_TABLE = -1  # until `route_features` has chosen one
 
 
 def named_as_sparse(config: JobOptions) -> list[str]:
-    """Return the names that some option treats as a sparse feature. Such a slot is one, whatever it looks like."""
+    """Return the names that some option treats as a sparse feature. Such a slot is one, whatever it looks like.
+
+    The parts of a cross are not among them: there a number may mean its values or its buckets.
+    """
     weights = {plain(name) for name in config.key_weights.values()}
-    parts = [part for cross in config.cross for part in cross.split("*")]
     names = [*config.share, *config.share.values(), *config.sequence, *config.pooling, *config.padding]
-    names += [*config.key_weights, *config.lists, *config.slot_dim, *parts]
+    names += [*config.key_weights, *config.lists, *config.slot_dim]
     return [name for name in spelled_out(names) if plain(name) not in weights]
 
 
@@ -71,7 +73,10 @@ class _Features:
         """Return the features that a name, a range or a glob stands for."""
         own = Names([Slot(name, holds_keys=True) for name in self.by_name])
         if not own.find(pattern) and self._slots.find(pattern):
-            raise InputError(f'{flag}: slot "{pattern}" is not a sparse feature. Those are: {listing(self.by_name)}')
+            raise InputError(
+                f'{flag}: slot "{pattern}" is not a sparse feature. Name it in --sparse, or if it is an amount, give '
+                f"--bucketize and use {pattern}_bucket. Sparse features: {listing(self.by_name)}"
+            )
         return own.select(flag, [pattern], list(self.by_name))
 
     def one(self, flag: str, name: str) -> str:

@@ -19,14 +19,15 @@ _QUANTILE_FILES = 20
 
 
 def has_click_counts(schema: Schema, format: Format, files: Sequence[DataFile], most_bad: int) -> bool:
-    """Whether one of the first rows has several clicks, and no more than shows."""
+    """Whether more of the first rows than may be bad lines have several clicks, and no more than shows."""
     labels = [target.name for target in schema.targets if target.loss == "binary"]
     if schema.show is None or not labels:
         return False
     numbers = _first_numbers(format, files, dict.fromkeys([schema.show, *labels], 1), _COUNT_ROWS, most_bad)
     shows = numbers[:, :1]
     clicks = numbers[:, 1:]
-    return bool(((clicks > 1) & (clicks <= shows)).any())
+    has_count = ((clicks > 1) & (clicks <= shows)).any(axis=1)
+    return int(has_count.sum()) > most_bad
 
 
 def with_edges(

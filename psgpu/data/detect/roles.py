@@ -37,7 +37,13 @@ def infer_schema(
 
     # A slot with the usual name of a label or a show is no feature unless it is named, as it may give the answer away.
     reserved = {*roles, names.role("--ins-id", config.ins_id), *map(names.find, ("label", "click", "show"))}
-    reserved.update(source_columns(config, format, names))
+    sources = source_columns(config, format, names)
+    for label in labels:
+        if label in sources:
+            raise InputError(
+                f'--key-weights or --time names the label, "{label}", so the model would be given the answer'
+            )
+    reserved.update(sources)
     free = [slot for slot in format.slots if slot.used and slot.name not in reserved]
     dense, sparse = _choose_dense_and_sparse(config, names, free, format.hashes_keys)
     for name in dense:

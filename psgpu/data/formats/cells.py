@@ -16,6 +16,7 @@ from psgpu.native.ragged import Offsets
 _MAX_EXACT_FLOAT64 = 2.0**53
 _MAX_EXACT_FLOAT32 = 2.0**24
 _PRINTED_LIST = r"^\s*\[([^\[\]]*)\]\s*$"
+_OUTER_SPACES = r"^\s+|\s+$"
 _QUOTED_ITEM = r"""'([^']*)'|"([^"]*)\""""
 
 
@@ -72,6 +73,9 @@ def split_into_lists(column: pa.Array, separator: str) -> pa.Array:
         inside = pc.replace_substring_regex(texts, _PRINTED_LIST, r"\1")
         was_printed = pc.not_equal(pc.binary_length(inside), pc.binary_length(texts))
         if was_printed.true_count:
+            inside = pc.replace_substring_regex(inside, _OUTER_SPACES, "")  # NumPy pads its items and wraps its lines
+            if separator == " ":
+                inside = pc.replace_substring_regex(inside, r"\s+", " ")
             texts = pc.if_else(was_printed, pc.replace_substring_regex(inside, _QUOTED_ITEM, r"\1\2"), texts)
     return pc.split_pattern(texts, separator)
 

@@ -114,7 +114,7 @@ class ColumnConverter:
         if feature.length and not found.has_lists and found.states.any():
             raise InputError(
                 f'{self._source}: column "{name}" is a sequence, and holds no lists. '
-                f"To train on text such as 1|2|3, give --lists '{name}=|'."
+                f"Text such as 1|2|3 is split only for a model that is trained with --lists '{name}=|'."
             )
         expected = "a 64-bit key" if raw else "exact: a float this large has lost its last digits"
         self._refuse_bad_cells(name, found, expected)
@@ -153,7 +153,8 @@ class ColumnConverter:
         is_number = (found.states[sources] != BAD) & ~np.isnan(found.values[sources])
         wrong_rows = np.union1d(rows[~fits], rows[fits][~is_number])
         number = "a number with a decimal comma" if self._rows.decimal_comma else "a finite number"
-        self._refuse(name, wrong_rows, f'{number} for each value of "{feature.name}"')
+        advice = "" if separator or keys.has_lists else ", which no --lists splits"
+        self._refuse(name, wrong_rows, f'{number} for each value of "{feature.name}"{advice}')
         return weights
 
     def _count_keys(self, name: str, found: Cells) -> NDArray[np.integer] | NDArray[np.bool_]:

@@ -1,11 +1,12 @@
 """A job's plan in words, for its start and for `--dry-run`."""
 
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from psgpu.config.job import JobOptions
 from psgpu.errors import listing
 from psgpu.job.resolve.placement import Placement
-from psgpu.schema import Feature, Target
+from psgpu.schema import Feature, KeyMode, Target
 from psgpu.system.machine import server_threads
 from psgpu.worker.job_plan import JobPlan
 
@@ -48,7 +49,7 @@ def role_lines(plan: JobPlan) -> Iterator[str]:
         dense_role: schema.dense,
         **{
             f"sparse ({mode})": [_feature_text(feature) for feature in schema.features if feature.key_mode == mode]
-            for mode in ("hashed", "raw", "bucket", "quantile", "hour", "weekday", "cross")
+            for mode in get_args(KeyMode)
         },
         "group": [columns.group],
         "not used, as they differ in every row": [slot.name for slot in unused if slot.unique],
@@ -60,25 +61,35 @@ def role_lines(plan: JobPlan) -> Iterator[str]:
 
 
 def _target_text(target: Target) -> str:
-    details = {"squared error": target.loss == "squared", f"weight {target.weight:g}": target.weight != 1}
+    details = []
+    if target.loss == "squared":
+        details.append("squared error")
+    if target.weight != 1:
+        details.append(f"weight {target.weight:g}")
     return _with_details(target.name, details)
 
 
 def _feature_text(feature: Feature) -> str:
-    details = {
-        f"last {feature.length}": feature.length > 0,
-        f"keys of {feature.shares}": feature.shares is not None,
-        "mean": feature.pooling == "mean",
-        f"weighted by {feature.weights}": feature.weights is not None,
-        f"{len(feature.edges) + 1} buckets": feature.key_mode == "quantile",
-    }
+    details = []
+    if feature.separator:
+        details.append(f"split at {feature.separator!r}")
+    if feature.padding_key is not None:
+        details.append("without padding")
+    if feature.length:
+        details.append(f"last {feature.length}")
+    if feature.shares:
+        details.append(f"keys of {feature.shares}")
+    if feature.pooling == "mean":
+        details.append("mean")
+    if feature.weights:
+        details.append(f"weighted by {feature.weights}")
+    if feature.key_mode == "quantile":
+        details.append(f"{len(feature.edges) + 1} buckets")
     return _with_details(feature.name, details)
 
 
-def _with_details(name: str, details: dict[str, bool]) -> str:
-    """Add those that are true, in brackets."""
-    text = "; ".join(detail for detail, applies in details.items() if applies)
-    return f"{name} ({text})" if text else name
+def _with_details(name: str, details: Sequence[str]) -> str:
+    return f"{name} ({'; '.join(details)})" if details else name
 
 
 def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> Iterator[str]:

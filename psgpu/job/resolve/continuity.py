@@ -42,6 +42,7 @@ def check_fits_checkpoint(plan: JobPlan) -> None:
         _check_same_keys(plan.schema, earlier_schema, source)
         _check_same_quantiles(plan.options["quantiles"], earlier_options["quantiles"], source)
     if plan.start.source_of("dense"):
+        _check_labels_keep_their_places(plan.schema, earlier_schema, source)
         ours = _model_inputs(plan.schema, plan.model.data_norm)
         theirs = _model_inputs(earlier_schema, bool(earlier_options["data_norm"]))
         _check_same_inputs(ours, theirs, source)
@@ -111,6 +112,15 @@ def _check_same_quantiles(ours: int | None, theirs: int | None, source: object) 
         raise InputError(
             f"--quantiles is {ours}, and the rows in {source} belong to buckets that were fitted for {theirs}"
         )
+
+
+def _check_labels_keep_their_places(ours: Schema, theirs: Schema, source: object) -> None:
+    """The model has an output for each place. A label of a new name may take any of them."""
+    their_names = [plain(target.name) for target in theirs.targets]
+    for place, target in enumerate(ours.targets):
+        if plain(target.name) in their_names and their_names.index(plain(target.name)) != place:
+            order = ",".join(earlier.name for earlier in theirs.targets)
+            raise InputError(f'--label: "{target.name}" has another place in the model in {source}, which has {order}')
 
 
 def _model_inputs(schema: Schema, data_norm: bool) -> dict[str, Any]:

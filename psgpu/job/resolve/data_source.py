@@ -9,7 +9,7 @@ from psgpu.config.job import JobOptions
 from psgpu.config.options import Inherit
 from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
 from psgpu.config.sections import FormatName
-from psgpu.data.columns import LABEL, Columns, choose_columns
+from psgpu.data.columns import Columns, choose_columns
 from psgpu.data.detect.file_format import choose_format, first_samples, format_name
 from psgpu.data.detect.fitting import has_click_counts, with_edges
 from psgpu.data.detect.names import Names
@@ -18,6 +18,7 @@ from psgpu.data.formats.parser import Format
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.errors import InputError, warn
+from psgpu.job.resolve.first_rows import check_first_rows
 from psgpu.job.resolve.request import Request
 from psgpu.schema import Schema
 from psgpu.worker.job_state import Phase
@@ -60,8 +61,8 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     for phase, own in files.items():
         parser = format.parser(eval_columns if phase is Phase.EVAL else columns, options.max_bad_lines)
         first_rows[phase] = first_samples(parser, own)
-    if options.negative_rate < 1:
-        _check_has_negatives(schema, first_rows[first_phase])
+    if request.trains:
+        check_first_rows(options, columns, first_rows[first_phase])
     if feed:
         warn(feed.warning)
     return DataSource(
@@ -80,13 +81,6 @@ def _keys_per_sample(columns: Columns, samples: Samples) -> float:
     features = columns.schema.features
     pooled = [columns.keys.index(feature.name) for feature in features if not feature.length]
     return int(samples.sizes[:, pooled].sum()) / len(samples) + sum(feature.length for feature in features)
-
-
-def _check_has_negatives(schema: Schema, samples: Samples) -> None:
-    clicks = samples.values[:, LABEL]
-    is_soft = ((clicks > 0) & (clicks < 1)).any()
-    if schema.targets[0].loss != "binary" or schema.click_counts or is_soft:
-        raise InputError(f'--negative-rate needs a first label that is 0 or 1, which "{schema.label}" is not')
 
 
 def _check_encoding(encoding: str) -> None:

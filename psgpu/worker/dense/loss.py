@@ -51,8 +51,16 @@ class SampleLoss:
             rule += f" for {', '.join(target.name for target in self._targets)},"
         _check_shape(rule, logits, each_target if has_several else one_each)
         if self._own_loss:
-            allowed = one_each | each_target if has_several else one_each
-            _check_shape("loss(logits, batch) must return each sample's loss,", self._own_loss(logits, batch), allowed)
+            rule = "loss(logits, batch) must return each sample's loss,"
+            weighs_targets = self._negative_rate < 1 or any(target.weight != 1 for target in self._targets)
+            if not has_several:
+                allowed = one_each
+            elif weighs_targets:
+                rule = f"with --loss-weight or --negative-rate, {rule} for each label,"
+                allowed = each_target
+            else:
+                allowed = one_each | each_target
+            _check_shape(rule, self._own_loss(logits, batch), allowed)
 
     def _losses(self, logits: Tensor, batch: Batch) -> Tensor:
         if self._own_loss:

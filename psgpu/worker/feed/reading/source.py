@@ -139,7 +139,9 @@ class PassSource:
         self._skipped = []
         share = self._collector.collect(cutter.cut())
         if not cutter.size and place.phase in self._data.selections:
-            raise InputError(f"--eval-fraction or --negative-rate leaves no sample of --train for {place.phase.label}")
+            selection = self._data.selections[place.phase]
+            flag = "--eval-fraction" if selection.eval_fraction else "--negative-rate"
+            raise InputError(f"{flag} leaves no sample of --train for {place.phase.label}")
         if not cutter.size:
             raise InputError(f"no samples in the {place.phase.flag} files")
         ends_phase = cutter.finished()
