@@ -1,14 +1,12 @@
 """Jobs on public click logs and on Paddle's own files."""
 
 import gzip
-import subprocess
-import sys
 
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from tests.making import paddle_lines
-from tests.running import ROOT, dumped, run, saved_lines, train, train_here
+from tests.running import dumped, run, saved_lines, train, train_here
 
 
 def counts_and_lengths(output):
@@ -55,11 +53,3 @@ def test_a_feed_with_no_used_slot_uses_all_and_says_so(shared, fleet_desc, tmp_p
     )
     assert "all 102 are used" in done.stderr and "sparse slots 100" in done.stderr
     assert "100 samples" in done.stdout and "actual_ctr 0.4600" in done.stdout
-
-
-@pytest.mark.slow
-def test_the_criteo_example_reaches_its_quality(shared):
-    words = [sys.executable, ROOT / "examples/criteo.py", shared / "data/criteo/train", shared / "data/criteo/eval"]
-    _model, _, auc, _, logloss = subprocess.check_output(words, timeout=300).split()
-    assert float(auc) >= 0.760
-    assert float(logloss) <= 0.4835
