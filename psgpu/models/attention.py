@@ -10,6 +10,7 @@ from psgpu.models.batch import SequenceBatch
 from psgpu.models.sequences import ages_of
 
 ATTENTION = (32,)
+_PACKED_BELOW = 0.6  # with a smaller share of places filled, picking the keys out costs less than it saves
 
 
 class Attention(nn.Module):
@@ -25,14 +26,35 @@ class Attention(nn.Module):
     def forward(self, sequence: SequenceBatch, query: Tensor) -> Tensor:
         """Return the weighted mean [batch, width], which is zero for an empty sequence."""
         keys = sequence.embeddings
-        hidden = self._first_layer(keys, query).relu_()
-        for layer in self.later:
-            hidden = layer(hidden).relu()
         ages = ages_of(sequence)
-        scores = self.score(hidden).squeeze(2) - self.recency * ages.clamp(min=1).log()
+        # Only a CPU can look at the lengths for free. A GPU's step and a compiled one keep their shapes.
+        if keys.is_cpu and not torch.compiler.is_compiling() and ages.count_nonzero() < _PACKED_BELOW * ages.numel():
+            return self._without_empty_places(keys, ages, query)
+        scores = self._scores(self._first_layer(keys, query), ages.clamp(min=1))
         # With -inf, an empty sequence would get NaN. So it gets equal weights, on keys that are all zero.
         weights = scores.masked_fill(ages == 0, torch.finfo(scores.dtype).min).softmax(1)
         return (weights[:, :, None] * keys).sum(1)
+
+    def _without_empty_places(self, keys: Tensor, ages: Tensor, query: Tensor) -> Tensor:
+        """The same, computed on one list of the keys that the samples have."""
+        places = ages.flatten().nonzero().squeeze(1)
+        samples = places // ages.shape[1]
+        present = keys.flatten(0, 1).index_select(0, places)
+        queries = query.index_select(0, samples)
+        first = self.first(torch.cat([queries, present, queries * present], 1))
+        scores = self._scores(first, ages.flatten().index_select(0, places))
+        by_place = scores.new_full([ages.numel()], torch.finfo(scores.dtype).min).index_copy(0, places, scores)
+        weights = by_place.view_as(ages).softmax(1).flatten().index_select(0, places)
+        weighted = weights[:, None] * present
+        return weighted.new_zeros(query.shape).index_add(0, samples, weighted)
+
+    def _scores(self, first: Tensor, ages: Tensor) -> Tensor:
+        """Return a score for each key, from the first layer's outputs and from its age, which is at least 1."""
+        hidden = first.relu_()
+        for layer in self.later:
+            hidden = layer(hidden).relu()
+        scores: Tensor = self.score(hidden).squeeze(-1) - self.recency * ages.log()
+        return scores
 
     def _first_layer(self, keys: Tensor, query: Tensor) -> Tensor:
         """Return first(cat(query, key, query * key)) for every key, without that concatenation.

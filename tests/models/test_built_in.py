@@ -8,6 +8,7 @@ import torch
 
 from psgpu.errors import InputError
 from psgpu.models import Batch
+from psgpu.models.attention import Attention
 from psgpu.models.batch import SequenceBatch
 from psgpu.models.esmm import JointLogits
 from psgpu.models.loader import BUILT_IN
@@ -236,3 +237,20 @@ def test_a_program_may_give_arguments_in_other_types(arguments):
 def test_layers_that_pass_nothing_on_are_allowed_as_in_the_first_release(name, arguments):
     model = model_of(name, **arguments)
     assert model(batch_of(model.schema)).isfinite().all()
+
+
+@pytest.mark.parametrize("lengths", [[0, 0, 0], [1, 0, 4], [4, 3, 4]])
+def test_attention_is_the_same_with_and_without_the_empty_places(lengths):
+    """Six full samples beside them are enough to keep the empty places in."""
+    torch.manual_seed(0)
+    attention = Attention(5, [6, 4])
+    lengths = torch.tensor([*lengths, *[4] * 6])
+    keys = torch.randn(9, 4, 5).requires_grad_()
+    query = torch.randn(9, 5).requires_grad_()
+    masked = keys * (torch.arange(4) < lengths[:, None])[:, :, None]
+    results = []
+    for count in (3, 9):
+        output = attention(SequenceBatch(masked[:count], lengths[:count]), query[:count])[:3]
+        inputs = [keys, query, *attention.parameters()]
+        results.append([output, *torch.autograd.grad(output.square().sum(), inputs, retain_graph=True)])
+    torch.testing.assert_close(*results)
