@@ -36,7 +36,7 @@ class Capture:
         """
         modules = {name: module for name, module in model.named_modules() if name and _has_forward(module)}
         self.target_fields = _target_fields(targets, taken={*modules, *slots})
-        known_fields = list(dict.fromkeys([*self.target_fields, *modules, *slots]))
+        known_fields = list(dict.fromkeys(["label", "prediction", *modules, *slots, *self.target_fields]))
         self.fields = _known("--dump-fields", fields, known_fields, optional)
         known_parameters = _known("--dump-param", parameters, list(_variables(model)), optional)
         self.modules = [name for name in self.fields if name not in (*self.target_fields, *slots)]
