@@ -14,7 +14,20 @@ MAX_SEED = 2**63 - 1
 MAX_SEQUENCE_LENGTH = 4096
 # For an option that decides what the model is given or predicts, and so belongs to its weights.
 _PART_OF_MODEL: dict[str, Any] = {"inherit": Inherit.WITH_DENSE, "fixed": True}
-FormatName = Literal["multislot", "criteo", "slot-value", "feasign-slot", "libsvm", "csv", "tsv", "parquet", "arrow"]
+FormatName = Literal[
+    "multislot",
+    "criteo",
+    "slot-value",
+    "feasign-slot",
+    "libsvm",
+    "libsvm-positions",
+    "libffm",
+    "csv",
+    "tsv",
+    "parquet",
+    "arrow",
+]
+DecimalMark = Literal["point", "comma"]
 StopMetric = Literal["auc", "gauc", "logloss"]
 
 
@@ -64,6 +77,25 @@ class Files(Options):
     )
     ins_id: str | None = option(None, metavar="NAME", help="slot whose value is the instance id", fixed=True)
     encoding: str | None = option(None, metavar="NAME", help="of text files (default: UTF-8, or UTF-16 with a mark)")
+    delimiter: str | None = option(
+        None,
+        metavar="TEXT",
+        help=r"between the cells of text tables, such as ::, \t or \x01 (default: detected)",
+        fixed=True,
+    )
+    quote: str | None = option(
+        None, metavar="CHARACTER", help="encloses a cell, or none (default: detected)", fixed=True
+    )
+    escape: str | None = option(
+        None,
+        metavar="CHARACTER",
+        help="makes a quote or a delimiter plain text, or none (default: detected)",
+        fixed=True,
+    )
+    decimal: DecimalMark | None = option(None, help="the decimal mark in text tables (default: detected)", fixed=True)
+    columns: tuple[str, ...] = option(
+        (), metavar="A,B", help="names for the columns of text tables without a header", fixed=True
+    )
     max_bad_lines: int = option(0, minimum=0, maximum=2**62, help="bad lines to skip in one reading of the data")
     allow_pipe_command: bool = option(False, help="run the shell code of pipe_command and dump_converter")
     pass_size: int | None = option(
@@ -105,6 +137,13 @@ class Data(Options):
     )
     sparse: tuple[str, ...] | None = option(
         None, metavar="C,D", help="sparse features, named likewise", inherit=Inherit.WITH_DENSE
+    )
+    exclude: tuple[str, ...] = option((), metavar="E,F", help="slots that are no features, named likewise")
+    coerce: tuple[str, ...] | None = option(
+        None,
+        metavar="A,B",
+        bare="*",
+        help="features in which a cell that cannot be read is missing, and no bad line (default: the inferred ones)",
     )
     raw_keys: tuple[str, ...] | None = option(
         None, metavar="C,D", bare="*", help="columns that hold keys already, and are not hashed"
@@ -205,6 +244,9 @@ class Targets(Options):
         help="factor on a label's loss (default: 1); repeatable",
         inherit=Inherit.FOR_TRAINING,
         fixed=True,
+    )
+    positive: tuple[str, ...] = option(
+        (), metavar="A,B", help="the values of a table's label that mean a click; others mean none", **_PART_OF_MODEL
     )
     click_counts: bool | None = option(
         None,

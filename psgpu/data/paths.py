@@ -37,6 +37,7 @@ class DataFile:
     quoted: bool = False  # its head has a double quote
     encoding: str | None = None  # if its text has to be converted
     command: str | None = None  # shell code that its text passes through
+    command_timeout: float = 300  # the longest wait for that command, in seconds
     fingerprint: str = ""  # a hash of some pieces of its content
 
     @property

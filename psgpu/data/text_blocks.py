@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import io
 import os
-import shutil
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel
 from psgpu.native.number_text import NEWLINE, PADDING
 from psgpu.native.separators import count_newlines
-from psgpu.system.shell import filtered
+from psgpu.system.shell import piped
 from psgpu.system.storage import locate
 
 MAX_LINE_BYTES = 16 << 20
@@ -113,13 +112,8 @@ def _as_utf8(stream: Any, file: DataFile) -> Iterator[Any]:
 
         stream = io.BufferedReader(pyarrow.CompressedInputStream(stream, file.compression), HEAD_BYTES)
     if file.command:
-
-        def feed(process: Any) -> None:
-            with process.stdin:
-                shutil.copyfileobj(stream, process.stdin)
-
-        with filtered(file.command, file.path, feed) as process, process.stdout:
-            yield process.stdout
+        with piped(stream, file.command, file.path, file.command_timeout) as output:
+            yield output
         return
     encoding = file.encoding or encoding_of(stream.peek(HEAD_BYTES))
     yield _Utf8Stream(io.TextIOWrapper(stream, encoding)) if encoding else stream

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -55,6 +56,18 @@ def filtered(command: str, subject: str, pump: Callable[[Any], None], timeout: f
             raise pump_errors[0]
         if process.returncode:
             raise JobError(f"{subject}: `{command}` exited with status {process.returncode}: {_tail(stderr)}")
+
+
+@contextlib.contextmanager
+def piped(source: IO[bytes], command: str, subject: str, timeout: float) -> Iterator[Any]:
+    """Pass a stream through a command, and yield its output, which has `readinto`."""
+
+    def feed(process: Any) -> None:
+        with process.stdin:
+            shutil.copyfileobj(source, process.stdin)
+
+    with filtered(command, subject, feed, timeout) as process, process.stdout:
+        yield process.stdout
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:

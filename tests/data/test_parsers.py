@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.config.paddle.data_feed import Slot
-from psgpu.data.detect.file_format import first_samples
+from psgpu.data.first_samples import first_samples
 from psgpu.data.formats.criteo import Criteo
 from psgpu.data.formats.multislot import MultiSlot
 from psgpu.data.paths import find_files

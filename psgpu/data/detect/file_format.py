@@ -7,15 +7,14 @@ from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Feed
 from psgpu.config.sections import FormatName
 from psgpu.data.detect.pair_slots import discover_pairs
+from psgpu.data.first_samples import FIRST_ROWS
 from psgpu.data.formats import criteo, pairs
 from psgpu.data.formats.multislot import MultiSlot
-from psgpu.data.formats.parser import Format, Parser
+from psgpu.data.formats.parser import Format
 from psgpu.data.paths import DataFile, no_samples
-from psgpu.data.samples import Samples
-from psgpu.data.text_blocks import BadLine, first_text
+from psgpu.data.text_blocks import first_text
 from psgpu.errors import InputError
 
-FIRST_ROWS = 1000
 _FIRST_ROWS_BYTES = 1 << 22  # read from each file to find them
 _FIRST_LINE_BYTES = 1 << 16
 _KEYS_IN_PASS = 16_000_000
@@ -119,45 +118,6 @@ def choose_format(
         name, feed.slots, has_id=config.parse_ins_id, has_content=config.parse_content, has_logkey=config.parse_logkey
     )
     return multislot.with_widths(line)
-
-
-def first_samples(
-    parser: Parser, files: Sequence[DataFile], count: int = FIRST_ROWS, may_be_empty: bool = False
-) -> Samples:
-    """Return the first `count` samples, or all if there are fewer. Raise for none, or for too many bad lines."""
-    parts = []
-    sample_count = 0
-    bad_count = 0
-    first_error: InputError | None = None
-    for file in files:
-        if not file.size:
-            continue
-        lines = 0
-        try:
-            for parsed in parser.read(file, 0, None):
-                allowed = parser.most_bad - bad_count
-                if len(parsed.bad) > allowed:
-                    raise too_many(parsed.bad[allowed], parser.most_bad)
-                if parsed.bad and first_error is None:
-                    first_error = parsed.bad[0].at(file, lines)
-                parts.append(parsed.samples)
-                sample_count += len(parsed.samples)
-                bad_count += len(parsed.bad)
-                lines += parsed.lines
-                if sample_count >= count:
-                    return Samples.concatenate(parts)[:count]
-        except BadLine as fault:
-            raise fault.at(file, lines) from None
-    if sample_count == 0 and not may_be_empty:
-        raise first_error or no_samples(files)
-    return Samples.concatenate(parts or [parser.empty()])
-
-
-def too_many(fault: BadLine, most: int) -> BadLine:
-    """Return the fault to raise for the bad line that comes after the `most` that may be skipped."""
-    if most == 0:
-        return fault
-    return BadLine(fault.line, f"{fault} (bad line {most + 1}; --max-bad-lines is {most})")
 
 
 def default_pass_size(keys_per_sample: float, batch_size: int) -> int:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from psgpu.data.columns import DENSE, Columns, side_by_side
 from psgpu.data.derived.buckets import fit_edges
-from psgpu.data.detect.file_format import first_samples
+from psgpu.data.first_samples import first_samples
 from psgpu.data.formats.parser import Format
 from psgpu.data.paths import DataFile
 from psgpu.schema import Schema, Target, plain

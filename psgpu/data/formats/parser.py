@@ -55,6 +55,7 @@ class Parser(abc.ABC):
         self.columns = columns
         self.most_bad = most_bad
         self.unknown: set[str] = set()  # slots that were met in the data and that the format does not list
+        self.notes: dict[str, str] = {}  # by slot: a warning about what was met in it, for the job to give once
         self._has_had_keys = np.zeros(len(columns.keys), bool)
         schema = columns.schema
         self._labels = Labels(columns)

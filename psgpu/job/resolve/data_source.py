@@ -10,10 +10,11 @@ from psgpu.config.options import Inherit
 from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
 from psgpu.config.sections import FormatName
 from psgpu.data.columns import Columns, choose_columns
-from psgpu.data.detect.file_format import choose_format, first_samples, format_name
+from psgpu.data.detect.file_format import choose_format, format_name
 from psgpu.data.detect.fitting import has_click_counts, with_edges
 from psgpu.data.detect.names import Names
 from psgpu.data.detect.roles import infer_schema
+from psgpu.data.first_samples import first_samples
 from psgpu.data.formats.parser import Format
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
@@ -49,7 +50,7 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     options = _inherit_line_prefixes(request, name)
     feed = _feed(request, name)
     if feed and feed.command:
-        files = _with_text_settings(files, command=feed.command)
+        files = _with_text_settings(files, command=feed.command, command_timeout=options.timeout)
     format = choose_format(name, options, feed, files[first_phase], needs_label=request.trains)
     if not request.trains:
         format = _without_empty_label(format, options.label)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psgpu.data.detect.file_format import too_many
+from psgpu.data.first_samples import too_many
 from psgpu.data.formats.parser import Parser
 from psgpu.data.reader import Block, Reader, Unit, units
 from psgpu.data.samples import LINE_BITS, Samples
