@@ -1,5 +1,6 @@
 """What each slot of the data is for: a sparse feature, a dense feature or a target."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +11,9 @@ KeyMode = Literal["hashed", "raw", "bucket", "quantile", "hour", "weekday", "cro
 Pooling = Literal["sum", "mean"]
 Loss = Literal["binary", "squared"]
 DenseTransform = Literal["log1p", "none"]
+# How a table's cell becomes the text that is hashed. docs/data.md defines each, and none may ever change.
+Spelling = Literal["original", "text", "number", "bytes"]
+MAX_SLOTS = 10_000
 CVM_COLUMNS = 2  # with --use-cvm, an embedding begins with columns made of its show and click
 
 
@@ -28,6 +32,9 @@ class Feature:
     separator: str | None = None  # splits its text, in place of the schema's `list_separator`
     sources: tuple[str, ...] = ()  # the column of an hour or a weekday, or the features of a cross
     edges: tuple[float, ...] = ()  # of quantiles: the least value of each bucket but the first
+    spelling: Spelling = "original"
+    printed_lists: bool = False  # text in brackets, such as [1, 2], is a list
+    coerced: bool = False  # a cell that cannot be read is missing, and no bad line
 
     @property
     def key_space(self) -> str:
@@ -46,6 +53,8 @@ class DenseFeature:
 
     name: str
     width: int
+    separator: str | None = None  # between the numbers of a vector that is written as text without brackets
+    coerced: bool = False  # as for a `Feature`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +89,7 @@ class Schema:
     dense_transform: DenseTransform = "none"
     list_separator: str | None = None
     click_counts: bool = False  # binary labels count clicks among a sample's shows
+    positive: tuple[str, ...] = ()  # the values that are a click in a table's binary labels, if those are no numbers
 
     @property
     def has_plain_label(self) -> bool:
@@ -105,6 +115,16 @@ class Schema:
     def dense(self) -> tuple[str, ...]:
         """The names of the dense features."""
         return tuple(feature.name for feature in self.dense_features)
+
+    @property
+    def coerced(self) -> tuple[str, ...]:
+        """The names of the features in which a cell that cannot be read is missing."""
+        features: tuple[DenseFeature | Feature, ...] = (*self.dense_features, *self.features)
+        return tuple(dict.fromkeys(feature.name for feature in features if feature.coerced))
+
+    @functools.cached_property
+    def dense_by_plain_name(self) -> dict[str, DenseFeature]:
+        return {plain(feature.name): feature for feature in self.dense_features}
 
     @property
     def dense_dim(self) -> int:

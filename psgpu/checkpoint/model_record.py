@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from psgpu.checkpoint.records import (
+    DenseFeatureRecord,
     DetailsRecord,
     FeatureRecord,
     ModelRecord,
@@ -45,10 +46,18 @@ def _details(schema: Schema) -> DetailsRecord | None:
         if feature != Feature(name=feature.name, table=feature.table, key_mode=feature.key_mode)
         or feature.key_mode == "quantile"  # it may have no edges
     )
-    if not features and schema.targets == (Target(name=schema.label),) and not schema.click_counts:
+    dense = tuple(
+        DenseFeatureRecord(**asdict(feature))
+        for feature in schema.dense_features
+        if feature != DenseFeature(name=feature.name, width=feature.width)
+    )
+    has_plain_target = schema.targets == (Target(name=schema.label),) and not (schema.click_counts or schema.positive)
+    if has_plain_target and not (features or dense):
         return None
     targets = tuple(TargetRecord(name=target.name, loss=target.loss, weight=target.weight) for target in schema.targets)
-    return DetailsRecord(features=features, targets=targets, click_counts=schema.click_counts)
+    return DetailsRecord(
+        features=features, targets=targets, click_counts=schema.click_counts, dense=dense, positive=schema.positive
+    )
 
 
 def stored_options(record: ModelRecord) -> dict[str, Any]:
@@ -65,8 +74,10 @@ def stored_schema(record: ModelRecord) -> Schema:
         Feature(key_mode=mode, **asdict(records[name]))
         for name, mode in zip(stored.sparse, stored.key_modes, strict=True)
     )
+    detailed = {feature.name: DenseFeature(**asdict(feature)) for feature in details.dense}
     dense_features = tuple(
-        DenseFeature(name=name, width=width) for name, width in zip(stored.dense, stored.dense_widths, strict=True)
+        detailed.get(name) or DenseFeature(name=name, width=width)
+        for name, width in zip(stored.dense, stored.dense_widths, strict=True)
     )
     tables = tuple(
         TableSchema(id=table.id, slots=table.slots, width=table.width, embed_w=table.embed_w, embedx=table.embedx)
@@ -83,4 +94,5 @@ def stored_schema(record: ModelRecord) -> Schema:
         dense_transform=stored.dense_transform,
         list_separator=stored.list_separator,
         click_counts=details.click_counts,
+        positive=details.positive,
     )

@@ -76,6 +76,19 @@ class FeatureRecord:
     separator: str | None = None
     sources: tuple[str, ...] = ()
     edges: tuple[float, ...] = ()
+    spelling: Literal["original", "text", "number", "bytes"] = "original"
+    printed_lists: bool = False
+    coerced: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseFeatureRecord:
+    """`DenseFeature` explains the fields."""
+
+    name: str
+    width: int
+    separator: str | None = None
+    coerced: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +105,8 @@ class DetailsRecord:
     features: tuple[FeatureRecord, ...]  # those that are more than a sum of their own keys
     targets: tuple[TargetRecord, ...]
     click_counts: bool = False
+    dense: tuple[DenseFeatureRecord, ...] = ()  # those that are more than plain numbers
+    positive: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

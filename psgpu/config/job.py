@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from psgpu.config import sections
+from psgpu.config.characters import check_characters
 from psgpu.config.options import GivenOptions, Options, flag, option, size_bytes
 from psgpu.errors import InputError
 
@@ -67,6 +68,7 @@ class JobOptions(
 
     def check(self) -> None:
         self._check_pairs()
+        check_characters(self.delimiter, self.quote, self.escape)
         for name in ("hidden", "dropout", "batch_norm"):
             if getattr(self, name) is not None and name in self.model_arg:
                 raise InputError(f"{flag(name)} and --model-arg {name}=... are the same setting; give one of them")

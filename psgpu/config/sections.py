@@ -138,12 +138,15 @@ class Data(Options):
     sparse: tuple[str, ...] | None = option(
         None, metavar="C,D", help="sparse features, named likewise", inherit=Inherit.WITH_DENSE
     )
-    exclude: tuple[str, ...] = option((), metavar="E,F", help="slots that are no features, named likewise")
+    exclude: tuple[str, ...] = option(
+        (), metavar="E,F", help="slots that are no features, named likewise", inherit=Inherit.WITH_DENSE
+    )
     coerce: tuple[str, ...] | None = option(
         None,
         metavar="A,B",
         bare="*",
         help="features in which a cell that cannot be read is missing, and no bad line (default: the inferred ones)",
+        inherit=Inherit.WITH_DENSE,
     )
     raw_keys: tuple[str, ...] | None = option(
         None, metavar="C,D", bare="*", help="columns that hold keys already, and are not hashed"

@@ -1,6 +1,5 @@
 """Reading the text files that people edit: descriptors, feed descriptions and option files."""
 
-import codecs
 import re
 from collections.abc import Iterator
 
@@ -8,6 +7,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from psgpu.errors import InputError, nearest
+from psgpu.system.decoding import decoded
 from psgpu.system.storage import locate
 
 MAX_BYTES = 16 << 20
@@ -28,10 +28,7 @@ _LONGEST_REASON = 200
 
 
 def read_text(path: str) -> str:
-    """A small file's text, with newlines for all kinds of line end.
-
-    The file is in UTF-8, or in UTF-16 with a byte order mark, or else in Windows' Western encoding.
-    """
+    """A small file's text, with newlines for all kinds of line end."""
     try:
         with locate(path).open() as file:
             data = file.read(MAX_BYTES + 1)
@@ -39,11 +36,7 @@ def read_text(path: str) -> str:
         raise InputError(f"{path}: {error.strerror or error}") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB, the limit for a settings file")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = decoded(data)
     if "\0" in text:
         raise InputError(f"{path}: not a text file")
     return re.sub(r"\r+\n|\r", "\n", text)

@@ -36,17 +36,19 @@ def column_seed(name: str) -> int:
     return xxhash.xxh64_intdigest(plain(name).encode())
 
 
-def hash_texts(texts: Ragged) -> NDArray[np.uint64]:
-    """Return XXH64 with seed 0 of each row of bytes, as it is spelled."""
+def hash_texts(texts: Ragged, seed: int = 0) -> NDArray[np.uint64]:
+    """Return XXH64 of each row of bytes, as it is spelled."""
     hashes = np.empty(len(texts), np.uint64)
-    _hash_texts(texts.data, texts.offsets, hashes)
+    _hash_texts(texts.data, texts.offsets, np.uint64(seed), hashes)
     return hashes
 
 
 @kernel
-def _hash_texts(data: NDArray[np.uint8], offsets: NDArray[np.int64], hashes: NDArray[np.uint64]) -> None:
+def _hash_texts(
+    data: NDArray[np.uint8], offsets: NDArray[np.int64], seed: np.uint64, hashes: NDArray[np.uint64]
+) -> None:
     for i in range(len(hashes)):
-        hashes[i] = xxh64(at(data, offsets[i]), offsets[i + 1] - offsets[i], np.uint64(0))
+        hashes[i] = xxh64(at(data, offsets[i]), offsets[i + 1] - offsets[i], seed)
 
 
 @inline

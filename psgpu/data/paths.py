@@ -1,29 +1,32 @@
 """The data files that a job's PATH arguments name, in order, each with what its first bytes say about it."""
 
-import codecs
-import fnmatch
-import glob
+import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from psgpu.errors import InputError
+from psgpu.data.containers import read_outline
+from psgpu.data.dialect import Dialect
+from psgpu.data.globs import files_under, matches
+from psgpu.data.table_folders import Partitions, find_logged_table, partitions_of
+from psgpu.errors import InputError, warn
+from psgpu.schema import plain
+from psgpu.system.decoding import marked_encoding
 from psgpu.system.storage import Local, Location, locate, reading
 
 # By the bytes that a file begins with.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _CONTAINERS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
-_REFUSED = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"BZh91AY": "bzip2 data", b"\xfd7zXZ": "xz data"}
 
 HEAD_BYTES = 1 << 16  # how much of a file's start is looked at
 _LOCAL_PIECES = 15  # pieces after the head that go into a file's fingerprint
 _REMOTE_PIECES = 1  # each one costs a request
-_THREADS = 16  # opening a remote file is mostly waiting
+OPENING_THREADS = 16  # opening a remote file is mostly waiting
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,27 @@ class DataFile:
     compression: str | None  # "gzip" or "zstd"
     container: str | None = None  # "parquet" or "arrow", if it is not text
     row_groups: int = 0  # of a Parquet file
-    quoted: bool = False  # its head has a double quote
+    columns: tuple[str, ...] = ()  # of a Parquet or Arrow file
+    partitions: Partitions = ()  # the columns that its directories give
+    dialect: Dialect | None = None  # of a text table that is not blank, once it has been detected
+    quoted: bool = False  # its head has a quote or its dialect an escape, so a cell may hold a line break
     encoding: str | None = None  # if its text has to be converted
     command: str | None = None  # shell code that its text passes through
     command_timeout: float = 300  # the longest wait for that command, in seconds
     fingerprint: str = ""  # a hash of some pieces of its content
+
+    @property
+    def own_columns(self) -> tuple[str, ...]:
+        """The names of a table's columns that the file itself holds."""
+        return self.dialect.names if self.dialect else self.columns
+
+    @property
+    def all_columns(self) -> tuple[str, ...]:
+        """Those, and after them the others that its directories give."""
+        if not self.partitions:
+            return self.own_columns
+        own = set(map(plain, self.own_columns))
+        return (*self.own_columns, *(name for name, _ in self.partitions if plain(name) not in own))
 
     @property
     def streamed(self) -> bool:
@@ -53,12 +72,15 @@ def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFil
     """
     by_real_path: dict[str, Location] = {}
     directories = []
+    named = set()  # the files that a path names by itself
     for path in paths:
         with reading(path):
-            matches = _matches(locate(path), skip)
-            files = {file for match in matches for file in _walk(match, skip)}
-            directories += [_directory_of(match) for match in matches]
-        if not matches:
+            found = matches(locate(path), skip)
+            files = {file for match in found for file in files_under(match, skip)}
+            directories += [_directory_of(match) for match in found]
+        if files == {locate(path)}:
+            named.add(str(locate(path)))
+        if not found:
             raise InputError(f"{path}: no such file or directory")
         if not files:
             raise InputError(f"{path}: holds no data file")
@@ -68,8 +90,10 @@ def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFil
                 raise _given_twice(file, first=by_real_path[real_path])
             by_real_path[real_path] = file
     root = os.path.commonpath(directories) if directories else ""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(lambda file: _describe(file, root), by_real_path.values()))
+    with ThreadPoolExecutor(OPENING_THREADS) as pool:
+        described = list(pool.map(lambda file: _describe(file, root), by_real_path.values()))
+    _check_no_logged_table([file.path for file in described if file.container == "parquet"], named)
+    return described
 
 
 def natural_order(name: str) -> tuple[list[int | str], str]:
@@ -81,25 +105,22 @@ def natural_order(name: str) -> tuple[list[int | str], str]:
 def encoding_of(head: bytes) -> str | None:
     """Return the encoding of text that must be converted before it is parsed, or None.
 
-    That is UTF-16 with a byte order mark, and text whose lines end in a carriage return alone: decoding it makes
-    newlines of them.
+    That is text with the byte order mark of another encoding than UTF-8, and text whose lines end in a carriage
+    return alone: decoding it makes newlines of them.
     """
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
+    encoding = marked_encoding(head)
+    if encoding not in (None, "utf-8"):
+        return encoding
     # The newline of a CRLF at the very end of the head may have been cut off.
     if b"\r" in head.rstrip(b"\r") and b"\n" not in head:
         return "utf-8"
     return None
 
 
-def open_parquet(stream: Any, path: str) -> Any:
-    """Return a `pyarrow.parquet.ParquetFile` on the stream. `path` is for the error message."""
-    import pyarrow.parquet  # pyarrow is slow to import
-
-    try:
-        return pyarrow.parquet.ParquetFile(stream)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path}: the Parquet data is truncated or damaged ({error})") from None
+@functools.lru_cache(maxsize=16)
+def shared_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return one object for equal names of columns, so that many files cost little memory and little to send."""
+    return names
 
 
 def no_samples(files: Sequence[DataFile]) -> InputError:
@@ -112,36 +133,18 @@ def _given_twice(file: Location, first: Location) -> InputError:
     return InputError(f"{file}: given twice{other_name}, so its samples would count twice")
 
 
-def _matches(pattern: Location, skip: Collection[str]) -> list[Location]:
-    """Return the files and directories that a path or a glob names."""
-    if isinstance(pattern, Local):
-        if os.path.lexists(pattern.path):
-            return [pattern]
-        return _without_skipped(map(locate, glob.glob(pattern.path, recursive=True)), skip)
-    if not glob.has_magic(pattern.path):
-        return [pattern] if pattern.kind else []
-    found = []
-    for parent in _matches(pattern.parent, skip):
-        found += [parent / name for name in fnmatch.filter(parent.names(), pattern.name)]
-    return _without_skipped(found, skip)
-
-
-def _without_skipped(paths: Iterable[Location], skip: Collection[str]) -> list[Location]:
-    return [path for path in paths if not path.name.startswith((".", "_")) and path.real() not in skip]
-
-
-def _walk(path: Location, skip: Collection[str], ancestors: tuple[str, ...] = ()) -> Iterator[Location]:
-    """Yield a file itself, or all files under a directory."""
-    if path.kind != "directory":
-        yield path
-        return
-    real_path = path.real()
-    if real_path in ancestors:  # a link points back up
-        return
-    with reading(path):
-        children = [path / name for name in path.names()]
-    for child in _without_skipped(children, skip):
-        yield from _walk(child, skip, (*ancestors, real_path))
+def _check_no_logged_table(parquet_paths: Sequence[str], named: Collection[str]) -> None:
+    """Files that are named one by one may be the live ones, or a shell may have made them of a glob."""
+    cause = "The files may hold rows that the table's log has deleted or replaced"
+    if table := find_logged_table([locate(path) for path in parquet_paths if path not in named]):
+        kind, directory = table
+        raise InputError(
+            f"{directory}: {kind} tables are not read. {cause}. "
+            "Export it as Parquet, or name its live files one by one."
+        )
+    if table := find_logged_table([locate(path) for path in parquet_paths if path in named]):
+        kind, directory = table
+        warn(f"{directory} is in the {kind} format. {cause}, and are read whole.")
 
 
 def _directory_of(match: Location) -> str:
@@ -163,11 +166,9 @@ def _describe(path: Location, root: str) -> DataFile:
             head = stream.read(HEAD_BYTES)
             pieces = _LOCAL_PIECES if isinstance(path, Local) else _REMOTE_PIECES
             fingerprint = _fingerprint(stream, head, size, pieces)
-            if refused := _recognise(head, _REFUSED):
-                raise InputError(f"{path}: this is {refused}. Unpack it, or save it as CSV; gzip and zstd are read.")
             compression = _recognise(head, _COMPRESSIONS)
             container = _recognise(head, _CONTAINERS)
-            row_groups = open_parquet(stream, str(path)).num_row_groups if container == "parquet" else 0
+            columns, row_groups = read_outline(stream, container, str(path)) if container else ([], 0)
     return DataFile(
         path=str(path),
         name=os.path.relpath(_rooted(path), root),
@@ -175,7 +176,8 @@ def _describe(path: Location, root: str) -> DataFile:
         compression=compression,
         container=container,
         row_groups=row_groups,
-        quoted=b'"' in head,
+        columns=shared_names(tuple(columns)),
+        partitions=partitions_of(path),
         encoding=None if compression or container else encoding_of(head),
         fingerprint=fingerprint,
     )

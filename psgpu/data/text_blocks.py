@@ -24,7 +24,11 @@ _TAIL_BYTES = 1 + PADDING  # after a block's text: a newline, should it lack one
 _SPARE_BYTES = 1 << 16  # after a byte range, so that the rest of its last line seldom needs a larger buffer
 _CACHE_LINE_BYTES = 64
 _MAX_CHARACTER_BYTES = 4  # in UTF-8
-_CHECKED_BYTES = 64  # at a file's start, where a zero byte means binary data or UTF-16
+_CHECKED_BYTES = 64  # of a file's first line, where a zero byte means binary data or UTF-16
+NOT_TEXT = (
+    "this is not text in its encoding, which is UTF-8 unless --encoding gives another. "
+    "What is read is Parquet, Arrow, and text that is plain or compressed with gzip or zstd."
+)
 
 Text = NDArray[np.uint8]
 
@@ -94,6 +98,23 @@ def first_text(file: DataFile, size: int) -> bytes:
     except BadLine as bad:
         raise bad.at(file, text.count(b"\n")) from None
     return text
+
+
+def first_lines(file: DataFile, count: int, most_bytes: int) -> bytes:
+    """Return the file's first `count` lines, or those that begin within about `most_bytes`."""
+    parts: list[bytes] = []
+    lines = size = 0
+    try:
+        with contextlib.closing(read_blocks(file, 0, None, HEAD_BYTES)) as blocks:
+            for block in blocks:
+                parts.append(block[: after_lines(block, count - lines)].tobytes())
+                lines += count_lines(block)
+                size += len(block)
+                if lines >= count or size >= most_bytes:
+                    break
+    except BadLine as bad:
+        raise bad.at(file, lines) from None
+    return b"".join(parts)
 
 
 def _explain(error: OSError, file: DataFile) -> str:
@@ -175,6 +196,8 @@ def _read_stream(stream: Any, block_bytes: int, get_buffer: Callable[[int], Text
             begins_file = False
         elif size > MAX_LINE_BYTES:
             raise _too_long(1)
+        else:
+            block_bytes = max(block_bytes, min(size, BLOCK_BYTES))  # or a long line would be copied over and over
 
 
 def _as_block(buffer: Text, size: int, begins_file: bool) -> Text:
@@ -185,8 +208,9 @@ def _as_block(buffer: Text, size: int, begins_file: bool) -> Text:
     text = buffer[:size]
     if not begins_file:
         return text
-    if not text[:_CHECKED_BYTES].all():
-        raise NotText(1, "this is not UTF-8 text. If it is UTF-16 without a mark, give --encoding utf-16-le.")
+    first_line, _, _ = text[:_CHECKED_BYTES].tobytes().partition(b"\n")
+    if b"\0" in first_line:
+        raise NotText(1, NOT_TEXT)
     mark = codecs.BOM_UTF8
     return text[len(mark) :] if text[: len(mark)].tobytes() == mark else text
 

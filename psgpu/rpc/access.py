@@ -5,6 +5,7 @@ import ssl
 from typing import NamedTuple
 
 from psgpu.errors import InputError
+from psgpu.system.decoding import decoded
 from psgpu.system.storage import reading
 
 FilePath = str | os.PathLike[str]
@@ -16,8 +17,7 @@ _MOST_FILE_BYTES = 1 << 20
 def find_token(file: FilePath | None, variable: str) -> str | None:
     """Return the token in the file or, without one, in the environment variable. None if there is neither."""
     if file is not None:
-        text = _read(file).decode("utf-8-sig", "replace")
-        return check_token(text.strip(), source=str(file))
+        return check_token(decoded(_read(file)).strip(), source=str(file))
     if variable in os.environ:
         return check_token(os.environ[variable].strip(), source=f"${variable}")
     return None

@@ -1,24 +1,38 @@
 """A caller's Arrow table, data frame or dict of columns, to samples."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set, Sized
-from typing import Any
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.columns import choose_columns
-from psgpu.data.formats.delimited import TableBlock
-from psgpu.data.formats.tabular import BATCH_ROWS, TableParser, places_of
+from psgpu.data.formats.binary_tables import BATCH_ROWS
+from psgpu.data.formats.cells import spelled
+from psgpu.data.formats.number_forms import MAX_EXACT_FLOAT64
+from psgpu.data.formats.table_block import TableBlock, places_of
+from psgpu.data.formats.tabular import TableParser
 from psgpu.data.samples import Samples
-from psgpu.errors import InputError
+from psgpu.errors import InputError, warn
 from psgpu.schema import Schema
 
 
 class FrameParser:
     """Reads the schema's features with the parser that training uses for tables. Safe from any thread."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, zero_is_padding: bool = False) -> None:
+        """In Paddle's text formats, the key 0 is padding. A model that was trained on them takes it so here too."""
+        if zero_is_padding:
+            padded = [
+                own if own.key_mode != "raw" or own.padding_key else replace(own, padding_key=0)
+                for own in schema.features
+            ]
+            schema = replace(schema, features=tuple(padded))
+        self._warned: set[str] = set()
         names = dict.fromkeys([*schema.dense, *schema.with_mode("raw", "hashed")])
         self.columns = choose_columns(schema, [Slot(name, holds_keys=True) for name in names], ins_id=None)
         self._parser = TableParser(self.columns, most_bad=0)
@@ -32,17 +46,20 @@ class FrameParser:
             parsed = self._parser.convert(TableBlock(part, row_numbers, lines=len(part), bad=[], size=0), "the table")
             if parsed.bad:
                 raise InputError(f"row {parsed.bad[0].line}: {parsed.bad[0]}")
+            for subject in self._parser.notes.copy().keys() - self._warned:
+                self._warned.add(subject)
+                warn(self._parser.notes[subject])
             yield parsed.samples
 
 
 def _wanted_columns(frame: Any, wanted: Sequence[str]) -> pa.Table:
     labels = _column_labels(frame)
     places = places_of(wanted, [str(label) for label in labels], "the table")
-    try:
-        arrays = [_as_array(name, frame[labels[place]]) for name, place in zip(wanted, places, strict=True)]
-        return pa.Table.from_arrays(arrays, list(wanted))
-    except (pa.ArrowException, OverflowError) as error:
-        raise InputError(f"the table has a column of mixed or unknown types: {error}") from None
+    arrays = [_as_array(name, frame[labels[place]]) for name, place in zip(wanted, places, strict=True)]
+    for name, array in zip(wanted, arrays, strict=True):
+        if len(array) != len(arrays[0]):
+            raise InputError(f'column "{name}" has {len(array)} rows, and "{wanted[0]}" has {len(arrays[0])}')
+    return pa.Table.from_arrays(arrays, list(wanted))
 
 
 def _as_array(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
@@ -50,7 +67,30 @@ def _as_array(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
         return column
     if isinstance(column, (str, bytes, Mapping, Set)) or not isinstance(column, Sized):
         raise InputError(f'column "{name}" is a {type(column).__name__}; it must be a list or an array of values')
-    return pa.array(column)
+    try:
+        if isinstance(column, torch.Tensor):
+            column = (column.float() if column.dtype == torch.bfloat16 else column).numpy(force=True)
+        if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1]:
+            return pa.FixedSizeListArray.from_arrays(pa.array(column.ravel()), column.shape[1])
+        try:
+            return pa.array(column)
+        except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # its values have no one type of Arrow's
+            return pa.array(list(map(_as_text, cast(Iterable[Any], column))))
+    except (pa.ArrowException, TypeError) as error:
+        raise InputError(f'column "{name}" cannot be read: {error}') from None
+
+
+def _as_text(cell: Any) -> Any:
+    """Return a value, or a list of them, as a CSV file would have it."""
+    if isinstance(cell, np.ndarray | torch.Tensor):
+        cell = cell.tolist()
+    if isinstance(cell, list | tuple):
+        return list(map(_as_text, cell))
+    if cell is not None and not isinstance(cell, str | bytes | numbers.Number | np.generic):
+        raise TypeError(f"it holds a {type(cell).__name__} among values of other types")
+    if isinstance(cell, float) and abs(cell) > MAX_EXACT_FLOAT64:  # it has no key, and is still an amount
+        return repr(float(cell))
+    return spelled(cell)
 
 
 def _column_labels(frame: Any) -> list[Any]:

@@ -10,17 +10,20 @@ import pytest
 
 from psgpu import InputError
 from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.formats.binary_tables import BATCH_ROWS, read_binary
 from psgpu.data.formats.cell_kernels import GOOD
 from psgpu.data.formats.cells import keys_of
-from psgpu.data.formats.delimited import TableBlock
 from psgpu.data.formats.dictionary_keys import DictionaryKeys
-from psgpu.data.formats.tabular import BATCH_ROWS, Tabular, read_binary
+from psgpu.data.formats.table_block import TableBlock
+from psgpu.data.formats.tabular import Tabular
 from psgpu.data.paths import find_files
 from psgpu.data.samples import Samples
+from psgpu.schema import Feature
 from tests.data import plain_reading
 from tests.data.fuzzing import columns_of, guarded, rows
 
 FORMAT = Tabular("parquet", (Slot("label", holds_keys=False, width=1), Slot("c", holds_keys=True, width=1)))
+FEATURE = Feature(name="c", table=0, key_mode="hashed")
 TEXTS = ["a", " a ", "", " ", None, "260.0", "TRUE", "Zürich", "68fd1e64"]
 
 
@@ -85,7 +88,7 @@ def test_an_index_beyond_the_stored_dictionary_is_damage(tmp_path):
     data = parquet(["aaaa"] * 104 + ["bbbb"] * 104 + ["cccc"] * 104)
     run_of_index_2 = b"\xd0\x01\x02"
     assert data.count(run_of_index_2) == 1
-    with pytest.raises(InputError, match="the parquet data is truncated or damaged"):
+    with pytest.raises(InputError, match="the Parquet data is truncated or damaged"):
         read_groups(tmp_path, data.replace(run_of_index_2, b"\xd0\x01\x03"))
 
 
@@ -93,7 +96,7 @@ def test_damaged_metadata_of_a_text_column_is_an_error(tmp_path):
     data = parquet(TEXTS * 100)
     optional_column = b"\x25\x02\x18\x01C"
     assert data.count(optional_column) == 1
-    with pytest.raises(InputError, match="the parquet data is truncated or damaged"):
+    with pytest.raises(InputError, match="the Parquet data is truncated or damaged"):
         read_groups(tmp_path, data.replace(optional_column, b"\x25\x00\x18\x01C"))
 
 
@@ -105,8 +108,8 @@ def test_each_block_gets_the_keys_of_its_own_dictionary(index_type):
         indices = pa.array(rng.integers(len(entries), size=43).astype(index_type), mask=rng.random(43) < 0.2)
         column = pa.DictionaryArray.from_arrays(indices, entries).slice(3)
         expected = plain_keys(column.to_pylist())
-        assert listed(dictionaries.keys_of(column, "c", False, None)) == expected
-        assert listed(guarded(DictionaryKeys().keys_of, column, "c", False, None)) == expected
+        assert listed(dictionaries.keys_of(column, FEATURE)) == expected
+        assert listed(guarded(DictionaryKeys().keys_of, column, FEATURE)) == expected
 
 
 def test_only_the_rows_that_use_a_bad_entry_are_bad():
@@ -122,7 +125,7 @@ def test_only_the_rows_that_use_a_bad_entry_are_bad():
 def test_an_index_beyond_a_callers_dictionary_is_refused(index):
     column = pa.DictionaryArray.from_arrays([0, 1, index], ["a", "b"], safe=False)
     with pytest.raises(pa.ArrowIndexError):
-        DictionaryKeys().keys_of(column, "c", False, None)
+        DictionaryKeys().keys_of(column, FEATURE)
 
 
 def test_repeated_integers_keep_their_keys_among_more_than_are_remembered():

@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu.config.paddle.data_feed import Slot
-from psgpu.data.formats.delimited import TableBlock, parse_rows
-from psgpu.data.formats.delimited_header import Header, is_utf8
+from psgpu.data.dialect import Dialect, Mark
+from psgpu.data.formats.number_forms import read_number
+from psgpu.data.formats.delimited import is_utf8, parse_rows
+from psgpu.data.formats.table_block import TableBlock
 from psgpu.data.formats.tabular import Tabular
 from psgpu.data.text_blocks import BadLine
 from psgpu.native.number_text import PADDING
@@ -32,7 +34,7 @@ from tests.guard_page import guarded_text
 
 NAMES = ("label", "x", "c", "k")
 FORMAT = Tabular("csv", tuple(Slot(name, holds_keys=name in "ck", width=1) for name in NAMES))
-COLUMNS = columns_of(FORMAT, raw_keys="k", dense_transform="none")
+COLUMNS = columns_of(FORMAT, raw_keys="k", dense_transform="none", coerce=())
 ANY_NUMBER_OF_BAD_LINES = 10**6
 
 delimiters = st.sampled_from(",\t;")
@@ -71,9 +73,20 @@ def records_of(text, delimiter):
     return records
 
 
+def plainly(cells):
+    """Damage may make a number such as 5- or a label such as n. test_written_numbers.py tests those by themselves."""
+
+    def number(cell):
+        value = read_number(cell.strip(plain_reading.WHITE_SPACE).decode(errors="replace"), Mark.UNKNOWN)
+        return cell if value is None else repr(value).encode()
+
+    words = {b"y": b"1", b"t": b"1", b"n": b"0", b"f": b"0"}
+    return [*(number(words.get(cell.strip().lower(), cell)) for cell in cells[:1]), *map(number, cells[1:2]), *cells[2:]]
+
+
 def parse(text, delimiter):
-    header = Header(NAMES, delimiter, lines=1, decimal_comma=False)
-    rows = parse_rows(guarded_text(text, PADDING), header, places=range(len(NAMES)), may_continue=False)
+    dialect = Dialect(names=NAMES, delimiter=delimiter, trusts_quotes=True)
+    rows = parse_rows(guarded_text(text, PADDING), dialect, places=range(len(NAMES)), may_continue=False)
     return FORMAT.parser(COLUMNS, ANY_NUMBER_OF_BAD_LINES).convert(rows, "test")
 
 
@@ -95,7 +108,7 @@ def check(text, delimiter):
     bad = []
     for number, cells in records_of(text, delimiter).items():
         try:
-            samples[number] = plain_reading.finished(plain_reading.table_row(NAMES, COLUMNS, cells), COLUMNS)
+            samples[number] = plain_reading.finished(plain_reading.table_row(NAMES, COLUMNS, plainly(cells)), COLUMNS)
         except ValueError:
             bad.append(number)
     assert by_line(parsed.samples) == samples

@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 
 from psgpu import InputError, JobError
 from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.dialect import Dialect
+from psgpu.data.formats.binary_tables import BATCH_ROWS
 from psgpu.data.formats.pairs import Pairs
-from psgpu.data.formats.tabular import BATCH_ROWS, Tabular
+from psgpu.data.formats.tabular import Tabular
 from psgpu.data.paths import find_files
 from psgpu.data.reader import Reader, Unit, units
 from psgpu.system.timers import StageTimers
@@ -54,7 +56,8 @@ WRITERS = {
 def save(directory, *contents):
     for number, content in enumerate(contents):
         (directory / f"f{number}").write_bytes(content)
-    return find_files([str(directory)])
+    dialect = Dialect(names=("label", "k", "filler"), delimiter=",")
+    return [file if file.container else replace(file, dialect=dialect) for file in find_files([str(directory)])]
 
 
 def start(files, share, format, threads, ahead=1000, timers=None):

@@ -107,7 +107,7 @@ def test_another_encoding_is_named_and_then_read(tmp_path):
         ([saved() + "\n1,x,a,b\n"], "f0:6: column \"price\" holds 'x', which is not a finite number"),
         ([saved() + ",1,a,b\n"], 'f0:5: slot "label" is the label and is missing'),
         ([saved() + '1,2,"a,b\n'], "f0:5: a quote opens here"),
-        ([saved() + '1,"1,234",a,b\n'], "holds '1,234'"),
+        ([saved(ROWS[:1]) + '1,"1,234",a,b\n'], "holds '1,234', which is not one number until --decimal"),
         ([saved(delimiter=";").replace("1.5", "1,5")], "f0:4: .* not a number with a decimal comma"),
         ([saved(ROWS[1:])], 'no header line has the column "label"'),
         ([saved(), saved([row[:3] for row in ROWS])], 'f1: no column "item"'),

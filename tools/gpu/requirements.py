@@ -11,7 +11,11 @@ import tomllib
 from tools.bench.probe import ROOT
 
 _ONLY_FOR_PSGPU_SERVE = {"grpcio-health-checking", "grpcio-reflection", "prometheus-client"}
-_MODULES = {"grpcio": "grpc", "protobuf": "google.protobuf"}  # where the name differs from the package's
+_MODULES = {
+    "beautifulsoup4": "bs4",
+    "grpcio": "grpc",
+    "protobuf": "google.protobuf",
+}  # where the name differs from the package's
 _TRY_GPU = "import torch; torch.zeros(1, device='cuda').item(); print(torch.cuda.get_device_name())"
 _TRY_SECONDS = 120
 

@@ -9,7 +9,7 @@ from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.detect.names import Names, spelled_out
 from psgpu.data.formats.parser import Format
 from psgpu.errors import InputError, listing, warn
-from psgpu.schema import Feature, KeyMode, plain
+from psgpu.schema import Feature, KeyMode, Schema, plain
 
 _NO_TABLE = -1  # until `route_features` has chosen one
 
@@ -35,10 +35,13 @@ def source_columns(config: JobOptions, format: Format, names: Names) -> list[str
 
 
 def choose_features(
-    config: JobOptions, format: Format, names: Names, sparse: Sequence[str], bucketized: Mapping[str, int]
+    config: JobOptions, names: Names, read: Sequence[Feature], bucketized: Mapping[str, int]
 ) -> list[Feature]:
-    """Return the features without tables and edges. `bucketized` has the widths of those dense features."""
-    features = _Features(names, _read_features(config, format, names, sparse))
+    """Return the features without tables and edges: those that are `read` from the data, and those made of them.
+
+    `bucketized` has the widths of those dense features.
+    """
+    features = _Features(names, read)
     _share_keys(features, config)
     features.set("--sequence", config.sequence, "length")
     features.set("--key-weights", {name: names.find(column) for name, column in config.key_weights.items()}, "weights")
@@ -104,21 +107,33 @@ class _Features:
         self.by_name[name] = Feature(name=name, table=_NO_TABLE, key_mode=key_mode, sources=sources)
 
 
-def _read_features(config: JobOptions, format: Format, names: Names, sparse: Sequence[str]) -> list[Feature]:
-    """Return those whose keys are in the data."""
-    raw = names.select("--raw-keys", config.raw_keys or (), sparse)
-    for name in raw:
-        if name not in sparse:
-            raise InputError(f'--raw-keys: slot "{name}" is not a sparse feature')
+def read_features(
+    config: JobOptions, format: Format, names: Names, sparse: Sequence[str], earlier: Schema | None
+) -> list[Feature]:
+    """Return those whose keys are in the data. One that the `earlier` schema has keeps its way to read them."""
+    raw = set(names.select("--raw-keys", config.raw_keys or (), sparse))
+    if others := raw.difference(sparse):
+        raise InputError(f'--raw-keys: slot "{min(others)}" is not a sparse feature')
     if raw and format.name == "criteo":
         raise InputError("--raw-keys: Criteo's categories are text, and always hashed")
     unsigned = [name for name in sparse if names.slots[name].unsigned]
     if unsigned and config.raw_keys is None:
         warn(f"these uint64 columns are hashed: {listing(unsigned)}. If they hold keys already, give --raw-keys.")
-    return [
-        Feature(name=name, table=_NO_TABLE, key_mode="hashed" if format.hashes_keys and name not in raw else "raw")
-        for name in sparse
-    ]
+
+    stored = {plain(feature.name): feature for feature in earlier.features} if earlier else {}
+    features = []
+    for name in sparse:
+        slot = names.slots[name]
+        before = stored.get(plain(name))
+        feature = Feature(
+            name=name,
+            table=_NO_TABLE,
+            key_mode="hashed" if format.hashes_keys and name not in raw else "raw",
+            spelling=before.spelling if before else slot.spelling,
+            printed_lists=before.printed_lists if before else slot.has_lists,
+        )
+        features.append(feature)
+    return features
 
 
 def _share_keys(features: _Features, config: JobOptions) -> None:
@@ -155,7 +170,7 @@ def _padding_key(feature: Feature, value: str) -> int:
     from psgpu.data.formats.cell_kernels import GOOD
     from psgpu.data.formats.cells import keys_of
 
-    found = keys_of(pa.array([value]), feature.key_space, raw=feature.key_mode == "raw")
+    found = keys_of(pa.array([value]), feature.key_space, feature.key_mode == "raw", feature.spelling)
     if found.states[0] != GOOD:
         wanted = "a 64-bit key" if feature.key_mode == "raw" else "a value; empty cells give no key anyway"
         raise InputError(f'--padding: "{value}" for "{feature.name}" is not {wanted}')

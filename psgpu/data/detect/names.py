@@ -2,13 +2,12 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.errors import InputError, listing, nearest
-from psgpu.schema import plain
+from psgpu.schema import MAX_SLOTS, plain
 
-MAX_SLOTS = 10_000
 _MAX_RANGE = 100 * MAX_SLOTS  # slots may be numbered with gaps
 _RANGE = re.compile(r"(?P<prefix>\D*)(?P<first>[0-9]+)\.\.(?P=prefix)(?P<last>[0-9]+)")  # such as C1..C26
 _GLOB_CHARACTER = re.compile(r"[*?[]")
@@ -50,16 +49,22 @@ class Names:
         """
         chosen: list[str] = []
         for pattern in patterns:
-            if name := self.find(pattern):
-                matches = [name]
-            elif _RANGE.fullmatch(pattern):
-                matches = self._used(spelled_out([pattern]))
-            else:
-                matches = [name for name in globbed if fnmatch.fnmatchcase(plain(name), plain(pattern))]
+            matches = self._matches(pattern, globbed)
             if not matches:
                 raise self._no_slot(flag, pattern)
             chosen += matches
         return tuple(dict.fromkeys(chosen))
+
+    def matching(self, patterns: Sequence[str]) -> list[str]:
+        """Return the slots that the patterns match, where a glob may choose any slot, and a pattern none."""
+        return [name for pattern in patterns for name in self._matches(pattern, self.slots)]
+
+    def _matches(self, pattern: str, globbed: Iterable[str]) -> list[str]:
+        if name := self.find(pattern):
+            return [name]
+        if _RANGE.fullmatch(pattern):
+            return self._used(spelled_out([pattern]))
+        return [name for name in globbed if fnmatch.fnmatchcase(plain(name), plain(pattern))]
 
     def _used(self, names: Sequence[str]) -> list[str]:
         """Return the slots of these names that exist and are used."""

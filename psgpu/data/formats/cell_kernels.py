@@ -16,6 +16,9 @@ from psgpu.native.ragged import Offsets, Ragged
 MISSING, GOOD, BAD = range(3)  # the state of a cell; the first two are the values of Arrow's validity bit
 MISSING_NUMBERS = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower case
 
+# The forms of a text. Those that a program gives a plain number come first, and then those that need a closer look.
+EMPTY, DIGITS, PADDED_DIGITS, FRACTION, SYMBOLS, WORD = range(6)
+
 States = NDArray[np.uint8]
 Bytes = NDArray[np.uint8]
 
@@ -26,7 +29,7 @@ _PACKED_WORD_VALUES = np.array(list(_WORD_VALUES.values()), np.float32)
 _MAX_WORD_BYTES = 7  # so that it fits a positive int64
 
 _MAX_NUMBER_BYTES = 400
-_ZERO, _POINT, _MINUS, _UPPER_A, _UPPER_Z = b"0.-AZ"
+_ZERO, _NINE, _POINT, _MINUS, _UPPER_A, _UPPER_Z, _UPPER_E = b"09.-AZE"
 _LOWER_CASE = 0x20  # the bit that makes an ASCII letter lower case
 
 _RECENT_BITS = 12
@@ -59,6 +62,17 @@ def read_keys(texts: Ragged, states: States, raw: bool, seed: np.uint64) -> NDAr
     keys = np.empty(len(texts), np.uint64)
     _read_keys(texts.data, texts.offsets, _number_scratch(), raw, seed, states, keys)
     return keys
+
+
+def cell_forms(texts: Ragged) -> Bytes:
+    """Return the form of each cell without its surrounding space.
+
+    DIGITS are such as -260 and 260.00, PADDED_DIGITS such as 007, and a FRACTION is such as 0.5. Any other text is a
+    WORD if it has an ASCII letter that cannot begin an exponent, and else SYMBOLS, such as 5e-05, $1,204 or ?.
+    """
+    forms = np.empty(len(texts), np.uint8)
+    _cell_forms(texts.data, texts.offsets, forms)
+    return forms
 
 
 def hash_integers(values: NDArray[np.uint64], is_signed: bool, seed: np.uint64) -> NDArray[np.uint64]:
@@ -139,6 +153,41 @@ def _read_numbers(data: Bytes, offsets: Offsets, scratch: Bytes, states: States,
             out[i] = _PACKED_WORD_VALUES[word]
         else:
             states[i] = BAD
+
+
+@inline
+def _after_digits(text: Pointer, i: int, stop: int) -> int:
+    while i < stop and _ZERO <= text[i] <= _NINE:
+        i += 1
+    return i
+
+
+@inline
+def _form_of(cell: Pointer, length: int) -> int:
+    if length == 0:
+        return EMPTY
+    first_digit = 1 if cell[0] == _MINUS else 0
+    point = _after_digits(cell, first_digit, length)
+    end = point
+    if point + 1 < length and cell[point] == _POINT:
+        end = _after_digits(cell, point + 1, length)
+    if point > first_digit and end == length:
+        for i in range(point + 1, length):
+            if cell[i] != _ZERO:
+                return FRACTION
+        return PADDED_DIGITS if cell[0] == _ZERO and point > 1 else DIGITS
+    for i in range(length):
+        upper = cell[i] & ~_LOWER_CASE
+        if _UPPER_A <= upper <= _UPPER_Z and (upper != _UPPER_E or i == 0):
+            return WORD
+    return SYMBOLS
+
+
+@kernel
+def _cell_forms(data: Bytes, offsets: Offsets, out: Bytes) -> None:
+    for i in range(len(out)):
+        start, length = _trim(at(data, 0), offsets[i], offsets[i + 1])
+        out[i] = _form_of(at(data, start), length)
 
 
 @kernel

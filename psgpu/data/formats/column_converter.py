@@ -1,39 +1,35 @@
 """The columns of one block of a table, to the arrays of `Samples`."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings
+from psgpu.data.dialect import Mark
 from psgpu.data.formats import cells
-from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, States
+from psgpu.data.formats.bad_cells import BadCells
+from psgpu.data.formats.cell_kernels import BAD, GOOD
 from psgpu.data.formats.cells import Cells
-from psgpu.data.formats.delimited import TableBlock, with_decimal_points
 from psgpu.data.formats.dictionary_keys import DictionaryKeys
+from psgpu.data.formats.list_cells import as_lists, rows_with_more_items, without_rows
+from psgpu.data.formats.number_forms import DECIMAL_COMMA_NUMBER, is_ambiguous
+from psgpu.data.formats.slot_keys import SlotKeys, join_slots
+from psgpu.data.formats.table_block import TableBlock
 from psgpu.data.formats.times import TIME_FORMS, Times, read_times
+from psgpu.data.formats.written_numbers import LABEL_FORMS, chosen_labels, written_labels, written_numbers
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
-from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError
-from psgpu.native.jit import at, kernel
-from psgpu.native.ragged import Offsets, Ragged, offsets_of
-from psgpu.schema import Feature
+from psgpu.native.ragged import Ragged
+from psgpu.schema import DenseFeature, Feature
 
-# More places in each slot's row, so that the rows do not all compete for the same sets of the CPU's cache.
-_STAGGER = 72
-_QUOTED_CHARACTERS = 60  # of a bad cell, in its message
-_GROUPED_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*$"
-
-
-class SlotKeys(NamedTuple):
-    """The fields of `Samples` with these names."""
-
-    sizes: NDArray[np.uint16]
-    keys: Ragged
-    weights: Ragged | None = None
+_NUMBER_FORMS = {
+    Mark.UNKNOWN: "a finite number",
+    Mark.POINT: "a finite number",
+    Mark.COMMA: "a number with a decimal comma, like the column's others",
+    Mark.LIKELY_COMMA: "a number with a decimal comma, like the file's others",
+}
 
 
 class ColumnConverter:
@@ -44,87 +40,104 @@ class ColumnConverter:
     ) -> None:
         """`names` are those of the rows' columns, in order. `source` says in errors where the rows are from."""
         self._dictionaries = dictionaries
-        self._rows = rows
+        self._marks = rows.marks
+        self._row_count = len(rows.origin)
         self._columns = dict(zip(names, rows.table.columns, strict=True))
-        self._most_bad = most_bad
-        self._source = source
         self._times: dict[str, Times] = {}  # by column
-        self.is_bad = np.zeros(len(rows.origin), bool)  # for each row
-        self.bad: list[BadLine] = []  # not in order, and for each check no more than it takes to exceed `most_bad`
+        self.bad = BadCells(self._columns, rows.origin, most_bad, source)
 
-    def numbers(self, name: str, width: int) -> NDArray[np.float32]:
+    def numbers(self, feature: DenseFeature) -> NDArray[np.float32]:
         """Return a column as [rows, width] numbers, with NaN for the missing ones."""
-        with self._naming_unreadable_type(name):
-            found = cells.numbers_of(self._column(name, numeric=True))
-        if self._rows.decimal_comma:
-            self._refuse_bad_cells(name, found, "a number with a decimal comma, like the file's others")
-        else:
-            self._refuse_bad_cells(name, found, "a finite number")
-        if not found.has_lists and width == 1:
+        name = feature.name
+        with self.bad.naming_unreadable_type(name):
+            column = as_lists(self._columns[name], feature.separator, printed=feature.width > 1)
+            found = written_numbers(column, self._marks.of(name))
+        report = self.bad.coerce if feature.coerced else self.bad.refuse
+        if found.has_bad:
+            bad_rows = found.bad_rows()
+            report(name, bad_rows, self._number_form(name, int(bad_rows[0])))
+            found.values[found.states == BAD] = np.nan
+        if not found.has_lists and feature.width == 1:
             return found.values[:, None]
+        values, wrong_rows = _as_vectors(found, feature.width)
+        report(name, wrong_rows, f"a list of {feature.width} numbers")
+        return values
 
-        lengths = np.diff(found.list_offsets) if found.has_lists else np.where(found.states == MISSING, 0, 1)
-        self._refuse(name, np.flatnonzero((lengths != width) & (lengths != 0)), f"a list of {width} numbers")
-        values = np.full((len(lengths), width), np.nan, np.float32)
-        complete = np.flatnonzero(lengths == width)
-        values[complete] = found.values[found.list_offsets[complete, None] + np.arange(width)]
+    def labels(self, name: str, positive: Sequence[str], are_optional: bool) -> NDArray[np.float32]:
+        """Return a column as [rows, 1] labels, with NaN for the missing ones. An optional one is never bad."""
+        column = self._columns[name]
+        mark = self._marks.of(name)
+        with self.bad.naming_unreadable_type(name):
+            found = chosen_labels(column, positive, mark) if positive else written_labels(column, mark)
+        found.values[found.states == BAD] = np.nan
+        values, wrong_rows = _as_vectors(found, 1) if found.has_lists else (found.values[:, None], found.bad_rows())
+        if not are_optional:
+            self.bad.refuse(name, wrong_rows, LABEL_FORMS)
         return values
 
     def keys(self, features: Sequence[Feature], list_separator: str | None) -> SlotKeys:
         """Return a slot for each of these features."""
         slots = [self._feature_keys(feature, list_separator) for feature in features]
-        has_weights = any(feature.weights for feature in features)
-        if not has_weights and not any(found.has_lists for found in slots):
-            return SlotKeys(*_single_keys(slots, len(self.is_bad)))
-        sizes = np.empty((len(slots), len(self.is_bad)), np.uint16)  # transposed, so that a slot's are contiguous
-        for slot, feature in enumerate(features):
-            sizes[slot] = self._count_keys(feature.name, slots[slot])
-        offsets = offsets_of(sizes.sum(axis=0, dtype=np.uint32))
         weights = None
-        if has_weights:
-            pairs = zip(features, slots, strict=True)
-            weight_slots = [keys._replace(values=self._weights(own, keys, list_separator)) for own, keys in pairs]
-            weights = _row_by_row(weight_slots, offsets)
-        return SlotKeys(np.ascontiguousarray(sizes.T), _row_by_row(slots, offsets), weights)
+        if any(feature.weights for feature in features):
+            weights = [self._weights(own, keys, list_separator) for own, keys in zip(features, slots, strict=True)]
+        return join_slots(slots, weights, self._row_count)
 
     def ids(self, name: str) -> Ragged:
         """Return a column as `Samples.ids`."""
-        column = self._columns[name]
-        if cells.is_list(column.type):
-            raise InputError(f'{self._source}: column "{name}" holds lists, and cannot be the instance id')
-        values, _ = cells.flattened(column)
-        return from_strings(cells.as_text(values))
+        with self.bad.naming_unreadable_type(name):
+            values, list_offsets = cells.flattened(self._columns[name])
+            texts = cells.as_text(values)
+        if len(list_offsets):
+            raise InputError(f'{self.bad.source}: column "{name}" holds lists, and cannot be the instance id')
+        return from_strings(texts)
 
-    def _column(self, name: str, numeric: bool) -> pa.Array:
-        column = self._columns[name]
-        return with_decimal_points(column, numeric) if self._rows.decimal_comma else column
+    def _number_form(self, name: str, row: int) -> str:
+        """Say what the cell in that row should have been."""
+        if is_ambiguous(self.bad.text_of(name, row).strip("'")):
+            return "one number until --decimal says whether the decimal mark is a point or a comma"
+        return _NUMBER_FORMS[self._marks.of(name)]
 
     def _feature_keys(self, feature: Feature, list_separator: str | None) -> Cells:
         if feature.key_mode in ("hour", "weekday"):
             times = self._column_times(feature.sources[0])
             return times.keys(feature.name, times.hours if feature.key_mode == "hour" else times.weekdays)
         name = feature.name
-        raw = feature.key_mode == "raw"
-        with self._naming_unreadable_type(name):
-            if feature.separator:
-                column = cells.split_into_lists(self._columns[name], feature.separator)
-            else:
-                column = self._column(name, numeric=False)
-            found = self._dictionaries.keys_of(column, name, raw, list_separator, feature.key_space)
-        if feature.length and not found.has_lists and found.states.any():
+        with self.bad.naming_unreadable_type(name):
+            found = self._dictionaries.keys_of(self._key_column(feature, list_separator), feature, self._marks.of(name))
+        if feature.length and not (found.has_lists or feature.printed_lists) and found.states.any():
             raise InputError(
-                f'{self._source}: column "{name}" is a sequence, and holds no lists. '
+                f'{self.bad.source}: column "{name}" is a sequence, and holds no lists. '
                 f"Text such as 1|2|3 is split only for a model that is trained with --lists '{name}=|'."
             )
-        expected = "a 64-bit key" if raw else "exact: a float this large has lost its last digits"
-        self._refuse_bad_cells(name, found, expected)
+        if found.has_bad:
+            expected = (
+                "a 64-bit key" if feature.key_mode == "raw" else "exact: a float this large has lost its last digits"
+            )
+            report = self.bad.coerce if feature.coerced else self.bad.refuse
+            report(name, found.bad_rows(), expected)
         return found
+
+    def _key_column(self, feature: Feature, list_separator: str | None) -> pa.Array:
+        """Return the feature's column, split into lists if it is to be. A list that is too long is never split."""
+        column = self._columns[feature.name]
+        if feature.spelling == "original" and self._marks.has_decimal_commas and not feature.separator:
+            column = _with_decimal_points(column)
+        separator = feature.separator or list_separator
+        printed = _may_be_printed(feature)
+        too_long = rows_with_more_items(column, separator, printed, MAX_KEYS_IN_SLOT)
+        if len(too_long):
+            self.bad.refuse(feature.name, too_long, f"a list of at most {MAX_KEYS_IN_SLOT}")
+        return as_lists(without_rows(column, too_long), separator, printed)
 
     def _column_times(self, name: str) -> Times:
         if name not in self._times:
-            with self._naming_unreadable_type(name):
-                self._times[name] = read_times(self._column(name, numeric=False))
-            self._refuse(name, np.flatnonzero(self._times[name].states == BAD), TIME_FORMS)
+            column = self._columns[name]
+            with self.bad.naming_unreadable_type(name):
+                self._times[name] = read_times(
+                    _with_decimal_points(column) if self._marks.of(name).is_comma else column
+                )
+            self.bad.refuse(name, np.flatnonzero(self._times[name].states == BAD), TIME_FORMS)
         return self._times[name]
 
     def _weights(self, feature: Feature, keys: Cells, list_separator: str | None) -> NDArray[np.float32]:
@@ -134,15 +147,13 @@ class ColumnConverter:
         if name is None:
             return weights
         separator = feature.separator or list_separator
-        with self._naming_unreadable_type(name):
-            column = self._columns[name]
-            if separator and not cells.is_list(column.type):
-                column = cells.split_into_lists(column, separator)
-            if self._rows.decimal_comma:  # only text has these
-                column = _lists_with_decimal_points(column) if separator else with_decimal_points(column, numeric=True)
-            found = cells.numbers_of(column)
+        mark = self._marks.of(name)
+        if separator and mark.is_comma:  # a spreadsheet leaves the points in a list alone, as that is text
+            mark = Mark.LIKELY_COMMA
+        with self.bad.naming_unreadable_type(name):
+            found = written_numbers(as_lists(self._columns[name], separator, _may_be_printed(feature)), mark)
 
-        one_each = np.arange(len(self.is_bad) + 1)
+        one_each = np.arange(self._row_count + 1)
         key_offsets = keys.list_offsets if keys.has_lists else one_each
         weight_offsets = found.list_offsets if found.has_lists else one_each
         places = np.flatnonzero(keys.states == GOOD)
@@ -152,117 +163,33 @@ class ColumnConverter:
         weights[places[fits]] = found.values[sources]
         is_number = (found.states[sources] != BAD) & ~np.isnan(found.values[sources])
         wrong_rows = np.union1d(rows[~fits], rows[fits][~is_number])
-        number = "a number with a decimal comma" if self._rows.decimal_comma else "a finite number"
+        number = "a number with a decimal comma" if mark.is_comma else "a finite number"
         advice = "" if separator or keys.has_lists else ", which no --lists splits"
-        self._refuse(name, wrong_rows, f'{number} for each value of "{feature.name}"{advice}')
+        self.bad.refuse(name, wrong_rows, f'{number} for each value of "{feature.name}"{advice}')
         return weights
 
-    def _count_keys(self, name: str, found: Cells) -> NDArray[np.integer] | NDArray[np.bool_]:
-        """Return each row's number of keys. A row with too many is refused, and its keys are marked BAD."""
-        is_key: NDArray[np.bool_] = found.states == GOOD
-        if not found.has_lists:
-            return is_key
-        keys_before = offsets_of(is_key.view(np.uint8))
-        counts = np.diff(keys_before[found.list_offsets])
-        too_many = counts > MAX_KEYS_IN_SLOT
-        self._refuse(name, np.flatnonzero(too_many), f"a list of at most {MAX_KEYS_IN_SLOT}")
-        found.states[np.repeat(too_many, np.diff(found.list_offsets))] = BAD
-        return np.where(too_many, 0, counts)
 
-    @contextlib.contextmanager
-    def _naming_unreadable_type(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except pa.ArrowException as error:
-            raise InputError(
-                f'{self._source}: column "{name}" has type {self._columns[name].type}, which cannot be read ({error})'
-            ) from None
-
-    def _refuse_bad_cells(self, name: str, found: Cells, expected: str) -> None:
-        if found.states.max(initial=MISSING) != BAD:  # BAD is the largest state
-            return
-        bad_values = np.flatnonzero(found.states == BAD)
-        if found.has_lists:
-            rows = np.unique(np.searchsorted(found.list_offsets, bad_values, side="right") - 1)
-        else:
-            rows = bad_values
-        self._refuse(name, rows, expected)
-
-    def _refuse(self, name: str, rows: NDArray[np.int64], expected: str) -> None:
-        newly_bad = rows[~self.is_bad[rows]]
-        for row in newly_bad[: self._most_bad + 1].tolist():
-            cell = repr(self._columns[name][row].as_py())[:_QUOTED_CHARACTERS]
-            self.bad.append(BadLine(self._rows.origin[row], f'column "{name}" holds {cell}, which is not {expected}'))
-        self.is_bad[rows] = True
+def _may_be_printed(feature: Feature) -> bool:
+    """Whether text in brackets is a list. It is wherever --lists gives a comma or a space."""
+    return feature.printed_lists or (feature.separator is not None and feature.separator.strip() in (",", ""))
 
 
-def _lists_with_decimal_points(lists: pa.Array) -> pa.Array:
-    """A spreadsheet leaves the points in a list alone, as that is text. One that may group thousands is refused."""
+def _as_vectors(found: Cells, width: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """Return [rows, width] numbers, and the rows that have another number of them. Those are NaN, like empty ones."""
+    offsets = found.list_offsets if found.has_lists else np.arange(len(found.values) + 1)
+    lengths = np.diff(offsets)
+    single_rows = np.flatnonzero(lengths == 1)
+    is_empty = np.isnan(found.values[offsets[single_rows]]) & (found.states[offsets[single_rows]] != BAD)
+    lengths[single_rows[is_empty]] = 0  # an empty text splits into one empty item
+    values = np.full((len(lengths), width), np.nan, np.float32)
+    complete = np.flatnonzero(lengths == width)
+    values[complete] = found.values[offsets[complete, None] + np.arange(width)]
+    return values, np.flatnonzero((lengths != width) & (lengths != 0))
+
+
+def _with_decimal_points(column: pa.Array) -> pa.Array:
     import pyarrow.compute as pc  # slow to import
 
-    items = pc.replace_substring_regex(lists.values, _GROUPED_THOUSANDS, "?")
-    return pa.ListArray.from_arrays(lists.offsets, with_decimal_points(items, numeric=False))
-
-
-def _row_by_row(slots: Sequence[Cells], offsets: Offsets) -> Ragged:
-    """Return each row's GOOD values, slot after slot."""
-    out = np.empty(offsets[-1], slots[0].values.dtype)
-    next_place = offsets[:-1].copy()
-    for found in slots:
-        _append_slot(found.values, found.states, found.list_offsets, next_place, out)
-    return Ragged(out, offsets)
-
-
-def _single_keys(slots: Sequence[Cells], rows: int) -> tuple[NDArray[np.uint16], Ragged]:
-    """Return `Samples.sizes` and `Samples.keys` for columns without lists."""
-    keys_by_slot = np.empty((len(slots), rows + _STAGGER), np.uint64)
-    states_by_slot = np.empty(keys_by_slot.shape, np.uint8)
-    for slot, found in enumerate(slots):
-        keys_by_slot[slot, :rows] = found.values
-        states_by_slot[slot, :rows] = found.states
-    sizes = np.empty((rows, len(slots)), np.uint16)
-    keys = np.empty(sizes.size, np.uint64)
-    offsets = np.empty(rows + 1, np.int64)
-    _interleave(keys_by_slot, states_by_slot, sizes, keys, offsets)
-    used = keys[: offsets[-1]]
-    return sizes, Ragged(used if 2 * len(used) > len(keys) else used.copy(), offsets)  # a view keeps all alive
-
-
-@kernel
-def _interleave(
-    keys_by_slot: NDArray[np.uint64],
-    states_by_slot: States,
-    sizes: NDArray[np.uint16],
-    out: NDArray[np.uint64],
-    offsets: Offsets,
-) -> None:
-    """Write the GOOD keys row by row. All are stored and only those counted, as a branch could not be predicted."""
-    rows, slots = sizes.shape
-    stride = keys_by_slot.shape[1]
-    written = offsets[0] = 0
-    for row in range(rows):
-        size = at(sizes, row * slots)
-        for slot in range(slots):
-            is_key = at(states_by_slot, slot * stride + row)[0] == GOOD
-            at(out, written)[0] = at(keys_by_slot, slot * stride + row)[0]
-            size[slot] = is_key
-            written += is_key
-        offsets[row + 1] = written
-
-
-@kernel
-def _append_slot(
-    keys: NDArray[Any], states: States, list_offsets: Offsets, next_key: Offsets, out: NDArray[Any]
-) -> None:
-    """Copy each row's GOOD keys or weights, as in `Cells`, to `out` at `next_key[row]`, and move that on."""
-    has_lists = len(list_offsets) > 0
-    key = at(keys, 0)
-    state = at(states, 0)
-    place = at(next_key, 0)
-    for row in range(len(next_key)):
-        start = list_offsets[row] if has_lists else row
-        stop = list_offsets[row + 1] if has_lists else row + 1
-        for i in range(start, stop):
-            if state[i] == GOOD:
-                at(out, place[row])[0] = key[i]
-                place[row] += 1
+    if not cells.is_text(column.type):
+        return column
+    return pc.replace_substring_regex(column, DECIMAL_COMMA_NUMBER, r"\1.\2")

@@ -6,50 +6,48 @@ plain. Otherwise a kernel first finds the records, and Arrow gets those with the
 
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from psgpu.data.formats.delimited_header import DECIMAL_COMMA_NUMBER, Header, is_utf8, not_utf8
+from psgpu.data.dialect import Dialect
+from psgpu.data.formats.table_block import TableBlock
+from psgpu.data.formats.text_records import (
+    CELLS,
+    LENGTH,
+    LINE,
+    LINES,
+    LONG_DELIMITER,
+    START,
+    Records,
+    doubtful_joins,
+    each_line_is_a_row,
+    find_records,
+    flags_for,
+    single_byte,
+    with_single_byte,
+)
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, read_blocks
-from psgpu.native.jit import at, kernel
-from psgpu.native.number_text import NEWLINE, RETURN, SPACE
 from psgpu.native.ragged import Ragged
-
-_QUOTE = ord('"')
-_RECORD_FIELDS = 4
-_START, _LENGTH, _LINE, _CELLS = range(_RECORD_FIELDS)  # what _find_records notes of a record
-
-
-class TableBlock(NamedTuple):
-    """One block of a table, with its cells not yet converted. Lines count from 1 within the block."""
-
-    table: pa.Table
-    origin: NDArray[np.int64]  # [rows]: the line on which each row begins
-    lines: int  # with the blank and the bad ones
-    bad: list[BadLine]  # the lines left out, in order
-    size: int  # in bytes
-    decimal_comma: bool = False
 
 
 def read_delimited(
-    file: DataFile, header: Header, places: Collection[int], start: int, stop: int | None
+    file: DataFile, dialect: Dialect, places: Collection[int], start: int, stop: int | None
 ) -> Iterator[TableBlock]:
     """Read a byte range as one block, or without `stop` the whole file.
 
     The tables have the columns at the positions `places`, as strings, named by their position.
     """
-    header_lines = header.lines if start == 0 else 0
+    header_lines = dialect.header_lines if start == 0 else 0
     unfinished = np.empty(0, np.uint8)  # a record whose quoted cell goes on in the next block
     for block in read_blocks(file, start, stop):
         text = np.concatenate([unfinished, block]) if len(unfinished) else block[after_lines(block, header_lines) :]
         may_continue = stop is None and len(text) < MAX_LINE_BYTES
         try:
-            rows = parse_rows(text, header, places, may_continue)
+            rows = parse_rows(text, dialect, places, may_continue)
         except BadLine as fault:
             raise _moved_down(fault, header_lines) from None
         unfinished = text[rows.size :].copy()
@@ -61,73 +59,104 @@ def read_delimited(
         )
         header_lines = 0
     if len(unfinished):
-        yield parse_rows(unfinished, header, places, may_continue=False)
+        yield parse_rows(unfinished, dialect, places, may_continue=False)
 
 
-def parse_rows(text: Text, header: Header, places: Collection[int], may_continue: bool) -> TableBlock:
+def parse_rows(text: Text, dialect: Dialect, places: Collection[int], may_continue: bool) -> TableBlock:
     """Parse whole lines. If the text `may_continue`, a last record with an open quote is left out of the size."""
     lines = count_lines(text)
-    if _each_line_is_a_row(text, ord(header.delimiter)):
-        table = _split_cells(text, header, places)
+    delimiter = single_byte(dialect.delimiter)
+    converted = with_single_byte(text, dialect.delimiter)
+    if each_line_is_a_row(converted, delimiter, dialect.quoting):
+        table = _split_cells(converted, dialect, places)
         if table is not None and len(table) == lines:
-            origin = np.arange(1, lines + 1)
-            return TableBlock(table, origin, lines=lines, bad=[], size=len(text), decimal_comma=header.decimal_comma)
+            return TableBlock(table, origin=np.arange(1, lines + 1), lines=lines, bad=[], size=len(text))
 
-    records = np.empty((lines + 1, _RECORD_FIELDS), np.int64)
-    cleaned = np.empty(len(text), np.uint8)
-    count, whole_bytes, whole_lines = _find_records(text, ord(header.delimiter), records, cleaned)
-    if whole_bytes < len(text) and not may_continue:
-        raise BadLine(
-            whole_lines + 1,
-            "a quote opens here and does not close. If cells hold line breaks, quote the header too, "
-            "or compress the file, so that it is read in one piece.",
-        )
-    records = records[:count]
-    fits = records[:, _CELLS] == len(header.names)
-    bad = [
-        BadLine(record[_LINE], f"the line has {record[_CELLS]} cells, and the header has {len(header.names)}")
-        for record in records[~fits].tolist()
-    ]
-    starts = records[fits, _START]
-    fitting = Ragged(cleaned, np.array([0, len(cleaned)])).spans(starts, records[fits, _LENGTH])
-    table = _split_cells(fitting.data, header, places)
-    if table is None or len(table) != len(starts):
+    records = find_records(converted, delimiter, dialect.quoting)
+    _check_quotes(converted, records, dialect, may_continue)
+    fits = records.found[:, CELLS] == len(dialect.names)
+    fitting = records.found[fits]
+    whole = Ragged(records.cleaned, np.array([0, len(records.cleaned)]))
+    table = _split_cells(whole.spans(fitting[:, START].copy(), fitting[:, LENGTH].copy()).data, dialect, places)
+    if table is None or len(table) != len(fitting):
         raise _find_what_arrow_refused(text.tobytes())
-    origin = records[fits, _LINE]
-    return TableBlock(table, origin, lines=whole_lines, bad=bad, size=whole_bytes, decimal_comma=header.decimal_comma)
+    return TableBlock(
+        table,
+        origin=fitting[:, LINE].copy(),
+        lines=records.whole_lines,
+        bad=[_wrong_width(record, dialect) for record in records.found[~fits]],
+        size=len(text) if records.whole_lines == lines else after_lines(text, records.whole_lines),
+    )
 
 
-def with_decimal_points(column: pa.Array, numeric: bool) -> pa.Array:
-    """Return a column of a file that has decimal commas, with points in their place.
+def is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
-    A point that a `numeric` column has already might group thousands. It becomes "?", so that its cell is refused.
-    """
-    import pyarrow.compute as pc  # slow to import
 
-    if numeric:
-        column = pc.replace_substring(column, ".", "?")
-    return pc.replace_substring_regex(column, DECIMAL_COMMA_NUMBER, r"\1.\2")
+def not_utf8(line: int) -> BadLine:
+    return BadLine(line, "the text is not UTF-8. Give its --encoding, such as cp1252.")
+
+
+def _check_quotes(text: Text, records: Records, dialect: Dialect, may_continue: bool) -> None:
+    """Raise where rows would be lost within a cell. That is no line to skip, as it may stand for any number of them."""
+    if not dialect.trusts_quotes:
+        joins = doubtful_joins(text, records, single_byte(dialect.delimiter), dialect.quoting, len(dialect.names))
+        # The rest of an unfinished record may still show that its lines are no rows.
+        if joins := [join for join in joins if join.last_line <= records.whole_lines or not may_continue]:
+            raise BadLine(
+                joins[0].first_line,
+                f"a cell that begins here takes in the next {joins[0].last_line - joins[0].first_line} lines, which "
+                f"look like rows. Give {flags_for(joins[0].rival)} if they are, and else {flags_for(dialect.quoting)}.",
+            )
+    if records.whole_bytes < len(text) and not may_continue:
+        raise BadLine(
+            records.whole_lines + 1,
+            "a quote opens here and does not close. If quotes are plain text, give --quote none. If cells hold line "
+            "breaks, quote the header too, or compress the file, so that it is read in one piece.",
+        )
+
+
+def _wrong_width(record: NDArray[np.int64], dialect: Dialect) -> BadLine:
+    source = "the header" if dialect.header_lines else "--columns"
+    reason = f"the line has {record[CELLS]} cells, and {source} has {len(dialect.names)}"
+    if record[LINES] > 1:
+        reason += f". A quote joins it with the {record[LINES] - 1} after it; see --quote and --escape"
+    return BadLine(int(record[LINE]), reason)
 
 
 def _moved_down(fault: BadLine, lines: int) -> BadLine:
     return BadLine(fault.line + lines, str(fault))
 
 
-def _split_cells(text: Text, header: Header, places: Collection[int]) -> pa.Table | None:
+def _split_cells(text: Text, dialect: Dialect, places: Collection[int]) -> pa.Table | None:
     """Have Arrow read the text. Return None if it refuses."""
     types = {str(place): pa.string() for place in places}
     if not len(text):
         return pa.table({name: pa.nulls(0, kind) for name, kind in types.items()})
-    names = [str(place) for place in range(len(header.names))]
+    names = [str(place) for place in range(len(dialect.names))]
+    delimiter = single_byte(dialect.delimiter)
+    quote, escape = dialect.quoting
     try:
-        return pyarrow.csv.read_csv(
+        table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(text)),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char=quote or False, escape_char=escape or False, newlines_in_values=True
+            ),
             pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
         )
     except pa.ArrowInvalid:
         return None
+    if delimiter == dialect.delimiter:
+        return table
+    import pyarrow.compute as pc  # slow to import
+
+    restored = [pc.replace_substring(column, LONG_DELIMITER, dialect.delimiter) for column in table.columns]
+    return pa.table(restored, names=table.column_names)  # a quoted cell may have held the delimiter
 
 
 def _find_what_arrow_refused(data: bytes) -> BadLine:
@@ -139,81 +168,3 @@ def _find_what_arrow_refused(data: bytes) -> BadLine:
     stray = re.search(rb"\r[^\r\n]", data)
     position = stray.start() if stray else 0
     return BadLine(data.count(b"\n", 0, position) + 1, "the line has a stray carriage return")
-
-
-@kernel
-def _each_line_is_a_row(block: Text, delimiter: int) -> bool:
-    """Whether the block has no quote, no carriage return within a line, and no line of only spaces and delimiters.
-
-    The first loop combines its comparisons as bits, without a branch, so it vectorises. The second is slower, and is
-    needed only if some line begins as a blank one would.
-    """
-    if len(block) == 0:
-        return True
-    text = at(block, 0)
-    separator = np.uint8(delimiter)  # as a byte, so that the vectors are not widened
-    has_quote_or_return = False
-    may_have_blank = (text[0] <= SPACE) | (text[0] == separator)
-    for i in range(len(block) - 1):  # the last byte is a newline
-        byte = text[i]
-        following = text[i + 1]
-        has_quote_or_return |= (byte == _QUOTE) | ((byte == RETURN) & (following != NEWLINE))
-        may_have_blank |= (byte == NEWLINE) & ((following <= SPACE) | (following == separator))
-    if has_quote_or_return:
-        return False
-    if may_have_blank:
-        for i in range(len(block)):
-            if i == 0 or text[i - 1] == NEWLINE:
-                end = i
-                while text[end] != NEWLINE and (text[end] <= SPACE or text[end] == separator):
-                    end += 1
-                if text[end] == NEWLINE:
-                    return False
-    return True
-
-
-@kernel
-def _find_records(text: Text, delimiter: int, records: NDArray[np.int64], cleaned: Text) -> tuple[int, int, int]:
-    """Copy the text to `cleaned` without the spaces before its cells, which would hide a quote from Arrow.
-
-    Each record that is not blank gets a row of `records`: its start and length in `cleaned`, its first line, and its
-    number of cells. Returns the number of those rows, and the bytes and the lines of `text` that whole records take.
-
-    Delimiters come too irregularly for a branch to be predicted, so comparisons are added and combined as bits.
-    """
-    count = whole_bytes = whole_lines = 0
-    lines = written = record_start = 0
-    cells = 1
-    is_blank = True  # the record so far
-    at_cell_start = True
-    in_quotes = False
-    after_closing_quote = False  # a quote here is the second of a doubled one, and the quoted text goes on
-    for i in range(len(text)):
-        byte = text[i]
-        lines += byte == NEWLINE
-        if at_cell_start and byte == SPACE:
-            continue
-        cleaned[written] = byte
-        written += 1
-        if in_quotes:
-            in_quotes = byte != _QUOTE
-            after_closing_quote = byte == _QUOTE
-            continue
-        in_quotes = byte == _QUOTE and (at_cell_start or after_closing_quote)
-        after_closing_quote = False
-        at_cell_start = (byte == delimiter) | (byte == NEWLINE)
-        cells += byte == delimiter
-        is_blank &= byte <= SPACE or byte == delimiter
-        if byte == NEWLINE:
-            if not is_blank:
-                records[count, _START] = record_start
-                records[count, _LENGTH] = written - record_start
-                records[count, _LINE] = whole_lines + 1
-                records[count, _CELLS] = cells
-                count += 1
-            record_start = written
-            whole_bytes = i + 1
-            whole_lines = lines
-            cells = 1
-            is_blank = True
-    return count, whole_bytes, whole_lines

@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from psgpu.data.arrow_arrays import to_numbers
+from psgpu.data.dialect import Mark
 from psgpu.data.formats.cell_kernels import look_up
 from psgpu.data.formats.cells import Cells, is_text, keys_of, validity
+from psgpu.schema import Feature
 
 
 @dataclass
@@ -22,12 +24,11 @@ class DictionaryKeys:
     def __init__(self) -> None:
         self._latest: dict[str, _Dictionary] = {}  # by column
 
-    def keys_of(self, column: pa.Array, name: str, raw: bool, separator: str | None, key_space: str = "") -> Cells:
-        """Return what `cells.keys_of` does, for a column of any type. It hashes under `key_space`, or else `name`."""
-        key_space = key_space or name
+    def keys_of(self, column: pa.Array, feature: Feature, mark: Mark = Mark.UNKNOWN) -> Cells:
+        """Return the feature's keys as `cells.keys_of` does, from a column of any type."""
         if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1:
             column = column.chunk(0)
-        entries = None if separator else self._converted_entries(column, name, raw, key_space)
+        entries = self._converted_entries(column, feature, mark)
         if entries is not None:
             indices = column.indices
             states = validity(indices)
@@ -36,9 +37,9 @@ class DictionaryKeys:
             keys = look_up(entries.values, entries.states, to_numbers(indices, np.int32), states)
             if keys is not None:  # or else Arrow will say what is wrong with the indices
                 return Cells(keys, states, entries.list_offsets)
-        return keys_of(column, key_space, raw, separator)
+        return _keys_of(column, feature, mark)
 
-    def _converted_entries(self, column: pa.Array, name: str, raw: bool, key_space: str) -> Cells | None:
+    def _converted_entries(self, column: pa.Array, feature: Feature, mark: Mark) -> Cells | None:
         """Return the keys of the column's dictionary, or None if it is better converted cell by cell."""
         if not isinstance(column, pa.DictionaryArray):
             return None
@@ -46,11 +47,15 @@ class DictionaryKeys:
         kind = entries.type
         if not len(entries) or not (is_text(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind)):
             return None
-        latest = self._latest.get(name)
+        latest = self._latest.get(feature.name)
         if latest is None or not latest.entries.equals(entries):
-            latest = self._latest[name] = _Dictionary(entries)
+            latest = self._latest[feature.name] = _Dictionary(entries)
             if len(entries) > len(column):  # that pays only if it comes again
                 return None
         if latest.converted is None:
-            latest.converted = keys_of(entries, key_space, raw)
+            latest.converted = _keys_of(entries, feature, mark)
         return latest.converted
+
+
+def _keys_of(column: pa.Array, feature: Feature, mark: Mark) -> Cells:
+    return keys_of(column, feature.key_space, feature.key_mode == "raw", feature.spelling, mark)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from psgpu.data.containers import THRIFT_INTEGER, open_parquet, thrift_integer
 from psgpu.data.formats.cells import is_text
 
 _MIN_VALUES_FOR_ENTRY = 6  # with fewer, Arrow is slower to build the dictionary than the cells are to hash
@@ -21,7 +22,7 @@ _BLOCKS_AT_ONCE = 4  # Arrow copies the dictionaries for each read
 
 # A dictionary page's header, in Thrift's compact encoding: the page's type, its size without and with compression,
 # perhaps a checksum, and a structure that begins with the number of entries. 0x15 announces an integer.
-_INTEGER = rb"\x15([\x80-\xff]{0,4}[\x00-\x7f])"
+_INTEGER = rb"\x15" + THRIFT_INTEGER
 _HEADER = re.compile(rb"\x15\x04%b%b(?:\x4c|%b\x3c)%b" % (_INTEGER, _INTEGER, _INTEGER, _INTEGER))
 _HEADER_BYTES = 32
 
@@ -38,12 +39,10 @@ def read_row_group(
 
     `reader` is a `pyarrow.parquet.ParquetFile` on the file.
     """
-    import pyarrow.parquet  # slow to import
-
     chosen = _repetitive_texts(file, reader, group, candidates)
     while chosen:
         columns = [dictionary.column for dictionary in chosen.values()]
-        keeping = pyarrow.parquet.ParquetFile(file, metadata=reader.metadata, read_dictionary=columns)
+        keeping = open_parquet(file, "", metadata=reader.metadata, read_dictionary=columns)
         batches = keeping.iter_batches(_BLOCKS_AT_ONCE * block_rows, [group], names, use_threads=False)
         first = next(batches, None)
         if first is None:
@@ -82,14 +81,14 @@ def _repetitive_texts(file: pa.NativeFile, reader: Any, group: int, names: Colle
         header = _HEADER.match(file.read_at(_HEADER_BYTES, start))
         if header is None:
             continue
-        entries = _thrift_integer(header[4])
-        index_bytes = chunk.total_uncompressed_size - _thrift_integer(header[1])
+        entries = _not_negative(header[4])
+        index_bytes = chunk.total_uncompressed_size - _not_negative(header[1])
         is_repetitive = 0 < entries * _MIN_VALUES_FOR_ENTRY <= chunk.num_values
         if is_repetitive and index_bytes <= _MAX_BYTES_FOR_INDEX * chunk.num_values:
             found[name] = _Dictionary(column, entries)
     return found
 
 
-def _thrift_integer(data: bytes) -> int:
-    """Decode an integer that is not negative. Each byte has seven of its bits, lowest first, after a sign bit."""
-    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(data)) >> 1
+def _not_negative(data: bytes) -> int:
+    """Decode a signed integer that is not negative. Its lowest bit is the sign."""
+    return thrift_integer(data) >> 1

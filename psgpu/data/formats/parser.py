@@ -1,8 +1,8 @@
 """The interface of a format and of its parser, and the steps that all parsers end with."""
 
 import abc
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, KeysView
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class Format(abc.ABC):
     tabular: ClassVar[bool] = False
     name: FormatName
     slots: tuple[Slot, ...]
+    noted: frozenset[str] = field(default=frozenset(), kw_only=True)  # the keys of the `Parser.notes` given already
 
     @abc.abstractmethod
     def parser(self, columns: Columns, most_bad: int = 0) -> "Parser":
@@ -48,6 +49,15 @@ class Format(abc.ABC):
         return not (file.streamed or file.container)
 
 
+def read_slots(columns: Columns) -> KeysView[str]:
+    """Return the slots of the data that are read, each once and in a fixed order."""
+    features = columns.schema.features
+    times = [feature.sources[0] for feature in features if feature.key_mode in ("hour", "weekday")]
+    weights = [feature.weights for feature in features if feature.weights]
+    ids = [columns.ins_id] if columns.ins_id else []
+    return dict.fromkeys([*columns.values, *columns.parsed, *times, *weights, *ids]).keys()
+
+
 class Parser(abc.ABC):
     """Turns files into samples. Several threads may use one parser at once."""
 
@@ -55,7 +65,7 @@ class Parser(abc.ABC):
         self.columns = columns
         self.most_bad = most_bad
         self.unknown: set[str] = set()  # slots that were met in the data and that the format does not list
-        self.notes: dict[str, str] = {}  # by slot: a warning about what was met in it, for the job to give once
+        self.notes: dict[str, str] = {}  # warnings about what was met in slots. The job gives one for each key
         self._has_had_keys = np.zeros(len(columns.keys), bool)
         schema = columns.schema
         self._labels = Labels(columns)

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from psgpu.config.job import JobOptions
+from psgpu.config.paddle.data_feed import Slot
+from psgpu.data.dialect import Dialect
+from psgpu.data.formats.parser import read_slots
 from psgpu.errors import listing
 from psgpu.job.resolve.placement import Placement
-from psgpu.schema import Feature, KeyMode, Target
+from psgpu.schema import DenseFeature, Feature, KeyMode, Target, plain
 from psgpu.system.machine import server_threads
 from psgpu.worker.job_plan import JobPlan
 
@@ -37,27 +40,67 @@ def role_lines(plan: JobPlan) -> Iterator[str]:
     """Yield a line for each role that some slots have."""
     schema = plan.schema
     columns = plan.data.columns
-    used = {*columns.values, *columns.keys, columns.ins_id}
-    used.update(name for feature in schema.features for name in (feature.weights, *feature.sources))
-    unused = [slot for slot in plan.data.format.slots if slot.name not in used]
+    read = read_slots(columns)
+    unused = [slot for slot in plan.data.format.slots if slot.name not in read]
     dense_role = "dense (log1p)" if schema.dense_transform == "log1p" else "dense"
     roles: dict[str, Sequence[str | None]] = {
         "label (clicks among the shows)" if schema.click_counts else "label": list(map(_target_text, schema.targets)),
+        "values that mean a click": schema.positive,
         "show": [schema.show],
         "weight": [schema.weight],
         "instance id": [columns.ins_id],
-        dense_role: schema.dense,
+        dense_role: list(map(_dense_text, schema.dense_features)),
         **{
             f"sparse ({mode})": [_feature_text(feature) for feature in schema.features if feature.key_mode == mode]
             for mode in get_args(KeyMode)
         },
         "group": [columns.group],
-        "not used, as they differ in every row": [slot.name for slot in unused if slot.unique],
-        "not used": [slot.name for slot in unused if not slot.unique],
     }
-    for role, names in roles.items():
+    by_reason: dict[str, list[str]] = {}
+    for slot in unused:
+        by_reason.setdefault(f"not used, as {_why_unused(slot)}", []).append(slot.described)
+    for role, names in (roles | by_reason).items():
         if present := [name for name in names if name]:
             yield f"{role}: {listing(present, 200)}"
+
+
+def dialect_lines(plan: JobPlan) -> Iterator[str]:
+    """Yield a line for each way in which the text tables are written, in the words of the options."""
+    paths_by_text: dict[str, dict[str, None]] = {}
+    for files in plan.data.files.values():
+        for file in files:
+            if file.dialect:
+                paths_by_text.setdefault(_dialect_text(file.dialect), {})[file.path] = None
+    for text, (first, *others) in paths_by_text.items():
+        which = f"{first} and {len(others):,} more" if others else first
+        yield f"read as {text}" if len(paths_by_text) == 1 else f"read as {text}: {which}"
+
+
+def _dialect_text(dialect: Dialect) -> str:
+    quote, escape = (f"'{character}'" if character else "none" for character in dialect.quoting)
+    parts = [f"delimiter {dialect.delimiter!r}", f"quote {quote}", f"escape {escape}"]
+    marks = dialect.marks
+    if marks.usual.is_comma or any(mark.is_comma for mark in marks.others.values()):
+        parts.append("decimal commas")
+    if dialect.header_lines != 1:
+        parts.append(f"header in line {dialect.header_lines}" if dialect.header_lines else "no header")
+    if unnamed := [str(place) for place, name in enumerate(dialect.names, 1) if not name]:
+        parts.append(f"without the columns that have no name ({listing(unnamed, 8)})")
+    return ", ".join(parts)
+
+
+def _why_unused(slot: Slot) -> str:
+    if slot.left_out:
+        return slot.left_out.value
+    if not slot.used:
+        return "they are not marked as used"
+    if plain(slot.name) in ("label", "click", "show"):
+        return "their names are those of a label or a show"
+    return "--dense and --sparse do not name them"
+
+
+def _dense_text(feature: DenseFeature) -> str:
+    return _with_details(feature.name, [f"{feature.width} numbers"] if feature.width > 1 else [])
 
 
 def _target_text(target: Target) -> str:
@@ -73,6 +116,10 @@ def _feature_text(feature: Feature) -> str:
     details = []
     if feature.separator:
         details.append(f"split at {feature.separator!r}")
+    elif feature.printed_lists:
+        details.append("lists")
+    if feature.spelling == "bytes":
+        details.append("bytes")
     if feature.padding_key is not None:
         details.append("without padding")
     if feature.length:
@@ -94,6 +141,7 @@ def _with_details(name: str, details: Sequence[str]) -> str:
 
 def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> Iterator[str]:
     yield headline(plan, placement, options)
+    yield from dialect_lines(plan)
     yield from role_lines(plan)
     for phase, files in plan.data.files.items():
         yield f"{phase.label}: {len(files):,} files, {sum(file.size for file in files):,} bytes"

@@ -1,30 +1,34 @@
 """How a job's files are read: their format, their columns' roles, and what the first rows say about sizes."""
 
-import codecs
 from dataclasses import dataclass, replace
 from typing import Any
 
 from psgpu.checkpoint.manifest import FEED
 from psgpu.config.job import JobOptions
 from psgpu.config.options import Inherit
-from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
+from psgpu.config.paddle.data_feed import Feed, LeftOut, parse_feed, read_feed
 from psgpu.config.sections import FormatName
 from psgpu.data.columns import Columns, choose_columns
 from psgpu.data.detect.file_format import choose_format, format_name
 from psgpu.data.detect.fitting import has_click_counts, with_edges
+from psgpu.data.detect.format_options import TABLES, check_format_options
 from psgpu.data.detect.names import Names
-from psgpu.data.detect.roles import infer_schema
-from psgpu.data.first_samples import first_samples
-from psgpu.data.formats.parser import Format
+from psgpu.data.detect.roles import infer_schema, without_excluded
+from psgpu.data.detect.targets import label_names
+from psgpu.data.first_samples import FIRST_ROWS, SAMPLED_ROWS, first_samples
+from psgpu.data.formats.parser import Format, read_slots
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.errors import InputError, warn
+from psgpu.job.resolve.column_checks import check_columns_of_files, check_columns_of_model, warn_of_columns
 from psgpu.job.resolve.first_rows import check_first_rows
 from psgpu.job.resolve.request import Request
 from psgpu.schema import Schema
 from psgpu.worker.job_state import Phase
 
 Files = dict[Phase, list[DataFile]]
+
+_MOST_NOTES = 10  # before the job starts. It gives the others later
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,19 +55,41 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     feed = _feed(request, name)
     if feed and feed.command:
         files = _with_text_settings(files, command=feed.command, command_timeout=options.timeout)
-    format = choose_format(name, options, feed, files[first_phase], needs_label=request.trains)
+    check_format_options(name, options, feed)
+    tables = None
+    format: Format
+    if name in TABLES:
+        from psgpu.data.detect.tables.detection import detect_tables  # pyarrow is slow to import
+
+        tables = detect_tables(list(files.values()), options, needs_label=request.trains)
+        format = tables.format
+        files = dict(zip(files, tables.files, strict=True))
+    else:
+        format = choose_format(name, options, feed, files[first_phase], needs_label=request.trains)
+    format = without_excluded(format, options.exclude, must_match=options.exclude != _earlier_exclusions(request))
     if not request.trains:
-        format = _without_empty_label(format, options.label)
+        format = _without_unusable_labels(format, options.label)
+    check_columns_of_model(request, options, format, [file for own in files.values() for file in own])
 
     schema = _schema(request, options, format, files[first_phase])
     columns = _columns(request, options, format, schema)
     eval_columns = columns if schema.weight in options.dump_fields else columns.without_weight()
     first_rows = {}
+    notes: dict[str, str] = {}
     for phase, own in files.items():
-        parser = format.parser(eval_columns if phase is Phase.EVAL else columns, options.max_bad_lines)
-        first_rows[phase] = first_samples(parser, own)
+        own_columns = eval_columns if phase is Phase.EVAL else columns
+        if tables:
+            check_columns_of_files(read_slots(own_columns), own)
+        parser = format.parser(own_columns, options.max_bad_lines)
+        first_rows[phase] = first_samples(parser, own, SAMPLED_ROWS if phase is Phase.TRAIN else FIRST_ROWS)
+        notes = parser.notes | notes
+    if tables:
+        warn_of_columns(request, options, tables, format, columns)
     if request.trains:
-        check_first_rows(options, columns, first_rows[first_phase])
+        check_first_rows(options, columns, first_rows[first_phase], request.dry_run)
+    for note in list(notes.values())[:_MOST_NOTES]:
+        warn(note)
+    format = replace(format, noted=frozenset(list(notes)[:_MOST_NOTES]))
     if feed:
         warn(feed.warning)
     return DataSource(
@@ -73,20 +99,21 @@ def inspect_data(request: Request, files: Files) -> DataSource:
         columns=columns,
         eval_columns=eval_columns,
         feed=feed,
-        keys_per_sample=_keys_per_sample(columns, first_rows[first_phase]),
+        keys_per_sample=_keys_per_sample(columns, first_rows[first_phase][:FIRST_ROWS]),
     )
 
 
 def _keys_per_sample(columns: Columns, samples: Samples) -> float:
     """Some slots may be read only to be dumped. A sequence counts at its full length."""
     features = columns.schema.features
-    pooled = [columns.keys.index(feature.name) for feature in features if not feature.length]
+    position_of = {name: position for position, name in enumerate(columns.keys)}
+    pooled = [position_of[feature.name] for feature in features if not feature.length]
     return int(samples.sizes[:, pooled].sum()) / len(samples) + sum(feature.length for feature in features)
 
 
 def _check_encoding(encoding: str) -> None:
     try:
-        codecs.lookup(encoding)
+        "".encode(encoding)
     except LookupError:
         raise InputError(f'--encoding: no encoding "{encoding}"') from None
 
@@ -126,10 +153,16 @@ def _feed(request: Request, name: FormatName) -> Feed | None:
     return None
 
 
-def _without_empty_label(format: Format, label: str | None) -> Format:
-    """Data to predict on often has a label column with nothing in it."""
-    name = Names(format.slots).find(label)
-    return replace(format, slots=tuple(slot for slot in format.slots if not (slot.empty and slot.name == name)))
+def _earlier_exclusions(request: Request) -> tuple[str, ...]:
+    """Those of the job that this one comes from. Its data need not have these columns."""
+    return tuple(request.earlier_options.get("exclude", ()))
+
+
+def _without_unusable_labels(format: Format, label: str | None) -> Format:
+    """Data to predict on often has a label column with nothing in it, or has it in only some files."""
+    labels = set(Names(format.slots).matching([label, *label_names(label)] if label else []))
+    unusable = labels & {slot.name for slot in format.slots if slot.empty or slot.left_out is LeftOut.ABSENT}
+    return replace(format, slots=tuple(slot for slot in format.slots if slot.name not in unusable))
 
 
 def _schema(request: Request, options: JobOptions, format: Format, files: list[DataFile]) -> Schema:

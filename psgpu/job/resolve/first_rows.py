@@ -4,12 +4,14 @@ import numpy as np
 
 from psgpu.config.job import JobOptions
 from psgpu.data.columns import LABEL, Columns, label_columns
+from psgpu.data.first_samples import SAMPLED_ROWS
 from psgpu.data.samples import Samples
 from psgpu.errors import InputError, listing, warn
+from psgpu.job.resolve.label_leaks import warn_of_leaks
 from psgpu.schema import Schema
 
 
-def check_first_rows(options: JobOptions, columns: Columns, samples: Samples) -> None:
+def check_first_rows(options: JobOptions, columns: Columns, samples: Samples, is_dry_run: bool) -> None:
     """Raise where the job would learn something wrong, and warn where later rows may still prove it right."""
     schema = columns.schema
     if options.negative_rate < 1:
@@ -18,6 +20,14 @@ def check_first_rows(options: JobOptions, columns: Columns, samples: Samples) ->
         _check_conversions(schema, samples)
     _warn_of_absent_labels(schema, samples)
     _warn_of_unsplit_lists(columns, samples)
+    if is_dry_run or len(samples) == SAMPLED_ROWS:  # a short job soon says the same of all its rows
+        _warn_of_one_class(schema, samples)
+    warn_of_leaks(columns, samples)
+    if options.model == "deepfm" and len(schema.features) == 1:
+        warn(
+            f'--model deepfm multiplies pairs of sparse slots, and "{schema.sparse[0]}" is the only one. '
+            "If each position of a libsvm line is a field, give --format libsvm-positions."
+        )
 
 
 def _check_has_negatives(schema: Schema, samples: Samples) -> None:
@@ -48,6 +58,14 @@ def _warn_of_absent_labels(schema: Schema, samples: Samples) -> None:
     for target, column in zip(schema.targets, label_columns(schema), strict=True):
         if np.isnan(samples.values[:, column]).all():
             warn(f'the label "{target.name}" is missing in all of the first {len(samples):,} rows')
+
+
+def _warn_of_one_class(schema: Schema, samples: Samples) -> None:
+    for target, column in zip(schema.targets, label_columns(schema), strict=True):
+        labels = np.unique(samples.values[:, column])
+        if target.loss == "binary" and not schema.click_counts and labels[~np.isnan(labels)].tolist() in ([0], [1]):
+            advice = "Is --positive spelled as in the data?" if schema.positive else "Is the data sorted by it?"
+            warn(f'the label "{target.name}" has one class only in the first {len(samples):,} rows. {advice}')
 
 
 def _warn_of_unsplit_lists(columns: Columns, samples: Samples) -> None:

@@ -228,6 +228,7 @@ def _resolved_options(request: Request, placement: Placement, source: DataSource
         "dense_transform": schema.dense_transform,
         "sparse": schema.with_mode("raw", "hashed"),
         "raw_keys": schema.with_mode("raw") if data.format.tabular else None,
+        "coerce": schema.coerced if data.format.tabular else None,
         "bucketize": schema.bucketized,
         "model": _model_name(request),
         "overwrite": False,

@@ -1,0 +1,166 @@
+"""What a column's sampled cells hold. All is counted on their text, so that CSV and Parquet agree."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from psgpu.data.arrow_arrays import from_strings
+from psgpu.data.detect.tables.sampled_rows import ColumnPart
+from psgpu.data.dialect import Mark
+from psgpu.data.formats.cell_kernels import BAD, DIGITS, FRACTION, GOOD, PADDED_DIGITS, SYMBOLS, cell_forms
+from psgpu.data.formats.cells import as_text, distinct_texts, flattened, is_binary, is_list, keys_of, plain_column
+from psgpu.data.formats.list_cells import PRINTED_LIST, as_lists, rows_with_more_items, without_rows
+from psgpu.data.formats.number_forms import has_unit, is_ambiguous
+from psgpu.data.formats.written_numbers import written_numbers
+from psgpu.data.samples import MAX_KEYS_IN_SLOT
+
+_MOST = 0.9  # of a column's cells
+_MAX_ITEMS = 200_000  # of a column's lists, that are looked at
+_EXAMPLES = 20
+_MAX_ODD_TEXTS = 1000  # that are told apart
+_MAX_EXAMPLE_BYTES = 200
+_PLACEHOLDER = re.compile(r"[\W_]*|#[A-Z/0]+[!?]|[-+]?inf(inity)?", re.IGNORECASE)  # such as ?, -, #DIV/0! and inf
+_PRINTED_STRUCTURE = r"""^\s*(\[\s*[\[{(]|\{['"].*\}\s*$)"""
+_TWO_WAYS_TO_READ = re.compile(r"\d+([, ]\d+)+")
+
+
+@dataclass(kw_only=True)
+class ColumnFacts:
+    """Of a column of lists, the values are their items."""
+
+    types: list[pa.Field]  # one for each way in which the files store it
+    is_nested: bool = False  # its cells are structures, or of another type that cannot be read. Nothing else is known
+    is_binary: bool = False
+    rows: int = 0
+    examples: list[str] = field(default_factory=list)  # some cells from all over the sample, before any is split
+
+    lengths: NDArray[np.int64] | None = None  # of its lists that are not empty; None if it has no lists
+    separator: str | None = None  # at which its text was split
+    is_printed: bool = False  # its text is lists in brackets
+
+    given: int = 0  # values that are not missing
+    distinct: int = 0
+    numbers: int = 0  # with those that only lack a known decimal mark
+    fractions: int = 0  # numbers that are not whole, or have a currency or a percent sign
+    readable: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))  # the numbers
+    has_leading_zero: bool = False
+    is_inexact: bool = False  # it has a float that is too large to be a key
+    may_be_list: str | None = None  # a value such as 1,2 that was read as a number
+    placeholders: int = 0  # values that stand where a number is not known
+    words: list[str] = field(default_factory=list)  # the different values that are neither
+
+    @property
+    def word_count(self) -> int:
+        return self.given - self.numbers - self.placeholders
+
+
+def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: bool) -> ColumnFacts:
+    """Text is split at the `separator`, but not that of a column which `is_dense` and holds numbers as it is."""
+    facts = ColumnFacts(types=[part.field for part in parts], rows=sum(len(part.cells) for part in parts))
+    mark = next((part.mark for part in parts if part.mark is not Mark.UNKNOWN), Mark.UNKNOWN)
+    try:
+        columns = [plain_column(part.cells) for part in parts]
+        unsplit = _joined([as_text(flattened(column)[0]) for column in columns if not is_list(column.type)])
+        facts.examples = _examples(unsplit)
+        if any(example.startswith(("[", "{")) for example in facts.examples):
+            facts.is_nested = _share_matching(unsplit, _PRINTED_STRUCTURE) >= _MOST
+            facts.is_printed = _share_matching(unsplit, PRINTED_LIST) >= _MOST
+        if separator and separator.encode() in from_strings(unsplit).data.tobytes():
+            holds_numbers = is_dense and 2 * len(written_numbers(unsplit, mark).bad_rows()) <= len(unsplit)
+            facts.separator = None if holds_numbers else separator
+        if not facts.is_nested:
+            _count_values(facts, _values(facts, columns), mark)
+    except pa.ArrowException:
+        facts.is_nested = True
+    return facts
+
+
+def _values(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:
+    """Return the values of each part, and note the lengths of the lists."""
+    values = []
+    lengths = []
+    for column in columns:
+        too_long = rows_with_more_items(column, facts.separator, facts.is_printed, MAX_KEYS_IN_SLOT)
+        if not is_list(column.type):  # the parser will refuse those rows, and to split them would take long
+            column = without_rows(column, too_long)
+        items, offsets = flattened(as_lists(column, facts.separator, facts.is_printed))
+        if len(offsets):
+            own = np.diff(offsets)
+            if not is_list(column.type):  # an empty text splits into one empty item
+                own[np.diff(from_strings(items).offsets[offsets]) == 0] = 0
+            lengths.append(own[own > 0])
+        values.append(items[:_MAX_ITEMS])
+    if lengths:
+        facts.lengths = np.concatenate(lengths)
+    return values
+
+
+def _count_values(facts: ColumnFacts, parts: Sequence[pa.Array], mark: Mark) -> None:
+    texts = _joined([as_text(part) for part in parts])
+    forms = cell_forms(from_strings(texts))
+    found = written_numbers(texts, mark)
+    is_number = ~np.isnan(found.values)
+    facts.is_binary = any(is_binary(part.type) for part in parts)
+    facts.readable = found.values[is_number]
+    facts.numbers = len(facts.readable)
+    facts.given = facts.numbers + int(np.count_nonzero(found.states == BAD))
+    facts.has_leading_zero = bool((forms == PADDED_DIGITS).any())
+    has_fraction = (forms == FRACTION) | (is_number & (forms > FRACTION) & (found.values != np.floor(found.values)))
+    facts.fractions = int(np.count_nonzero(has_fraction & is_number))
+
+    # Digits beyond the range of a float32 are no number, and can only be an id.
+    odd_places = np.flatnonzero((found.states == BAD) & (forms != DIGITS))
+    if len(odd_places):
+        _count_odd_values(facts, texts, odd_places)
+    written_places = np.flatnonzero(is_number & (forms == SYMBOLS))[:_EXAMPLES]
+    if len(written_places):
+        written, _ = distinct_texts(texts, written_places)
+        facts.may_be_list = next(filter(_TWO_WAYS_TO_READ.fullmatch, written), None)
+        if any(map(has_unit, written)):
+            facts.fractions = facts.numbers
+
+    is_bytes = facts.is_binary and 2 * facts.numbers <= len(texts) - texts.null_count
+    if is_bytes:  # they are not trimmed, so fewer of them are missing
+        facts.given = len(texts) - texts.null_count
+    keys = keys_of(texts, "", spelling="bytes" if is_bytes else "text")
+    facts.distinct = len(np.unique(keys.values[(keys.states == GOOD) & (is_bytes | is_number | (found.states == BAD))]))
+    if facts.numbers and not facts.fractions:
+        facts.is_inexact = any(keys_of(part, "", spelling="number", mark=mark).has_bad for part in parts)
+
+
+def _count_odd_values(facts: ColumnFacts, texts: pa.Array, places: NDArray[np.int64]) -> None:
+    """Tell placeholders, and numbers of an unknown decimal mark, from words. Many values are judged by the first."""
+    distinct, indices = distinct_texts(texts, places[:_MAX_ODD_TEXTS])
+    counts = np.bincount(indices) * len(places) // len(indices)
+    for text, count in zip(distinct, counts.tolist(), strict=True):
+        if _PLACEHOLDER.fullmatch(text):
+            facts.placeholders += count
+        elif is_ambiguous(text):
+            facts.numbers += count
+            facts.fractions += count
+        else:
+            facts.words.append(text)
+
+
+def _joined(texts: Sequence[pa.Array]) -> pa.Array:
+    return pa.concat_arrays([part.view(pa.binary()) for part in texts]) if texts else pa.array([], pa.binary())
+
+
+def _examples(texts: pa.Array) -> list[str]:
+    cells = from_strings(texts)
+    given = np.flatnonzero(cells.lengths)
+    chosen = given[:: max(1, len(given) // _EXAMPLES)]
+    starts = cells.offsets[chosen]
+    stops = np.minimum(cells.offsets[chosen + 1], starts + _MAX_EXAMPLE_BYTES)
+    spans = zip(starts.tolist(), stops.tolist(), strict=True)
+    return [cells.data[start:stop].tobytes().decode(errors="replace").strip() for start, stop in spans]
+
+
+def _share_matching(texts: pa.Array, pattern: str) -> float:
+    """Return the share of those that are not empty."""
+    return int(pc.match_substring_regex(texts, pattern).true_count) / np.count_nonzero(from_strings(texts).lengths)
