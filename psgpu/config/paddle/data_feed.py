@@ -1,12 +1,19 @@
 """Paddle's DataFeedDesc: the slots of MultiSlot lines, in order."""
 
+import itertools
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 from psgpu.config.settings_text import other_fields, parse_message, read_text
 from psgpu.errors import InputError
 from psgpu.protos import feed_pb2
+
+MAX_SLOTS = 10_000
+
+# Strings and comments are matched too, so that a field's name inside them does not count.
+_NAME_FIELD = re.compile(r""""[^"\n]*"|'[^'\n]*'|#.*|//.*|(?P<field>\bname\s*:)""")
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,15 @@ def read_feed(path: str, allow_command: bool = False) -> Feed:
 
 def parse_feed(text: str, path: str, allow_command: bool) -> Feed:
     """`path` names the text in messages. The pipe_command is kept only with `allow_command`."""
+    if _has_too_many_names(text):  # before protobuf, which takes many seconds for such a text
+        raise _too_many_slots(path)
     feed = feed_pb2.DataFeedDesc()
     parse_message(text, feed, path)
     listed = feed.multi_slot_desc.slots
     if not listed:
         raise InputError(f"{path}: no slots under multi_slot_desc")
+    if len(listed) > MAX_SLOTS:
+        raise _too_many_slots(path)
     if feed.batch_size < 1:
         raise InputError(f"{path}: batch_size is {feed.batch_size}; it must be at least 1")
     if feed.input_type:
@@ -76,6 +87,19 @@ def parse_feed(text: str, path: str, allow_command: bool) -> Feed:
         notes.append(f"psgpu does not use: {', '.join(unused)}")
     warning = f"{path}: {'; '.join(notes)}" if notes else None
     return Feed(slots=tuple(slots), batch_size=feed.batch_size, warning=warning, command=command, text=text)
+
+
+def _has_too_many_names(text: str) -> bool:
+    """Whether the text has more names than the most slots and the feed itself need."""
+    names = (match for match in _NAME_FIELD.finditer(text) if match["field"])
+    return any(itertools.islice(names, MAX_SLOTS + 1, None))
+
+
+def _too_many_slots(path: str) -> InputError:
+    return InputError(
+        f"{path}: it lists more than {MAX_SLOTS:,} slots, the limit. Unused ones count too. "
+        "Join slots or leave some out, in the feed and in the files: one slot may hold many keys or floats."
+    )
 
 
 def _declared_width(slot: feed_pb2.Slot) -> int | None:

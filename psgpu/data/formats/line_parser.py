@@ -33,6 +33,7 @@ NOWHERE = -1  # as a place in the buffers: this is not kept
 ID, CONTENT = range(2)  # the texts that a sample may have
 NO_FAULT = 0  # each format numbers its own faults from 1
 MIN_TOKEN_BYTES = 2  # one character, and the space or newline after it
+TOO_MANY_KEYS_ADVICE = "Write fewer or divide them among several slots, or skip such lines with --max-bad-lines."
 _QUOTED_BYTES = 60  # of a bad line, in its message
 
 
@@ -47,10 +48,11 @@ class Role(NamedTuple):
     seed: int = 0  # for hashing its values, as an int64
     keys_run: int = 0  # how many slots in a row, from this one on, are kept only as keys
     numbers_run: int = 0  # the same for those kept only as single numbers, other than the label
+    has_raw_keys: bool = False  # in a format that otherwise hashes them
 
 
 # Kernels get the roles as an int64 array [slots, fields of Role]. These are its columns.
-HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN, NUMBERS_RUN = range(len(Role._fields))
+HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN, NUMBERS_RUN, HAS_RAW_KEYS = range(len(Role._fields))
 
 
 class Buffers(NamedTuple):
@@ -128,9 +130,11 @@ class LineParser(Parser):
         key_columns = {name: column for column, name in enumerate(columns.parsed)}
         roles = [Role(text_at=place) for place in format.prefixes()]
         key_spaces = {feature.name: feature.key_space for feature in columns.schema.features}
+        raw = set(columns.schema.with_mode("raw"))
         for slot in format.slots:
             key_space = key_spaces.get(slot.name, slot.name)
-            roles.append(_role_of(slot, columns, key_columns.get(slot.name, NOWHERE), key_space))
+            role = _role_of(slot, columns, key_columns.get(slot.name, NOWHERE), key_space)
+            roles.append(role._replace(has_raw_keys=slot.name in raw))
         self._roles = np.array(_with_runs(roles), np.int64)
         self._kept_texts = {role.text_at for role in roles}
         self._text = Scratch(np.uint8)

@@ -4,6 +4,8 @@ Before its slots a line may have an instance id, a content and a log key, each w
 """
 
 import contextlib
+import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +20,7 @@ from psgpu.data.formats.line_parser import (
     KEYS_RUN,
     NOWHERE,
     TEXT_AT,
+    TOO_MANY_KEYS_ADVICE,
     VALUE_AT,
     WIDTH,
     Buffers,
@@ -38,6 +41,7 @@ from psgpu.native.short_numbers import MOST_AT_ONCE, read_short_floats, read_sho
 _NO_COUNT, _BAD_COUNT, _WRONG_WIDTH, _TOO_MANY, _CUT_SHORT, _BAD_KEY, _BAD_FLOAT, _SURPLUS = range(1, 9)
 _COUNT_OF_ONE = int.from_bytes(b"1 ", "little")
 _SHORTEST_RUN = 4
+_TOKEN = re.compile(rb"\S+")
 _MAX_INT64 = np.uint64(2**63 - 1)
 
 
@@ -63,16 +67,15 @@ class MultiSlot(LineFormat):
 
     def with_widths(self, line: bytes) -> "MultiSlot":
         """Take the widths that the feed leaves open from a line. If the line is bad, the parser will say how."""
-        tokens = line.split()
+        prefix_tokens = 2 * len(self.prefixes())  # each has a count and a value
+        tokens = itertools.islice(_TOKEN.finditer(line), prefix_tokens, None)  # there may be millions
         slots = list(self.slots)
-        position = 2 * len(self.prefixes())  # each has a count and a value
-        with contextlib.suppress(IndexError, ValueError):
+        with contextlib.suppress(StopIteration, ValueError):
             for i, slot in enumerate(slots):
-                count = int(tokens[position])
-                if not 0 <= count < len(tokens) - position:
+                count = int(next(tokens)[0])
+                if not 0 <= count <= MAX_KEYS_IN_SLOT or len(list(itertools.islice(tokens, count))) < count:
                     break
                 slots[i] = replace(slot, width=slot.width or count)
-                position += count + 1
         return replace(self, slots=tuple(slots))
 
     def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
@@ -102,6 +105,8 @@ class MultiSlot(LineFormat):
         advice = "Does --data-feed list the slots in the files' order?"
         if not self.has_id:
             advice += " Do the lines begin with an id (--parse-ins-id)?"
+        if outcome.fault == _TOO_MANY:
+            advice = f"{TOO_MANY_KEYS_ADVICE} {advice}"
         return f"{reason}. {advice}"
 
 
