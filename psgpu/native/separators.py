@@ -3,9 +3,9 @@
 A parser that scans for a token's end cannot begin the next token before that. With all ends known beforehand, the
 processor works on several tokens at once, and has no loop whose length it must guess.
 
-The two finders list the positions as int32 in `ends`, after `ends[0]`, which is the position before the line. So item
-k of the line lies between `ends[k]` and `ends[k + 1]`. They return the number of items and the position of the line's
-newline. PADDING readable bytes must follow that, and `ends` needs room for SPARE_ENDS more than the items.
+The finders list the positions as int32 in `ends`, after `ends[0]`, which is the position before the line. So item
+k of the line lies between `ends[k]` and `ends[k + 1]`. They return the number of items first. PADDING readable bytes
+must follow the line's newline, and `ends` needs room for SPARE_ENDS more than the items.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ _FILLED_ENDS = 2 * LANES  # after a line's tokens, so that a reader of several a
 SPARE_ENDS = 1 + max(_FILLED_ENDS, _COMPRESSED_AT_ONCE)
 
 _ONE = np.uint64(1)
+_COMMA, _QUOTE = b',"'
 
 
 @intrinsic
@@ -45,6 +46,18 @@ def _separators(_: Any, text: Any) -> Any:
 
 
 @intrinsic
+def _commas_and_quotes(_: Any, text: Any) -> Any:
+    """The same for the commas and the double quotes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        text = Vector.load(builder, args[0], BYTE, _STEP)
+        kinds = (text.equals(_COMMA), text.equals(_QUOTE))
+        return context.make_tuple(builder, signature.return_type, [kind.as_bits() for kind in kinds])
+
+    return types.UniTuple(types.uint64, 2)(text), generate
+
+
+@intrinsic
 def _count_ones(_: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.ctpop(args[0])
@@ -54,7 +67,7 @@ def _count_ones(_: Any, word: Any) -> Any:
 
 @inline
 def find_token_ends(text: Pointer, i: int, ends: Pointer) -> tuple[int, int]:
-    """List the ends of the runs of bytes above the space, in the line that begins at i."""
+    """List the ends of the runs of bytes above the space, in the line that begins at i. Return its newline too."""
     ends[0] = i - 1
     count = 0
     follows_space = _ONE  # as bit 0, for the first byte of a step
@@ -74,7 +87,7 @@ def find_token_ends(text: Pointer, i: int, ends: Pointer) -> tuple[int, int]:
 
 @inline
 def find_cell_ends(text: Pointer, i: int, ends: Pointer) -> tuple[int, int]:
-    """List the tabs and the newline of the line that begins at i."""
+    """List the tabs and the newline of the line that begins at i. Return its newline too."""
     ends[0] = i - 1
     count = 0
     while True:
@@ -83,6 +96,23 @@ def find_cell_ends(text: Pointer, i: int, ends: Pointer) -> tuple[int, int]:
         count += _list_bits((tabs | newlines) & _up_to_first(newlines), i, at(ends, count + 1))
         if newlines:
             return count, i + trailing_zeros(newlines)
+        i += _STEP
+
+
+@inline
+def find_comma_ends(text: Pointer, i: int, ends: Pointer) -> tuple[int, bool]:
+    """List the commas and the newline of the line that begins at i. Return too whether it has a double quote."""
+    ends[0] = i - 1
+    count = 0
+    all_quotes = np.uint64(0)
+    while True:
+        newlines, _, _ = _separators(at(text, i))
+        commas, quotes = _commas_and_quotes(at(text, i))
+        in_line = _up_to_first(newlines)
+        count += _list_bits((commas | newlines) & in_line, i, at(ends, count + 1))
+        all_quotes |= quotes & in_line
+        if newlines:
+            return count, bool(all_quotes)
         i += _STEP
 
 

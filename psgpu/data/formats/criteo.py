@@ -1,4 +1,4 @@
-"""Criteo's raw click logs: a label, 13 integers and 26 categories, separated by tabs."""
+"""Criteo's raw click logs: a label, 13 integers and 26 categories, separated by tabs or by commas."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ from psgpu.data.key_hash import value_key, word_keys
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, kernel, signed, trailing_zeros
 from psgpu.native.number_text import SPACE, read_float, skip_space
-from psgpu.native.separators import find_cell_ends
+from psgpu.native.separators import find_cell_ends, find_comma_ends
 from psgpu.native.short_numbers import lowest_bits, read_short_floats, small_number
 
 INTEGER_SLOTS = tuple(Slot(f"I{number}", holds_keys=False) for number in range(1, 14))
@@ -34,7 +34,8 @@ CATEGORY_SLOTS = tuple(Slot(f"C{number}", holds_keys=True, numeric=False) for nu
 UNLABELLED_SLOTS = INTEGER_SLOTS + CATEGORY_SLOTS
 SLOTS = (Slot("label", holds_keys=False), *UNLABELLED_SLOTS)
 
-_TOO_FEW_CELLS, _TOO_MANY_CELLS, _BAD_NUMBER = range(1, 4)
+_TOO_FEW_CELLS, _TOO_MANY_CELLS, _BAD_NUMBER, _QUOTED = range(1, 5)
+_COMMA = ord(",")
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,25 @@ class Criteo(LineFormat):
         return _parse(text, roles, roles[:, SEED].astype(np.uint64), out)
 
     def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
+        if outcome.fault == _QUOTED:
+            return "the line has quotes, which Criteo lines do not. Read it with --format csv and --columns."
         name = self.slots[outcome.slot].name
         if outcome.fault == _BAD_NUMBER:
-            cell = excerpt.split("\t")[0].strip()
-            return f'slot "{name}" holds {cell!r}, which is not a number'
+            cell = excerpt.encode()[: outcome.found].decode(errors="replace")
+            advice = ". A file with a header is read with --format csv." if cell.lower() == name.lower() else ""
+            return f'slot "{name}" holds {cell!r}, which is not a number{advice}'
         what = "ends" if outcome.fault == _TOO_FEW_CELLS else "goes on"
-        return f'the line {what} after slot "{name}". Criteo lines have {len(self.slots)} columns, separated by tabs.'
+        return (
+            f'the line {what} after slot "{name}". '
+            f"Criteo lines have {len(self.slots)} columns, separated by tabs or by commas."
+        )
 
 
 @kernel
 def _parse(block: Text, roles: Integers, seeds: NDArray[np.uint64], out: Buffers) -> KernelResult:
     """Parse lines with one cell for each slot. An empty cell gives no key, and NaN as a number other than the label.
+
+    A line without a tab is split at its commas, so the files of one job need not agree on that.
 
     Quick readers take the runs of numbers and of keys in a line that has the right number of cells. The cells that they
     leave are then read one by one, in order, so the first fault is the one that is reported.
@@ -71,6 +80,11 @@ def _parse(block: Text, roles: Integers, seeds: NDArray[np.uint64], out: Buffers
         line += 1
         cells, newline = find_cell_ends(text, i, ends)
         is_blank = skip_space(text, i) == newline
+        if cells == 1:
+            cells, has_quote = find_comma_ends(text, i, ends)
+            if has_quote:  # it would become part of a key
+                return faulted(_QUOTED, sample, line, 0, i)
+            is_blank = _has_only_commas(text, i, newline)
         i = newline + 1
         if is_blank:
             continue
@@ -106,7 +120,7 @@ def _parse(block: Text, roles: Integers, seeds: NDArray[np.uint64], out: Buffers
                 elif has_value or role[VALUE_AT] == LABEL:
                     value, number_end = read_float(text, start)
                     if number_end != end:
-                        return faulted(_BAD_NUMBER, sample, line, slot, start)
+                        return faulted(_BAD_NUMBER, sample, line, slot, start, found=end - start)
                 values[role[VALUE_AT]] = value
             if role[KEY_AT] >= 0:
                 sizes[role[KEY_AT]] = has_value
@@ -121,6 +135,14 @@ def _parse(block: Text, roles: Integers, seeds: NDArray[np.uint64], out: Buffers
         sample += 1
         out.key_offsets[sample] = keys_written
     return finished(sample, line)
+
+
+@inline
+def _has_only_commas(text: Pointer, i: int, newline: int) -> bool:
+    """Whether the line has nothing but commas and white space, as a spreadsheet's empty row."""
+    while i < newline and (text[i] <= SPACE or text[i] == _COMMA):
+        i += 1
+    return i == newline
 
 
 @inline
