@@ -15,8 +15,8 @@ from psgpu.data.columns import DENSE, Columns
 from psgpu.data.formats.line_parser import (
     ID,
     KEY_AT,
-    MIN_TOKEN_BYTES,
     TEXT_AT,
+    TOO_MANY_KEYS_ADVICE,
     VALUE_AT,
     WIDTH,
     Buffers,
@@ -27,20 +27,26 @@ from psgpu.data.formats.line_parser import (
     finished,
     quoted_token,
 )
-from psgpu.data.formats.slot_lookup import SlotLookup, find_slot, new_lookup, slot_entries, unknown_names
+from psgpu.data.formats.slot_lookup import SlotLookup, find_slot, new_lookup, remember_unknown, slot_entries
+from psgpu.data.formats.tokens import (
+    LineKeys,
+    add_key,
+    ends_tokens,
+    find_colon,
+    new_line_keys,
+    next_line,
+    write_keys_by_slot,
+)
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import Text
-from psgpu.native.jit import Pointer, at, inline, kernel, signed
-from psgpu.native.number_text import NEWLINE, read_float, read_key, skip_space, skip_token
+from psgpu.native.jit import at, kernel
+from psgpu.native.number_text import read_float, read_key, skip_space, skip_token
 
 _TOKEN_SHAPES = {"slot-value": "slot:value", "feasign-slot": "feasign:slot", "libsvm": "index:value"}
 NAMES = tuple(_TOKEN_SHAPES)
 
 _NO_COLON, _BAD_KEY, _BAD_FLOAT, _WRONG_WIDTH, _TOO_MANY, _NOT_BINARY = range(1, 7)
-_COLON, _COMMENT = b":#"
 _NO_SLOT = -1
-_COLUMN, _KEY = range(2)  # the columns of _Scratch.keys
-_MAX_UNKNOWN_SLOTS = 100_000  # that a parser remembers
 
 
 class _Syntax(NamedTuple):
@@ -50,14 +56,6 @@ class _Syntax(NamedTuple):
     slot_comes_last: bool  # in a token
     first_slot: int  # 1 if lines begin with an id, and else 0
     label_slot: int  # for libsvm's bare label, or _NO_SLOT
-
-
-class _Scratch(NamedTuple):
-    """What the kernel keeps about the line that it is reading."""
-
-    seen: Integers  # [slots]: the number of tokens of each slot
-    keys: Integers  # [keys, column of Buffers.sizes and key], in the line's order
-    next_key: Integers  # [columns of Buffers.sizes]: where each one's next key goes in Buffers.keys
 
 
 @dataclass(frozen=True)
@@ -85,14 +83,8 @@ class Pairs(LineFormat):
 
     def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
         lookup = new_lookup(self._slot_entries)
-        scratch = _Scratch(
-            seen=np.empty(len(roles), np.int64),
-            keys=np.empty((len(text) // MIN_TOKEN_BYTES + 1, 2), np.int64),
-            next_key=np.empty(out.sizes.shape[1], np.int64),
-        )
-        outcome = _parse(text, roles, self._syntax, lookup, scratch, out)
-        if len(unknown) < _MAX_UNKNOWN_SLOTS:
-            unknown.update(unknown_names(lookup, text))
+        outcome = _parse(text, roles, self._syntax, lookup, new_line_keys(text, roles, out), out)
+        remember_unknown(lookup, text, unknown)
         return outcome
 
     def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
@@ -100,6 +92,10 @@ class Pairs(LineFormat):
         if outcome.fault == _NO_COLON:
             advice = "" if self.has_id else " Do the lines begin with an id (--parse-ins-id)?"
             return f"{token} is not {_TOKEN_SHAPES[self.name]}.{advice}"
+        if self.name == "libsvm" and token.count(":") == 2:
+            return f"{token} is not index:value. For field:index:value, give --format libffm."
+        if self.name == "libsvm" and outcome.fault == _BAD_FLOAT and ":" in token:
+            return f"the value of {token} is no finite float32. Leave a missing value out of its line."
         name = self.slots[outcome.slot - self._syntax.first_slot].name
         width = len(columns.values[name]) if name in columns.values else 1
         return {
@@ -108,7 +104,7 @@ class Pairs(LineFormat):
             ),
             _BAD_FLOAT: f'{token} gives slot "{name}" no finite float32',
             _WRONG_WIDTH: f'slot "{name}" has {outcome.found} values, and must have {width}',
-            _TOO_MANY: f'slot "{name}" has more than {MAX_KEYS_IN_SLOT} keys, the limit',
+            _TOO_MANY: f'slot "{name}" has more than {MAX_KEYS_IN_SLOT} keys, the limit. {TOO_MANY_KEYS_ADVICE}',
             _NOT_BINARY: (
                 f"{token} has a value other than 0 or 1, which a key cannot carry. Name that index in --dense."
             ),
@@ -117,7 +113,7 @@ class Pairs(LineFormat):
 
 @kernel
 def _parse(
-    block: Text, roles: Integers, syntax: _Syntax, lookup: SlotLookup, scratch: _Scratch, out: Buffers
+    block: Text, roles: Integers, syntax: _Syntax, lookup: SlotLookup, scratch: LineKeys, out: Buffers
 ) -> KernelResult:
     """Parse lines of pairs. Tokens of slots that are not listed are passed over, and their names noted in `lookup`."""
     text = at(block, 0)
@@ -127,8 +123,8 @@ def _parse(
     while i < len(block):
         line += 1
         i = skip_space(text, i)
-        if _ends_tokens(text[i], is_libsvm):
-            i = _next_line(text, i)
+        if ends_tokens(text[i], is_libsvm):
+            i = next_line(text, i)
             continue
 
         values = at(out.values, sample * out.values.shape[1])
@@ -145,13 +141,11 @@ def _parse(
 
         first_token = i
         key_count = 0
-        while not _ends_tokens(text[i], is_libsvm):
+        while not ends_tokens(text[i], is_libsvm):
             token = i
             token_end = skip_token(text, token)
             i = skip_space(text, token_end)
-            colon = token
-            while colon < token_end and text[colon] != _COLON:
-                colon += 1
+            colon = find_colon(text, token, token_end)
 
             # Find the token's slot, and its value at text[start:stop].
             if is_libsvm and token == first_token and colon == token_end and syntax.label_slot != _NO_SLOT:
@@ -192,8 +186,7 @@ def _parse(
                 if sizes[role[KEY_AT]] == MAX_KEYS_IN_SLOT:
                     return faulted(_TOO_MANY, sample, line, slot, token)
                 if key != 0 or is_libsvm:  # in Paddle's formats key 0 is padding
-                    scratch.keys[key_count, _COLUMN] = role[KEY_AT]
-                    scratch.keys[key_count, _KEY] = signed(key)
+                    add_key(scratch, key_count, role[KEY_AT], key)
                     sizes[role[KEY_AT]] += 1
                     key_count += 1
 
@@ -205,35 +198,9 @@ def _parse(
             elif (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and seen[slot] != role[WIDTH]:
                 return faulted(_WRONG_WIDTH, sample, line, slot, i, found=seen[slot])
 
-        keys_written = _write_keys_by_slot(scratch, key_count, sizes, at(out.keys, 0), keys_written)
-        i = _next_line(text, i)
+        keys_written = write_keys_by_slot(scratch, key_count, sizes, at(out.keys, 0), keys_written)
+        i = next_line(text, i)
         out.origin[sample] = line
         sample += 1
         out.key_offsets[sample] = keys_written
     return finished(sample, line)
-
-
-@inline
-def _ends_tokens(byte: int, is_libsvm: bool) -> bool:
-    return byte == NEWLINE or (is_libsvm and byte == _COMMENT)
-
-
-@inline
-def _next_line(text: Pointer, i: int) -> int:
-    while text[i] != NEWLINE:
-        i += 1
-    return i + 1
-
-
-@inline
-def _write_keys_by_slot(scratch: _Scratch, key_count: int, sizes: Pointer, keys: Pointer, written: int) -> int:
-    """Append a line's keys to the `written` ones with a stable counting sort by slot. Return the new total."""
-    next_key = at(scratch.next_key, 0)
-    for column in range(len(scratch.next_key)):
-        next_key[column] = written
-        written += sizes[column]
-    for i in range(key_count):
-        column = scratch.keys[i, _COLUMN]
-        keys[next_key[column]] = np.uint64(scratch.keys[i, _KEY])
-        next_key[column] += 1
-    return written

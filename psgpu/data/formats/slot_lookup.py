@@ -14,8 +14,9 @@ from psgpu.native.jit import Pointer, at, inline, signed
 _HASH, _SLOT = range(2)  # the columns of the entries
 _START, _STOP = range(2)  # the columns of the unknown names
 _FREE = -1  # in place of a slot: the entry is not in use
-_UNKNOWN = -2  # in place of a slot: the name has been noted
-_MAX_UNKNOWN = 4096  # names that one run of a kernel notes
+FIRST_UNKNOWN = -2  # in place of a slot: the name was the first to be noted. Later ones count down from here.
+_MAX_UNKNOWN = 4096  # names that one run of a parser's kernel notes
+_MAX_REMEMBERED = 100_000  # unknown names that a parser keeps
 
 
 class SlotLookup(NamedTuple):
@@ -25,13 +26,13 @@ class SlotLookup(NamedTuple):
     """
 
     entries: NDArray[np.int64]  # [entries, hash and slot]
-    unknown: NDArray[np.int64]  # [_MAX_UNKNOWN, start and stop]: where names that were not found lie in the text
+    unknown: NDArray[np.int64]  # [most_unknown, start and stop]: where names that were not found lie in the text
     unknown_count: NDArray[np.int64]  # [1]
 
 
-def slot_entries(names: Sequence[str], first_slot: int) -> NDArray[np.int64]:
+def slot_entries(names: Sequence[str], first_slot: int, most_unknown: int = _MAX_UNKNOWN) -> NDArray[np.int64]:
     """Return the entries for slots of these names, numbered from `first_slot`."""
-    size = 1 << (2 * (len(names) + _MAX_UNKNOWN)).bit_length()
+    size = 1 << (2 * (len(names) + most_unknown)).bit_length()
     entries = np.full((size, 2), _FREE, np.int64)
     for slot, name in enumerate(names, first_slot):
         hashed = xxhash.xxh64_intdigest(name.encode()) >> 1
@@ -42,17 +43,23 @@ def slot_entries(names: Sequence[str], first_slot: int) -> NDArray[np.int64]:
     return entries
 
 
-def new_lookup(entries: NDArray[np.int64]) -> SlotLookup:
+def new_lookup(entries: NDArray[np.int64], most_unknown: int = _MAX_UNKNOWN) -> SlotLookup:
     """Return a lookup for one run of a kernel. It has its own copy of the entries, as unknown names join them."""
     return SlotLookup(
-        entries=entries.copy(), unknown=np.empty((_MAX_UNKNOWN, 2), np.int64), unknown_count=np.zeros(1, np.int64)
+        entries=entries.copy(), unknown=np.empty((most_unknown, 2), np.int64), unknown_count=np.zeros(1, np.int64)
     )
 
 
-def unknown_names(lookup: SlotLookup, text: Text) -> list[str]:
-    """Return the names that were noted in this text."""
-    spans = lookup.unknown[: lookup.unknown_count[0]].tolist()
+def unknown_names(lookup: SlotLookup, text: Text, first: int = 0) -> list[str]:
+    """Return the names that were noted in this text. `first` were noted before it."""
+    spans = lookup.unknown[first : lookup.unknown_count[0]].tolist()
     return [text[start:stop].tobytes().decode(errors="replace") for start, stop in spans]
+
+
+def remember_unknown(lookup: SlotLookup, text: Text, unknown: set[str]) -> None:
+    """Add the names that were noted in this text to a parser's, unless it has very many."""
+    if len(unknown) < _MAX_REMEMBERED:
+        unknown.update(unknown_names(lookup, text))
 
 
 @inline
@@ -64,10 +71,10 @@ def find_slot(lookup: SlotLookup, text: Pointer, start: int, stop: int, note_unk
     place = hashed & mask
     while entries[place, _SLOT] != _FREE and entries[place, _HASH] != hashed:
         place = (place + 1) & mask
-    if note_unknown and entries[place, _SLOT] == _FREE and lookup.unknown_count[0] < _MAX_UNKNOWN:
-        entries[place, _HASH] = hashed
-        entries[place, _SLOT] = _UNKNOWN
+    if note_unknown and entries[place, _SLOT] == _FREE and lookup.unknown_count[0] < len(lookup.unknown):
         noted = lookup.unknown_count[0]
+        entries[place, _HASH] = hashed
+        entries[place, _SLOT] = FIRST_UNKNOWN - noted
         lookup.unknown[noted, _START] = start
         lookup.unknown[noted, _STOP] = stop
         lookup.unknown_count[0] = noted + 1
