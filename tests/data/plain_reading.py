@@ -3,6 +3,7 @@
 A reader of a line returns a `Sample`, returns None for a line to pass over, and raises ValueError for a bad one.
 """
 
+import itertools
 import math
 import re
 from dataclasses import dataclass, field
@@ -112,10 +113,11 @@ def multislot_line(format, columns, line):
 
 
 def criteo_line(format, columns, line):
-    if not tokens_of(line):
+    if not tokens_of(line if b"\t" in line else line.replace(b",", b"")):
         return None
+    require(b"\t" in line or b'"' not in line)
     sample = Sample()
-    for slot, cell in zip(format.slots, line.split(b"\t"), strict=True):
+    for slot, cell in zip(format.slots, line.split(b"\t" if b"\t" in line else b","), strict=True):
         text = cell.strip(WHITE_SPACE)
         if slot.name in columns.values:
             sample.numbers[slot.name] = [number(text) if text else math.nan]
@@ -156,6 +158,40 @@ def pairs_line(format, columns, line):
     for name, places in columns.values.items():
         require(len(texts[name]) in (0, len(places)))
         sample.numbers[name] = [number(text) for text in texts[name]] or [math.nan] * len(places)
+    return sample
+
+
+def uncommented(tokens):
+    return list(itertools.takewhile(lambda token: not token.startswith(b"#"), tokens))
+
+
+def fields_line(format, columns, line):
+    tokens = uncommented(tokens_of(line))
+    if not tokens:
+        return None
+    sample = Sample()
+    if format.has_id:
+        sample.id = tokens.pop(0)
+    require(tokens and b":" not in tokens[0])
+    sample.numbers["label"] = [number(tokens[0])]
+
+    parts = [token.split(b":") for token in tokens[1:] if not token.startswith(b"qid:")]
+    if format.name == "libsvm-positions":
+        require(len(parts) == len(format.slots) - 2)
+        parts = [[b"%d" % position, *own] for position, own in enumerate(parts, 1)]
+    require(all(len(own) == 3 and all(own) and own[0] != b"label" for own in parts))
+
+    def entries(name):
+        return [(index, raw_key(index), number(value)) for field, index, value in parts if field == name.encode()]
+
+    for name in columns.parsed:
+        require(all(value in (0, 1) for _, _, value in entries(name)))
+        is_raw = name in columns.schema.with_mode("raw")
+        sample.keys[name] = [key if is_raw else hashed_key(name, text) for text, key, value in entries(name) if value]
+    for name in columns.schema.dense:
+        require(len(entries(name)) <= 1)
+        require(all(key == format.only_indexes.get(name, key) or value == 0 for _, key, value in entries(name)))
+        sample.numbers[name] = [value for _, _, value in entries(name)] or [0]
     return sample
 
 

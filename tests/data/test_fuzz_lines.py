@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.columns import Columns
 from psgpu.data.formats.criteo import Criteo
+from psgpu.data.formats.fields import Fields
 from psgpu.data.formats.line_parser import LineFormat
 from psgpu.data.formats.multislot import MultiSlot
 from psgpu.data.formats.pairs import Pairs
@@ -47,6 +48,14 @@ LIBSVM_SLOTS = (
     Slot("7", holds_keys=False),
     Slot("qid", holds_keys=True, used=False),
 )
+FIELD_SLOTS = (
+    Slot("1", holds_keys=True),
+    Slot("2", holds_keys=False),
+    Slot("3", holds_keys=True),
+    Slot("4", holds_keys=False),
+    Slot("label", holds_keys=False),
+    Slot("qid", holds_keys=True, used=False),
+)
 ANY_NUMBER_OF_BAD_LINES = 10**6
 
 key_lists = st.lists(key_texts, max_size=3)
@@ -73,7 +82,7 @@ def criteo_lines(draw, format):
     cells = [draw(label_texts)]
     cells += [draw(number_texts), b"", b" 7 ", draw(number_texts)] * 3 + [b"-3"]
     cells += [draw(categories), b"", draw(categories), b" a ", draw(categories)] * 5 + [draw(categories)]
-    return b"\t".join(cells)
+    return draw(st.sampled_from([b"\t", b","])).join(cells)
 
 
 @st.composite
@@ -98,6 +107,18 @@ def libsvm_lines(draw, format):
     return draw(spaced([draw(ids) for _ in format.prefixes()] + [draw(label_texts), *tokens, *comment]))
 
 
+@st.composite
+def fields_lines(draw, format):
+    keys = st.tuples(key_texts, st.sampled_from([b"1", b"1", b"1.0", b"0"])).map(b":".join)
+    tokens = [draw(keys), b"9:" + draw(number_texts), draw(keys), draw(key_texts) + b":" + draw(number_texts)]
+    if format.name == "libffm":
+        tokens = [b"%d:%s" % pair for pair in enumerate(tokens, 1)] + [b"1:" + draw(keys), b"77:" + draw(keys)]
+        tokens = draw(st.permutations(tokens))[draw(st.integers(0, 3)) :]
+    qid = draw(st.sampled_from([[], [b"qid:3"]]))
+    comment = draw(st.sampled_from([[], [b"#", b"note"], [b"#5:1"]]))
+    return draw(spaced([draw(ids) for _ in format.prefixes()] + [draw(label_texts), *qid, *tokens, *comment]))
+
+
 class Case(NamedTuple):
     format: LineFormat
     columns: Columns
@@ -115,6 +136,11 @@ def multislot(**prefixes):
     return case(MultiSlot("multislot", SLOTS, **prefixes), multislot_lines, plain_reading.multislot_line)
 
 
+def fields(name, has_id):
+    format = Fields(name, FIELD_SLOTS, has_id=has_id, only_indexes={"2": 9})
+    return case(format, fields_lines, plain_reading.fields_line, raw_keys="3")
+
+
 CASES = {
     "multislot": multislot(),
     "multislot, id and content": multislot(has_id=True, has_content=True),
@@ -123,6 +149,8 @@ CASES = {
     "slot-value": case(Pairs("slot-value", SLOTS), pairs_lines, plain_reading.pairs_line),
     "feasign-slot, id": case(Pairs("feasign-slot", SLOTS, has_id=True), pairs_lines, plain_reading.pairs_line),
     "libsvm": case(Pairs("libsvm", LIBSVM_SLOTS), libsvm_lines, plain_reading.pairs_line),
+    "libffm": fields("libffm", has_id=False),
+    "libsvm-positions, id": fields("libsvm-positions", has_id=True),
 }
 
 
@@ -183,6 +211,8 @@ def test_arbitrary_bytes_are_read_plainly_or_named_as_bad(name, text):
         ("criteo", b"0" + b"\t" * 13 + b"\ta" * 26 + b"\n"),
         ("slot-value", b"click:0" + b" a:1" * 500 + b"\n"),
         ("libsvm", b"0\n"),
+        ("libffm", b"0\n"),
+        ("libffm", b"0" + b" 1:1:1" * 500 + b"\n"),
     ],
 )
 def test_the_shortest_samples_and_keys_fit_the_buffers(name, line):
@@ -190,17 +220,19 @@ def test_the_shortest_samples_and_keys_fit_the_buffers(name, line):
     assert check(CASES[name], line * 50 + b"x\n") == [51]
 
 
-@pytest.mark.parametrize("name", ["multislot", "slot-value"])
+@pytest.mark.parametrize("name", ["multislot", "slot-value", "libffm"])
 def test_a_slot_may_have_keys_up_to_the_limit(name):
     def line(count):
         if name == "multislot":
             return b"1 0 %d" % count + b" 5" * count + b" 0 2 0 0 0\n"
+        if name == "libffm":
+            return b"0" + b" 1:5:1" * count + b"\n"
         return b"click:0" + b" a:5" * count + b"\n"
 
     parsed = parse(CASES[name], line(MAX_KEYS_IN_SLOT) + line(MAX_KEYS_IN_SLOT + 1))
     assert parsed.samples.sizes.tolist() == [[MAX_KEYS_IN_SLOT, 0]]
     [fault] = parsed.bad
-    assert fault.line == 2 and "limit" in str(fault)
+    assert fault.line == 2 and "limit" in str(fault) and "--max-bad-lines" in str(fault)
 
 
 # Lines long enough for the readers of several numbers at once. Hypothesis is too slow to draw many of them.
@@ -253,6 +285,10 @@ def criteo_line_of_words(rng, odd_share):
     return b"\t".join([rng.choice([b"0", b"1", b"-1"])] + [cell if rng.random() < 0.8 else b"" for cell in cells])
 
 
+def criteo_line_with_commas(rng, odd_share):
+    return criteo_line_of_words(rng, odd_share).replace(b",", b";").replace(b"\t", b",")
+
+
 def criteo_runs(**options):
     return case(Criteo(), criteo_lines, plain_reading.criteo_line, **options), criteo_line_of_words
 
@@ -260,6 +296,7 @@ def criteo_runs(**options):
 LONG_LINES = {
     "multislot": (RUNS, line_with_runs),
     "criteo": criteo_runs(),
+    "criteo, commas": (criteo_runs()[0], criteo_line_with_commas),
     "criteo, runs cut short": criteo_runs(ins_id="C10", dense=[f"I{number}" for number in (*range(3, 13), 2, 1)]),
 }
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError, JobError
+from psgpu.data.first_samples import SAMPLED_ROWS
 from tests.data.fuzzing import damaged
 from tests.data.reading import read
 from tests.making import EDGE_KEYS
@@ -69,18 +70,26 @@ def test_detection_never_guesses(tmp_path):
         ("click:1 a:5 x:0.5", "click:1 a:paris", "no 64-bit key"),
         ("click:1 a:5 x:0.5", "click:3", "holds 3"),
         ("1 3:1", "1 3:0.5", "Name that index in --dense"),
+        ("1 3:1", "1 3:nan", "the value of '3:nan' is no finite float32"),
+        ("1 3:1", "1 0:3:1", "give --format libffm"),
+        ("1 0:3:1", "1 3:1", "give --format libsvm"),
+        ("1 0:3:1", "1 0:4:0.5", 'slot "0" a value other than 0 or 1.* --dense'),
+        ("1 0:3:0.5 1:3:1", "1 0:4:0.5", "'0:4:0.5' is not the one index, 3,"),
     ],
 )
 def test_bad_lines_are_refused_or_skipped_and_counted(tmp_path, good, line, message):
-    text = f"{good}\n" * 1001 + f"{line}\n\n{good}\n{line}\n"
-    for most, place in ((0, 1002), (1, 1005)):
-        with pytest.raises(InputError, match=f"f0:{place}: .*{message}"):
+    text = f"{good}\n" * SAMPLED_ROWS + f"{line}\n\n{good}\n{line}\n"
+    for most, place in ((0, 1), (1, 4)):
+        with pytest.raises(InputError, match=f"f0:{SAMPLED_ROWS + place}: .*{message}"):
             read(tmp_path, text, max_bad_lines=most)
     found = read(tmp_path, text, max_bad_lines=2)
-    assert [fault.line for fault in found.bad] == [1002, 1005] and found.samples.origin[-2:].tolist() == [1001, 1004]
+    assert [fault.line - SAMPLED_ROWS for fault in found.bad] == [1, 4]
+    assert (found.samples.origin[-2:] - SAMPLED_ROWS).tolist() == [0, 3]
 
 
-@pytest.mark.parametrize("clean", ["click:1 a:15 x:1.5 a:7\n", "1 3:1 4:0.5 # c\n", 'label,a,x\n1,"p,q",2.5\n'])
+@pytest.mark.parametrize(
+    "clean", ["click:1 a:15 x:1.5 a:7\n", "1 3:1 4:0.5 # c\n", "1 0:3:1 1:4:0.5\n", 'label,a,x\n1,"p,q",2.5\n']
+)
 @given(data=st.data())
 def test_damaged_text_is_detected_and_parsed_or_refused(directory, clean, data):
     last_line = clean.splitlines(keepends=True)[-1]
