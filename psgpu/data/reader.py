@@ -48,7 +48,7 @@ def units(files: Sequence[DataFile], format: Format, threads: int, first: tuple[
     """
     first_file, first_start = first
     even_share = sum(file.size for file in files) // (_UNITS_PER_THREAD * threads)
-    range_bytes = min(BLOCK_BYTES, max(_MIN_RANGE_BYTES, even_share))
+    range_bytes = max(min(BLOCK_BYTES, even_share), _MIN_RANGE_BYTES, format.least_block_bytes())
     for number in range(first_file, len(files)):
         file = files[number]
         begin = first_start if number == first_file else 0

@@ -85,22 +85,7 @@ def read_blocks(
         raise InputError(f"{file.path}: not valid text in its encoding ({error}). Give the right --encoding.") from None
 
 
-def first_text(file: DataFile, size: int) -> bytes:
-    """Return whole lines from the file's start: about `size` bytes, and more if all of those are blank."""
-    enough = size / 5  # a block of converted text may be as short as a quarter of `size`
-    text = b""
-    try:
-        with contextlib.closing(read_blocks(file, 0, None, size)) as blocks:
-            for block in blocks:
-                text += block.tobytes()
-                if len(text) > enough and text.strip():
-                    break
-    except BadLine as bad:
-        raise bad.at(file, text.count(b"\n")) from None
-    return text
-
-
-def first_lines(file: DataFile, count: int, most_bytes: int) -> bytes:
+def head_lines(file: DataFile, count: int, most_bytes: int) -> bytes:
     """Return the file's first `count` lines, or those that begin within about `most_bytes`."""
     parts: list[bytes] = []
     lines = size = 0

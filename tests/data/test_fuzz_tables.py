@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from psgpu.config.paddle.data_feed import Slot
 from psgpu.data.dialect import Dialect, Mark
-from psgpu.data.formats.number_forms import read_number
 from psgpu.data.formats.delimited import is_utf8, parse_rows
+from psgpu.data.formats.number_forms import read_number
 from psgpu.data.formats.table_block import TableBlock
 from psgpu.data.formats.tabular import Tabular
 from psgpu.data.text_blocks import BadLine
@@ -81,7 +81,11 @@ def plainly(cells):
         return cell if value is None else repr(value).encode()
 
     words = {b"y": b"1", b"t": b"1", b"n": b"0", b"f": b"0"}
-    return [*(number(words.get(cell.strip().lower(), cell)) for cell in cells[:1]), *map(number, cells[1:2]), *cells[2:]]
+    return [
+        *(number(words.get(cell.strip().lower(), cell)) for cell in cells[:1]),
+        *map(number, cells[1:2]),
+        *cells[2:],
+    ]
 
 
 def parse(text, delimiter):

@@ -27,7 +27,7 @@ from psgpu.errors import InputError
 from psgpu.native.ragged import Offsets, Ragged
 from psgpu.schema import Spelling
 
-_MAX_EXACT_FLOAT32 = 2.0**24
+MAX_EXACT_FLOAT32 = 2.0**24
 _TRIMMED = "".join(map(chr, range(ord(" ") + 1)))  # what the kernels take for white space
 _ZERO, _NINE = b"09"
 _BINARY_TYPES = {kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
@@ -165,7 +165,7 @@ def keys_of(
         keys = bits if raw else hash_integers(bits, pa.types.is_signed_integer(wide.type), seed)
         return Cells(keys, states, list_offsets)
     if pa.types.is_floating(column.type):
-        limit = MAX_EXACT_FLOAT64 if column.type.bit_width == 64 else _MAX_EXACT_FLOAT32
+        limit = MAX_EXACT_FLOAT64 if column.type.bit_width == 64 else MAX_EXACT_FLOAT32
         magnitudes = np.abs(to_numbers(column.cast(pa.float64()), np.float64))
         states[(magnitudes > limit) & (states == GOOD)] = BAD
         if spelling != "original":  # which gives NaN a key

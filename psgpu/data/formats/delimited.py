@@ -35,17 +35,17 @@ from psgpu.native.ragged import Ragged
 
 
 def read_delimited(
-    file: DataFile, dialect: Dialect, places: Collection[int], start: int, stop: int | None
+    file: DataFile, dialect: Dialect, places: Collection[int], start: int, stop: int | None, block_bytes: int
 ) -> Iterator[TableBlock]:
-    """Read a byte range as one block, or without `stop` the whole file.
+    """Read a byte range as one block, or without `stop` the whole file in blocks of about `block_bytes`.
 
     The tables have the columns at the positions `places`, as strings, named by their position.
     """
     header_lines = dialect.header_lines if start == 0 else 0
     unfinished = np.empty(0, np.uint8)  # a record whose quoted cell goes on in the next block
-    for block in read_blocks(file, start, stop):
+    for block in read_blocks(file, start, stop, block_bytes):
         text = np.concatenate([unfinished, block]) if len(unfinished) else block[after_lines(block, header_lines) :]
-        may_continue = stop is None and len(text) < MAX_LINE_BYTES
+        may_continue = stop is None and len(unfinished) < MAX_LINE_BYTES
         try:
             rows = parse_rows(text, dialect, places, may_continue)
         except BadLine as fault:

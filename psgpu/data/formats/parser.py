@@ -44,6 +44,10 @@ class Format(abc.ABC):
     def parser(self, columns: Columns, most_bad: int = 0) -> "Parser":
         """Return a parser. It may end a block early once that has more than `most_bad` bad lines."""
 
+    def least_block_bytes(self) -> int:
+        """The size below which a block of text takes much longer for each of its bytes."""
+        return 0
+
     def splits(self, file: DataFile) -> bool:
         """Whether each byte range of the file can be parsed by itself."""
         return not (file.streamed or file.container)

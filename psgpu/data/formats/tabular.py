@@ -1,6 +1,5 @@
 """Tables of data, whether CSV, TSV, Parquet or Arrow, to samples."""
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,11 @@ from psgpu.data.formats.parser import Format, Parsed, Parser, read_slots
 from psgpu.data.formats.table_block import TableBlock, places_of
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
+from psgpu.data.text_blocks import BLOCK_BYTES
+from psgpu.native.ragged import Ragged
 from psgpu.schema import DenseFeature, plain
+
+_BLOCK_BYTES_PER_COLUMN = 2048  # each column of a block costs some calls, however few rows it has
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Tabular(Format):
     def parser(self, columns: Columns, most_bad: int = 0) -> "TableParser":
         return TableParser(columns, most_bad, self.mark, self.noted)
 
+    def least_block_bytes(self) -> int:
+        return _least_block_bytes(len(self.slots))
+
     def splits(self, file: DataFile) -> bool:
         return super().splits(file) and not file.quoted
 
@@ -40,13 +46,16 @@ def read_table(
 ) -> Iterator[TableBlock]:
     """Read the wanted columns, in that order, of a byte range, a row group, or without `stop` the whole file."""
     if not (file.container or file.dialect):  # it is blank
-        return iter([TableBlock(_no_rows(wanted), origin=np.empty(0, np.int64), lines=0, bad=[], size=0)])
+        no_rows = pa.table([pa.nulls(0, pa.string())] * len(wanted), names=list(wanted))
+        return iter([TableBlock(no_rows, origin=np.empty(0, np.int64), lines=0, bad=[], size=0)])
     stored_count = len(file.own_columns)
     places = places_of(wanted, file.all_columns, file.path)
     # One column is read in any case, to count the rows.
     stored = [place for place in places if place < stored_count] or [0]
     if file.dialect:
-        blocks = read_delimited(file, file.dialect, stored, start, stop)
+        blocks = read_delimited(
+            file, file.dialect, stored, start, stop, max(BLOCK_BYTES, _least_block_bytes(len(stored)))
+        )
     else:
         names = [file.columns[place] for place in stored]
         chosen = {plain(name) for name in names}
@@ -70,8 +79,8 @@ def _with_partitions(
     return rows._replace(table=pa.table(columns, names=list(wanted)))
 
 
-def _no_rows(names: Sequence[str]) -> pa.Table:
-    return pa.table([pa.nulls(0, pa.string())] * len(names), names=list(names))
+def _least_block_bytes(columns: int) -> int:
+    return columns * _BLOCK_BYTES_PER_COLUMN
 
 
 class TableParser(Parser):
@@ -101,12 +110,18 @@ class TableParser(Parser):
         return (self.convert(rows._replace(marks=marks), file.path, dictionaries) for rows in blocks)
 
     def empty(self) -> Samples:
-        return self._no_samples
+        def no_rows(dtype: type) -> Ragged:
+            return Ragged(np.empty(0, dtype), np.zeros(1, np.int64))
 
-    @functools.cached_property
-    def _no_samples(self) -> Samples:
-        rows = TableBlock(_no_rows(self.wanted), origin=np.empty(0, np.int64), lines=0, bad=[], size=0)
-        return self.convert(rows, source="").samples
+        samples = Samples(
+            values=self._new_values(0),
+            origin=np.empty(0, np.int64),
+            sizes=np.empty((0, len(self._features)), np.uint16),
+            keys=no_rows(np.uint64),
+            ids=no_rows(np.uint8) if self.columns.ins_id else None,
+            weights=no_rows(np.float32) if any(feature.weights for feature in self._features) else None,
+        )
+        return self._finish(Parsed(samples, lines=0, bad=[], size=0)).samples
 
     def convert(self, rows: TableBlock, source: str, dictionaries: DictionaryKeys | None = None) -> Parsed:
         """Make samples of rows that have the `wanted` columns, in that order. Errors name `source`.

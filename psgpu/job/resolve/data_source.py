@@ -9,7 +9,7 @@ from psgpu.config.options import Inherit
 from psgpu.config.paddle.data_feed import Feed, LeftOut, parse_feed, read_feed
 from psgpu.config.sections import FormatName
 from psgpu.data.columns import Columns, choose_columns
-from psgpu.data.detect.file_format import choose_format, format_name
+from psgpu.data.detect.file_format import format_name, line_format
 from psgpu.data.detect.fitting import has_click_counts, with_edges
 from psgpu.data.detect.format_options import TABLES, check_format_options
 from psgpu.data.detect.names import Names
@@ -55,7 +55,8 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     feed = _feed(request, name)
     if feed and feed.command:
         files = _with_text_settings(files, command=feed.command, command_timeout=options.timeout)
-    check_format_options(name, options, feed)
+    model_schema = request.earlier_schema if request.start.source_of("dense") else None
+    check_format_options(name, options, feed, is_new_model=model_schema is None)
     tables = None
     format: Format
     if name in TABLES:
@@ -65,7 +66,7 @@ def inspect_data(request: Request, files: Files) -> DataSource:
         format = tables.format
         files = dict(zip(files, tables.files, strict=True))
     else:
-        format = choose_format(name, options, feed, files[first_phase], needs_label=request.trains)
+        format = line_format(name, options, feed, files[first_phase], needs_label=request.trains, earlier=model_schema)
     format = without_excluded(format, options.exclude, must_match=options.exclude != _earlier_exclusions(request))
     if not request.trains:
         format = _without_unusable_labels(format, options.label)

@@ -1,5 +1,6 @@
 """What a column's sampled cells hold. All is counted on their text, so that CSV and Parquet agree."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,16 +14,27 @@ from psgpu.data.arrow_arrays import from_strings
 from psgpu.data.detect.tables.sampled_rows import ColumnPart
 from psgpu.data.dialect import Mark
 from psgpu.data.formats.cell_kernels import BAD, DIGITS, FRACTION, GOOD, PADDED_DIGITS, SYMBOLS, cell_forms
-from psgpu.data.formats.cells import as_text, distinct_texts, flattened, is_binary, is_list, keys_of, plain_column
+from psgpu.data.formats.cells import (
+    MAX_EXACT_FLOAT32,
+    as_text,
+    distinct_texts,
+    flattened,
+    is_binary,
+    is_list,
+    keys_of,
+    plain_column,
+)
 from psgpu.data.formats.list_cells import PRINTED_LIST, as_lists, rows_with_more_items, without_rows
 from psgpu.data.formats.number_forms import has_unit, is_ambiguous
 from psgpu.data.formats.written_numbers import written_numbers
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
+from psgpu.native.ragged import Ragged
 
 _MOST = 0.9  # of a column's cells
 _MAX_ITEMS = 200_000  # of a column's lists, that are looked at
 _EXAMPLES = 20
-_MAX_ODD_TEXTS = 1000  # that are told apart
+_MANY_ODD_TEXTS = 1000  # that are told apart among numbers
+_FEW_ODD_TEXTS = 100  # and in a column of text
 _MAX_EXAMPLE_BYTES = 200
 _PLACEHOLDER = re.compile(r"[\W_]*|#[A-Z/0]+[!?]|[-+]?inf(inity)?", re.IGNORECASE)  # such as ?, -, #DIV/0! and inf
 _PRINTED_STRUCTURE = r"""^\s*(\[\s*[\[{(]|\{['"].*\}\s*$)"""
@@ -37,7 +49,9 @@ class ColumnFacts:
     is_nested: bool = False  # its cells are structures, or of another type that cannot be read. Nothing else is known
     is_binary: bool = False
     rows: int = 0
-    examples: list[str] = field(default_factory=list)  # some cells from all over the sample, before any is split
+    unsplit: Ragged = field(
+        default_factory=lambda: Ragged.of_texts([])
+    )  # the text of its cells that are no typed lists
 
     lengths: NDArray[np.int64] | None = None  # of its lists that are not empty; None if it has no lists
     separator: str | None = None  # at which its text was split
@@ -54,6 +68,15 @@ class ColumnFacts:
     placeholders: int = 0  # values that stand where a number is not known
     words: list[str] = field(default_factory=list)  # the different values that are neither
 
+    @functools.cached_property
+    def examples(self) -> list[str]:
+        """The starts of some cells from all over the sample, before any is split."""
+        given = np.flatnonzero(self.unsplit.lengths)
+        chosen = given[:: max(1, len(given) // _EXAMPLES)]
+        spans = zip(self.unsplit.offsets[chosen].tolist(), self.unsplit.offsets[chosen + 1].tolist(), strict=True)
+        texts = (self.unsplit.data[start:stop][:_MAX_EXAMPLE_BYTES].tobytes() for start, stop in spans)
+        return [text.decode(errors="replace").strip() for text in texts]
+
     @property
     def word_count(self) -> int:
         return self.given - self.numbers - self.placeholders
@@ -66,21 +89,24 @@ def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: 
     try:
         columns = [plain_column(part.cells) for part in parts]
         unsplit = _joined([as_text(flattened(column)[0]) for column in columns if not is_list(column.type)])
-        facts.examples = _examples(unsplit)
-        if any(example.startswith(("[", "{")) for example in facts.examples):
+        facts.unsplit = from_strings(unsplit)
+        text = facts.unsplit.data.tobytes()
+        if b"[" in text or b"{" in text:
             facts.is_nested = _share_matching(unsplit, _PRINTED_STRUCTURE) >= _MOST
             facts.is_printed = _share_matching(unsplit, PRINTED_LIST) >= _MOST
-        if separator and separator.encode() in from_strings(unsplit).data.tobytes():
+        if separator and separator.encode() in text:
             holds_numbers = is_dense and 2 * len(written_numbers(unsplit, mark).bad_rows()) <= len(unsplit)
             facts.separator = None if holds_numbers else separator
         if not facts.is_nested:
-            _count_values(facts, _values(facts, columns), mark)
+            is_plain = not (facts.separator or facts.is_printed or any(is_list(column.type) for column in columns))
+            values = columns if is_plain else _items(facts, columns)
+            _count_values(facts, values, unsplit if is_plain else _joined(list(map(as_text, values))), mark)
     except pa.ArrowException:
         facts.is_nested = True
     return facts
 
 
-def _values(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:
+def _items(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:
     """Return the values of each part, and note the lengths of the lists."""
     values = []
     lengths = []
@@ -100,8 +126,8 @@ def _values(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:
     return values
 
 
-def _count_values(facts: ColumnFacts, parts: Sequence[pa.Array], mark: Mark) -> None:
-    texts = _joined([as_text(part) for part in parts])
+def _count_values(facts: ColumnFacts, parts: Sequence[pa.Array], texts: pa.Array, mark: Mark) -> None:
+    """`texts` has the values of all the `parts`."""
     forms = cell_forms(from_strings(texts))
     found = written_numbers(texts, mark)
     is_number = ~np.isnan(found.values)
@@ -128,14 +154,18 @@ def _count_values(facts: ColumnFacts, parts: Sequence[pa.Array], mark: Mark) -> 
     if is_bytes:  # they are not trimmed, so fewer of them are missing
         facts.given = len(texts) - texts.null_count
     keys = keys_of(texts, "", spelling="bytes" if is_bytes else "text")
-    facts.distinct = len(np.unique(keys.values[(keys.states == GOOD) & (is_bytes | is_number | (found.states == BAD))]))
-    if facts.numbers and not facts.fractions:
+    is_given = (keys.states == GOOD) & (is_bytes | is_number | (found.states == BAD))
+    facts.distinct = len(set(keys.values[is_given].tolist()))
+    if not facts.fractions and np.abs(facts.readable).max(initial=0) >= MAX_EXACT_FLOAT32:
         facts.is_inexact = any(keys_of(part, "", spelling="number", mark=mark).has_bad for part in parts)
 
 
 def _count_odd_values(facts: ColumnFacts, texts: pa.Array, places: NDArray[np.int64]) -> None:
-    """Tell placeholders, and numbers of an unknown decimal mark, from words. Many values are judged by the first."""
-    distinct, indices = distinct_texts(texts, places[:_MAX_ODD_TEXTS])
+    """Tell placeholders, and numbers of an unknown decimal mark, from words. Many values are judged by some."""
+    are_most = 2 * len(places) > facts.given
+    distinct, indices = distinct_texts(
+        texts, places[:: 1 + len(places) // (_FEW_ODD_TEXTS if are_most else _MANY_ODD_TEXTS)]
+    )
     counts = np.bincount(indices) * len(places) // len(indices)
     for text, count in zip(distinct, counts.tolist(), strict=True):
         if _PLACEHOLDER.fullmatch(text):
@@ -148,17 +178,9 @@ def _count_odd_values(facts: ColumnFacts, texts: pa.Array, places: NDArray[np.in
 
 
 def _joined(texts: Sequence[pa.Array]) -> pa.Array:
-    return pa.concat_arrays([part.view(pa.binary()) for part in texts]) if texts else pa.array([], pa.binary())
-
-
-def _examples(texts: pa.Array) -> list[str]:
-    cells = from_strings(texts)
-    given = np.flatnonzero(cells.lengths)
-    chosen = given[:: max(1, len(given) // _EXAMPLES)]
-    starts = cells.offsets[chosen]
-    stops = np.minimum(cells.offsets[chosen + 1], starts + _MAX_EXAMPLE_BYTES)
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    return [cells.data[start:stop].tobytes().decode(errors="replace").strip() for start, stop in spans]
+    if len(texts) == 1:
+        return texts[0]
+    return pa.concat_arrays([pa.nulls(0, pa.binary()), *(part.view(pa.binary()) for part in texts)])
 
 
 def _share_matching(texts: pa.Array, pattern: str) -> float:

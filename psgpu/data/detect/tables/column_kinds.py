@@ -96,7 +96,7 @@ def _reason_to_leave_out(name: str, facts: ColumnFacts, holds_keys: bool) -> Lef
 def _are_nearly_unique_times(name: str, facts: ColumnFacts) -> bool:
     if facts.distinct < MIN_ROWS_TO_JUDGE or facts.distinct * _MAX_ROWS_PER_TIME < facts.given:
         return False
-    if facts.examples and all(map(is_written_time, facts.examples)):
+    if facts.word_count and facts.examples and all(map(is_written_time, facts.examples)):
         return True
     if not is_numeric(facts) or facts.lengths is not None or _ID_NAME.search(name):
         return False

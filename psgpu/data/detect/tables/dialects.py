@@ -27,7 +27,7 @@ from psgpu.data.formats.text_records import (
     with_single_byte,
 )
 from psgpu.data.paths import HEAD_BYTES, OPENING_THREADS, DataFile
-from psgpu.data.text_blocks import Text, after_lines, first_lines
+from psgpu.data.text_blocks import Text, after_lines, head_lines
 from psgpu.errors import warn
 from psgpu.schema import plain
 
@@ -96,7 +96,7 @@ class _Surveyor:
 
     def survey(self, file: DataFile, most_bytes: int) -> _Survey | None:
         """Return None for a file that is blank, or no text."""
-        head = b"" if file.container else first_lines(file, SAMPLED_ROWS, most_bytes)
+        head = b"" if file.container else head_lines(file, SAMPLED_ROWS, most_bytes)
         if not head.strip():
             return None
         header = self._headers.find(file, head)
