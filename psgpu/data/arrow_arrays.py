@@ -54,4 +54,5 @@ def from_strings(array: pa.Array) -> Ragged:
     all_offsets = np.frombuffer(offsets_buffer or bytes(4), np.int32)
     all_data = np.frombuffer(data_buffer or b"", np.uint8)
     offsets = all_offsets[array.offset : array.offset + len(array) + 1].astype(np.int64)
-    return Ragged(all_data[offsets[0] : offsets[-1]], offsets - offsets[0])
+    start = int(offsets[0])
+    return Ragged(all_data[start : int(offsets[-1])], offsets - start if start else offsets)

@@ -17,9 +17,9 @@ def matches(pattern: Location, skip: Collection[str]) -> list[Location]:
         return [pattern]
     if not glob.has_magic(pattern.path):
         return []
-    parents = matches(pattern.parent, skip)
+    parents = [parent for parent in matches(pattern.parent, skip) if parent.kind == "directory"]
     if pattern.name == "**":
-        return [path for parent in parents if parent.kind == "directory" for path in _tree(parent, skip)]
+        return [path for parent in parents for path in _tree(parent, skip)]
     if not glob.has_magic(pattern.name):
         return [parent / pattern.name for parent in parents if _exists(parent / pattern.name)]
     found = [_child(parent, name) for parent in parents for name in fnmatch.filter(parent.names(), pattern.name)]

@@ -81,11 +81,8 @@ def plainly(cells):
         return cell if value is None else repr(value).encode()
 
     words = {b"y": b"1", b"t": b"1", b"n": b"0", b"f": b"0"}
-    return [
-        *(number(words.get(cell.strip().lower(), cell)) for cell in cells[:1]),
-        *map(number, cells[1:2]),
-        *cells[2:],
-    ]
+    label, *others = cells
+    return [number(words.get(label.strip().lower(), label)), *map(number, others[:1]), *others[1:]]
 
 
 def parse(text, delimiter):

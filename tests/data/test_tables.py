@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from psgpu import InputError, hash_keys
 from psgpu.data.text_blocks import BLOCK_BYTES
-from tests.data.reading import read
+from tests.data.reading import parquet, read
 
 ROWS = [
     ["label", "price", "city", "item"],
@@ -41,12 +41,6 @@ def saved(rows=ROWS, **dialect):
 def labelled(yes, no):
     spelling = {"label": "label", "1": yes, "0": no}
     return saved([[spelling[label], *others] for label, *others in ROWS])
-
-
-def parquet(**columns):
-    sink = io.BytesIO()
-    pyarrow.parquet.write_table(pa.table(columns), sink, row_group_size=2)
-    return sink.getvalue()
 
 
 def feather(**columns):

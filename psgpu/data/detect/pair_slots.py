@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import MAX_SLOTS, Slot
+from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
 from psgpu.data.detect.names import spelled_out
 from psgpu.data.detect.targets import label_names
@@ -13,7 +13,7 @@ from psgpu.data.formats.fields import LABEL_SLOT, QID_SLOT, Fields
 from psgpu.data.formats.pairs import Pairs
 from psgpu.data.paths import DataFile, natural_order
 from psgpu.errors import InputError, listing, warn
-from psgpu.schema import Schema, plain
+from psgpu.schema import MAX_SLOTS, Schema, plain
 
 _MOST_GLOBBED_INDEXES = 200_000
 _FEW_FLOATS = 0.01  # as a share of a slot's values

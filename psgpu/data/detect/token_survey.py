@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psgpu.config.paddle.data_feed import MAX_SLOTS
 from psgpu.config.sections import FormatName
 from psgpu.data.detect.first_lines import first_blocks
 from psgpu.data.first_samples import SAMPLED_ROWS
@@ -17,6 +16,7 @@ from psgpu.data.paths import DataFile, no_samples
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import read_float, read_key, skip_space, skip_token
+from psgpu.schema import MAX_SLOTS
 
 _POINT = ord(".")
 _NO_SLOT = -1

@@ -77,6 +77,8 @@ def plain_column(column: pa.Array) -> pa.Array:
     """Return the column in one piece, and without a dictionary or another encoding. A UUID becomes its usual text."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.StringArray):  # all of CSV
+        return column
     if isinstance(column, pa.DictionaryArray):
         return plain_column(column.dictionary_decode())
     if isinstance(column, pa.RunEndEncodedArray):
@@ -93,11 +95,11 @@ def plain_column(column: pa.Array) -> pa.Array:
 def flattened(column: pa.Array) -> tuple[pa.Array, Offsets]:
     """Return the column's values as one plain array, and `Cells.list_offsets`. A null list has no values."""
     column = plain_column(column)
+    if not column.type.num_fields:
+        return column, np.empty(0, np.int64)
     items = plain_column(column.flatten()) if is_list(column.type) else column
     if items.type.num_fields:
         raise pa.ArrowNotImplementedError("a cell must be a value or a list of values")
-    if not is_list(column.type):
-        return column, np.empty(0, np.int64)
     lengths = to_numbers(column.value_lengths().cast(pa.int64()), np.int64)
     lengths = lengths * validity(column)  # a null's length is undefined
     return items, np.concatenate([[0], np.cumsum(lengths)])

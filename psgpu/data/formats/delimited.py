@@ -136,7 +136,7 @@ def _split_cells(text: Text, dialect: Dialect, places: Collection[int]) -> pa.Ta
     """Have Arrow read the text. Return None if it refuses."""
     types = {str(place): pa.string() for place in places}
     if not len(text):
-        return pa.table({name: pa.nulls(0, kind) for name, kind in types.items()})
+        return pa.table([pa.nulls(0, pa.string())] * len(types), names=list(types))
     names = [str(place) for place in range(len(dialect.names))]
     delimiter = single_byte(dialect.delimiter)
     quote, escape = dialect.quoting

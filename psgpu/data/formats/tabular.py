@@ -53,9 +53,8 @@ def read_table(
     # One column is read in any case, to count the rows.
     stored = [place for place in places if place < stored_count] or [0]
     if file.dialect:
-        blocks = read_delimited(
-            file, file.dialect, stored, start, stop, max(BLOCK_BYTES, _least_block_bytes(len(stored)))
-        )
+        block_bytes = max(BLOCK_BYTES, _least_block_bytes(len(stored)))
+        blocks = read_delimited(file, file.dialect, stored, start, stop, block_bytes)
     else:
         names = [file.columns[place] for place in stored]
         chosen = {plain(name) for name in names}
@@ -128,6 +127,8 @@ class TableParser(Parser):
 
         Blocks that may have the same dictionaries should share `dictionaries`.
         """
+        if not len(rows.origin):
+            return Parsed(self.empty(), lines=rows.lines, bad=rows.bad, size=rows.size)
         columns = self.columns
         converter = ColumnConverter(rows, self.wanted, self.most_bad, source, dictionaries or DictionaryKeys())
         values = self._new_values(len(rows.origin))

@@ -19,7 +19,7 @@ LONG_DELIMITER = "\x1f"  # ASCII's unit separator stands in for a delimiter of s
 
 _NO_BYTE = -1
 _BACKSLASH = ord("\\")
-_NUMBER_OR_NOTHING = re.compile(r"\s*([-+]?[\d.,]+|true|false)?\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*([-+]?\d[\d.,]*|true|false|yes|no)\s*", re.IGNORECASE)
 _MAX_COMPARED_LINES = 100
 
 
@@ -84,7 +84,8 @@ def doubtful_joins(text: Text, records: Records, delimiter: str, quoting: Quotin
     for start, stop in zip(starts[may_be_rows].tolist(), stops[may_be_rows].tolist(), strict=True):
         compared = text[line_ends[start] : line_ends[min(stop, start + _MAX_COMPARED_LINES)]]
         lines = [line for line in compared.tobytes().decode(errors="replace").split("\n") if line.strip()]
-        for rival in USUAL_QUOTINGS:
+        has_escaped_quote = any('\\"' in line for line in lines)
+        for rival in USUAL_QUOTINGS if has_escaped_quote else reversed(USUAL_QUOTINGS):
             if rival != quoting and _are_rows(lines, delimiter, rival, width):
                 joins.append(Join(start + 1, stop, rival))
                 break
@@ -98,12 +99,17 @@ def flags_for(quoting: Quoting) -> str:
 
 
 def _are_rows(lines: Sequence[str], delimiter: str, quoting: Quoting, width: int) -> bool:
-    """Whether most lines have the right number of cells, with numbers in some column if the first has any."""
-    rows = [row for row in (_cells(line, delimiter, quoting) for line in lines) if len(row) == width]
+    """Whether most lines have the right number of cells, and some column has numbers in most of those.
+
+    Lines of prose may have as many commas by chance. They have no such column, while a table's label is one.
+    """
+    all_rows = [_cells(line, delimiter, quoting) for line in lines]
+    rows = [row for row in all_rows if len(row) == width]
     if len(rows) < 2 or 2 * len(rows) <= len(lines):
         return False
-    numeric = [place for place, cell in enumerate(rows[0]) if cell.strip() and _NUMBER_OR_NOTHING.fullmatch(cell)]
-    return not numeric or any(all(_NUMBER_OR_NOTHING.fullmatch(row[place]) for row in rows) for place in numeric)
+    numbers = np.array([[_NUMBER.fullmatch(cell) is not None for cell in row] for row in rows])
+    is_table_of_text = len(all_rows[0]) == width and not numbers[0].any()
+    return bool(is_table_of_text or (2 * numbers.sum(axis=0) > len(rows)).any())
 
 
 def _cells(line: str, delimiter: str, quoting: Quoting) -> list[str]:

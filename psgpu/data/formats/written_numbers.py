@@ -67,6 +67,8 @@ def _with_points(texts: pa.Array) -> pa.Array:
 
 def _read_again(texts: pa.Array, found: Cells, places: NDArray[np.int64], read: Callable[[str], float | None]) -> None:
     """Mend the numbers at these places where `read` knows their text. It gets each text once."""
+    if not len(places):
+        return
     distinct, indices = distinct_texts(texts, places)
     numbers = np.array([read(text) for text in distinct], np.float64)[indices]  # None becomes NaN
     is_read = np.abs(numbers) <= _MAX_FLOAT32

@@ -13,7 +13,18 @@ from numpy.typing import NDArray
 from psgpu.data.arrow_arrays import from_strings
 from psgpu.data.detect.tables.sampled_rows import ColumnPart
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.cell_kernels import BAD, DIGITS, FRACTION, GOOD, PADDED_DIGITS, SYMBOLS, cell_forms
+from psgpu.data.formats.cell_kernels import (
+    BAD,
+    DIGITS,
+    FRACTION,
+    GOOD,
+    PADDED_DIGITS,
+    SYMBOLS,
+    WORD,
+    cell_forms,
+    read_keys,
+    read_numbers,
+)
 from psgpu.data.formats.cells import (
     MAX_EXACT_FLOAT32,
     as_text,
@@ -23,18 +34,19 @@ from psgpu.data.formats.cells import (
     is_list,
     keys_of,
     plain_column,
+    validity,
 )
 from psgpu.data.formats.list_cells import PRINTED_LIST, as_lists, rows_with_more_items, without_rows
 from psgpu.data.formats.number_forms import has_unit, is_ambiguous
 from psgpu.data.formats.written_numbers import written_numbers
+from psgpu.data.key_hash import hash_texts
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.native.ragged import Ragged
 
 _MOST = 0.9  # of a column's cells
 _MAX_ITEMS = 200_000  # of a column's lists, that are looked at
 _EXAMPLES = 20
-_MANY_ODD_TEXTS = 1000  # that are told apart among numbers
-_FEW_ODD_TEXTS = 100  # and in a column of text
+_MAX_WORDS = 200  # a column of text with more different values is judged by some of its cells
 _MAX_EXAMPLE_BYTES = 200
 _PLACEHOLDER = re.compile(r"[\W_]*|#[A-Z/0]+[!?]|[-+]?inf(inity)?", re.IGNORECASE)  # such as ?, -, #DIV/0! and inf
 _PRINTED_STRUCTURE = r"""^\s*(\[\s*[\[{(]|\{['"].*\}\s*$)"""
@@ -49,9 +61,7 @@ class ColumnFacts:
     is_nested: bool = False  # its cells are structures, or of another type that cannot be read. Nothing else is known
     is_binary: bool = False
     rows: int = 0
-    unsplit: Ragged = field(
-        default_factory=lambda: Ragged.of_texts([])
-    )  # the text of its cells that are no typed lists
+    unsplit: Ragged = field(default_factory=lambda: Ragged.of_texts([]))  # its cells' text, but for typed lists
 
     lengths: NDArray[np.int64] | None = None  # of its lists that are not empty; None if it has no lists
     separator: str | None = None  # at which its text was split
@@ -95,7 +105,7 @@ def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: 
             facts.is_nested = _share_matching(unsplit, _PRINTED_STRUCTURE) >= _MOST
             facts.is_printed = _share_matching(unsplit, PRINTED_LIST) >= _MOST
         if separator and separator.encode() in text:
-            holds_numbers = is_dense and 2 * len(written_numbers(unsplit, mark).bad_rows()) <= len(unsplit)
+            holds_numbers = is_dense and _holds_numbers(unsplit, mark)
             facts.separator = None if holds_numbers else separator
         if not facts.is_nested:
             is_plain = not (facts.separator or facts.is_printed or any(is_list(column.type) for column in columns))
@@ -104,6 +114,11 @@ def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: 
     except pa.ArrowException:
         facts.is_nested = True
     return facts
+
+
+def _holds_numbers(texts: pa.Array, mark: Mark) -> bool:
+    found = written_numbers(texts, mark)
+    return len(found.bad_rows()) <= np.count_nonzero(~np.isnan(found.values))
 
 
 def _items(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:
@@ -127,46 +142,56 @@ def _items(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:
 
 
 def _count_values(facts: ColumnFacts, parts: Sequence[pa.Array], texts: pa.Array, mark: Mark) -> None:
-    """`texts` has the values of all the `parts`."""
-    forms = cell_forms(from_strings(texts))
-    found = written_numbers(texts, mark)
-    is_number = ~np.isnan(found.values)
-    facts.is_binary = any(is_binary(part.type) for part in parts)
-    facts.readable = found.values[is_number]
+    """`texts` has the values of all the `parts`. The steps that most columns do not need are left out for them."""
+    cells = from_strings(texts)
+    forms = cell_forms(cells)
+    of_form = np.bincount(forms, minlength=WORD + 1).tolist()
+    states = validity(texts)
+    if of_form[SYMBOLS] or (of_form[FRACTION] and mark.is_comma):
+        values, states, _ = written_numbers(texts, mark)
+    else:
+        values = read_numbers(cells, states)
+    is_number = ~np.isnan(values)
+    is_odd = states == BAD
+    facts.readable = values[is_number]
     facts.numbers = len(facts.readable)
-    facts.given = facts.numbers + int(np.count_nonzero(found.states == BAD))
-    facts.has_leading_zero = bool((forms == PADDED_DIGITS).any())
-    has_fraction = (forms == FRACTION) | (is_number & (forms > FRACTION) & (found.values != np.floor(found.values)))
-    facts.fractions = int(np.count_nonzero(has_fraction & is_number))
+    facts.fractions = of_form[FRACTION]
+    facts.has_leading_zero = of_form[PADDED_DIGITS] > 0
+    if of_form[SYMBOLS]:
+        _count_written_numbers(facts, texts, np.flatnonzero(is_number & (forms == SYMBOLS)), values)
 
-    # Digits beyond the range of a float32 are no number, and can only be an id.
-    odd_places = np.flatnonzero((found.states == BAD) & (forms != DIGITS))
-    if len(odd_places):
-        _count_odd_values(facts, texts, odd_places)
-    written_places = np.flatnonzero(is_number & (forms == SYMBOLS))[:_EXAMPLES]
-    if len(written_places):
-        written, _ = distinct_texts(texts, written_places)
-        facts.may_be_list = next(filter(_TWO_WAYS_TO_READ.fullmatch, written), None)
-        if any(map(has_unit, written)):
-            facts.fractions = facts.numbers
-
+    facts.is_binary = any(is_binary(part.type) for part in parts)
     is_bytes = facts.is_binary and 2 * facts.numbers <= len(texts) - texts.null_count
-    if is_bytes:  # they are not trimmed, so fewer of them are missing
-        facts.given = len(texts) - texts.null_count
-    keys = keys_of(texts, "", spelling="bytes" if is_bytes else "text")
-    is_given = (keys.states == GOOD) & (is_bytes | is_number | (found.states == BAD))
-    facts.distinct = len(set(keys.values[is_given].tolist()))
-    if not facts.fractions and np.abs(facts.readable).max(initial=0) >= MAX_EXACT_FLOAT32:
+    if is_bytes:  # they are not trimmed, and no word stands for a missing one
+        keys = hash_texts(cells)[(validity(texts) == GOOD) & (cells.lengths > 0)]
+    else:
+        keys = read_keys(cells, states.copy(), raw=False, seed=np.uint64(0))[is_number | is_odd]
+    facts.given = len(keys)
+    facts.distinct = len(set(keys.tolist()))
+    if facts.given > facts.numbers and not is_bytes:
+        # Digits beyond the range of a float32 are no number, and can only be an id.
+        _count_odd_values(facts, texts, np.flatnonzero(is_odd & (forms != DIGITS)))
+    if facts.numbers and not facts.fractions and np.abs(facts.readable).max() >= MAX_EXACT_FLOAT32:
         facts.is_inexact = any(keys_of(part, "", spelling="number", mark=mark).has_bad for part in parts)
 
 
+def _count_written_numbers(
+    facts: ColumnFacts, texts: pa.Array, places: NDArray[np.int64], values: NDArray[np.float32]
+) -> None:
+    """Count those numbers that have more than digits, a sign and a point."""
+    facts.fractions += int(np.count_nonzero(values[places] % 1))
+    written, _ = distinct_texts(texts, places[:_EXAMPLES])
+    facts.may_be_list = next(filter(_TWO_WAYS_TO_READ.fullmatch, written), None)
+    if any(map(has_unit, written)):
+        facts.fractions = facts.numbers
+
+
 def _count_odd_values(facts: ColumnFacts, texts: pa.Array, places: NDArray[np.int64]) -> None:
-    """Tell placeholders, and numbers of an unknown decimal mark, from words. Many values are judged by some."""
-    are_most = 2 * len(places) > facts.given
-    distinct, indices = distinct_texts(
-        texts, places[:: 1 + len(places) // (_FEW_ODD_TEXTS if are_most else _MANY_ODD_TEXTS)]
-    )
-    counts = np.bincount(indices) * len(places) // len(indices)
+    """Tell placeholders, and numbers of an unknown decimal mark, from words."""
+    is_text_of_many_values = 2 * len(places) > facts.given and facts.distinct > _MAX_WORDS
+    step = 1 + len(places) // _MAX_WORDS if is_text_of_many_values else 1
+    distinct, indices = distinct_texts(texts, places[::step])
+    counts = np.bincount(indices) * len(places) // max(len(indices), 1)
     for text, count in zip(distinct, counts.tolist(), strict=True):
         if _PLACEHOLDER.fullmatch(text):
             facts.placeholders += count

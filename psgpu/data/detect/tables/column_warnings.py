@@ -1,13 +1,14 @@
 """Warnings about columns whose role is a guess that may be wrong, or whose keys may not be what a user expects."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 
 from psgpu.config.paddle.data_feed import LeftOut, Slot
 from psgpu.data.detect.tables.column_facts import ColumnFacts
-from psgpu.data.detect.tables.column_kinds import MIN_ROWS_TO_JUDGE, is_numeric, would_be_keys
+from psgpu.data.detect.tables.column_kinds import MIN_ROWS_TO_JUDGE, is_numeric, is_written_time, would_be_keys
 from psgpu.errors import listing, warn
 from psgpu.schema import Schema
 
@@ -24,8 +25,7 @@ Facts = Mapping[str, ColumnFacts]
 def warn_of_guesses(schema: Schema, facts: Facts, guessed: Collection[str], partitions: Collection[str]) -> None:
     """`guessed` are the features whose role no option gives."""
     dense = {name: facts[name] for name in schema.dense if name in guessed and name in facts}
-    unsplit = [feature.name for feature in schema.features if feature.name in guessed and feature.name in facts]
-    sparse = {name: facts[name] for name in unsplit}
+    sparse = {name: facts[name] for name in schema.sparse if name in guessed and name in facts}
     if whole := [name for name, own in dense.items() if not own.fractions]:
         warn(
             f"these columns of whole numbers are taken for amounts: {listing(whole, _MOST_NAMES)}. "
@@ -43,6 +43,11 @@ def warn_of_guesses(schema: Schema, facts: Facts, guessed: Collection[str], part
     _warn_of_each(
         {name: _unsplit_list(own) for name, own in sparse.items()},
         "these columns look like lists, and each cell is one key: {}. --lists splits them.",
+    )
+    _warn_of_each(
+        {name: _twin_values(own) for name, own in sparse.items()},
+        "these columns have values that differ only in case, in a last period or in their Unicode form, and each has "
+        "its own key: {}. --sparse confirms that.",
     )
     constant = [
         name
@@ -105,14 +110,25 @@ def _deciding_cell(name: str, facts: ColumnFacts) -> str | None:
         return None
     if facts.numbers >= facts.word_count and not would_be_keys(name, facts, integers_are_keys=False):
         return facts.words[0]
-    with_units = [cell for cell in facts.examples if _NUMBER_WITH_UNIT.fullmatch(cell)]
-    have_units = 2 * len(with_units) > len(facts.examples)
+    with_units = [word for word in facts.words if _NUMBER_WITH_UNIT.fullmatch(word) and not is_written_time(word)]
+    have_units = 2 * len(with_units) > len(facts.words)
     return next(filter(_HAS_FRACTION_OR_SPACE.search, with_units), None) if have_units else None
 
 
+def _twin_values(facts: ColumnFacts) -> str | None:
+    seen: dict[str, str] = {}
+    for word in facts.words:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().removesuffix("."), word)
+        if twin != word:
+            return f"{twin} / {word}"
+    return None
+
+
 def _unsplit_list(facts: ColumnFacts) -> str | None:
+    if facts.lengths is not None or not any(map(_LIST.fullmatch, facts.words)):
+        return None
     lists = [cell for cell in facts.examples if _LIST.fullmatch(cell)]
-    return lists[0] if facts.lengths is None and 3 * len(lists) > len(facts.examples) else None
+    return lists[0] if 3 * len(lists) > len(facts.examples) else None
 
 
 def _type_without_usual_text(facts: ColumnFacts) -> str | None:

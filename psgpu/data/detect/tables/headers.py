@@ -96,7 +96,7 @@ class HeaderFinder:
     def _given_header(self, file: DataFile, lines: Sequence[str]) -> Header:
         """Choose the delimiter that gives as many cells as --columns has. A first line with those names is no row."""
         lengths = {delimiter: self._usual_length(lines, delimiter) or 0 for delimiter in self._delimiters}
-        for delimiter, length in lengths.items():
+        for delimiter, length in reversed(lengths.items()):  # the comma last, as text has those by chance
             if length == len(self._columns):
                 first_cells = next(self._split(lines[:1], delimiter), [])
                 has_header = list(map(plain, first_cells)) == list(map(plain, self._columns))

@@ -67,7 +67,7 @@ def _first_rows(files: Sequence[DataFile]) -> Iterator[_Rows]:
             for rows in read_table(file, names, 0, None) if names and file.own_columns else ():
                 if rows.bad and first_error is None:
                     first_error = rows.bad[0].at(file, lines)
-                table = _without_headers(pa.table(rows.table), names) if file.dialect else pa.table(rows.table)
+                table = _without_headers(rows.table, names) if file.dialect else pa.table(rows.table)
                 if len(table):
                     yield _Rows(file, names, table.slice(0, SAMPLED_ROWS - row_count))
                 row_count += len(table)
