@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -105,18 +104,14 @@ class WholeFiles:
 
 
 @contextlib.contextmanager
-def text_sink(converter: str | None, path: Location) -> Iterator[Write]:
+def text_sink(converter: str | None, timeout: float, path: Location) -> Iterator[Write]:
     """Write text to a new file, through the converter's shell command if there is one."""
     with path.create() as file:
         if not converter:
             yield file.write
             return
-
-        def copy_output(process: Any) -> None:
-            shutil.copyfileobj(process.stdout, file)
-
-        with filtered(converter, str(path), copy_output) as process, process.stdin:
-            yield process.stdin.write
+        with filtered(file, converter, str(path), timeout) as write:
+            yield write
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
 from psgpu.system.gpus import check_triton_can_build, probe_gpus
 from psgpu.system.machine import cpu_allowance, memory_bytes
+from psgpu.system.shell import ending_commands
 from psgpu.system.storage import locate
 from psgpu.worker.job_state import Phase
 
@@ -43,7 +44,7 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
         check_triton_can_build()
     elif options.precision == "tf32" and request.trains:  # a prediction only inherits it, and does well with fp32
         raise InputError("--precision tf32 needs a GPU, and this job runs on the CPU. Use --precision fp32.")
-    with contextlib.closing(Output(request)) as output:
+    with ending_commands(), contextlib.closing(Output(request)) as output:
         files = _find_data(request, output)
         output.check_before_start(files)
         if request.dry_run:

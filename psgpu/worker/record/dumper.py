@@ -34,7 +34,7 @@ class Dumper:
         if plan.schedule.epochs > 1:
             self._folder += f"/epoch-{place.epoch}"
         self._check_run_is_newest()
-        self._files = _open_files(plan.dump, plan.output / "dump" / self._folder, rank)
+        self._files = _open_files(plan.dump, plan.output / "dump" / self._folder, rank, plan.timeout)
         self.continue_after(finished)
 
     def format(self, chunk: Chunk, threads: Threads) -> list[Any]:
@@ -123,7 +123,7 @@ class Dumper:
                 raise LeaseError("this job no longer holds the lease: a newer run has taken over its output")
 
 
-def _open_files(dump: DumpPlan, directory: Location, rank: Rank) -> AppendedFiles | WholeFiles:
+def _open_files(dump: DumpPlan, directory: Location, rank: Rank, timeout: float) -> AppendedFiles | WholeFiles:
     name = f"{rank.machine:03d}"
     if dump.name:
         name = dump.name if rank.machines == 1 else f"{dump.name}-{name}"
@@ -134,4 +134,4 @@ def _open_files(dump: DumpPlan, directory: Location, rank: Rank) -> AppendedFile
         return WholeFiles(directory, name, count, worker, workers, parquet_sink, ".parquet")
     if isinstance(directory, Local) and not dump.converter:
         return AppendedFiles(directory, name, count, worker, workers)
-    return WholeFiles(directory, name, count, worker, workers, partial(text_sink, dump.converter), "")
+    return WholeFiles(directory, name, count, worker, workers, partial(text_sink, dump.converter, timeout), "")
