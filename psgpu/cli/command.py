@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import gc
+import io
 import os
 import signal
 import sys
@@ -169,6 +170,8 @@ def run_command(command: Callable[[], None]) -> None:
     """Run a command's function, and turn psgpu's errors into one line and an exit status."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # psgpu reports gRPC's failures itself
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names come from the data, and the terminal may lack their letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     name = os.path.basename(sys.argv[0])
     try:
         command()
