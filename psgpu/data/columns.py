@@ -24,6 +24,7 @@ class Columns:
     parsed: tuple[str, ...]  # the slots whose keys are read from the files, in the files' order
     ins_id: str | None  # the slot that holds the instance id
     group: str | None = None  # the slot of keys that gauc goes by
+    labels_are_optional: bool = False  # a label that is missing or not valid becomes NaN, and its row is kept
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -36,6 +37,11 @@ class Columns:
     def labelled(self) -> bool:
         """Whether the data has any of the labels. Data to predict on may lack some or all."""
         return any(target.name in self.values for target in self.schema.targets)
+
+    @property
+    def may_lack_plain_label(self) -> bool:
+        """Whether the click column can hold NaN."""
+        return self.labels_are_optional and self.schema.has_plain_label
 
     def parsed_features(self) -> list[Feature]:
         """Return how each of the parsed slots gets its keys. One that is no feature is read like a plain one."""

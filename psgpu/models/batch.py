@@ -67,6 +67,12 @@ class Batch(NamedTuple):
         sequences = _without_embeddings(schema, lengths=_columns(others, length_columns(schema)))
         return batch._replace(dense=others[:, : schema.dense_dim].contiguous(), sequences=sequences)
 
+    def with_label_masked(self) -> "Batch":
+        """Return a batch whose plain label may be NaN with 0 there, and not `labelled`."""
+        is_missing = self.label.isnan()
+        label = self.label.masked_fill(is_missing, 0)
+        return self._replace(label=label, labels=label[:, None], labelled=self.labelled & ~is_missing[:, None])
+
     def lookups(self) -> tuple[Tensor, ...]:
         """Return all that comes from the rows: each table's pooled embeddings, and then each sequence's."""
         return (*self.embeddings, *(sequence.embeddings for sequence in self.sequences.values()))

@@ -24,6 +24,7 @@ class Labels:
     def __init__(self, columns: Columns) -> None:
         self._schema = columns.schema
         self._has_plain_label = self._schema.has_plain_label
+        self._are_optional = columns.labels_are_optional
         targets = list(zip(self._schema.targets, label_columns(self._schema), strict=True))
         self._present = [(target, column) for target, column in targets if target.name in columns.values]
         self._absent = [column for target, column in targets if target.name not in columns.values]
@@ -37,6 +38,9 @@ class Labels:
     def settle(self, values: Values) -> Refused | None:
         """Finish the values in place. Return the samples in which one is missing or out of range, if there are any."""
         if self._has_plain_label and _settle_plain_labels(values):
+            return None
+        if self._are_optional:
+            self._settle_optional(values)
             return None
         checks = [*self._settle_labels(values), *self._check_show_and_weight(values)]
         if not self._has_plain_label:
@@ -52,6 +56,16 @@ class Labels:
             return f'slot "{check.slot}" is the {check.role} and {found}; it must be {check.allowed}'
 
         return Refused(is_wrong, explain)
+
+    def _settle_optional(self, values: Values) -> None:
+        """A prediction needs no label, show or weight. A row of counts without its shows has no labels."""
+        for check in self._check_show_and_weight(values):
+            is_count = check.column == SHOW and self._schema.click_counts
+            values[check.is_wrong, check.column] = 0 if is_count else 1
+        for check in self._settle_labels(values):
+            values[check.is_wrong, check.column] = np.nan
+        if not self._has_plain_label:
+            self._count_clicks(values)
 
     def _settle_labels(self, values: Values) -> list[_Check]:
         schema = self._schema
