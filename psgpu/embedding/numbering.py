@@ -33,9 +33,10 @@ class Numbered(NamedTuple):
     def one_key_each(self) -> bool:
         return len(self.offsets) == 0
 
-    def bags(self) -> Bags:
-        """For tensors on the host."""
-        return Bags(self.numbers.numpy(), self.sizes, self.offsets, self.weights)
+    def bags(self, downloaded_numbers: Integers | None = None) -> Bags:
+        """Unless the tensors are on the host, it needs the `downloaded_numbers`."""
+        numbers = self.numbers.numpy() if downloaded_numbers is None else downloaded_numbers
+        return Bags(numbers, self.sizes, self.offsets, self.weights)
 
 
 class Numbering(abc.ABC):

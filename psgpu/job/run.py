@@ -18,14 +18,14 @@ from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
-from psgpu.errors import InputError, JobError, warn
+from psgpu.errors import InputError, JobError
 from psgpu.job.cluster import Cluster, cluster_interface
 from psgpu.job.launchers import Launcher, check_same_plan, worker_ranks
 from psgpu.job.output import Output
 from psgpu.job.own_server import Listening, Serve
 from psgpu.job.report.display import Display
 from psgpu.job.report.history import History
-from psgpu.job.report.summary import make_summary, warn_if_few_keys_were_found, warn_if_gauc_is_left_out
+from psgpu.job.report.summary import make_summary, warn_of_unused_settings
 from psgpu.job.resolve.data_source import Files
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
@@ -134,9 +134,7 @@ class Run:
                     keep_tables=keeps_rows(self._request, job, addresses, shards.describe()),
                 )
                 self._output.prepare(plan, start)
-                warn(plan.descriptor.warning)
-                warn(self._request.trainer_warning)
-                warn_if_gauc_is_left_out(plan)
+                warn_of_unused_settings(plan, self._request)
                 self._from_leader(replace(start, credentials=Credentials()))  # each launcher has its own
                 with self._reporting(plan) as on_event:
                     reports = self._run_workers(plan, start, on_event, check=held.check)
@@ -191,7 +189,6 @@ class Run:
             from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
 
             merge_parts(plan.output, plan.topology.workers, plan.schema.targets)
-            warn_if_few_keys_were_found(state)
         return summary
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from psgpu.config.model_settings import ModelSettings
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.found_keys import SlotSearch
 from psgpu.embedding.row_source import LocalRows, RowSource
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
@@ -24,6 +25,7 @@ from psgpu.models.loader import build_model, load_variables
 from psgpu.models.model_schema import ModelSchema
 from psgpu.scoring.frames import FrameParser
 from psgpu.scoring.scorer import Scorer
+from psgpu.scoring.unknown_slots import UnknownSlots
 from psgpu.system.timers import StageTimers
 
 _CPU = torch.device("cpu")
@@ -48,19 +50,30 @@ class Predictor:
         descriptor = checkpoint.descriptor()
         self._tables = descriptor.tables
         self._source = source or LocalRows(load_tables(checkpoint, descriptor))
+        self._search = SlotSearch(self._parser.columns)
+        self._unknown_slots = UnknownSlots(self._parser.columns)
         self._idle_scorers: list[Scorer] = []  # each has buffers of its own, so calls at the same time take one each
 
     def predict(self, table: Any) -> NDArray[np.float32]:
         """Predict for an Arrow table, a data frame or a dict of columns: [rows], or [rows, targets] for several.
 
-        A prediction is a probability, or for a target with a squared loss the value itself.
+        A prediction is a probability, or for a target with a squared loss the value itself. A slot of which the tables
+        hold no key is named in a warning, once.
         """
         try:
             scorer = self._idle_scorers.pop()
         except IndexError:
             scorer = self._new_scorer()
-        parts = [scorer.score(samples) for samples in self._parser.parse(table)]
+        findings = self._search.no_findings()
+        first_samples = None
+        parts = []
+        for samples in self._parser.parse(table):
+            parts.append(scorer.score(samples, self._search, findings))
+            if first_samples is None:
+                first_samples = samples
         self._idle_scorers.append(scorer)
+        if first_samples is not None:
+            self._unknown_slots.judge(findings, first_samples)
         targets = len(self._schema.targets)
         no_rows = np.empty((0, targets) if targets > 1 else 0, np.float32)
         return np.concatenate([no_rows, *parts])

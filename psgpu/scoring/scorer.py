@@ -13,6 +13,7 @@ from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.found_keys import Findings, SlotSearch, are_stored
 from psgpu.embedding.numbering import Numbering
 from psgpu.embedding.ownership import Ownership
 from psgpu.embedding.plan import BatchSamples, Plan
@@ -46,14 +47,20 @@ class Scorer:
     def _numberings(self) -> list[Numbering]:
         return self._embeddings.numberings()
 
-    def score(self, samples: Samples) -> NDArray[np.float32]:
-        """Return the samples' predictions, shaped as logits. They are planned and pulled as one batch, on the CPU."""
+    def score(self, samples: Samples, search: SlotSearch, findings: Findings) -> NDArray[np.float32]:
+        """Return the samples' predictions, shaped as logits. They are planned and pulled as one batch, on the CPU.
+
+        What the `search` finds of their keys is added to the `findings`.
+        """
         alone = Group()
         tables = []
         for numbering in self._numberings:
             numbering.add([samples], ONE_THREAD)
             tables.append(numbering.finish())
         caches = [self._pull(number, table.keys) for number, table in enumerate(tables)]
+        for number, (table, cache) in enumerate(zip(tables, caches, strict=True)):
+            is_stored = are_stored(cache.rows.numpy(), self._embeddings.layouts[number])
+            search.search(number, table.bags(), is_stored, findings)
         planners = self._embeddings.host_planners(
             ownerships=[Ownership(table.keys, shared_numbers=None, limit=len(table.keys)) for table in tables],
             cache_rows=[torch.arange(len(table.keys), dtype=torch.int32) for table in tables],

@@ -78,6 +78,8 @@ class GraphStepper:
     def _take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
         outcome = self._eager.take(step, caches, trains)
         self._statistics.add([outcome], trains)
+        if not trains:
+            self._eager.trainer.watch.check_predictions([outcome])
         return outcome
 
     def _record_and_check(self, steps: DeviceSteps, caches: Sequence[Cache], trains: bool) -> Outcome:

@@ -175,9 +175,15 @@ class JobPlan:
         return phase is not Phase.TRAIN and columns.group is not None and columns.labelled and has_binary_target
 
     def counts_found_keys(self, place: Place) -> bool:
-        """Whether the user is told how many of that pass's keys the checkpoint's tables have."""
-        starts_from_checkpoint = self.start.checkpoint is not None and place == self.schedule.first
-        return starts_from_checkpoint or place.phase is Phase.PREDICT
+        """Whether the job tells which of that pass's keys the tables have.
+
+        Later epochs would find the same. A resumed job cannot judge a phase of which it has missed the start.
+        """
+        if place.phase is Phase.TRAIN:
+            return self.start.checkpoint is not None and place == self.schedule.first
+        first = self.state.place
+        missed_start = first is not None and first.phase is place.phase and first.number > 0
+        return place.epoch == 1 and not missed_start
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,6 @@ from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
 from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.row_source import RemoteRows
-from psgpu.errors import listing, warn
 from psgpu.native.threads import OpenMpTeam
 from psgpu.process.channel import LauncherChannel
 from psgpu.protos.service_pb2 import Lease
@@ -30,13 +29,13 @@ from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.passes import Passes
 from psgpu.worker.feed.preparation import Pass
-from psgpu.worker.feed.reading.parsed import Reading
 from psgpu.worker.feed.rows.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
-from psgpu.worker.messages import Event, Note, Start
+from psgpu.worker.messages import Caution, Event, Note, Start
+from psgpu.worker.record.data_warnings import DataWarnings
 from psgpu.worker.record.phase_metrics import phase_metrics
-from psgpu.worker.record.recorder import Recorder, not_finite
+from psgpu.worker.record.recorder import Recorder
 from psgpu.worker.record.statistics import Statistics
 from psgpu.worker.saver import Saver
 from psgpu.worker.schedule import Action
@@ -45,6 +44,8 @@ from psgpu.worker.trainer import Trainer
 
 if TYPE_CHECKING:
     from psgpu.worker.graph_stepper import GraphStepper
+
+_STEPS_BETWEEN_CHECKS = 64  # how often the workers ask each other whether one has seen a NaN
 
 
 class WorkerLoop:
@@ -78,8 +79,7 @@ class WorkerLoop:
         self._report: Callable[[Event], None] = launcher.send if self._group.rank == 0 else _ignore
         self._timers = timers
         self._recorder: Recorder | None = None  # of the phase that is under way
-        self._keys_found = 0
-        self._keys_asked = 0
+        self._warnings = DataWarnings(plan, self._group)
 
         launcher.doing = "loading the tables"
         lease = Lease(job=start.job, generation=start.generation)
@@ -100,8 +100,11 @@ class WorkerLoop:
             group=self._group,
             threads=compute_threads,
         )
-        self._statistics = Statistics(plan.schema, plan.step.negative_rate, device.torch)
-        self._stepper = self._new_stepper(embeddings)
+        labels_are_optional = plan.data.columns.labels_are_optional
+        self._statistics = Statistics(plan.schema, plan.step.negative_rate, device.torch, labels_are_optional)
+        trainer = Trainer(embeddings, model.norm, model.local.step, timers)
+        self._watch = trainer.watch
+        self._stepper = self._new_stepper(embeddings, trainer)
         self._write_back = WriteBack(plan.descriptor.tables, shards, lease, rank.readers, timers)
         self._passes = Passes(
             plan=plan,
@@ -134,12 +137,13 @@ class WorkerLoop:
             return self._saver.return_to_checkpoint(self.state.best)
         return self._model.variables()
 
-    def _new_stepper(self, embeddings: Embeddings) -> "Stepper | GraphStepper":
+    def _new_stepper(self, embeddings: Embeddings, trainer: Trainer) -> "Stepper | GraphStepper":
         model = self._model
         eager = Stepper(
-            Trainer(embeddings, model.norm, model.local.step, self._timers),
+            trainer,
             Scorer(self._plan.schema, embeddings, model.norm, model.local.step.predict, self._timers),
             model.local.capture,
+            masks_label=self._plan.data.columns.may_lack_plain_label,
         )
         if not self._plan.step.cuda_graph:
             return eager
@@ -160,6 +164,7 @@ class WorkerLoop:
         if self._recorder is None:
             self._recorder = self._new_recorder()
         self._model.begin_pass(current.place, current.steps)
+        self._watch.begin_pass()
         doing = f"in {phase.label} epoch {epoch}, pass {number + 1}"
         self._launcher.doing = f"{doing}, step 1"
         for window in windows:
@@ -167,12 +172,22 @@ class WorkerLoop:
             for index, outcome in enumerate(outcomes, window.first_step):
                 self._recorder.add(current, window, index, outcome, self._model.local.step.bad)
                 self._launcher.doing = f"{doing}, step {min(index + 2, current.steps)}"
-        if not self._model.end_pass(trained=phase is Phase.TRAIN):
-            raise not_finite(current.place)
+                is_check_due = (index + 1) % _STEPS_BETWEEN_CHECKS == 0
+                if is_check_due and np.any(self._group.gather_integers([self._recorder.saw_not_finite])):
+                    self._raise_if_not_finite(current, steps=index + 1, parameter=None)
+        parameter = self._model.end_pass(trained=phase is Phase.TRAIN)
+        self._raise_if_not_finite(current, current.steps, parameter)
         has_other_readers = self._plan.uses_running_servers
         ends_training = self._plan.schedule.ends_training(current.place, current.reading.ends_phase)
         if has_other_readers or ends_training:
             self._resident.write_back()
+
+    def _raise_if_not_finite(self, current: Pass, steps: int, parameter: str | None) -> None:
+        trains = current.place.phase is Phase.TRAIN
+        sums = self._statistics.all_sums()
+        first = self._watch.first_failure(self._group, trains=trains, steps=steps, sums=sums, parameter=parameter)
+        if first:
+            raise first.error(current.place, self._plan.data.pass_size // self._plan.data.batch_size)
 
     def _new_recorder(self) -> Recorder:
         self._statistics.clear()
@@ -182,6 +197,7 @@ class WorkerLoop:
             start=self._start,
             state=self.state,
             statistics=self._statistics,
+            watch=self._watch,
             capture=self._model.local.capture,
             device=self._device,
             idle_threads=self._idle_threads,
@@ -198,26 +214,21 @@ class WorkerLoop:
 
     def _advance(self, current: Pass) -> None:
         """Count the pass in the state."""
-        if self._plan.counts_found_keys(current.place):
-            self._count_found_keys(current)
+        if current.found_keys and current.place.phase is not Phase.EVAL:
+            self.state.keys_found = current.found_keys.share
+            if current.place.phase is Phase.TRAIN:
+                self._report(Note(f"{self.state.keys_found:.1%} of the first pass's keys were found in the tables"))
         if current.place.phase is Phase.TRAIN:
             self.state.passes += 1
         self.state.place = self._plan.schedule.after(current.place, current.reading.ends_phase)
         self.state.position = current.reading.next_position
-        if current.reading.ends_phase:
-            self._end_phase(current)
-        else:
+        end = self._end_phase(current) if current.reading.ends_phase else None
+        if end is None:
             self.state.seconds = time.perf_counter() - self._phase_began
+        for warning in self._warnings.after_pass(current, end):
+            self._report(Caution(warning))
 
-    def _count_found_keys(self, current: Pass) -> None:
-        for found, asked in self._group.gather_integers([current.stored_keys, current.owned_keys]):
-            self._keys_found += found
-            self._keys_asked += asked
-        self.state.keys_found = self._keys_found / max(1, self._keys_asked)
-        if current.place.phase is Phase.TRAIN:
-            self._report(Note(f"{self.state.keys_found:.1%} of the first pass's keys were found in the tables"))
-
-    def _end_phase(self, current: Pass) -> None:
+    def _end_phase(self, current: Pass) -> PhaseEnd:
         assert self._recorder
         self._write_back.wait()
         self._recorder.close()
@@ -232,11 +243,10 @@ class WorkerLoop:
         end = PhaseEnd(current.place.phase, current.place.epoch, result)
         self.state.ended.append(end)
         self.state.seconds = 0
-        self._finish_dump_files()
+        self._recorder.finish_dump_files(self.state.dumps, self._group)
         self._recorder = None
         self._report(end)
-        if len(self.state.ended) == 1 and not self._plan.start.resumes:
-            self._warn_of_idle_slots(current.reading)
+        return end
 
     def _due_after(self, current: Pass) -> list[Action]:
         """A signal and the clock reach the workers at different moments, so all go by the first that has noticed."""
@@ -270,7 +280,7 @@ class WorkerLoop:
         statistics = {}
         if self._recorder:  # in the middle of a phase
             self._recorder.wait()
-            self._finish_dump_files()
+            self._recorder.finish_dump_files(self.state.dumps, self._group)
             statistics = self._statistics.for_checkpoint(self._group)
             if self._recorder.group_samples:
                 statistics |= self._recorder.group_samples.for_checkpoint(self._group)
@@ -285,27 +295,6 @@ class WorkerLoop:
         # This takes time, which a short phase cannot win back.
         if current.place.number > 0 and not current.reading.ends_phase:
             return_freed_memory()
-
-    def _finish_dump_files(self) -> None:
-        """Make the dump durable as far as it goes, and note its files' sizes in the state."""
-        assert self._recorder
-        dumper = self._recorder.dumper
-        if dumper is None:
-            return
-        for sizes in self._group.gather_objects(dumper.finish()):
-            for name, size in sizes.items():  # workers may share a file, and see it at different sizes
-                self.state.dumps[name] = max(size, self.state.dumps.get(name, 0))
-        dumper.continue_after(self.state.dumps)
-
-    def _warn_of_idle_slots(self, last: Reading) -> None:
-        everyone = self._group.gather_objects((set(last.unknown_slots), set(last.empty_slots)))
-        groups = {
-            "in the data and not read": set.union(*(unknown for unknown, _ in everyone)),
-            "always empty": set.intersection(*(empty for _, empty in everyone)),
-        }
-        notes = [f"{len(names):,} {kind} ({listing(sorted(names), 12)})" for kind, names in groups.items() if names]
-        if notes and self._group.rank == 0:
-            warn(f"slots: {'; '.join(notes)}")
 
 
 def _ignore(event: Event) -> None:

@@ -17,7 +17,6 @@ from psgpu.client.connection import Shards
 from psgpu.distributed.cuda_device import open_device
 from psgpu.distributed.process_groups import Groups, join_groups
 from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
-from psgpu.errors import warn
 from psgpu.process.channel import Failed, LauncherChannel, SocketChannel
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
@@ -69,9 +68,8 @@ class Worker:
             self._model = DenseModel(plan, self._device, self._groups)
         if not rank.compute_threads:
             torch.set_num_threads(_compute_threads(self._model.local.weights, len(plan.schema.features), rank.cpus))
-        skipped = self._model.local.capture.skipped
-        if skipped and rank.process == 0:
-            warn(f"{plan.dump.optional_source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
+        if rank.process == 0:
+            self._model.local.warn_of_skipped_dumps()
 
     def run(self, start: Start) -> Done:
         with self._computing():

@@ -79,6 +79,13 @@ class Note:
     text: str
 
 
+@dataclass(frozen=True)
+class Caution:
+    """A warning. The launcher gives it, so that it reaches a Python caller's logging."""
+
+    text: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Done:
     """The answer to Start."""
@@ -88,4 +95,4 @@ class Done:
     root_scope: "dict[str, NDArray[Any]]"  # from the job's first process; empty from the others
 
 
-Event = Progress | PhaseEnd | Note  # from worker 0, between Start and Done
+Event = Progress | PhaseEnd | Note | Caution  # from worker 0, between Start and Done

@@ -12,7 +12,9 @@ from psgpu.worker.trainer import Trainer
 
 
 class Stepper:
-    def __init__(self, trainer: Trainer, scorer: Scorer, capture: Capture) -> None:
+    def __init__(self, trainer: Trainer, scorer: Scorer, capture: Capture, *, masks_label: bool) -> None:
+        """It `masks_label` if a plain label may be NaN, which training need not pay for."""
+        self._masks_label = masks_label
         self.trainer = trainer
         self._scorer = scorer
         self.capture = capture
@@ -21,6 +23,8 @@ class Stepper:
         return (self.take(step, caches, trains=phase is Phase.TRAIN) for step in steps)
 
     def take(self, step: Step, caches: Sequence[Cache], trains: bool) -> Outcome:
+        if self._masks_label:
+            step = step._replace(batch=step.batch.with_label_masked())
         logits = self.trainer.step(step, caches) if trains else self._scorer.logits(step.batch, step.plans, caches)
         return Outcome(
             logits=logits,

@@ -10,6 +10,7 @@ from psgpu.models.data_norm import DataNorm
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_step import ChangedTensors, DenseStep
 from psgpu.worker.feed.dealing.steps import Step
+from psgpu.worker.record.finite_watch import FiniteWatch
 
 
 class Trainer:
@@ -20,10 +21,12 @@ class Trainer:
         self._norm = norm
         self._dense = dense
         self._timers = timers
+        self.watch = FiniteWatch(dense.bad)
 
     def changed_tensors(self) -> ChangedTensors:
         """Return what `step` changes, apart from the rows."""
-        return self._dense.changed_tensors().with_others([self._norm.totals] if self._norm else [])
+        norm_totals = [self._norm.totals] if self._norm else []
+        return self._dense.changed_tensors().with_others([*norm_totals, *self.watch.changed_tensors()])
 
     def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Return the logits from before the update."""
@@ -34,8 +37,10 @@ class Trainer:
                 batch = self._norm.forward(batch, step.real, step.global_samples)
             logits, grads = self._dense.train(batch, step.share)
             logits = logits.clone()  # a model may return a view of the embeddings, whose buffer is reused
+            self.watch.check_training()
         with self._timers.time("update"):
             if self._norm:
                 grads = self._norm.backward(grads)
             self._embeddings.update(caches, step.plans, grads, step.global_samples, self._dense.bad)
+            self.watch.check_training()
         return logits

@@ -122,7 +122,7 @@ def test_rounding_that_differs_from_run_to_run_passes_the_check(options, tmp_pat
 
 
 def test_a_replay_that_is_not_finite_ends_the_job(options, tmp_path):
-    with pytest.raises(JobError, match="NaN or Inf in epoch 1, pass 1"):
+    with pytest.raises(JobError, match="the loss became NaN or Inf in epoch 1, pass 1, step 2"):
         train_on_gpus(**options | {"dense_lr": 1e39, "pass_size": 160}, cuda_graph=True, output=tmp_path)
 
 

@@ -91,7 +91,7 @@ def test_a_result_is_kept_until_its_replacement_can_start(options, tmp_path):
 def test_a_nan_stops_the_job_before_it_reaches_a_table(log, options, fleet_desc, tmp_path):
     with serving(fleet_desc=fleet_desc) as servers, Client(servers) as client:
         message = refusal("train", **options, servers=servers, workers=2, model_arg="nan_at=6", status=1)
-        assert "NaN or Inf in epoch 1, pass 3" in message
+        assert "the loss became NaN or Inf in epoch 1, pass 3, step 2 (step 6 of the epoch)" in message
         rows = client.pull(keys_of(log), counts=True)
         shows_of_two_passes = sum(len(bag) for sample in log.bags[:400] for bag in sample)
         assert np.isfinite(rows).all()

@@ -25,6 +25,7 @@ READING = Reading(
     skipped=(Skipped(number=0, file=1, line=3, reason="'\udcffä' is not a number"),),
     unknown_slots=frozenset({"9"}),
     empty_slots=frozenset(),
+    notes={"price": "price holds \udcffä"},
 )
 
 

@@ -11,7 +11,7 @@ from psgpu.job.report.description import headline, role_lines
 from psgpu.job.resolve.placement import Placement
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import PhaseEnd
-from psgpu.worker.messages import Event, Note, Progress
+from psgpu.worker.messages import Caution, Event, Note, Progress
 
 _LOG_SECONDS = 10
 _CLICK_METRICS = ("auc", "gauc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
@@ -46,6 +46,9 @@ class Display:
             case Note(text):
                 self.close()
                 _say(text)
+            case Caution(text):
+                self.close()
+                warn(text)
             case PhaseEnd():
                 self._show_end(event)
             case Progress():

@@ -1,14 +1,14 @@
-"""The content of summary.json."""
+"""The content of summary.json, and the settings that have no part in it."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from psgpu.errors import warn
+from psgpu.job.resolve.request import Request
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import JobState, best_epoch, deciding_metric
 
 _VERSION = 1
-_FEW_KEYS = 0.1
 
 
 def make_summary(
@@ -41,14 +41,8 @@ def _with_labels(metrics: dict[str, Any], label: str) -> dict[str, Any]:
     return metrics | {"labels": {label: own}}
 
 
-def warn_if_few_keys_were_found(state: JobState) -> None:
-    if state.keys_found is not None and state.keys_found < _FEW_KEYS:
-        warn(
-            f"only {state.keys_found:.1%} of the data's keys are in the checkpoint. "
-            "Are its values written as in training?"
-        )
-
-
-def warn_if_gauc_is_left_out(plan: JobPlan) -> None:
+def warn_of_unused_settings(plan: JobPlan, request: Request) -> None:
+    warn(plan.descriptor.warning)
+    warn(request.trainer_warning)
     if plan.data.columns.group and not any(plan.measures_groups(phase) for phase in plan.schedule.phases):
         warn("--group has no effect, as the data has no binary label")

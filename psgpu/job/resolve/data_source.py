@@ -56,7 +56,7 @@ def inspect_data(request: Request, files: Files) -> DataSource:
         format = _without_empty_label(format, options.label)
 
     schema = _schema(request, options, format, files[first_phase])
-    columns = _columns(request, options, format, schema)
+    columns = replace(_columns(request, options, format, schema), labels_are_optional=not request.trains)
     eval_columns = columns if schema.weight in options.dump_fields else columns.without_weight()
     first_rows = {}
     for phase, own in files.items():

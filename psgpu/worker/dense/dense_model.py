@@ -69,9 +69,9 @@ class DenseModel:
     def begin_pass(self, place: Place, steps: int) -> None:
         self._on_all_stages(_BeginPass(place, steps))
 
-    def end_pass(self, trained: bool) -> bool:
-        """Merge the root scope. Returns whether every step and every weight is finite."""
-        return all(self._on_all_stages(_EndPass(trained)))
+    def end_pass(self, trained: bool) -> str | None:
+        """Merge the root scope. Returns the name of a parameter that is not finite, if there is one."""
+        return next(filter(None, self._on_all_stages(_EndPass(trained))), None)
 
     def variables(self) -> dict[str, Tensor]:
         """Return the root scope, on the host."""

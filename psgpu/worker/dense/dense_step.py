@@ -195,7 +195,8 @@ class DenseStep:
     def _share_of_loss(self, logits: Tensor, batch: Batch, share: Tensor) -> Tensor:
         """Return these samples' part of the global mean loss, and mark the step as bad if that is not finite."""
         loss = torch.dot(self._sample_losses(logits, batch), share)
-        self.bad.masked_fill_(~loss.isfinite(), torch.nan)
+        is_finite = loss.detach().abs() < torch.inf  # half the kernels of `isfinite`
+        self.bad.masked_fill_(~is_finite, torch.nan)
         return loss
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from psgpu.checkpoint.manifest import OPTIMIZER, ROOT_SCOPE
 from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
+from psgpu.errors import warn
 from psgpu.models.batch import Batch
 from psgpu.models.loader import build_model, load_variables
 from psgpu.worker.dense.capture import Capture
@@ -16,7 +17,7 @@ from psgpu.worker.dense.compiler import warm_up
 from psgpu.worker.dense.dense_step import DenseStep, check_model
 from psgpu.worker.dense.pipeline import PipelinedStep
 from psgpu.worker.dense.root_scope import RootScope
-from psgpu.worker.dense.stages import split_model
+from psgpu.worker.dense.stages import Stage, split_model
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, Place
 
@@ -44,7 +45,7 @@ class LocalModel:
         self._trained: dict[str, Tensor] = {}  # the parameters that this process updates
         self._own_variables: set[str] | None = None  # None for all
         self.step = self._whole_step() if groups.stages.size == 1 else self._pipelined_step()
-        if plan.step.compile != "off" or device.torch.type == "cuda":
+        if plan.step.compile != "off" or plan.topology.device == "cuda":
             self._warm_up()
         self._load(stored)
         self._root_scope = RootScope(self._model, plan.model.stat_vars, groups.workers, self._own_variables)
@@ -58,6 +59,11 @@ class LocalModel:
         """Return a worker's slice of a batch that holds no sample."""
         return Batch.padding(self._plan.schema, self._plan.local_size, self._device.torch)
 
+    def warn_of_skipped_dumps(self) -> None:
+        if skipped := self.capture.skipped:
+            source = self._plan.dump.optional_source
+            warn(f"{source}: not dumped, as the model and the data lack them: {', '.join(skipped)}")
+
     def begin_pass(self, place: Place) -> None:
         self._model.train(place.phase is Phase.TRAIN)
         # The random state follows from the place in the job, so a resumed job draws the same dropout.
@@ -67,22 +73,36 @@ class LocalModel:
         if self._device.torch.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def end_pass(self, trained: bool) -> bool:
-        """Merge the root scope. Returns whether every step and every weight is finite, on all workers."""
+    def end_pass(self, trained: bool) -> str | None:
+        """Merge the root scope. Returns the name of a parameter that is not finite, if there is one."""
         if not trained:
             self._root_scope.zero_statistics()
-            return True
+            return None
         self._root_scope.merge()
-        bad = self.step.bad.clone()
-        for parameter in self._trained.values():
-            bad += (parameter.detach() - parameter.detach()).sum()  # x - x is 0, or NaN if x is not finite
-        return not self._groups.workers.sum(bad).isnan()
+        if not self._trained:
+            return None
+        # x - x is 0, or NaN if x is not finite
+        zero_or_nan = torch.stack([(own.detach() - own.detach()).sum() for own in self._trained.values()]).tolist()
+        return next((name for name, value in zip(self._trained, zero_or_nan, strict=True) if value != 0), None)
 
     def variables(self) -> dict[str, Tensor]:
         return on_host(self._root_scope.variables())
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return on_host(self.step.optimizer.state())
+
+    def split(self, count: int) -> list[Stage]:
+        """Raise unless the model can be a pipeline of that many stages."""
+        trial = self._check_on(torch.device("cpu"))  # the whole model may not fit on one device
+        buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        for tensor in (*trial.lookups(), trial.dense):
+            tensor.uniform_()  # on zeros, wrong stages might agree with `forward`
+        for sequence in trial.sequences.values():
+            sequence.lengths.fill_(sequence.embeddings.shape[1])
+        stages = split_model(self._model, count, trial, self.capture)
+        for name, buffer in self._model.named_buffers():  # the trial may have changed them
+            buffer.data = buffers[name]
+        return stages
 
     def _check_on(self, device: torch.device) -> Batch:
         """Move the model there and try it on a micro-batch, which is returned."""
@@ -107,22 +127,15 @@ class LocalModel:
         )
 
     def _pipelined_step(self) -> DenseStep:
-        """The whole model may not fit on one device, so it is tried and split on the CPU."""
         model = self._model
-        trial = self._check_on(torch.device("cpu"))
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}  # from before the trial runs
-        for tensor in (*trial.lookups(), trial.dense):
-            tensor.uniform_()  # on zeros, wrong stages might agree with `forward`
-        for sequence in trial.sequences.values():
-            sequence.lengths.fill_(sequence.embeddings.shape[1])
-        stages = split_model(model, self._groups.stages.size, trial, self.capture)
+        stages = self.split(self._groups.stages.size)
         stage = stages[self._groups.stages.rank]
 
         for name, parameter in model.named_parameters():
             if name in stage.variables:
                 parameter.data = parameter.data.to(self._device.torch)
-        for name, buffer in model.named_buffers():  # the loss, on the last stage, may use any buffer
-            buffer.data = buffers[name].to(self._device.torch)
+        for buffer in model.buffers():  # the loss, on the last stage, may use any buffer
+            buffer.data = buffer.data.to(self._device.torch)
         self._trained = {name: own for name, own in self._trained.items() if name in stage.variables}
         self._own_variables = stage.variables
         self.capture.restrict_to(stage.dumped_modules, stage.variables)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, check_room
-from psgpu.embedding.ownership import assign_owners
+from psgpu.embedding.ownership import Ownership, assign_owners
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
 from psgpu.table.layout import WORD_BYTES
@@ -16,6 +16,7 @@ from psgpu.worker.feed.dealing.windows import Dealing, Window
 from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
 from psgpu.worker.feed.reading.source import PassSource
 from psgpu.worker.feed.rows.admission import Admission, Arrival
+from psgpu.worker.feed.rows.key_census import FoundKeys, KeyCensus
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, Place
 
@@ -33,8 +34,7 @@ class Pass:
     place: Place
     reading: Reading
     steps: int
-    owned_keys: int  # over all tables
-    stored_keys: int  # how many of them the servers had, where the plan counts that; else 0
+    found_keys: FoundKeys | None  # where the plan counts them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,7 @@ class Preparation:
         self._device = device
         self._threads = threads
         self._timers = timers
+        self._census: KeyCensus | None = None
 
     def prepare(self, place: Place, earlier_rows_written: Future[None]) -> Prepared:
         with self._device.on("feed"):
@@ -87,23 +88,31 @@ class Preparation:
             places = shuffled(reading.size, (self._plan.seed, place.epoch, place.number) if shuffles else None)
 
         earlier_rows_written.result()
-        if place.phase is Phase.PREDICT:  # it reports the keys found in every pass, so it carries no rows over
-            self._admission.forget()
+        counts_found_keys = self._plan.counts_found_keys(place)
         with self._timers.time("build"):
-            arrivals = self._admission.admit(
-                [ownership.owned for ownership in ownerships], counts_stored=self._plan.counts_found_keys(place)
-            )
+            arrivals = self._admission.admit([ownership.owned for ownership in ownerships], counts_found_keys)
+            found_keys = self._count_found_keys(place, parsed, ownerships, arrivals) if counts_found_keys else None
+        if place.phase is Phase.TRAIN:
+            self._admission.note_training()
         summary = Pass(
             place=place,
             reading=reading,
             steps=math.ceil(reading.size / self._plan.data.batch_size),
-            owned_keys=sum(owned),
-            stored_keys=sum(arrival.stored for arrival in arrivals),
+            found_keys=found_keys,
         )
         cache_rows = [arrival.rows for arrival in arrivals]
         with_samples = self._plan.needs_samples(place.phase)
         windows = self._dealing.prepare(share, places, ownerships, cache_rows, with_samples=with_samples)
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
+
+    def _count_found_keys(
+        self, place: Place, parsed: ParsedPass, ownerships: Sequence[Ownership], arrivals: Sequence[Arrival]
+    ) -> FoundKeys:
+        if place.number == 0:
+            self._census = KeyCensus(self._plan.data.columns, self._group, self._device, self._threads)
+        assert self._census
+        is_stored = [arrival.is_stored for arrival in arrivals if arrival.is_stored is not None]
+        return self._census.add(parsed, ownerships, is_stored)
 
     def _allot_room(self, room: int, parsed: ParsedPass, owned: Sequence[int]) -> None:
         """Estimate what the pass takes of a GPU. Refuse it if that is too much; else rows may stay in the rest."""

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from psgpu.analysis import metrics
 from psgpu.data.samples import Samples
+from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, Fetch
 from psgpu.embedding.bags import SampleNumbers
-from psgpu.errors import JobError
 from psgpu.native.threads import ONE_THREAD, Pool, Threads
 from psgpu.scoring.scorer import predictions_of
 from psgpu.system.timers import StageTimers
@@ -28,10 +28,11 @@ from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.preparation import Pass
 from psgpu.worker.job_plan import JobPlan, Rank
-from psgpu.worker.job_state import JobState, Phase, Place
+from psgpu.worker.job_state import JobState, Phase
 from psgpu.worker.messages import Progress, Start
 from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.dumper import Dumper
+from psgpu.worker.record.finite_watch import FiniteWatch
 from psgpu.worker.record.group_samples import GroupSamples
 from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
@@ -45,15 +46,6 @@ _CHUNK_VALUES = 1 << 24
 _UNWRITTEN_VALUES = {"cpu": 0, "cuda": 2 * _CHUNK_VALUES}
 _PROGRESS_SECONDS = 0.5
 _PROGRESS_AUC_BUCKETS = 4096  # enough for a running figure, and quick to fetch
-
-
-def not_finite(place: Place) -> JobError:
-    if place.phase is not Phase.TRAIN:
-        return JobError(f"a prediction is NaN in the evaluation of epoch {place.epoch}")
-    return JobError(
-        f"the loss or a gradient became NaN or Inf in epoch {place.epoch}, pass {place.number + 1}. "
-        "No row of that pass was stored. Lower --dense-lr, or scale the dense features."
-    )
 
 
 class _HeldStep(NamedTuple):
@@ -80,6 +72,7 @@ class Recorder:
         start: Start,
         state: JobState,
         statistics: Statistics,
+        watch: FiniteWatch,
         capture: Capture,
         device: Device,
         idle_threads: Threads | None,
@@ -93,12 +86,14 @@ class Recorder:
         """
         place = state.place
         assert place
+        self.saw_not_finite = False  # it then writes nothing more, and the loop ends the job
         self._statistics = statistics
+        self._watch = watch
         self._steps_are_counted = plan.step.cuda_graph
         self._needs_samples = plan.needs_samples(place.phase)
         self._targets = plan.schema.targets
         self._batch_size = plan.data.batch_size
-        self.dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
+        self._dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
         self.group_samples = GroupSamples(plan) if plan.measures_groups(place.phase) else None
         self._predictions = None
         if place.phase is Phase.PREDICT:
@@ -144,6 +139,15 @@ class Recorder:
         if self._predictions:
             self._predictions.close()
 
+    def finish_dump_files(self, sizes: dict[str, int], workers: Group) -> None:
+        """Make the dump durable as far as it goes, and note all workers' files in `sizes`."""
+        if self._dumper is None:
+            return
+        for own_sizes in workers.gather_objects(self._dumper.finish()):
+            for name, size in own_sizes.items():  # workers may share a file, and see it at different sizes
+                sizes[name] = max(size, sizes.get(name, 0))
+        self._dumper.continue_after(sizes)
+
     def _chunk_is_full(self) -> bool:
         steps = len(self._held)
         first = self._held[0].outcome
@@ -156,7 +160,10 @@ class Recorder:
         self._held = []
         outcomes = [step.outcome for step in held]
         if not self._steps_are_counted:
-            self._statistics.add(outcomes, trains=current.place.phase is Phase.TRAIN)
+            trains = current.place.phase is Phase.TRAIN
+            self._statistics.add(outcomes, trains)
+            if not trains:
+                self._watch.check_predictions(outcomes)
         check = self._checker(current, steps_done, bad)
         self._make_room()
         if not self._needs_samples:
@@ -169,23 +176,25 @@ class Recorder:
         host_chunk = _chunk_maker(held, self._device.fetch(outputs), check)
         values = sum(tensor.numel() for tensor in outputs)
         if self._idle_threads:
-            chunk = host_chunk()
-            pieces = self._format(chunk, self._idle_threads)
-            self._submit(lambda: self._write(chunk, pieces), values)
+            if chunk := host_chunk():
+                pieces = self._format(chunk, self._idle_threads)
+                self._submit(lambda: self._write(chunk, pieces), values)
         else:
             self._submit(lambda: self._format_and_write(host_chunk()), values)
 
-    def _checker(self, current: Pass, steps_done: int, bad: Tensor) -> Callable[[], None]:
-        """Return a function that raises if a step so far was not finite, and else reports the progress if it is due."""
+    def _checker(self, current: Pass, steps_done: int, bad: Tensor) -> Callable[[], bool]:
+        """Return a function that tells whether all steps so far were finite, and if so reports any due progress."""
         fetch = self._device.fetch([self._statistics.all_sums() + bad])  # `bad` is 0 or NaN
         send_progress = self._progress_sender(current, steps_done)
 
-        def check() -> None:
+        def check() -> bool:
             (sums,) = fetch(ONE_THREAD)
             if np.isnan(sums).any():
-                raise not_finite(current.place)
+                self.saw_not_finite = True
+                return False
             if send_progress:
                 send_progress(sums)
+            return True
 
         return check
 
@@ -199,7 +208,7 @@ class Recorder:
                     break
                 self._tasks.popleft().future.result()
 
-    def _submit(self, work: Callable[[], None], values: int) -> None:
+    def _submit(self, work: Callable[[], object], values: int) -> None:
         before = self._tasks[-1].future if self._tasks else None
 
         def run() -> None:
@@ -209,17 +218,18 @@ class Recorder:
 
         self._tasks.append(_Task(self._thread.submit(run), values))
 
-    def _format_and_write(self, chunk: Chunk) -> None:
-        self._write(chunk, self._format(chunk, self._pool))
+    def _format_and_write(self, chunk: Chunk | None) -> None:
+        if chunk:
+            self._write(chunk, self._format(chunk, self._pool))
 
     def _format(self, chunk: Chunk, threads: Threads) -> list[Any]:
         with self._timers.time("dump"):
-            return self.dumper.format(chunk, threads) if self.dumper else []
+            return self._dumper.format(chunk, threads) if self._dumper else []
 
     def _write(self, chunk: Chunk, pieces: list[Any]) -> None:
         with self._timers.time("dump"):
-            if self.dumper:
-                self.dumper.write(pieces)
+            if self._dumper:
+                self._dumper.write(pieces)
             if self._predictions:
                 self._predictions.write(chunk)
             if self.group_samples:
@@ -263,13 +273,14 @@ class Recorder:
         return send
 
 
-def _chunk_maker(held: list[_HeldStep], fetch_outputs: Fetch, check: Callable[[], None]) -> Callable[[], Chunk]:
-    """The result does not keep the steps' own tensors alive."""
+def _chunk_maker(held: list[_HeldStep], fetch_outputs: Fetch, check: Callable[[], bool]) -> Callable[[], Chunk | None]:
+    """The result gives None if the check fails. It does not keep the steps' own tensors alive."""
     samples = [step.samples for step in held]
     orders = [step.order for step in held]
 
-    def host_chunk() -> Chunk:
-        check()
+    def host_chunk() -> Chunk | None:
+        if not check():
+            return None
         predictions, *captured = fetch_outputs(ONE_THREAD)
         return Chunk(samples, orders, predictions, captured)
 

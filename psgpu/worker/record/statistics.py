@@ -14,10 +14,13 @@ from psgpu.worker.record.target_statistics import TargetStatistics
 class Statistics:
     """One worker's buckets and sums for the phase under way."""
 
-    def __init__(self, schema: Schema, negative_rate: float, device: torch.device) -> None:
+    def __init__(
+        self, schema: Schema, negative_rate: float, device: torch.device, labels_are_optional: bool = False
+    ) -> None:
         self._schema = schema
         self._negative_rate = negative_rate
-        counts_rows = not schema.has_plain_label or negative_rate < 1
+        self._all_rows_are_labelled = schema.has_plain_label and not labels_are_optional
+        counts_rows = not self._all_rows_are_labelled or negative_rate < 1
         self._targets = [
             TargetStatistics(target, device, click_counts=schema.click_counts, counts_rows=counts_rows)
             for target in schema.targets
@@ -44,9 +47,8 @@ class Statistics:
         real = _joined([outcome.real for outcome in outcomes])
         logits = _joined([outcome.logits for outcome in outcomes]).reshape(len(real), -1)
         labels = _joined([outcome.labels for outcome in outcomes])
-        if self._schema.has_plain_label:
-            labelled = real[:, None]
-        else:
+        labelled = real[:, None]
+        if not self._all_rows_are_labelled:
             labelled = _joined([outcome.labelled for outcome in outcomes])
 
         weights = None

@@ -1,7 +1,7 @@
 """A pass as it comes from the files: parsed and numbered, and not yet shuffled. It is the same in every epoch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class Reading:
     skipped: tuple[Skipped, ...]  # those of them that were first met in this pass, up to a limit
     unknown_slots: frozenset[str]  # in the data so far, and not read
     empty_slots: frozenset[str]  # without a key so far
+    notes: dict[str, str] = field(default_factory=dict)  # the parser's warnings so far, by slot
 
 
 class Share(NamedTuple):
@@ -63,7 +64,7 @@ class Share(NamedTuple):
     @classmethod
     def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Share":
         columns: dict[str, Any] = {}
-        for name in (field.name for field in fields(Samples) if field.name in arrays):
+        for name in (own.name for own in fields(Samples) if own.name in arrays):
             offsets = arrays.get(f"{name}.offsets")
             columns[name] = arrays[name] if offsets is None else Ragged(arrays[name], offsets)
         tables: list[Numbered] = []

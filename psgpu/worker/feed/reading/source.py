@@ -99,8 +99,12 @@ class PassSource:
         before = self._last_reading
         if before is None:
             return reading
-        unknown_slots = reading.unknown_slots | before.unknown_slots
-        return replace(reading, unknown_slots=unknown_slots, empty_slots=reading.empty_slots & before.empty_slots)
+        return replace(
+            reading,
+            unknown_slots=reading.unknown_slots | before.unknown_slots,
+            empty_slots=reading.empty_slots & before.empty_slots,
+            notes=reading.notes | before.notes,
+        )
 
     def _name_bad_line(self, place: Place, skipped: Skipped) -> None:
         """A cutter that starts within a block or a compressed file meets earlier passes' bad lines again."""
@@ -156,6 +160,7 @@ class PassSource:
             skipped=tuple(self._skipped),
             unknown_slots=frozenset(self._parser.unknown.copy()),  # readers are adding to it
             empty_slots=frozenset(self._parser.always_empty),
+            notes=self._parser.notes.copy(),
         )
         return ParsedPass(share, reading)
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from psgpu.distributed.device import Device
 from psgpu.embedding.backend import Cache
 from psgpu.embedding.embeddings import Embeddings
+from psgpu.embedding.found_keys import Flags, are_stored
 from psgpu.embedding.row_index import Placed
 from psgpu.native.key_index import MAX_KEYS
 from psgpu.native.threads import Threads
-from psgpu.table.layout import WORD_BYTES, Layout, Rows
+from psgpu.table.layout import WORD_BYTES
 
 _KEY_BYTES = 8
 _SORTED_INDEX_BYTES = 64  # for each row, while the index on the device takes in a pass
@@ -29,7 +30,7 @@ class Arrival(NamedTuple):
     capacity: int  # rows to make room for, if the cache must grow for that
     kept: Tensor | None  # None if `pulled` is appended. Else it is the new cache, and these old rows fill its start
     pulled: Cache
-    stored: int  # how many of the pulled keys the servers had, if that was asked for; else 0
+    is_stored: Flags | None  # on the host, if asked for: whether each of the pass's keys has ever been trained
 
 
 class Admission:
@@ -46,6 +47,11 @@ class Admission:
     def forget(self) -> None:
         """Have the next pass pull all its rows, and evict all that are there."""
         self._indexes = self._embeddings.row_indexes()
+        self.note_training()
+
+    def note_training(self) -> None:
+        """From here on, all rows that are on the device count as stored, although the servers may not have them yet."""
+        self._is_stored: dict[int, Flags] = {}  # by table, for each row on the device. Without an entry, all are
 
     def bytes_of(self, counts: Sequence[int], copies: int = 1) -> int:
         """Return the device memory for `copies` of that many rows of each table, and for their index."""
@@ -61,8 +67,11 @@ class Admission:
         """
         self._room_bytes = min(self._room_bytes, spare_bytes // 2)
 
-    def admit(self, keys: Sequence[Tensor], counts_stored: bool = False) -> list[Arrival]:
-        """Take in each table's distinct keys of a pass. The servers must have all rows that were evicted so far."""
+    def admit(self, keys: Sequence[Tensor], tells_stored: bool = False) -> list[Arrival]:
+        """Take in each table's distinct keys of a pass. The servers must have all rows that were evicted so far.
+
+        It `tells_stored` rightly unless an earlier pass has pulled rows that it neither trained nor asked that of.
+        """
         found = [index.find(own) for index, own in zip(self._indexes, keys, strict=True)]
         sizes = [len(index) + own.absent for index, own in zip(self._indexes, found, strict=True)]
         needed_bytes = self.bytes_of(sizes)
@@ -75,24 +84,27 @@ class Admission:
             else:
                 placed = index.begin_anew(found[table])
                 growth = 1
-            arrivals.append(self._pull(table, placed, int(growth * len(index)), counts_stored))
+            arrivals.append(self._pull(table, placed, int(growth * len(index)), tells_stored))
         return arrivals
 
-    def _pull(self, table: int, placed: Placed, capacity: int, counts_stored: bool) -> Arrival:
+    def _pull(self, table: int, placed: Placed, capacity: int, tells_stored: bool) -> Arrival:
         layout = self._embeddings.layouts[table]
         first_new = 0 if placed.kept is None else len(placed.kept)
         new_keys = self._device.download(placed.keys[first_new:], self._threads).view(np.uint64)
         rows = self._device.empty_rows(len(placed.keys), layout.words)
         with self._device.filling(rows[first_new:], self._threads) as new_rows:
             self._embeddings.read(table, new_keys, new_rows)
-            stored = _count_stored(new_rows, layout) if counts_stored else 0
-        return Arrival(
-            rows=placed.rows, capacity=capacity, kept=placed.kept, pulled=Cache(placed.keys, rows), stored=stored
-        )
+            new_are_stored = are_stored(new_rows, layout) if tells_stored else None
+        is_stored = None if new_are_stored is None else self._follow_stored(table, placed, new_are_stored)
+        pulled = Cache(placed.keys, rows)
+        return Arrival(rows=placed.rows, capacity=capacity, kept=placed.kept, pulled=pulled, is_stored=is_stored)
 
-
-def _count_stored(rows: Rows, layout: Layout) -> int:
-    """Count the rows that have ever been pushed."""
-    was_shown = layout.counts(rows)[:, 0] > 0
-    has_slot = rows[:, layout.slot] >= 0
-    return int(np.count_nonzero(was_shown | has_slot))
+    def _follow_stored(self, table: int, placed: Placed, new_are_stored: Flags) -> Flags:
+        """Return the flags of the pass's keys. An unknown key keeps its row on the device, and stays unknown."""
+        old_are_stored = self._is_stored.get(table)
+        if old_are_stored is None:
+            old_are_stored = np.ones(len(self._indexes[table]) - len(new_are_stored), bool)
+        elif placed.kept is not None:
+            old_are_stored = old_are_stored.take(self._device.download(placed.kept, self._threads))
+        self._is_stored[table] = np.concatenate([old_are_stored, new_are_stored])
+        return self._is_stored[table].take(self._device.download(placed.rows, self._threads))

@@ -1,0 +1,52 @@
+"""Warning a caller of `predict` of slots whose keys the tables lack, and not of a new user now and then.
+
+One request may be about a single new user, in one row or in a row for each candidate. So a slot is named only if none
+of its keys is found in many rows of a call that differ in it, or in many different keys since the model was loaded.
+"""
+
+import threading
+from collections import defaultdict
+
+import numpy as np
+
+from psgpu.data.columns import Columns
+from psgpu.data.samples import Samples
+from psgpu.embedding.found_keys import FOUND, NONE_FOUND, Findings, missing_keys_warning
+from psgpu.errors import warn
+
+_ROWS_IN_ONE_CALL = 10
+_KEYS_IN_ALL_CALLS = 20
+
+
+class UnknownSlots:
+    """One predictor's. Safe from any thread."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._names = columns.keys
+        self._lock = threading.Lock()
+        self._was_found = np.zeros(len(self._names), bool)
+        self._was_named = np.zeros(len(self._names), bool)
+        self._keys: defaultdict[int, set[int]] = defaultdict(set)  # some of each slot that has never been found
+
+    def judge(self, findings: Findings, samples: Samples) -> None:
+        """Take in a call's findings, and warn if that is due. The samples are the call's, or its first ones."""
+        with self._lock:
+            self._was_found |= findings == FOUND
+            is_suspect = (findings == NONE_FOUND) & ~self._was_named
+            if len(samples) < _ROWS_IN_ONE_CALL:
+                is_suspect &= ~self._was_found
+            slots = [slot for slot in np.flatnonzero(is_suspect).tolist() if self._has_enough_evidence(slot, samples)]
+            self._was_named[slots] = True
+        warn(missing_keys_warning("the data", [self._names[slot] for slot in slots]))
+
+    def _has_enough_evidence(self, slot: int, samples: Samples) -> bool:
+        """A row stands for its first key, as one user may have many."""
+        bags = samples.with_slots([slot]).keys
+        first_keys = bags.data[bags.offsets[:-1][bags.lengths > 0]]
+        distinct = np.unique(first_keys)
+        if len(first_keys) >= _ROWS_IN_ONE_CALL and len(distinct) > 1:
+            return True
+        if self._was_found[slot]:
+            return False
+        self._keys[slot].update(distinct.tolist())
+        return len(self._keys[slot]) >= _KEYS_IN_ALL_CALLS
