@@ -1,4 +1,4 @@
-"""Starting a job. The process that does so is its *launcher*, and does not import torch."""
+"""Starting a job. The process that does so is its *launcher*, and leaves torch to the workers, if it starts any."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from psgpu.job.cluster import Cluster
 from psgpu.job.output import Output
 from psgpu.job.own_server import start_server
 from psgpu.job.report.history import check_tensorboard
-from psgpu.job.resolve.placement import Hardware, Placement, place
+from psgpu.job.resolve.placement import Hardware, place
 from psgpu.job.resolve.request import Request, prediction_request, training_request
 from psgpu.job.result import JobResult
 from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
@@ -40,6 +40,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
         raise InputError("--workers 0 trains in one process, and torchrun has started several")
     check_tensorboard(options)
     placement = place(options, _own_hardware(cluster, options.device))
+    if not placement.in_process:
+        _check_workers_can_import({"--model": options.model, "--comm-hook": options.comm_hook})
     if placement.device == "cuda":
         check_triton_can_build()
     elif options.precision == "tf32" and request.trains:  # a prediction only inherits it, and does well with fp32
@@ -48,7 +50,9 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
         files = _find_data(request, output)
         output.check_before_start(files)
         if request.dry_run:
-            _print_dry_run(request, placement, files, cluster)
+            from psgpu.job.dry_run import dry_run  # it loads numba, which a real start puts off
+
+            dry_run(request, placement, cluster, files, output)
             return JobResult({}, {})
 
         with Children(options.timeout) as children:
@@ -66,6 +70,12 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
 
             run = Run(request, placement, cluster, output=output, children=children, workers=workers, servers=servers)
             return run.run(files)
+
+
+def _check_workers_can_import(names: dict[str, str | None]) -> None:
+    for flag, name in names.items():
+        if name and name.startswith("__main__:"):
+            raise InputError(f"{flag} {name}: a worker's process has another __main__. Give FILE.py, or --workers 0.")
 
 
 def _own_hardware(cluster: Cluster, device: str) -> Hardware:
@@ -96,13 +106,3 @@ def _find_data(request: Request, output: Output) -> dict[Phase, list[DataFile]]:
     """A directory of data may also hold the job's settings and its output, which are not data."""
     not_data = output.own_paths | {locate(path).real() for path in request.settings_files}
     return {phase: find_files(paths, not_data) for phase, paths in request.paths.items()}
-
-
-def _print_dry_run(
-    request: Request, placement: Placement, files: dict[Phase, list[DataFile]], cluster: Cluster
-) -> None:
-    from psgpu.job.report.description import dry_run_lines  # these load numba, which a real start puts off
-    from psgpu.job.resolve.resolution import resolve
-
-    plan = resolve(request, placement, files, workers=placement.workers * cluster.size, readers=placement.readers)
-    print(*dry_run_lines(plan, placement, request.options), sep="\n")

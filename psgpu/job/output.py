@@ -72,7 +72,7 @@ class Output:
 
     def prepare(self, plan: JobPlan, start: Start) -> None:
         """Remove what an earlier job has left, or what this one has written since its checkpoint; record this one."""
-        settings = self._settings_files(plan)  # first, as it may refuse an option
+        settings = self.settings_texts(plan)  # first, as it may refuse an option
         with writing(self.path):
             self.path.make_directory()
             if not plan.uses_running_servers:  # with those, the lease keeps two runs of one job apart
@@ -96,7 +96,7 @@ class Output:
         if self._lock is not None:
             os.close(self._lock)
 
-    def _settings_files(self, plan: JobPlan) -> dict[str, str]:
+    def settings_texts(self, plan: JobPlan) -> dict[str, str]:
         """Return the texts that let a user repeat a training job."""
         if not self._request.trains:
             return {}

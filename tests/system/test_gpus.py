@@ -24,6 +24,16 @@ int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_SOME"; r
 """
 
 
+# A dry run builds the model, after it has looked for GPUs. It then gets the real torch.
+TORCH = """
+import os, sys
+assert "--dry-run" in sys.argv, "the launcher imports torch"
+sys.path.remove(os.path.dirname(__path__[0]))
+del sys.modules["torch"]
+import torch
+"""
+
+
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     for name in ("CC", "CPATH", "C_INCLUDE_PATH", "TRITON_INTERPRET"):
@@ -37,7 +47,7 @@ def install(tmp_path, monkeypatch):
     def install(torch_cuda="12.8", driver=12080, init="0"):
         site = tmp_path / "site"
         (site / "torch").mkdir(parents=True)
-        (site / "torch/__init__.py").write_text("raise AssertionError('the launcher imports torch')")
+        (site / "torch/__init__.py").write_text(TORCH)
         (site / "torch/version.py").write_text(f"cuda = {torch_cuda!r}")
         build = ["gcc", "-shared", "-fPIC", f"-DINIT={init}", f"-DVERSION={driver}", "-o", site / "libcuda.so.1"]
         subprocess.run([*build, "-xc", "-"], input=DRIVER, text=True, check=True)

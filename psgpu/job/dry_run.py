@@ -1,0 +1,26 @@
+"""`--dry-run`: all checks of a job's start that need no other process, and then its plan in words."""
+
+from psgpu.job.cluster import Cluster
+from psgpu.job.output import Output
+from psgpu.job.report.description import dry_run_lines
+from psgpu.job.report.summary import warn_of_unused_settings
+from psgpu.job.resolve.data_source import Files
+from psgpu.job.resolve.placement import Placement
+from psgpu.job.resolve.request import Request
+from psgpu.job.resolve.resolution import resolve
+from psgpu.process.child import reportable
+
+
+def dry_run(request: Request, placement: Placement, cluster: Cluster, files: Files, output: Output) -> None:
+    plan = resolve(request, placement, files, workers=placement.workers * cluster.size, readers=placement.readers)
+    from psgpu.worker.dense.rehearsal import rehearse  # it imports torch, which wrong data need not wait for
+
+    try:
+        rehearse(plan)
+    except Exception as error:
+        if placement.in_process:
+            raise
+        raise reportable(error) from None  # as from a worker's process
+    output.settings_texts(plan)  # it may refuse an option
+    warn_of_unused_settings(plan, request)
+    print(*dry_run_lines(plan, placement, request.options), sep="\n")
