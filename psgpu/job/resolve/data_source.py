@@ -73,7 +73,7 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     check_columns_of_model(request, options, format, [file for own in files.values() for file in own])
 
     schema = _schema(request, options, format, files[first_phase])
-    columns = _columns(request, options, format, schema)
+    columns = replace(_columns(request, options, format, schema), labels_are_optional=not request.trains)
     eval_columns = columns if schema.weight in options.dump_fields else columns.without_weight()
     first_rows = {}
     notes: dict[str, str] = {}
