@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from psgpu.client.maintenance import Tables
     from psgpu.client.pull_push import Client
     from psgpu.config.job import JobConfig
-    from psgpu.data.formats.cells import hash_keys
+    from psgpu.data.formats.cells.cell_arrays import hash_keys
     from psgpu.dump.dump_reader import read_dump
     from psgpu.job.launch import train
     from psgpu.job.own_server import serve
@@ -41,7 +41,7 @@ _MODULE_OF = {
     "JobConfig": "psgpu.config.job",
     "JobResult": "psgpu.job.result",
     "Tables": "psgpu.client.maintenance",
-    "hash_keys": "psgpu.data.formats.cells",
+    "hash_keys": "psgpu.data.formats.cells.cell_arrays",
     "load": "psgpu.scoring.predictor",
     "read_dump": "psgpu.dump.dump_reader",
     "serve": "psgpu.job.own_server",

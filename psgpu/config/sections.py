@@ -40,7 +40,9 @@ class Job(Options):
     train: tuple[str, ...] = option(metavar="PATH", help="training data: files, directories, globs or URIs")
     eval: tuple[str, ...] = option((), metavar="PATH", help="data to evaluate on after each epoch")
     trainer_desc: str | None = option(None, metavar="FILE", help="Paddle TrainerDesc to take options from")
-    dry_run: bool = option(False, help="print the tables, the schema and the processes, and start nothing")
+    dry_run: bool = option(
+        False, help="print the tables, the schema and the processes, try the model, and start nothing"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

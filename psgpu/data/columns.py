@@ -10,7 +10,7 @@ The click is what its keys' rows count. A plain label is that click, and has no 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.schema import Feature, Schema
 
 LABEL, SHOW, WEIGHT, DENSE = range(4)  # the click, the show and the weight, and where the dense features begin

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from psgpu.data.arrow_arrays import from_strings, to_array, to_lists, to_numbers, to_strings
-from psgpu.data.formats import cells
+from psgpu.data.formats.cells import cell_arrays
 from psgpu.dump.dump_block import ABSENT, CONTENT, ID, Column, DumpBlock
 from psgpu.native.ragged import Offsets, Ragged
 
@@ -56,9 +56,9 @@ def _array_of(block: DumpBlock, field: pa.Field) -> pa.Array:
 
 
 def _number_array(column: Column, kind: pa.DataType) -> pa.Array:
-    value_kind = kind.value_type if cells.is_list(kind) else kind
+    value_kind = kind.value_type if cell_arrays.is_list(kind) else kind
     values = column.exact if value_kind == pa.uint64() else column.values
-    if cells.is_list(kind):
+    if cell_arrays.is_list(kind):
         array = to_lists(Ragged(values, column.offsets))
         places = np.arange(len(column.counts))
     else:
@@ -77,9 +77,9 @@ def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> DumpBlo
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         if wanted is not None and name not in wanted:
             continue
-        values, list_offsets = cells.flattened(array)
+        values, list_offsets = cell_arrays.flattened(array)
         if name in (ID, CONTENT):
-            texts[name] = from_strings(cells.as_text(values))
+            texts[name] = from_strings(cell_arrays.as_text(values))
         elif pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or pa.types.is_boolean(values.type):
             fields[name] = _column_of(array, values, list_offsets)
     return DumpBlock(
@@ -94,11 +94,11 @@ def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> DumpBlo
 
 
 def _column_of(array: pa.Array, values: pa.Array, list_offsets: Offsets) -> Column:
-    """`values` and `list_offsets` are what `cells.flattened` gives for the array."""
+    """`values` and `list_offsets` are what `cell_arrays.flattened` gives for the array."""
     if len(list_offsets):
-        counts = np.where(cells.validity(array), np.diff(list_offsets), ABSENT)
+        counts = np.where(cell_arrays.validity(array), np.diff(list_offsets), ABSENT)
     else:
-        counts = np.where(cells.validity(array), 1, ABSENT)
+        counts = np.where(cell_arrays.validity(array), 1, ABSENT)
         values = values.drop_null()
     floats = to_numbers(values.cast(pa.float64(), safe=False), np.float64)
     whole = not pa.types.is_floating(values.type) and bool(floats.min(initial=0) >= 0)

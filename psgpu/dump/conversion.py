@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import pyarrow as pa
 
 from psgpu.checkpoint.copies import atomic_output
-from psgpu.data.formats import cells
+from psgpu.data.formats.cells import cell_arrays
 from psgpu.dump.arrow_tables import schema_of, to_arrow
 from psgpu.dump.dump_reader import Dump
 from psgpu.dump.dump_writer import parquet_sink
@@ -62,7 +62,7 @@ def _csv_column(array: pa.Array) -> pa.Array:
     """A list becomes `[v,v,...]`."""
     import pyarrow.compute as pc
 
-    if cells.is_list(array.type):
+    if cell_arrays.is_list(array.type):
         joined = pc.binary_join(array.cast(pa.list_(pa.string())), ",")
         return pc.binary_join_element_wise("[", joined, "]", "")  # the last argument is the separator
     if array.type == pa.string():

@@ -81,7 +81,7 @@ class Dump:
     def _submit_table(
         self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
     ) -> Iterator[Future[DumpBlock]]:
-        from psgpu.data.formats.binary_tables import read_binary  # pyarrow is slow to import
+        from psgpu.data.formats.tables.binary_tables import read_binary  # pyarrow is slow to import
         from psgpu.dump.arrow_tables import from_arrow
 
         for rows in read_binary(file, None, None):

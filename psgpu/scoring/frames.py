@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import choose_columns
-from psgpu.data.formats.binary_tables import BATCH_ROWS
-from psgpu.data.formats.cells import spelled
-from psgpu.data.formats.number_forms import MAX_EXACT_FLOAT64
-from psgpu.data.formats.table_block import TableBlock, places_of
-from psgpu.data.formats.tabular import TableParser
+from psgpu.data.formats.cells.cell_arrays import spelled
+from psgpu.data.formats.cells.number_forms import MAX_EXACT_FLOAT64
+from psgpu.data.formats.tables.binary_tables import BATCH_ROWS
+from psgpu.data.formats.tables.table_block import TableBlock, places_of
+from psgpu.data.formats.tables.tabular import TableParser
 from psgpu.data.samples import Samples
 from psgpu.errors import InputError, warn
 from psgpu.schema import Schema

@@ -15,7 +15,7 @@ from psgpu.analysis.metric_changes import changes
 from psgpu.analysis.quality import assess, measure
 from psgpu.analysis.scored_rows import ScoredRows
 from psgpu.analysis.scores import read_scores
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import choose_columns
 from psgpu.distributed.collectives import Group
 from psgpu.dump.dump_reader import Dump

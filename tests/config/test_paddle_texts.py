@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
-from psgpu.config.paddle.data_feed import Slot, read_feed
+from psgpu.config.paddle.data_feed import read_feed
 from psgpu.config.paddle.descriptor import parse_descriptor, read_descriptor
 from psgpu.config.paddle.trainer_desc import read_trainer_desc
+from psgpu.config.slot import Slot
 from psgpu.config.table_config import RULES, Rule
 from psgpu.protos import feed_pb2, fleet_pb2, trainer_pb2
 from tests.dump.strategies import mutated

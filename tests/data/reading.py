@@ -20,7 +20,9 @@ from psgpu.worker.job_state import Phase
 
 def parquet(**columns):
     sink = io.BytesIO()
-    pyarrow.parquet.write_table(pa.table(columns), sink, row_group_size=2 if len(columns["label"]) < 10 else 100)
+    pyarrow.parquet.write_table(
+        pa.table(columns), sink, row_group_size=2 if len(next(iter(columns.values()))) < 10 else 100
+    )
     return sink.getvalue()
 
 

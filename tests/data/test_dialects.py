@@ -66,7 +66,7 @@ def test_a_join_is_refused_within_a_byte_range_too(tmp_path):
     source = data_source(tmp_path, "label\ttitle\tcity\n" + "1\tx\ty\n" * 400_100 + STRAY_QUOTES)
     [file] = source.files[Phase.TRAIN]
     parser = source.format.parser(source.columns)
-    with pytest.raises(BadLine, match="takes in the next 2 lines"):
+    with pytest.raises(BadLine, match="look like rows"):
         for unit in units([file], source.format, threads=1):
             list(parser.read(file, unit.start, unit.stop))
 

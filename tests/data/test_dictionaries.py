@@ -9,13 +9,13 @@ import pyarrow.parquet
 import pytest
 
 from psgpu import InputError
-from psgpu.config.paddle.data_feed import Slot
-from psgpu.data.formats.binary_tables import BATCH_ROWS, read_binary
-from psgpu.data.formats.cell_kernels import GOOD
-from psgpu.data.formats.cells import keys_of
-from psgpu.data.formats.dictionary_keys import DictionaryKeys
-from psgpu.data.formats.table_block import TableBlock
-from psgpu.data.formats.tabular import Tabular
+from psgpu.config.slot import Slot
+from psgpu.data.formats.cells.cell_arrays import keys_of
+from psgpu.data.formats.cells.cell_kernels import GOOD
+from psgpu.data.formats.cells.dictionary_keys import DictionaryKeys
+from psgpu.data.formats.tables.binary_tables import BATCH_ROWS, read_binary
+from psgpu.data.formats.tables.table_block import TableBlock
+from psgpu.data.formats.tables.tabular import Tabular
 from psgpu.data.paths import find_files
 from psgpu.data.samples import Samples
 from psgpu.schema import Feature

@@ -112,7 +112,7 @@ def test_a_list_that_is_too_long_is_a_bad_line(tmp_path):
 
 _PEAK_OF_READING = """
     import sys, pyarrow
-    from psgpu.data.formats.binary_tables import read_binary
+    from psgpu.data.formats.tables.binary_tables import read_binary
     from psgpu.data.paths import find_files
     [file] = find_files([sys.argv[1]])
     print(sum(rows.lines for rows in read_binary(file, 0, ["x"])), pyarrow.default_memory_pool().max_memory())

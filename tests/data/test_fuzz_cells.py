@@ -9,8 +9,8 @@ import xxhash
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING
-from psgpu.data.formats.cells import keys_of, numbers_of
+from psgpu.data.formats.cells.cell_arrays import keys_of, numbers_of
+from psgpu.data.formats.cells.cell_kernels import BAD, GOOD, MISSING
 from psgpu.data.key_hash import hash_texts
 from psgpu.native.ragged import Ragged, offsets_of
 from tests.data import plain_reading

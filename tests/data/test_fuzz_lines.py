@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import Columns
-from psgpu.data.formats.criteo import Criteo
-from psgpu.data.formats.fields import Fields
-from psgpu.data.formats.line_parser import LineFormat
-from psgpu.data.formats.multislot import MultiSlot
-from psgpu.data.formats.pairs import Pairs
+from psgpu.data.formats.lines.criteo import Criteo
+from psgpu.data.formats.lines.fields import Fields
+from psgpu.data.formats.lines.line_parser import LineFormat
+from psgpu.data.formats.lines.multislot import MultiSlot
+from psgpu.data.formats.lines.pairs import Pairs
 from psgpu.data.paths import find_files
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.native.number_text import PADDING

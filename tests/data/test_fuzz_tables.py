@@ -9,12 +9,12 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.dialect import Dialect, Mark
-from psgpu.data.formats.delimited import is_utf8, parse_rows
-from psgpu.data.formats.number_forms import read_number
-from psgpu.data.formats.table_block import TableBlock
-from psgpu.data.formats.tabular import Tabular
+from psgpu.data.formats.cells.number_forms import read_number
+from psgpu.data.formats.tables.delimited import is_utf8, parse_rows
+from psgpu.data.formats.tables.table_block import TableBlock
+from psgpu.data.formats.tables.tabular import Tabular
 from psgpu.data.text_blocks import BadLine
 from psgpu.native.number_text import PADDING
 from tests.data import plain_reading

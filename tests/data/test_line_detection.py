@@ -12,7 +12,7 @@ from psgpu import InputError, JobConfig
 from psgpu.config.paddle import data_feed
 from psgpu.config.paddle.data_feed import parse_feed
 from psgpu.data.detect.file_format import format_name, line_format
-from psgpu.data.detect.token_survey import survey
+from psgpu.data.detect.lines.token_survey import survey
 from psgpu.data.first_samples import SAMPLED_ROWS
 from psgpu.data.paths import find_files
 from psgpu.schema import MAX_SLOTS

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.first_samples import first_samples
-from psgpu.data.formats.criteo import Criteo
-from psgpu.data.formats.multislot import MultiSlot
+from psgpu.data.formats.lines.criteo import Criteo
+from psgpu.data.formats.lines.multislot import MultiSlot
 from psgpu.data.paths import find_files
 from psgpu.data.text_blocks import MAX_LINE_BYTES
 from tests.data.fuzzing import columns_of, damaged, key_texts, number_texts, rows, schema_of

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError, JobError
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.dialect import Dialect
-from psgpu.data.formats.binary_tables import BATCH_ROWS
-from psgpu.data.formats.pairs import Pairs
-from psgpu.data.formats.tabular import Tabular
+from psgpu.data.formats.lines.pairs import Pairs
+from psgpu.data.formats.tables.binary_tables import BATCH_ROWS
+from psgpu.data.formats.tables.tabular import Tabular
 from psgpu.data.paths import find_files
 from psgpu.data.reader import Reader, Unit, units
 from psgpu.system.timers import StageTimers

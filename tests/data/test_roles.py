@@ -10,7 +10,7 @@ import pytest
 import xxhash
 
 from psgpu import InputError, hash_keys
-from psgpu.config.paddle.data_feed import LeftOut
+from psgpu.config.slot import LeftOut
 from psgpu.data.first_samples import SAMPLED_ROWS
 from tests.data.reading import data_source, parquet, read
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from psgpu import InputError, hash_keys
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.cell_kernels import DIGITS, EMPTY, FRACTION, PADDED_DIGITS, SYMBOLS, WORD, cell_forms
-from psgpu.data.formats.number_forms import read_number
+from psgpu.data.formats.cells.cell_kernels import DIGITS, EMPTY, FRACTION, PADDED_DIGITS, SYMBOLS, WORD, cell_forms
+from psgpu.data.formats.cells.number_forms import read_number
 from psgpu.native.ragged import Ragged
 from tests.data.fuzzing import guarded
 from tests.data.reading import read

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 import psgpu
@@ -220,3 +221,16 @@ def test_its_client_gets_from_todays_servers_what_it_got_from_its_own(release, t
         np.testing.assert_array_equal(seen[name], expected, err_msg=name)
     assert saved_lines(tmp_path / "saved") == saved_lines(own_server / "saved")
     assert saved_history(tmp_path / "saved") == saved_history(own_server / "saved")
+
+
+def test_a_released_model_keeps_the_keys_that_new_jobs_spell_otherwise(release, tmp_path):
+    (tmp_path / "a.tsv").write_text("label\tid\tsize\n1\t7\t1,5\n0\t\\N\tM\n1\t5e-05\tL\n")
+    binary = pyarrow.table({"label": [1, 0], "id": [float("nan"), 7.0], "size": [b"\x01a", b"b\x00"]})
+    pyarrow.parquet.write_table(binary, tmp_path / "b.parquet")
+    job = {"train": [tmp_path / "a.tsv", tmp_path / "b.parquet"], "model": "lr", "workers": 0, "device": "cpu"}
+    release.run(*module_and_flags("train", **job, sparse="id,size", output=tmp_path / "old"))
+    run("train", **job, init_from=tmp_path / "old", output=tmp_path / "continued")
+    assert saved_lines(tmp_path / "continued").keys() == saved_lines(tmp_path / "old").keys()
+    assert all(psgpu.hash_keys("id", [text])[0] in saved_lines(tmp_path / "old") for text in ("\\N", "nan"))
+    run("train", **job, sparse="id,size", output=tmp_path / "new")
+    assert psgpu.hash_keys("id", ["\\N"])[0] not in saved_lines(tmp_path / "new")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import choose_columns
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device

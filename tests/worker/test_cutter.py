@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import choose_columns
-from psgpu.data.formats.multislot import MultiSlot
+from psgpu.data.formats.lines.multislot import MultiSlot
 from psgpu.data.paths import find_files
 from psgpu.data.samples import LINE_BITS
 from psgpu.schema import Feature, Schema, TableSchema, Target

@@ -6,7 +6,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import choose_columns
 from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device

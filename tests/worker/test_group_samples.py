@@ -8,7 +8,7 @@ import safetensors.torch
 
 from psgpu.analysis.quality import assess
 from psgpu.analysis.scores import read_scores
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import LABEL, choose_columns
 from psgpu.data.samples import Samples, value_columns
 from psgpu.dump import lines

@@ -1,4 +1,4 @@
-"""One thread's reading of W in several formats, and the metrics of a large dump."""
+"""One thread's reading of W in several formats, a short job on many columns, and the metrics of a large dump."""
 
 import json
 import os
@@ -22,10 +22,11 @@ from psgpu.job.resolve.data_source import inspect_data
 from psgpu.job.resolve.request import training_request
 from psgpu.native.ragged import Ragged
 from psgpu.worker.job_state import Phase
-from tools.bench.probe import WORK, Figures, run_probe
+from tools.bench.probe import WORK, Figures, run_probe, timing_processes
 from tools.bench.workloads import W
 
 _FILES = 8
+_SHORT_ROWS = 256
 _DUMP_FILES = 16
 _DUMP_LINES = 10_000_000
 
@@ -76,6 +77,25 @@ def arrow_csv() -> Figures:
     began = time.perf_counter()
     count = sum(len(pyarrow.csv.read_csv(path, one_thread, convert_options=types)) for path in paths)
     return {"rate": count / (time.perf_counter() - began)}
+
+
+def short_job(columns: int, model: str) -> Figures:
+    """Time a whole job on 256 rows of CSV, whose roles are inferred. A third each are fractions, text and integers."""
+    path = WORK / f"columns-{columns}.csv"
+    if not path.exists():
+        rng = np.random.default_rng(0)
+        kinds = [
+            lambda: rng.random(_SHORT_ROWS).round(3),
+            lambda: rng.choice(list("abcdef"), _SHORT_ROWS),
+            lambda: rng.integers(0, 9, _SHORT_ROWS),
+        ]
+        features = {f"c{number}": kinds[number % len(kinds)]() for number in range(columns - 1)}
+        table = pa.table({"label": rng.integers(0, 2, _SHORT_ROWS)} | features)
+        pyarrow.csv.write_csv(table, path, pyarrow.csv.WriteOptions(quoting_style="none", quoting_header="none"))
+    options = ["--train", path, "--model", model, "--output", WORK / "short-job", "--overwrite"]
+    with timing_processes() as spent:
+        subprocess.run([sys.executable, "-m", "psgpu.cli.train", *map(str, options)], capture_output=True, check=True)
+    return spent
 
 
 _PLAIN_LOOP = """
@@ -132,4 +152,4 @@ def dump_metrics() -> Figures:
 
 
 if __name__ == "__main__":
-    run_probe(parse, arrow_csv, dump_metrics)
+    run_probe(parse, arrow_csv, short_job, dump_metrics)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.paddle.descriptor import read_descriptor
+from psgpu.config.slot import Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.columns import Columns, choose_columns
 from psgpu.data.samples import Samples, value_columns

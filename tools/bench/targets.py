@@ -114,6 +114,10 @@ def _reading_probes() -> dict[str, Probe]:
         "parquet_hashed": Probe("job reading", "reading:parse", {"kind": "parquet", "raw_keys": []}),
         "csv": Probe("job reading", "reading:parse", {"kind": "csv"}),
         "arrow_csv": Probe("job reading", "reading:arrow_csv", {}),
+        "columns_10": Probe("reading", "reading:short_job", {"columns": 10, "model": "lr"}),
+        "columns_9990": Probe("reading", "reading:short_job", {"columns": 9990, "model": "lr"}),
+        "columns_10_deep": Probe("reading", "reading:short_job", {"columns": 10, "model": "wide_deep"}),
+        "columns_9990_deep": Probe("reading", "reading:short_job", {"columns": 9990, "model": "wide_deep"}),
     }
 
 
@@ -194,6 +198,10 @@ def figure(name: str, unit: float = 1) -> Formula:
     return lambda medians: medians[name] / unit
 
 
+def _over_few_columns(suffix: str) -> Callable[[Figures], float]:
+    return ratio(f"columns_9990{suffix}.process_cpu_seconds", f"columns_10{suffix}.process_cpu_seconds")
+
+
 def _over_release(probe: str, name: str) -> Formula:
     return ratio(f"{probe}.{name}", f"{probe}_released.{name}")
 
@@ -240,6 +248,8 @@ TARGETS = [
     Target("Parquet with raw keys / MultiSlot", ratio("parquet_raw.rate", "multislot.rate"), least=1),
     Target("Parquet with hashed integers / MultiSlot", ratio("parquet_hashed.rate", "multislot.rate"), least=1),
     Target("CSV, time / pyarrow's own read", ratio("arrow_csv.rate", "csv.rate"), most=2),
+    Target("256 rows of 9,990 CSV columns, CPU time / of 10", _over_few_columns(""), most=3),
+    Target("The same with the default model", _over_few_columns("_deep"), most=3),
     Target("Ten times W, time / W's", ratio("w10.seconds", "w_passes.seconds"), most=11),
     Target("Ten times W, peak memory / W's", ratio("w10.peak_bytes", "w_passes.peak_bytes"), most=1.3),
     Target("Wide rows, keys/s of the embedding step / W's", ratio("wide.key_rate", "w.key_rate"), least=0.7),

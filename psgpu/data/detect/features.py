@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.detect.names import Names, spelled_out
 from psgpu.data.formats.parser import Format
 from psgpu.errors import InputError, listing, warn
@@ -45,7 +45,7 @@ def choose_features(
     _share_keys(features, config)
     features.set("--sequence", config.sequence, "length")
     features.set("--key-weights", {name: names.find(column) for name, column in config.key_weights.items()}, "weights")
-    _set_separators(features, config)
+    _set_separators(features, config, names)
     for name, value in features.matches("--padding", config.padding):
         features.change(name, padding_key=_padding_key(features.by_name[name], value))
 
@@ -151,11 +151,12 @@ def _share_keys(features: _Features, config: JobOptions) -> None:
         features.change(name, shares=owner, key_mode=key_mode)
 
 
-def _set_separators(features: _Features, config: JobOptions) -> None:
-    """A column of key weights is split like its feature. Saying so again is no error."""
-    weights = {plain(name) for name in config.key_weights.values()}
+def _set_separators(features: _Features, config: JobOptions, names: Names) -> None:
+    """A column of key weights is split like its feature, and a dense vector has its separator from the detector."""
+    dense = set(names.matching(config.dense or ())) - features.by_name.keys()
+    no_keys = {plain(name) for name in (*config.key_weights.values(), *dense)}
     features.set(
-        "--lists", {name: text for name, text in config.lists.items() if plain(name) not in weights}, "separator"
+        "--lists", {name: text for name, text in config.lists.items() if plain(name) not in no_keys}, "separator"
     )
     for name, text in config.lists.items():
         for feature in features.by_name.values():
@@ -167,8 +168,8 @@ def _set_separators(features: _Features, config: JobOptions) -> None:
 def _padding_key(feature: Feature, value: str) -> int:
     import pyarrow as pa  # slow to import
 
-    from psgpu.data.formats.cell_kernels import GOOD
-    from psgpu.data.formats.cells import keys_of
+    from psgpu.data.formats.cells.cell_arrays import keys_of
+    from psgpu.data.formats.cells.cell_kernels import GOOD
 
     found = keys_of(pa.array([value]), feature.key_space, feature.key_mode == "raw", feature.spelling)
     if found.states[0] != GOOD:

@@ -7,13 +7,13 @@ from psgpu.config.characters import given_character
 from psgpu.config.job import JobOptions
 from psgpu.config.paddle.data_feed import Feed
 from psgpu.config.sections import FormatName
-from psgpu.data.detect.first_lines import BinaryData, first_line, first_lines
 from psgpu.data.detect.format_options import dialect_options
-from psgpu.data.detect.line_shapes import criteo_cells, criteo_delimiter, format_of_lines
-from psgpu.data.detect.pair_slots import discover_fields, discover_pairs
+from psgpu.data.detect.lines.first_lines import BinaryData, first_line, first_lines
+from psgpu.data.detect.lines.line_shapes import criteo_cells, criteo_delimiter, format_of_lines
+from psgpu.data.detect.lines.pair_slots import discover_fields, discover_pairs
 from psgpu.data.detect.targets import label_names
-from psgpu.data.formats import criteo, fields, pairs
-from psgpu.data.formats.multislot import MultiSlot
+from psgpu.data.formats.lines import criteo, fields, pairs
+from psgpu.data.formats.lines.multislot import MultiSlot
 from psgpu.data.formats.parser import Format
 from psgpu.data.paths import DataFile
 from psgpu.errors import InputError

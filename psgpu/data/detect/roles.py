@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import LeftOut, Slot
+from psgpu.config.slot import LeftOut, Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.detect.features import choose_features, named_as_sparse, read_features, source_columns
 from psgpu.data.detect.names import Names, spelled_out

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.detect.names import Names
 from psgpu.errors import InputError

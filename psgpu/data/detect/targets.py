@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.detect.names import Names
 from psgpu.errors import InputError, listing, nearest
 from psgpu.schema import Schema, Target

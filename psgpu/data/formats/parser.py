@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.config.slot import Slot
 from psgpu.data.columns import Columns
 from psgpu.data.derived.buckets import Buckets
 from psgpu.data.derived.crosses import Crosses

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.dialect import Dialect
 from psgpu.data.formats.parser import read_slots
 from psgpu.errors import listing

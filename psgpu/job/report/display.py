@@ -7,13 +7,14 @@ from typing import Any
 from psgpu.analysis.metrics import Metrics
 from psgpu.config.job import JobOptions
 from psgpu.errors import warn
-from psgpu.job.report.description import headline, role_lines
+from psgpu.job.report.description import dialect_lines, headline, role_lines
 from psgpu.job.resolve.placement import Placement
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import PhaseEnd
 from psgpu.worker.messages import Caution, Event, Note, Progress
 
 _LOG_SECONDS = 10
+_GUESSED_LINE_FORMATS = ("libsvm", "libsvm-positions", "libffm")
 _CLICK_METRICS = ("auc", "gauc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
 _VALUE_METRICS = ("mae", "rmse", "actual_mean", "predicted_mean")
 
@@ -35,7 +36,9 @@ class Display:
         self._logged_at = time.monotonic()
         self._bar: Any = None
         _say(headline(plan, placement, options))
-        format_leaves_roles_open = plan.data.format.tabular or plan.data.format.name == "libsvm"
+        for line in dialect_lines(plan):
+            _say(line)
+        format_leaves_roles_open = plan.data.format.tabular or plan.data.format.name in _GUESSED_LINE_FORMATS
         if format_leaves_roles_open and (options.dense is None or options.sparse is None):
             _say("\n".join(role_lines(plan)))  # some of them are guesses
         if resumed := plan.start.resumed:

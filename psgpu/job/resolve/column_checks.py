@@ -38,7 +38,7 @@ def check_columns_of_model(request: Request, options: JobOptions, format: Format
 
 def check_columns_of_files(wanted: Iterable[str], files: Iterable[DataFile]) -> None:
     """Raise now what the parser would raise when it came to the file."""
-    from psgpu.data.formats.table_block import places_of  # pyarrow is slow to import
+    from psgpu.data.formats.tables.table_block import places_of  # pyarrow is slow to import
 
     for names, file in {file.all_columns: file for file in files if file.own_columns}.items():
         places_of(wanted, names, file.path)

@@ -6,8 +6,9 @@ from typing import Any
 from psgpu.checkpoint.manifest import FEED
 from psgpu.config.job import JobOptions
 from psgpu.config.options import Inherit
-from psgpu.config.paddle.data_feed import Feed, LeftOut, parse_feed, read_feed
+from psgpu.config.paddle.data_feed import Feed, parse_feed, read_feed
 from psgpu.config.sections import FormatName
+from psgpu.config.slot import LeftOut
 from psgpu.data.columns import Columns, choose_columns
 from psgpu.data.detect.file_format import format_name, line_format
 from psgpu.data.detect.fitting import has_click_counts, with_edges

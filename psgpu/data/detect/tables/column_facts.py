@@ -13,7 +13,18 @@ from numpy.typing import NDArray
 from psgpu.data.arrow_arrays import from_strings
 from psgpu.data.detect.tables.sampled_rows import ColumnPart
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.cell_kernels import (
+from psgpu.data.formats.cells.cell_arrays import (
+    MAX_EXACT_FLOAT32,
+    as_text,
+    distinct_texts,
+    flattened,
+    is_binary,
+    is_list,
+    keys_of,
+    plain_column,
+    validity,
+)
+from psgpu.data.formats.cells.cell_kernels import (
     BAD,
     DIGITS,
     FRACTION,
@@ -25,20 +36,9 @@ from psgpu.data.formats.cell_kernels import (
     read_keys,
     read_numbers,
 )
-from psgpu.data.formats.cells import (
-    MAX_EXACT_FLOAT32,
-    as_text,
-    distinct_texts,
-    flattened,
-    is_binary,
-    is_list,
-    keys_of,
-    plain_column,
-    validity,
-)
-from psgpu.data.formats.list_cells import PRINTED_LIST, as_lists, rows_with_more_items, without_rows
-from psgpu.data.formats.number_forms import has_unit, is_ambiguous
-from psgpu.data.formats.written_numbers import written_numbers
+from psgpu.data.formats.cells.list_cells import PRINTED_LIST, as_lists, rows_with_more_items, without_rows
+from psgpu.data.formats.cells.number_forms import has_unit, is_ambiguous
+from psgpu.data.formats.cells.written_numbers import written_numbers
 from psgpu.data.key_hash import hash_texts
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.native.ragged import Ragged
@@ -118,7 +118,7 @@ def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: 
 
 def _holds_numbers(texts: pa.Array, mark: Mark) -> bool:
     found = written_numbers(texts, mark)
-    return len(found.bad_rows()) <= np.count_nonzero(~np.isnan(found.values))
+    return len(found.bad_rows()) <= int(np.count_nonzero(~np.isnan(found.values)))
 
 
 def _items(facts: ColumnFacts, columns: Sequence[pa.Array]) -> list[pa.Array]:

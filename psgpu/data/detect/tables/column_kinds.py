@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from psgpu.config.paddle.data_feed import LeftOut, Slot
+from psgpu.config.slot import LeftOut, Slot
 from psgpu.data.detect.tables.column_facts import ColumnFacts
 from psgpu.schema import Spelling
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 
-from psgpu.config.paddle.data_feed import LeftOut, Slot
+from psgpu.config.slot import LeftOut, Slot
 from psgpu.data.detect.tables.column_facts import ColumnFacts
 from psgpu.data.detect.tables.column_kinds import MIN_ROWS_TO_JUDGE, is_numeric, is_written_time, would_be_keys
 from psgpu.errors import listing, warn

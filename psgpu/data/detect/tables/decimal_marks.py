@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from psgpu.data.arrow_arrays import to_numbers
 from psgpu.data.dialect import Dialect, Mark, Marks
-from psgpu.data.formats.delimited import parse_rows
-from psgpu.data.formats.number_forms import DECIMAL_COMMA_NUMBER
+from psgpu.data.formats.cells.number_forms import DECIMAL_COMMA_NUMBER
+from psgpu.data.formats.tables.delimited import parse_rows
 from psgpu.data.text_blocks import BadLine, Text, count_lines
 from psgpu.schema import plain
 

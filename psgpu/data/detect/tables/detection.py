@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import LeftOut, Slot
 from psgpu.config.sections import FormatName
+from psgpu.config.slot import LeftOut, Slot
 from psgpu.data.containers import too_many_columns
 from psgpu.data.detect.names import Names
 from psgpu.data.detect.tables.column_facts import ColumnFacts, survey_column
@@ -16,7 +16,7 @@ from psgpu.data.detect.tables.dialects import with_dialects
 from psgpu.data.detect.tables.sampled_rows import sample_columns
 from psgpu.data.detect.targets import label_names
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.tabular import Tabular
+from psgpu.data.formats.tables.tabular import Tabular
 from psgpu.data.paths import DataFile, no_samples
 from psgpu.errors import InputError
 from psgpu.schema import MAX_SLOTS, plain

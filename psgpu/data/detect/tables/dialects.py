@@ -16,7 +16,7 @@ from psgpu.data.detect.tables.decimal_marks import agreed, find_marks, with_othe
 from psgpu.data.detect.tables.headers import Header, HeaderFinder
 from psgpu.data.dialect import Dialect, Mark, Marks, Quoting
 from psgpu.data.first_samples import SAMPLED_ROWS
-from psgpu.data.formats.text_records import (
+from psgpu.data.formats.tables.text_records import (
     CELLS,
     USUAL_QUOTINGS,
     Join,

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from psgpu.data.containers import too_many_columns
-from psgpu.data.formats.delimited import is_utf8, not_utf8
-from psgpu.data.formats.text_records import single_byte
+from psgpu.data.formats.tables.delimited import is_utf8, not_utf8
+from psgpu.data.formats.tables.text_records import single_byte
 from psgpu.data.paths import DataFile, shared_names
 from psgpu.data.text_blocks import NOT_TEXT
 from psgpu.errors import InputError, listing, nearest

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from psgpu.data.dialect import Mark
 from psgpu.data.first_samples import SAMPLED_ROWS
-from psgpu.data.formats.tabular import read_table
+from psgpu.data.formats.tables.tabular import read_table
 from psgpu.data.paths import DataFile, no_samples
 from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from psgpu.data.columns import Columns
-from psgpu.data.formats.line_parser import (
+from psgpu.data.formats.lines.line_parser import (
     CONTENT,
     HOLDS_KEYS,
     ID,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from psgpu.data.containers import THRIFT_INTEGER, open_parquet, thrift_integer
-from psgpu.data.formats.cells import is_text
+from psgpu.data.formats.cells.cell_arrays import is_text
 
 _MIN_VALUES_FOR_ENTRY = 6  # with fewer, Arrow is slower to build the dictionary than the cells are to hash
 # An index takes about two bytes. If a value takes more than this, the writer has given up on the dictionary partway.

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings, to_numbers
-from psgpu.data.formats.cells import as_text, flattened, is_list, plain_column, validity
+from psgpu.data.formats.cells.cell_arrays import as_text, flattened, is_list, plain_column, validity
 
 PRINTED_LIST = r"(?s)^\s*\[\s*(.*?)\s*\]\s*$"  # its group is what lies between the brackets
 

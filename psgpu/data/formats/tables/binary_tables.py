@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from psgpu.data.containers import damaged, open_arrow, open_parquet
-from psgpu.data.formats.parquet_dictionaries import read_row_group
-from psgpu.data.formats.table_block import TableBlock, places_of
+from psgpu.data.formats.tables.parquet_dictionaries import read_row_group
+from psgpu.data.formats.tables.table_block import TableBlock, places_of
 from psgpu.data.paths import DataFile
 from psgpu.system.storage import Local, locate
 

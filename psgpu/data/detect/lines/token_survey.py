@@ -7,11 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from psgpu.config.sections import FormatName
-from psgpu.data.detect.first_lines import first_blocks
+from psgpu.data.detect.lines.first_lines import first_blocks
 from psgpu.data.first_samples import SAMPLED_ROWS
-from psgpu.data.formats.line_parser import Integers
-from psgpu.data.formats.slot_lookup import FIRST_UNKNOWN, SlotLookup, find_slot, new_lookup, slot_entries, unknown_names
-from psgpu.data.formats.tokens import ends_tokens, find_colon, is_qid, next_line
+from psgpu.data.formats.lines.line_parser import Integers
+from psgpu.data.formats.lines.slot_lookup import (
+    FIRST_UNKNOWN,
+    SlotLookup,
+    find_slot,
+    new_lookup,
+    slot_entries,
+    unknown_names,
+)
+from psgpu.data.formats.lines.tokens import ends_tokens, find_colon, is_qid, next_line
 from psgpu.data.paths import DataFile, no_samples
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, kernel, signed

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.data.formats.cells import is_list
+from psgpu.data.formats.cells.cell_arrays import is_list
 from psgpu.data.text_blocks import BadLine
 from psgpu.errors import InputError
 

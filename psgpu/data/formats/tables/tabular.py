@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from psgpu.data.columns import Columns
 from psgpu.data.dialect import Mark, Marks
-from psgpu.data.formats.binary_tables import read_binary
-from psgpu.data.formats.column_converter import ColumnConverter
-from psgpu.data.formats.delimited import read_delimited
-from psgpu.data.formats.dictionary_keys import DictionaryKeys
+from psgpu.data.formats.cells.dictionary_keys import DictionaryKeys
 from psgpu.data.formats.parser import Format, Parsed, Parser, read_slots
-from psgpu.data.formats.table_block import TableBlock, places_of
+from psgpu.data.formats.tables.binary_tables import read_binary
+from psgpu.data.formats.tables.column_converter import ColumnConverter
+from psgpu.data.formats.tables.delimited import read_delimited
+from psgpu.data.formats.tables.table_block import TableBlock, places_of
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BLOCK_BYTES
@@ -135,7 +135,7 @@ class TableParser(Parser):
         for name, places in columns.values.items():
             if target := self._targets.get(name):
                 positive = columns.schema.positive if target.loss == "binary" else ()
-                numbers = converter.labels(name, positive, are_optional=False)
+                numbers = converter.labels(name, positive, columns.labels_are_optional)
             else:
                 numbers = converter.numbers(self._numbers[name])
             values[:, places.start : places.stop] = numbers
@@ -152,11 +152,11 @@ class TableParser(Parser):
 
 
 def _number_columns(columns: Columns) -> dict[str, DenseFeature]:
-    """Return how each column of numbers is read. One that is only dumped is never a reason for a bad line."""
+    """Return how each column of numbers is read. One that the model does not need is no reason for a bad line."""
     schema = columns.schema
     features = {feature.name: feature for feature in schema.dense_features}
+    needed = () if columns.labels_are_optional else (schema.show, schema.weight)
     return {
-        name: features.get(name)
-        or DenseFeature(name=name, width=len(places), coerced=name not in (schema.show, schema.weight))
+        name: features.get(name) or DenseFeature(name=name, width=len(places), coerced=name not in needed)
         for name, places in columns.values.items()
     }

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from psgpu.data.columns import DENSE, Columns
-from psgpu.data.formats.line_parser import (
+from psgpu.data.formats.lines.line_parser import (
     HAS_RAW_KEYS,
     ID,
     KEY_AT,
@@ -32,8 +32,8 @@ from psgpu.data.formats.line_parser import (
     finished,
     quoted_token,
 )
-from psgpu.data.formats.slot_lookup import SlotLookup, find_slot, new_lookup, remember_unknown, slot_entries
-from psgpu.data.formats.tokens import (
+from psgpu.data.formats.lines.slot_lookup import SlotLookup, find_slot, new_lookup, remember_unknown, slot_entries
+from psgpu.data.formats.lines.tokens import (
     LineKeys,
     add_key,
     ends_tokens,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psgpu.data.formats.line_parser import MIN_TOKEN_BYTES, Buffers, Integers
+from psgpu.data.formats.lines.line_parser import MIN_TOKEN_BYTES, Buffers, Integers
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, load, signed
 from psgpu.native.number_text import NEWLINE

@@ -8,9 +8,17 @@ from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, WORD, cell_forms
-from psgpu.data.formats.cells import Cells, as_text, distinct_texts, flattened, is_number, keys_of, numbers_of
-from psgpu.data.formats.number_forms import read_number
+from psgpu.data.formats.cells.cell_arrays import (
+    Cells,
+    as_text,
+    distinct_texts,
+    flattened,
+    is_number,
+    keys_of,
+    numbers_of,
+)
+from psgpu.data.formats.cells.cell_kernels import BAD, GOOD, MISSING, WORD, cell_forms
+from psgpu.data.formats.cells.number_forms import read_number
 
 LABEL_FORMS = "a number, true or false, or yes or no. --positive names the values that mean a click"
 

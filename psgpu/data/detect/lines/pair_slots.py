@@ -4,13 +4,13 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 
 from psgpu.config.job import JobOptions
-from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.config.slot import Slot
+from psgpu.data.detect.lines.token_survey import Survey, survey
 from psgpu.data.detect.names import spelled_out
 from psgpu.data.detect.targets import label_names
-from psgpu.data.detect.token_survey import Survey, survey
-from psgpu.data.formats.fields import LABEL_SLOT, QID_SLOT, Fields
-from psgpu.data.formats.pairs import Pairs
+from psgpu.data.formats.lines.fields import LABEL_SLOT, QID_SLOT, Fields
+from psgpu.data.formats.lines.pairs import Pairs
 from psgpu.data.paths import DataFile, natural_order
 from psgpu.errors import InputError, listing, warn
 from psgpu.schema import MAX_SLOTS, Schema, plain

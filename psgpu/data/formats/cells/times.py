@@ -7,8 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from psgpu.data.derived.buckets import number_keys
-from psgpu.data.formats.cell_kernels import BAD, GOOD, MISSING, MISSING_NUMBERS, States
-from psgpu.data.formats.cells import Cells, as_text, flattened, validity
+from psgpu.data.formats.cells.cell_arrays import Cells, as_text, flattened, validity
+from psgpu.data.formats.cells.cell_kernels import BAD, GOOD, MISSING, MISSING_NUMBERS, States
 
 TIME_FORMS = "a time such as 2026-01-31 09:30, or the seconds or milliseconds from 1970 to a time from 1974 to 2099"
 

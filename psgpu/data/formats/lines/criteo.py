@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.paddle.data_feed import Slot
 from psgpu.config.sections import FormatName
+from psgpu.config.slot import Slot
 from psgpu.data.columns import LABEL, Columns
-from psgpu.data.formats.line_parser import (
+from psgpu.data.formats.lines.line_parser import (
     KEY_AT,
     KEYS_RUN,
     NUMBERS_RUN,

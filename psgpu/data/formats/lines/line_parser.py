@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.paddle.data_feed import Slot
+from psgpu.config.slot import Slot
 from psgpu.data.columns import LABEL, Columns
 from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.key_hash import column_seed

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings, numpy_type, to_array, to_numbers
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.cell_kernels import (
+from psgpu.data.formats.cells.cell_kernels import (
     BAD,
     GOOD,
     MISSING,
@@ -21,7 +21,7 @@ from psgpu.data.formats.cell_kernels import (
     read_keys,
     read_numbers,
 )
-from psgpu.data.formats.number_forms import MAX_EXACT_FLOAT64, spelled_in_full
+from psgpu.data.formats.cells.number_forms import MAX_EXACT_FLOAT64, spelled_in_full
 from psgpu.data.key_hash import column_seed, hash_texts
 from psgpu.errors import InputError
 from psgpu.native.ragged import Offsets, Ragged

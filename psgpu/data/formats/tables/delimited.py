@@ -13,8 +13,8 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from psgpu.data.dialect import Dialect
-from psgpu.data.formats.table_block import TableBlock
-from psgpu.data.formats.text_records import (
+from psgpu.data.formats.tables.table_block import TableBlock
+from psgpu.data.formats.tables.text_records import (
     CELLS,
     LENGTH,
     LINE,
@@ -109,7 +109,7 @@ def _check_quotes(text: Text, records: Records, dialect: Dialect, may_continue: 
         if joins := [join for join in joins if join.last_line <= records.whole_lines or not may_continue]:
             raise BadLine(
                 joins[0].first_line,
-                f"a cell that begins here takes in the next {joins[0].last_line - joins[0].first_line} lines, which "
+                f"a cell that begins here makes one row of {joins[0].last_line - joins[0].first_line + 1} lines that "
                 f"look like rows. Give {flags_for(joins[0].rival)} if they are, and else {flags_for(dialect.quoting)}.",
             )
     if records.whole_bytes < len(text) and not may_continue:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.formats.cell_kernels import GOOD, States
-from psgpu.data.formats.cells import Cells
+from psgpu.data.formats.cells.cell_arrays import Cells
+from psgpu.data.formats.cells.cell_kernels import GOOD, States
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Offsets, Ragged, offsets_of
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from psgpu.data.arrow_arrays import to_numbers
 from psgpu.data.dialect import Mark
-from psgpu.data.formats.cell_kernels import look_up
-from psgpu.data.formats.cells import Cells, is_text, keys_of, validity
+from psgpu.data.formats.cells.cell_arrays import Cells, is_text, keys_of, validity
+from psgpu.data.formats.cells.cell_kernels import look_up
 from psgpu.schema import Feature
 
 

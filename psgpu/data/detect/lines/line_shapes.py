@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from psgpu.config.sections import FormatName
-from psgpu.data.detect.first_lines import BinaryData
-from psgpu.data.formats import criteo, fields, pairs
+from psgpu.data.detect.lines.first_lines import BinaryData
+from psgpu.data.formats.lines import criteo, fields, pairs
 from psgpu.errors import InputError
 
 # "numbers" and "texts" are pairs with those on both sides, which do not say which side is the slot.

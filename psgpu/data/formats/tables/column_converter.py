@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import from_strings
 from psgpu.data.dialect import Mark
-from psgpu.data.formats import cells
-from psgpu.data.formats.bad_cells import BadCells
-from psgpu.data.formats.cell_kernels import BAD, GOOD
-from psgpu.data.formats.cells import Cells
-from psgpu.data.formats.dictionary_keys import DictionaryKeys
-from psgpu.data.formats.list_cells import as_lists, rows_with_more_items, without_rows
-from psgpu.data.formats.number_forms import DECIMAL_COMMA_NUMBER, is_ambiguous
-from psgpu.data.formats.slot_keys import SlotKeys, join_slots
-from psgpu.data.formats.table_block import TableBlock
-from psgpu.data.formats.times import TIME_FORMS, Times, read_times
-from psgpu.data.formats.written_numbers import LABEL_FORMS, chosen_labels, written_labels, written_numbers
+from psgpu.data.formats.cells import cell_arrays
+from psgpu.data.formats.cells.cell_arrays import Cells
+from psgpu.data.formats.cells.cell_kernels import BAD, GOOD
+from psgpu.data.formats.cells.dictionary_keys import DictionaryKeys
+from psgpu.data.formats.cells.list_cells import as_lists, rows_with_more_items, without_rows
+from psgpu.data.formats.cells.number_forms import DECIMAL_COMMA_NUMBER, is_ambiguous
+from psgpu.data.formats.cells.times import TIME_FORMS, Times, read_times
+from psgpu.data.formats.cells.written_numbers import LABEL_FORMS, chosen_labels, written_labels, written_numbers
+from psgpu.data.formats.tables.bad_cells import BadCells
+from psgpu.data.formats.tables.slot_keys import SlotKeys, join_slots
+from psgpu.data.formats.tables.table_block import TableBlock
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.errors import InputError
 from psgpu.native.ragged import Ragged
@@ -86,8 +86,8 @@ class ColumnConverter:
     def ids(self, name: str) -> Ragged:
         """Return a column as `Samples.ids`."""
         with self.bad.naming_unreadable_type(name):
-            values, list_offsets = cells.flattened(self._columns[name])
-            texts = cells.as_text(values)
+            values, list_offsets = cell_arrays.flattened(self._columns[name])
+            texts = cell_arrays.as_text(values)
         if len(list_offsets):
             raise InputError(f'{self.bad.source}: column "{name}" holds lists, and cannot be the instance id')
         return from_strings(texts)
@@ -190,6 +190,6 @@ def _as_vectors(found: Cells, width: int) -> tuple[NDArray[np.float32], NDArray[
 def _with_decimal_points(column: pa.Array) -> pa.Array:
     import pyarrow.compute as pc  # slow to import
 
-    if not cells.is_text(column.type):
+    if not cell_arrays.is_text(column.type):
         return column
     return pc.replace_substring_regex(column, DECIMAL_COMMA_NUMBER, r"\1.\2")

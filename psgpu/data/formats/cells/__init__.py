@@ -1,0 +1,1 @@
+"""One column of a table to numbers, keys, lists or times."""

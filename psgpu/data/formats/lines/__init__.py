@@ -1,0 +1,1 @@
+"""The formats that have one sample on each line of text."""
