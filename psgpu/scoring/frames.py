@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -24,14 +23,7 @@ from psgpu.schema import Schema
 class FrameParser:
     """Reads the schema's features with the parser that training uses for tables. Safe from any thread."""
 
-    def __init__(self, schema: Schema, zero_is_padding: bool = False) -> None:
-        """In Paddle's text formats, the key 0 is padding. A model that was trained on them takes it so here too."""
-        if zero_is_padding:
-            padded = [
-                own if own.key_mode != "raw" or own.padding_key else replace(own, padding_key=0)
-                for own in schema.features
-            ]
-            schema = replace(schema, features=tuple(padded))
+    def __init__(self, schema: Schema) -> None:
         self._warned: set[str] = set()
         names = dict.fromkeys([*schema.dense, *schema.with_mode("raw", "hashed")])
         self.columns = choose_columns(schema, [Slot(name, holds_keys=True) for name in names], ins_id=None)

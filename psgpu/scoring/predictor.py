@@ -29,7 +29,6 @@ from psgpu.scoring.unknown_slots import UnknownSlots
 from psgpu.system.timers import StageTimers
 
 _CPU = torch.device("cpu")
-_PADDLES_FORMATS = ("multislot", "slot-value", "feasign-slot")
 
 
 class Predictor:
@@ -46,7 +45,7 @@ class Predictor:
         self._settings = ModelSettings.from_options(options)
         self._schema = stored_schema(record)
         self.schema = ModelSchema.of(self._schema)
-        self._parser = FrameParser(self._schema, zero_is_padding=options["format"] in _PADDLES_FORMATS)
+        self._parser = FrameParser(self._schema)
         self._load_dense(checkpoint)
         descriptor = checkpoint.descriptor()
         self._tables = descriptor.tables
