@@ -1,11 +1,13 @@
 """What a user asks of a training job or of a prediction job."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from psgpu.config import sections
 from psgpu.config.characters import check_characters
 from psgpu.config.options import GivenOptions, Options, flag, option, size_bytes
 from psgpu.errors import InputError
+from psgpu.schema import plain
 
 # Each of the options on the left has no effect without one of those on the right.
 _NEEDS = {
@@ -69,6 +71,9 @@ class JobOptions(
     def check(self) -> None:
         self._check_pairs()
         check_characters(self.delimiter, self.quote, self.escape)
+        for name, count in Counter(map(plain, self.columns)).items():
+            if count > 1:
+                raise InputError(f'--columns names "{name}" {count} times')
         for name in ("hidden", "dropout", "batch_norm"):
             if getattr(self, name) is not None and name in self.model_arg:
                 raise InputError(f"{flag(name)} and --model-arg {name}=... are the same setting; give one of them")

@@ -18,6 +18,7 @@ class LeftOut(enum.Enum):
     INEXACT = "they are floats that have lost the last digits of their ids"
     ABSENT = "some file lacks them"
     REPEATED = "a file has several columns of their name"
+    TIME_PARTITION = "they are directories by time"
     ONE_PARTITION = "they are directories with one value"
 
 

@@ -41,7 +41,10 @@ def open_arrow(stream: Any) -> Any:
 
 
 def read_outline(stream: Any, container: str, path: str) -> tuple[list[str], int]:
-    """Return the names of a file's columns, and the number of its row groups, which an Arrow file lacks."""
+    """Return the names of a file's columns, and the number of its row groups, which an Arrow file lacks.
+
+    A Parquet file without rows counts as having no columns, so that its own do not matter.
+    """
     import pyarrow  # slow to import
 
     try:
@@ -49,7 +52,7 @@ def read_outline(stream: Any, container: str, path: str) -> tuple[list[str], int
             return open_arrow(stream).schema.names, 0
         _check_node_count(stream, path)
         reader = open_parquet(stream, path)
-        return reader.schema_arrow.names, reader.num_row_groups
+        return reader.schema_arrow.names if reader.metadata.num_rows else [], reader.num_row_groups
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise damaged(path, container, error) from None
 

@@ -1,6 +1,7 @@
 """From a PATH to the files that it names, alike on every kind of storage.
 
-Wildcards and directories pass over names that begin with `.` or `_`, and over the real paths in `skip`.
+Directories, and patterns that do not begin so themselves, pass over names that begin with `.` or `_`. All pass over
+the real paths in `skip`.
 """
 
 import fnmatch
@@ -23,7 +24,8 @@ def matches(pattern: Location, skip: Collection[str]) -> list[Location]:
     if not glob.has_magic(pattern.name):
         return [parent / pattern.name for parent in parents if _exists(parent / pattern.name)]
     found = [_child(parent, name) for parent in parents for name in fnmatch.filter(parent.names(), pattern.name)]
-    return _without_skipped(found, skip)
+    asks_for_hidden = pattern.name.startswith((".", "_"))
+    return [path for path in found if path.real() not in skip] if asks_for_hidden else _without_skipped(found, skip)
 
 
 def files_under(path: Location, skip: Collection[str]) -> Iterator[Location]:

@@ -140,7 +140,7 @@ def _check_no_logged_table(parquet_paths: Sequence[str], named: Collection[str])
         kind, directory = table
         raise InputError(
             f"{directory}: {kind} tables are not read. {cause}. "
-            "Export it as Parquet, or name its live files one by one."
+            "Export it as Parquet to another place, or name its live files one by one."
         )
     if table := find_logged_table([locate(path) for path in parquet_paths if path in named]):
         kind, directory = table

@@ -1,5 +1,6 @@
 """Delimiters, quotes, escapes and headers: detected, given, and named where they are in doubt."""
 
+import csv
 import gzip
 import io
 
@@ -77,6 +78,24 @@ def test_cells_of_several_lines_are_in_no_doubt(tmp_path, caplog):
     assert titles(found) == keys(*texts) and not caplog.text
 
 
+@pytest.mark.parametrize("prose", ["Good, cheap, fast\nwould buy again", "Flat 3\n12, High Street, London"])
+@pytest.mark.parametrize("order", [["title", "city", "label"], ["label", "city", "title"]])
+def test_prose_with_as_many_commas_as_a_row_is_no_row(tmp_path, prose, order):
+    frame = pd.DataFrame({"label": 1, "city": "a", "title": ["x, y", prose, "z, z", "1, 2"]})[order]
+    assert titles(read(tmp_path, frame.to_csv(index=False))) == keys(*frame.title)
+
+
+def test_a_join_among_many_neatly_quoted_cells_is_kept_and_told(tmp_path, caplog):
+    frame = pd.DataFrame({"label": 1, "title": ["a\n0,b", "c", "d"]})
+    assert titles(read(tmp_path, frame.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC))) == keys(*frame.title)
+    assert "a quote makes one row of lines 2 to 3" in caplog.text
+
+
+def test_an_escaped_quote_after_the_sampled_rows_is_told(tmp_path, caplog):
+    read(tmp_path, "label,title\n" + "1,x\n" * 30_000 + '1,"tv \\"32\\" x"\n')
+    assert "See --escape" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "options", "expected"),
     [
@@ -102,6 +121,8 @@ def test_each_choice_has_an_option(tmp_path, text, options, expected):
     ("text", "options", "message"),
     [
         ("label::title\n1::a\n", {}, "--columns if it has no header, and --delimiter .* libffm"),
+        ("y,c\n" + "1,a\n" * 9, {"columns": "label,title"}, "f0:1: this looks like a header"),
+        ("1,a\n", {"columns": "label,Label"}, '--columns names "label" 2 times'),
         ("1,a,b\n", {"columns": "label,title"}, "--columns has 2 names, and most lines have 3 cells"),
         ("1,a\n1,b\n0,a,b\n", {"columns": "label,title"}, "f0:3: the line has 3 cells, and --columns has 2"),
         ('label,title\n1,"a\nb",c\n', {"quote": '"'}, "f0:2: .* A quote joins it with the 1 after it"),

@@ -43,6 +43,7 @@ class ArrowsLocalStore(Remote):
         ("**/e/c*", "d/e/c.csv"),
         ("*/*.csv", "d/b.csv"),
         ("*/_tmp/*", "d/_tmp/g.csv"),
+        ("_*/*", "_log/h.csv"),
         ("d/e/x[1].csv", "d/e/x[1].csv"),
     ],
 )
@@ -62,6 +63,12 @@ def test_partition_values_are_columns(tmp_path, columns):
     assert sorted(zip(found.samples.values[:, 0], found.keys, strict=True)) == sorted(
         zip(whole.samples.values[:, 0], whole.keys, strict=True)
     )
+
+
+@pytest.mark.parametrize("folders", [["part=20260131", "part=20260201"], ["year=2026/day=1", "year=2026/day=2"]])
+def test_directories_by_time_are_no_features(tmp_path, folders):
+    write(tmp_path / "logs", {f"{folder}/part.csv": "label,city\n1,a\n" for folder in folders})
+    assert read_paths(tmp_path, tmp_path / "logs").schema.sparse == ("city",)
 
 
 def test_a_partition_that_can_teach_nothing_is_a_feature_only_if_named(tmp_path):

@@ -62,7 +62,12 @@ def with_cell(values, cell, every=ROWS):
         ("x:float", AMOUNTS % 5, "dense", "taken for amounts"),
         ("item_id", [f"{amount:e}" for amount in AMOUNTS], "sparse", None),
         ("item_id", AMOUNTS * 1e17, LeftOut.INEXACT, "lost the last digits of their ids: item_id"),
-        ("x", TIMES + INDEX, LeftOut.TIMES, None),
+        ("timestamp", TIMES, LeftOut.TIMES, None),
+        ("candidate", TIMES, "sparse", "may be times since 1970"),
+        ("x", pd.to_datetime(INDEX % 100, unit="D"), "sparse", None),
+        ("x", np.array(["36", "38", "40", "42.5", "S", "M"])[INDEX % 6], "sparse", "no number: x"),
+        ("x", with_cell(["\U0001f600", "\u2665"] * 150, "1.5"), "sparse", None),
+        ("x", ["iOS 13.2", "Win 10", "Home | Shop"] * 100, "sparse", None),
         ("seen_at", TIMES * 1e9, LeftOut.TIMES, None),
         ("x", pd.to_datetime(TIMES, unit="s"), LeftOut.TIMES, None),
         ("x", pd.to_datetime(TIMES, unit="s").normalize() + pd.to_timedelta(INDEX % 7, "D"), "sparse", None),
@@ -80,6 +85,17 @@ def test_a_column_has_one_role_in_csv_and_parquet_and_a_doubt_is_told(tmp_path, 
         caplog.clear()
         assert role_of(data_source(tmp_path, data), name) == role
         assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("rows", [150, 500, 1000, 3000])
+def test_amounts_whose_decimal_mark_is_unknown_are_still_amounts(tmp_path, caplog, rows):
+    prices = [f"{price:,}" for price in np.random.default_rng(0).integers(1000, 90_000, rows)]
+    assert role_of(data_source(tmp_path, csv(rows, x=prices)), "x") == "dense" and "--decimal" in caplog.text
+
+
+def test_a_file_without_rows_has_no_say(tmp_path, caplog):
+    files = ["label,c\n", "label,c,x\n1,a,b\n", parquet(label=pa.array([], pa.int8()))]
+    assert read(tmp_path, *files).schema.sparse == ("c", "x") and not caplog.text
 
 
 def test_roles_come_from_the_first_rows_of_all_files(tmp_path):

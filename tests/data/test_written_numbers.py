@@ -81,11 +81,25 @@ def test_a_number_that_could_be_two_is_never_guessed(tmp_path, caplog):
     assert prices(tmp_path, cells, dense="price", decimal="comma") == pytest.approx([1.204, 7])
 
 
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("label;c;p;x\n1;a;12,34 €;1.200\n", "'1.200', which is not one number"),
+        ('label,c,p,x\n1,a,"12,34",1.200\n', "'1.200', which is not one number"),
+        ("label;c;x\n1;a;1.200\n", "may separate thousands: x ('1.200')"),
+    ],
+)
+def test_a_point_that_may_separate_thousands_is_told(tmp_path, caplog, text, told):
+    read(tmp_path, text)
+    assert told in caplog.text
+
+
 def test_a_neighbours_commas_do_not_make_thousands_of_a_column(tmp_path):
     with pytest.raises(InputError, match="'1.204', which is not one number"):
         read(tmp_path, "label\ttags\tprice\n1\t1,2\t1.204\n", dense="price", sparse="tags")
-    found = read(tmp_path, "label\ttags\tprice\n1\t1,2\t1.204\n", list_separator=",", dense_transform="none")
-    assert found.samples.values[0, 3] == np.float32(1.204) and found.keys == [hash_keys("tags", [1, 2]).tolist()]
+    for lists in ({"list_separator": ","}, {"lists": "tag*=,", "sparse": "tags"}):
+        found = read(tmp_path, "label\ttags\tprice\n1\t1,2\t1.204\n", dense_transform="none", **lists)
+        assert found.samples.values[0, 3] == np.float32(1.204) and found.keys == [hash_keys("tags", [1, 2]).tolist()]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +110,8 @@ def test_a_neighbours_commas_do_not_make_thousands_of_a_column(tmp_path):
         ([">50K.", "<=50K"], ">50k,>50K."),
         (["5.0", "1"], "4,5"),
         (["+", "-"], "+"),
+        (["click", "none"], "click"),
+        (["True", "False"], "1"),
     ],
 )
 def test_labels_may_be_text(tmp_path, cells, positive):

@@ -179,8 +179,8 @@ def test_only_a_checkpoint_that_needs_it_has_version_2(options, baseline, tmp_pa
     )
     assert '"version": 2' in (open_checkpoint(tmp_path / "a").directory / "manifest.json").read().decode()
     assert '"version": 2' in (open_checkpoint(baseline).directory / "manifest.json").read().decode()
-    (tmp_path / "plain.csv").write_text("click,item\n1,a\n")
-    train_here(train=tmp_path / "plain.csv", hidden=2, output=tmp_path / "b")
+    (tmp_path / "plain.txt").write_text("click:1 item:7\n")
+    train_here(train=tmp_path / "plain.txt", hidden=2, output=tmp_path / "b")
     assert '"version": 1' in (open_checkpoint(tmp_path / "b").directory / "manifest.json").read().decode()
 
 

@@ -68,6 +68,12 @@ def test_columns_that_the_model_needs_or_lacks_are_named(trained, tmp_path, capl
         assert ("lacks them: device" in caplog.text) == warns
 
 
+def test_a_glob_chooses_among_the_features_of_the_model_that_a_job_takes_over(trained, tmp_path):
+    FRAME.assign(item_kind="phone").to_parquet(tmp_path / "more.parquet")
+    summary = train_here(train=tmp_path / "more.parquet", init_from=trained, sparse="item*,tags", output=tmp_path / "a")
+    assert summary["keys_found"] == 1
+
+
 def test_an_odd_cell_beyond_the_sampled_rows_is_told_once(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("label,c,x\n" + "1,a,0.5\n0,b,0.25\n" * (SAMPLED_ROWS // 2))
     (tmp_path / "b.csv").write_text("label,c,x\n1,a,0.5\n1,a,0.5\n0,a,#REF!\n")
@@ -88,7 +94,7 @@ def test_python_takes_keys_in_any_container(tmp_path):
         == model.predict({"a": [[large], [4]]}).tolist()
         == [of_large, of_four]
     )
-    for padded in (np.array([[4, 0], [0, 4]]), torch.tensor([[4, 0], [0, 4]]), torch.tensor([4, 4])):
-        assert model.predict({"a": padded}).tolist() == [of_four] * 2
+    for keys in (np.array([[4, 0], [0, 4]]), torch.tensor([[4, 0], [0, 4]]), torch.tensor([4, 4])):
+        assert model.predict({"a": keys}).tolist() == [of_four] * 2
     with pytest.raises(psgpu.InputError, match='column "a" cannot be read'):
         model.predict({"a": [4, object()]})

@@ -23,11 +23,13 @@ def infer_schema(
     tables: Sequence[TableConfig],
     needs_label: bool = True,
     earlier: Schema | None = None,
+    takes_model: bool = False,
 ) -> Schema:
     """Give the format's slots the roles that the options name, and infer the others.
 
     Without `needs_label`, the labels that the options name may be absent from the data. `earlier` is the schema of
-    the checkpoint that the job comes from. What depends on the data's numbers is left to `fitting`.
+    the checkpoint that the job comes from, and if the job `takes_model`, globs choose among its features. What depends
+    on the data's numbers is left to `fitting`.
     """
     names = Names(format.slots)
     targets = choose_targets(config, names, needs_label, earlier)
@@ -47,9 +49,11 @@ def infer_schema(
                 f'--key-weights or --time names the label, "{label}", so the model would be given the answer'
             )
     reserved.update(sources)
-    free = [
-        slot for slot in format.slots if slot.used and slot.name not in reserved and slot.left_out not in _UNGLOBBED
-    ]
+    free = [slot for slot in format.slots if slot.used and slot.left_out not in _UNGLOBBED]
+    if earlier and takes_model:
+        of_model = {plain(name) for name in (*earlier.dense, *earlier.sparse)}
+        free = [slot for slot in format.slots if plain(slot.name) in of_model]
+    free = [slot for slot in free if slot.name not in reserved]
     dense, sparse = _choose_dense_and_sparse(config, names, free, format.hashes_keys)
     for name in (*dense, *sparse):
         if names.slots[name].left_out is LeftOut.EXCLUDED:

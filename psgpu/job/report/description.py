@@ -41,7 +41,11 @@ def role_lines(plan: JobPlan) -> Iterator[str]:
     schema = plan.schema
     columns = plan.data.columns
     read = read_slots(columns)
-    unused = [slot for slot in plan.data.format.slots if slot.name not in read]
+    unused = [
+        slot
+        for slot in plan.data.format.slots
+        if slot.name not in read and (slot.used or slot.left_out or not slot.empty)
+    ]
     dense_role = "dense (log1p)" if schema.dense_transform == "log1p" else "dense"
     roles: dict[str, Sequence[str | None]] = {
         "label (clicks among the shows)" if schema.click_counts else "label": list(map(_target_text, schema.targets)),

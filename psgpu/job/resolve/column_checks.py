@@ -51,6 +51,7 @@ def warn_of_columns(
 
     schema = columns.schema
     column_warnings.warn_of_unlike_keys(schema, tables.facts)
+    column_warnings.warn_of_unknown_marks(schema, tables.facts)
     column_warnings.warn_of_label_values(schema, tables.facts)
     if not request.trains or request.start.resumes:
         return

@@ -171,7 +171,8 @@ def _schema(request: Request, options: JobOptions, format: Format, files: list[D
     earlier = request.earlier_schema
     if options.click_counts and earlier and not request.trains:  # to judge predictions, counts need their shows
         options = options.with_fallbacks({"show": Names(format.slots).find(earlier.show)})
-    schema = infer_schema(options, format, request.descriptor.tables, needs_label=request.trains, earlier=earlier)
+    takes_model = request.start.source_of("dense") is not None
+    schema = infer_schema(options, format, request.descriptor.tables, request.trains, earlier, takes_model)
     if schema.click_counts and request.trains and not schema.show:
         raise InputError("--click-counts needs --show, the slot that says among how many shows the clicks were")
     may_be_counts = options.click_counts is None and request.trains and not request.start.resumes

@@ -48,7 +48,9 @@ _MAX_ITEMS = 200_000  # of a column's lists, that are looked at
 _EXAMPLES = 20
 _MAX_WORDS = 200  # a column of text with more different values is judged by some of its cells
 _MAX_EXAMPLE_BYTES = 200
-_PLACEHOLDER = re.compile(r"[\W_]*|#[A-Z/0]+[!?]|[-+]?inf(inity)?", re.IGNORECASE)  # such as ?, -, #DIV/0! and inf
+_PLACEHOLDER = re.compile(
+    r"[-?.*_/\u2013\u2014 ]*|#+|#[A-Z/0]+[!?]|[-+]?inf(inity)?", re.IGNORECASE
+)  # such as ?, -, #DIV/0! and inf
 _PRINTED_STRUCTURE = r"""^\s*(\[\s*[\[{(]|\{['"].*\}\s*$)"""
 _TWO_WAYS_TO_READ = re.compile(r"\d+([, ]\d+)+")
 
@@ -61,6 +63,8 @@ class ColumnFacts:
     is_nested: bool = False  # its cells are structures, or of another type that cannot be read. Nothing else is known
     is_binary: bool = False
     rows: int = 0
+    mark: Mark = Mark.UNKNOWN
+    has_semicolons: bool = False  # as the delimiter of some file. Spreadsheets choose it along with decimal commas
     unsplit: Ragged = field(default_factory=lambda: Ragged.of_texts([]))  # its cells' text, but for typed lists
 
     lengths: NDArray[np.int64] | None = None  # of its lists that are not empty; None if it has no lists
@@ -96,6 +100,8 @@ def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: 
     """Text is split at the `separator`, but not that of a column which `is_dense` and holds numbers as it is."""
     facts = ColumnFacts(types=[part.field for part in parts], rows=sum(len(part.cells) for part in parts))
     mark = next((part.mark for part in parts if part.mark is not Mark.UNKNOWN), Mark.UNKNOWN)
+    facts.mark = mark
+    facts.has_semicolons = any(part.delimiter == ";" for part in parts)
     try:
         columns = [plain_column(part.cells) for part in parts]
         unsplit = _joined([as_text(flattened(column)[0]) for column in columns if not is_list(column.type)])
@@ -191,15 +197,18 @@ def _count_odd_values(facts: ColumnFacts, texts: pa.Array, places: NDArray[np.in
     is_text_of_many_values = 2 * len(places) > facts.given and facts.distinct > _MAX_WORDS
     step = 1 + len(places) // _MAX_WORDS if is_text_of_many_values else 1
     distinct, indices = distinct_texts(texts, places[::step])
-    counts = np.bincount(indices) * len(places) // max(len(indices), 1)
-    for text, count in zip(distinct, counts.tolist(), strict=True):
+    placeholders = ambiguous = 0
+    for text, count in zip(distinct, np.bincount(indices).tolist(), strict=True):
         if _PLACEHOLDER.fullmatch(text):
-            facts.placeholders += count
+            placeholders += count
         elif is_ambiguous(text):
-            facts.numbers += count
-            facts.fractions += count
+            ambiguous += count
         else:
             facts.words.append(text)
+    scale = len(places) / max(len(indices), 1)
+    facts.placeholders = round(placeholders * scale)
+    facts.numbers += round(ambiguous * scale)
+    facts.fractions += round(ambiguous * scale)
 
 
 def _joined(texts: Sequence[pa.Array]) -> pa.Array:

@@ -25,8 +25,9 @@ _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|key|code|zip|hash|token(_seq)?|(user|item|movie|product|session|shop|ad|u)id)s?)$|[a-z]I[dD]s?$"
 )
 _AMOUNT_NAME = re.compile(r":float(_seq)?$")
-_TIME_NAME = re.compile(r"time|date|epoch|(^|[\W_])(ts|at)$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"(?i:time(stamp)?|(^|[\W_])(date|epoch|ts|at|created|updated))($|[\W_])|[a-z](Date|Time|At$)")
 _INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: \d+(\.\d+)?")
+_TIME_OF_DAY = re.compile(r"[ T](?!00:00(:00(\.0+)?)?$)\d")  # a typed date has that of midnight
 _WRITTEN_TIME = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})([ T]\d.*)?")
 
 
@@ -57,7 +58,7 @@ def is_numeric(facts: ColumnFacts) -> bool:
     if facts.numbers <= facts.word_count:
         return False
     has_few_words = facts.word_count <= _MAX_SHARE_OF_ODD_VALUES * facts.given
-    return has_few_words or 0 < len(facts.words) <= _MAX_KINDS_OF_WORDS
+    return has_few_words or (0 < len(facts.words) <= _MAX_KINDS_OF_WORDS and not _has_few_values(facts))
 
 
 def would_be_keys(name: str, facts: ColumnFacts, integers_are_keys: bool) -> bool:
@@ -68,13 +69,33 @@ def would_be_keys(name: str, facts: ColumnFacts, integers_are_keys: bool) -> boo
         return facts.fractions <= _MAX_SHARE_OF_ODD_VALUES * facts.numbers
     if facts.fractions:
         return False
-    has_few_values = facts.distinct <= _MAX_CATEGORIES and facts.given >= _MIN_ROWS_PER_CATEGORY * facts.distinct
     are_long = 2 * np.count_nonzero(np.abs(facts.readable) >= _NINE_DIGITS) >= np.count_nonzero(facts.readable) > 0
-    return bool(integers_are_keys or facts.lengths is not None or has_few_values or facts.has_leading_zero or are_long)
+    return bool(
+        integers_are_keys or facts.lengths is not None or _has_few_values(facts) or facts.has_leading_zero or are_long
+    )
 
 
 def is_written_time(text: str) -> bool:
     return _WRITTEN_TIME.fullmatch(text) is not None
+
+
+def may_be_epoch_times(name: str, facts: ColumnFacts) -> bool:
+    """Whether it is numbers that hardly repeat, and are as large as today's seconds or finer units since 1970."""
+    if not _hardly_repeats(facts) or not is_numeric(facts) or facts.lengths is not None or _ID_NAME.search(name):
+        return False
+    known = facts.readable[facts.readable > 0]  # 0 and -1 stand for a time that is not known
+    first, last = _EPOCH_SECONDS
+    return len(known) > 0 and any(
+        first * units <= known.min() and known.max() < last * units for units in _UNITS_PER_SECOND
+    )
+
+
+def _has_few_values(facts: ColumnFacts) -> bool:
+    return facts.distinct <= _MAX_CATEGORIES and facts.given >= _MIN_ROWS_PER_CATEGORY * facts.distinct
+
+
+def _hardly_repeats(facts: ColumnFacts) -> bool:
+    return facts.distinct >= MIN_ROWS_TO_JUDGE and facts.distinct * _MAX_ROWS_PER_TIME >= facts.given
 
 
 def _reason_to_leave_out(name: str, facts: ColumnFacts, holds_keys: bool) -> LeftOut | None:
@@ -94,19 +115,10 @@ def _reason_to_leave_out(name: str, facts: ColumnFacts, holds_keys: bool) -> Lef
 
 
 def _are_nearly_unique_times(name: str, facts: ColumnFacts) -> bool:
-    if facts.distinct < MIN_ROWS_TO_JUDGE or facts.distinct * _MAX_ROWS_PER_TIME < facts.given:
-        return False
-    if facts.word_count and facts.examples and all(map(is_written_time, facts.examples)):
-        return True
-    if not is_numeric(facts) or facts.lengths is not None or _ID_NAME.search(name):
-        return False
-    set_times = facts.readable[facts.readable > 0]  # 0 and -1 stand for a time that is not known
-    first, last = _EPOCH_SECONDS
-    in_range = len(set_times) and any(
-        first * units <= set_times.min() and set_times.max() < last * units for units in _UNITS_PER_SECOND
-    )
-    # Ids of ten digits may be in that range too. They repeat, or else they would teach a model nothing either.
-    return bool(in_range and (_TIME_NAME.search(name) or facts.distinct >= 0.9 * facts.given))
+    """Numbers may as well be ids, so their name must tell. A day without its time may come again, as a film's does."""
+    if facts.word_count and _hardly_repeats(facts) and facts.examples and all(map(is_written_time, facts.examples)):
+        return any(map(_TIME_OF_DAY.search, facts.examples)) or 2 * facts.distinct > facts.given
+    return _TIME_NAME.search(name) is not None and may_be_epoch_times(name, facts)
 
 
 def _spelling(facts: ColumnFacts) -> Spelling:

@@ -8,14 +8,24 @@ import pyarrow as pa
 
 from psgpu.config.slot import LeftOut, Slot
 from psgpu.data.detect.tables.column_facts import ColumnFacts
-from psgpu.data.detect.tables.column_kinds import MIN_ROWS_TO_JUDGE, is_numeric, is_written_time, would_be_keys
+from psgpu.data.detect.tables.column_kinds import (
+    MIN_ROWS_TO_JUDGE,
+    is_numeric,
+    is_written_time,
+    may_be_epoch_times,
+    would_be_keys,
+)
+from psgpu.data.dialect import Mark
+from psgpu.data.formats.cells.number_forms import is_ambiguous
 from psgpu.errors import listing, warn
 from psgpu.schema import Schema
 
 _MOST_NAMES = 12
-_NUMBER_WITH_UNIT = re.compile(r"[^\W\d]{0,3}\$? ?[-+]?\d[\d.,]*( ?[^\W\d]{1,4}\.?)?")  # such as 12.5 kg or R$ 3,50
+_NUMBER_WITH_UNIT = re.compile(
+    r"((USD|EUR|GBP|CHF|[A-Z]{1,2}\$) ?)?[-+]?\d[\d.,]*( ?[^\W\d]{1,4}\.?)?"
+)  # such as 12.5 kg or R$ 3,50
 _HAS_FRACTION_OR_SPACE = re.compile(r"\d[.,]\d|\d \D|\D \d")
-_LIST = re.compile(r"[^|^]+(([|^])[^|^]+)+")
+_LIST = re.compile(r"[^|^]*[^|^ ]([|^][^|^ ]([^|^]*[^|^ ])?)+")  # a title such as "Home | Shop" has spaces
 # A column that is left out for another reason is in no doubt, and the roles list it.
 _SURPRISING = (LeftOut.NESTED, LeftOut.ABSENT, LeftOut.REPEATED, LeftOut.RAGGED, LeftOut.INEXACT)
 
@@ -32,13 +42,13 @@ def warn_of_guesses(schema: Schema, facts: Facts, guessed: Collection[str], part
             "If some are ids or categories, name the true amounts in --dense, and the others become sparse."
         )
     _warn_of_each(
-        {name: own.may_be_list for name, own in dense.items()},
+        {name: own.may_be_list for name, own in dense.items() if not own.has_semicolons},
         "these columns are read as numbers: {}. If one holds lists, give --lists; --dense confirms the numbers.",
     )
     _warn_of_each(
         {name: _deciding_cell(name, own) for name, own in sparse.items()},
         "these columns look like amounts, and are sparse for a cell that is no number: {}. "
-        "--dense with --coerce takes such cells for missing; --sparse confirms the role.",
+        "--dense with --coerce takes such cells for missing, --lists splits lists, and --sparse confirms the role.",
     )
     _warn_of_each(
         {name: _unsplit_list(own) for name, own in sparse.items()},
@@ -49,6 +59,11 @@ def warn_of_guesses(schema: Schema, facts: Facts, guessed: Collection[str], part
         "these columns have values that differ only in case, in a last period or in their Unicode form, and each has "
         "its own key: {}. --sparse confirms that.",
     )
+    if times := [name for name, own in (dense | sparse).items() if may_be_epoch_times(name, own)]:
+        warn(
+            f"these columns may be times since 1970, which do not come again: {listing(times, _MOST_NAMES)}. "
+            "If they are, give --time or --exclude."
+        )
     constant = [
         name
         for name, own in (dense | sparse).items()
@@ -83,8 +98,18 @@ def warn_of_unlike_keys(schema: Schema, facts: Facts) -> None:
             for own in features
             if facts[own.name].is_printed and own.name not in split
         },
-        "these columns look like lists, and the model was not trained to take brackets for lists: {}. "
-        "Store them as lists in Parquet.",
+        "these columns look like lists, and each cell is one key, as this model takes no brackets for lists: {}. "
+        "If it was trained on lists in Parquet, it needs those.",
+    )
+
+
+def warn_of_unknown_marks(schema: Schema, facts: Facts) -> None:
+    """A small file may not show its decimal mark. With semicolons, 1.204 is as likely to be 1204."""
+    dense = {name: facts[name] for name in schema.dense if name in facts}
+    in_doubt = {name: own for name, own in dense.items() if own.has_semicolons and own.mark is Mark.UNKNOWN}
+    _warn_of_each(
+        {name: next(filter(is_ambiguous, own.examples), None) for name, own in in_doubt.items()},
+        "the points in these columns are read as decimal marks, and may separate thousands: {}. --decimal settles it.",
     )
 
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from psgpu.data.arrow_arrays import to_numbers
+from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.data.dialect import Dialect, Mark, Marks
+from psgpu.data.first_samples import SAMPLED_ROWS
 from psgpu.data.formats.cells.number_forms import DECIMAL_COMMA_NUMBER
 from psgpu.data.formats.tables.delimited import parse_rows
 from psgpu.data.text_blocks import BadLine, Text, count_lines
@@ -46,47 +48,62 @@ def find_marks(rows: Text, dialect: Dialect, lists: Collection[str]) -> Marks:
     except BadLine:  # the parser will name it
         return Marks()
 
-    cells = pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
-    places = np.flatnonzero(to_numbers(pc.match_substring_regex(cells, "[.,]").cast(pa.uint8()), np.uint8))
-    marked = cells.take(places)
-    column_of, row_of = np.divmod(places, max(len(table), 1))
-
-    def counts(pattern: str, first_rows: int = len(table)) -> np.ndarray:
-        matches = to_numbers(pc.match_substring_regex(marked, pattern).cast(pa.uint8()), np.uint8) > 0
-        return np.bincount(column_of[matches & (row_of < first_rows)], minlength=len(dialect.names))
-
-    points = counts(_PROOF_OF_POINT)
-    commas = counts(_PROOF_OF_COMMA)
-    is_list = np.array([plain(name) in lists for name in dialect.names])
-    comma_numbers = np.zeros(len(dialect.names), np.int64)
-    if dialect.delimiter != ",":
-        comma_numbers += counts(DECIMAL_COMMA_NUMBER, _ROWS_FOR_WHOLE_FILE)
-    if dialect.delimiter not in (",", ";"):  # spreadsheets choose the semicolon where the comma is the decimal mark
-        comma_numbers -= counts(_MAY_GROUP_THOUSANDS, _ROWS_FOR_WHOLE_FILE)
-
+    cells = _MarkedCells(table)
+    is_list = np.array([name in lists for name in dialect.names])
+    points = cells.count(_PROOF_OF_POINT)
+    commas = cells.count(_PROOF_OF_COMMA) * ~is_list
+    # Lists such as 3,17 look like decimals now and then, and addresses such as 192.168.100.200 like thousands.
+    is_comma_column = (2 * commas >= cells.count("")) & (commas > 0) & (cells.count(",") > 0)
+    comma_numbers = _comma_numbers(cells, dialect.delimiter)
     usual = Mark.UNKNOWN
-    if comma_numbers[~is_list].any():
+    if is_comma_column.any() or comma_numbers[~is_list].any():
         usual = Mark.LIKELY_COMMA
-    elif points.any() and not commas[~is_list].any():
+    elif points.any():
         usual = Mark.POINT
-    commas[is_list] = 0
-    is_comma = commas >= points if usual.is_comma else commas > points
+    has_comma = commas >= points if usual.is_comma else commas > points
     own = {
-        plain(name): Mark.COMMA if is_comma[place] else Mark.POINT
+        plain(name): Mark.COMMA if has_comma[place] else Mark.POINT
         for place, name in enumerate(dialect.names)
         if points[place] or commas[place]
     }
     return Marks(usual=usual, others=own, has_decimal_commas=bool(comma_numbers.any()))
 
 
+class _MarkedCells:
+    """Those cells of a table of text that have a point or a comma. All its columns are searched at once."""
+
+    def __init__(self, table: pa.Table) -> None:
+        cells = pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
+        places = np.flatnonzero(_matches(cells, "[.,]"))
+        self._cells = cells.take(to_array(places))
+        self._columns, self._rows = np.divmod(places, max(len(table), 1))
+        self._width = table.num_columns
+
+    def count(self, pattern: str, first_rows: int = SAMPLED_ROWS) -> NDArray[np.int64]:
+        """Return for each column how many of them match."""
+        chosen = _matches(self._cells, pattern) & (self._rows < first_rows)
+        return np.bincount(self._columns[chosen], minlength=self._width)
+
+
+def _matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return to_numbers(pc.match_substring_regex(cells, pattern).cast(pa.uint8()), np.bool_)
+
+
+def _comma_numbers(cells: _MarkedCells, delimiter: str) -> NDArray[np.int64]:
+    """Count each column's plain numbers that the delimiter lets pass for ones with a decimal comma."""
+    counts = cells.count(DECIMAL_COMMA_NUMBER, _ROWS_FOR_WHOLE_FILE)
+    if delimiter == ";":  # spreadsheets choose it where the comma is the decimal mark
+        return counts
+    if delimiter == ",":
+        return np.zeros_like(counts)
+    return counts - cells.count(_MAY_GROUP_THOUSANDS, _ROWS_FOR_WHOLE_FILE)
+
+
 def with_other_files(marks: Marks, of_others: Marks) -> Marks:
-    """Where a file's own rows say nothing of a mark, go by the files that have its delimiter."""
-    if marks.usual is not Mark.UNKNOWN:
+    """Where a file's own rows prove no mark at all, go by the files that have its delimiter."""
+    if marks.usual is not Mark.UNKNOWN or marks.others:
         return marks
-    usual = Mark.POINT if of_others.usual is Mark.POINT and not marks.others else Mark.UNKNOWN
-    return replace(
-        marks, usual=usual, others={**of_others.others, **marks.others} if marks.others else of_others.others
-    )
+    return replace(of_others, has_decimal_commas=marks.has_decimal_commas)
 
 
 def agreed(all_marks: Collection[Marks]) -> Marks:

@@ -1,5 +1,6 @@
 """The detector of tables: from a job's files and options to each file's dialect and each column's slot."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,9 @@ from psgpu.data.formats.tables.tabular import Tabular
 from psgpu.data.paths import DataFile, no_samples
 from psgpu.errors import InputError
 from psgpu.schema import MAX_SLOTS, plain
+
+_DATE_AS_NUMBER = re.compile(r"(19|20)\d\d-?[01]\d([0-3]\d(\d\d)?)?")  # such as 202601, 20260131 or 2026013109
+_PARTS_OF_TIME = ("year", "month", "week", "day", "hour", "date", "dt", "ds")
 
 
 class DetectedTables(NamedTuple):
@@ -103,15 +107,9 @@ def _with_files_considered(
     names: Sequence[str], judged: dict[str, Slot], tables: Sequence[DataFile], sampled_phase: Sequence[DataFile]
 ) -> list[Slot]:
     """Return a slot for each name. One that some file could not give is left out, so that no guess causes a refusal."""
-    obstacles: dict[str, tuple[LeftOut, str]] = {}
-    for columns, file in {file.all_columns: file for file in reversed(tables)}.items():
-        counts = Counter(map(plain, columns))
-        for name in names:
-            if counts[plain(name)] != 1:
-                obstacles[name] = (LeftOut.REPEATED if counts[plain(name)] else LeftOut.ABSENT, file.path)
+    obstacles = _obstacles(names, tables)
     stored = {plain(name) for columns in {file.own_columns for file in tables} for name in columns}
     partitions = {(plain(name), value) for file in sampled_phase for name, value in file.partitions}
-
     slots = []
     for name in names:
         slot = judged.get(name) or Slot(name, holds_keys=True, empty=True, spelling="text")
@@ -119,18 +117,36 @@ def _with_files_considered(
             slot = _as_partition(slot, [value for own, value in partitions if own == plain(name)])
         if name in obstacles and slot.used:
             reason, path = obstacles[name]
-            slot = replace(slot, left_out=reason, detail=path, used=name in judged or reason is LeftOut.REPEATED)
+            # A label that a later file lacks is still chosen, and refused with that file's name. One that only later
+            # files have is not.
+            comes_late = reason is LeftOut.ABSENT and name not in judged
+            slot = replace(slot, left_out=reason, detail=path, used=not comes_late)
         slots.append(slot)
     return slots
+
+
+def _obstacles(names: Sequence[str], tables: Sequence[DataFile]) -> dict[str, tuple[LeftOut, str]]:
+    """Return the columns that some file lacks or has twice, each with that reason and the first such file."""
+    first_paths: dict[tuple[str, ...], str] = {}
+    for file in tables:
+        first_paths.setdefault(file.all_columns, file.path)
+    obstacles: dict[str, tuple[LeftOut, str]] = {}
+    for columns, path in first_paths.items():
+        counts = Counter(map(plain, columns))
+        for name in names:
+            if counts[plain(name)] != 1:
+                obstacles.setdefault(name, (LeftOut.REPEATED if counts[plain(name)] else LeftOut.ABSENT, path))
+    return obstacles
 
 
 def _as_partition(slot: Slot, values: Sequence[str | None]) -> Slot:
     """The sampled rows show few of a partition's values, and the directories show all."""
     if len(values) < 2:
         return replace(slot, used=plain(slot.name) in ("label", "click"), left_out=LeftOut.ONE_PARTITION)
-    if all(is_written_time(value) for value in values if value):
-        return replace(slot, used=False, left_out=LeftOut.TIMES)
-    return replace(slot, is_partition=True)
+    are_dates = all(is_written_time(value) or _DATE_AS_NUMBER.fullmatch(value) for value in values if value)
+    if are_dates or plain(slot.name) in _PARTS_OF_TIME:
+        return replace(slot, used=False, left_out=LeftOut.TIME_PARTITION)
+    return replace(slot, holds_keys=True, left_out=None, is_partition=True)
 
 
 def _has_sparse(slots: Sequence[Slot], options: JobOptions, labels: Sequence[str], known: Names) -> bool:

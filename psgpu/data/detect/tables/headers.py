@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from psgpu.data.containers import too_many_columns
+from psgpu.data.formats.cells.cell_kernels import MISSING_NUMBERS
 from psgpu.data.formats.tables.delimited import is_utf8, not_utf8
 from psgpu.data.formats.tables.text_records import single_byte
 from psgpu.data.paths import DataFile, shared_names
@@ -21,6 +22,9 @@ _COMPARED_BYTES = 1 << 18
 _MAX_TITLE_LINES = 100
 _MAX_TITLE_BYTES = 16_000  # so that the header begins within the smallest byte range that the reader cuts
 _SHOWN_CHARACTERS = 200
+_MIN_ROWS_FOR_TYPE = 5
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
+_NO_NAMES = ("", "?", *MISSING_NUMBERS)
 
 
 class Header(NamedTuple):
@@ -100,11 +104,23 @@ class HeaderFinder:
             if length == len(self._columns):
                 first_cells = next(self._split(lines[:1], delimiter), [])
                 has_header = list(map(plain, first_cells)) == list(map(plain, self._columns))
+                if not has_header and self._begins_with_names(lines, delimiter):
+                    raise InputError(
+                        f"{file.path}:1: this looks like a header with other names than --columns has. "
+                        "Leave --columns out, or remove the line."
+                    )
                 return Header(self._columns, delimiter, lines=int(has_header))
         raise InputError(
             f"{file.path}: --columns has {len(self._columns)} names, and most lines have "
             f"{max(lengths.values())} cells. Is --delimiter right?"
         )
+
+    def _begins_with_names(self, lines: Sequence[str], delimiter: str) -> bool:
+        """Whether the first line has only words, and some column has only numbers after it."""
+        first, *rows = [row for row in self._split(lines, delimiter) if len(row) == len(self._columns)]
+        if len(rows) < _MIN_ROWS_FOR_TYPE or any(_NUMBER.fullmatch(cell) or plain(cell) in _NO_NAMES for cell in first):
+            return False
+        return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=True))
 
     def _check_width(self, file: DataFile, line: str) -> None:
         """A spreadsheet may write any number of empty cells after the last column."""

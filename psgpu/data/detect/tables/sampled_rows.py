@@ -26,6 +26,7 @@ class ColumnPart(NamedTuple):
     cells: pa.ChunkedArray
     field: pa.Field
     mark: Mark
+    delimiter: str | None
 
 
 class _Rows(NamedTuple):
@@ -39,10 +40,12 @@ def sample_columns(files: Sequence[DataFile], binary_mark: Mark) -> dict[str, li
     columns: dict[str, list[ColumnPart]] = {}
     for _, alike in itertools.groupby(_first_rows(files), key=_how_written):
         first, *others = alike
+        dialect = first.file.dialect
         table = pa.concat_tables([first.table, *(rows.table for rows in others)])
         for name, cells, field in zip(first.names, table.columns, table.schema, strict=True):
-            mark = first.file.dialect.marks.of(name) if first.file.dialect else binary_mark
-            columns.setdefault(plain(name), []).append(ColumnPart(cells, field, mark))
+            mark = dialect.marks.of(name) if dialect else binary_mark
+            part = ColumnPart(cells, field, mark, dialect.delimiter if dialect else None)
+            columns.setdefault(plain(name), []).append(part)
     return columns
 
 
@@ -53,7 +56,7 @@ def distinct_names(file: DataFile) -> list[str]:
 
 
 def _how_written(rows: _Rows) -> tuple[object, ...]:
-    return rows.names, rows.table.schema, rows.file.dialect and rows.file.dialect.marks
+    return rows.names, rows.table.schema, rows.file.dialect
 
 
 def _first_rows(files: Sequence[DataFile]) -> Iterator[_Rows]:

@@ -23,6 +23,7 @@ from psgpu.data.formats.cells.number_forms import read_number
 LABEL_FORMS = "a number, true or false, or yes or no. --positive names the values that mean a click"
 
 _LABEL_WORDS = dict.fromkeys(["yes", "y", "t"], 1.0) | dict.fromkeys(["no", "n", "f"], 0.0)
+_LABEL_SYNONYMS = {"true": "1", "false": "0", "?": "", "none": "no event"}  # "none" is a class, and not missing
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -53,13 +54,16 @@ def chosen_labels(column: pa.Array, positive: Sequence[str], mark: Mark) -> Cell
     import pyarrow.compute as pc  # slow to import
 
     def keys(texts: pa.Array) -> Cells:
-        return keys_of(pc.utf8_lower(texts.cast(pa.string())), "", spelling="number", mark=mark)
+        texts = pc.utf8_lower(pc.utf8_trim_whitespace(texts.cast(pa.string())))
+        for word, meaning in _LABEL_SYNONYMS.items():
+            texts = pc.if_else(pc.equal(texts, word), meaning, texts)
+        return keys_of(texts, "", spelling="number", mark=mark)
 
     values, list_offsets = flattened(column)
     found = keys(as_text(values))
     wanted = keys(pa.array(positive))
     labels = np.isin(found.values, wanted.values[wanted.states == GOOD]).astype(np.float32)
-    is_missing = (found.states != GOOD) | (found.values == keys(pa.array(["?"])).values[0])
+    is_missing = found.states != GOOD
     labels[is_missing] = np.nan
     return Cells(labels, np.where(is_missing, MISSING, GOOD).astype(np.uint8), list_offsets)
 

@@ -39,7 +39,7 @@ class BadCells:
         self.notes[f"most of {name}" if are_most else name] = (
             f"{self.source}: {self._describe(name, int(rows[0]), expected)}. "
             f"Such cells{', which are most of those around it,' if are_most else ''} count as missing; "
-            "--coerce '' makes bad lines of them."
+            "--coerce '' makes bad lines of them, and --sparse categories of a dense column."
         )
 
     def text_of(self, name: str, row: int) -> str:

@@ -123,6 +123,8 @@ class ColumnConverter:
         column = self._columns[feature.name]
         if feature.spelling == "original" and self._marks.has_decimal_commas and not feature.separator:
             column = _with_decimal_points(column)
+        if feature.spelling == "original" and isinstance(column.type, pa.UuidType):
+            column = column.cast(column.type.storage_type)
         separator = feature.separator or list_separator
         printed = _may_be_printed(feature)
         too_long = rows_with_more_items(column, separator, printed, MAX_KEYS_IN_SLOT)

@@ -86,6 +86,7 @@ def parse_rows(text: Text, dialect: Dialect, places: Collection[int], may_contin
         lines=records.whole_lines,
         bad=[_wrong_width(record, dialect) for record in records.found[~fits]],
         size=len(text) if records.whole_lines == lines else after_lines(text, records.whole_lines),
+        has_odd_quotes=records.odd_quotes > 0 and not dialect.trusts_quotes,
     )
 
 

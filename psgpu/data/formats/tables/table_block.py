@@ -22,6 +22,7 @@ class TableBlock(NamedTuple):
     bad: list[BadLine]  # the lines left out, in order
     size: int  # in bytes
     marks: Marks = Marks()
+    has_odd_quotes: bool = False  # they may belong to another quoting than the one that was detected
 
 
 def places_of(wanted: Iterable[str], names: Sequence[str], source: str) -> list[int]:

@@ -45,7 +45,7 @@ def read_table(
     file: DataFile, wanted: Sequence[str], start: int, stop: int | None, as_dictionaries: Sequence[str] = ()
 ) -> Iterator[TableBlock]:
     """Read the wanted columns, in that order, of a byte range, a row group, or without `stop` the whole file."""
-    if not (file.container or file.dialect):  # it is blank
+    if not file.own_columns:  # it has no rows
         no_rows = pa.table([pa.nulls(0, pa.string())] * len(wanted), names=list(wanted))
         return iter([TableBlock(no_rows, origin=np.empty(0, np.int64), lines=0, bad=[], size=0)])
     stored_count = len(file.own_columns)
@@ -144,7 +144,13 @@ class TableParser(Parser):
         samples = Samples(values=values, origin=rows.origin, sizes=sizes, keys=keys, ids=ids, weights=weights)
         if converter.bad.is_bad.any():
             samples = samples[np.flatnonzero(~converter.bad.is_bad)]
-        for subject, note in converter.bad.notes.items():
+        notes = converter.bad.notes
+        if rows.has_odd_quotes:
+            notes["quotes"] = (
+                f"{source}: some cells have a backslash before a quote, or text after their closing quote, and may be "
+                "misread. See --escape and --quote."
+            )
+        for subject, note in notes.items():
             if subject not in self._noted:
                 self.notes.setdefault(subject, note)
         bad = sorted(rows.bad + converter.bad.lines, key=lambda fault: fault.line)

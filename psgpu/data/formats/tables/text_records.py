@@ -82,11 +82,12 @@ def doubtful_joins(text: Text, records: Records, delimiter: str, quoting: Quotin
 
     joins = []
     for start, stop in zip(starts[may_be_rows].tolist(), stops[may_be_rows].tolist(), strict=True):
-        compared = text[line_ends[start] : line_ends[min(stop, start + _MAX_COMPARED_LINES)]]
-        lines = [line for line in compared.tobytes().decode(errors="replace").split("\n") if line.strip()]
+        compared = text[line_ends[start] : line_ends[min(stop, start + _MAX_COMPARED_LINES)]].tobytes()
+        lines = [line for line in compared.decode(errors="replace").split("\n") if line.strip()]
+        joined = _cells(compared.decode(errors="replace"), delimiter, quoting)
         has_escaped_quote = any('\\"' in line for line in lines)
         for rival in USUAL_QUOTINGS if has_escaped_quote else reversed(USUAL_QUOTINGS):
-            if rival != quoting and _are_rows(lines, delimiter, rival, width):
+            if rival != quoting and _are_rows([_cells(line, delimiter, rival) for line in lines], joined, width):
                 joins.append(Join(start + 1, stop, rival))
                 break
     return joins
@@ -98,26 +99,32 @@ def flags_for(quoting: Quoting) -> str:
     return f"{quote} --escape '{quoting.escape}'" if quoting.escape else quote
 
 
-def _are_rows(lines: Sequence[str], delimiter: str, quoting: Quoting, width: int) -> bool:
-    """Whether most lines have the right number of cells, and some column has numbers in most of those.
+def _are_rows(of_lines: Sequence[list[str]], joined: Sequence[str], width: int) -> bool:
+    """Whether most lines have the right number of cells, and numbers where the `joined` row has some.
 
-    Lines of prose may have as many commas by chance. They have no such column, while a table's label is one.
+    Lines of prose may have as many commas by chance. They lack those numbers, of which a table's label is one.
     """
-    all_rows = [_cells(line, delimiter, quoting) for line in lines]
-    rows = [row for row in all_rows if len(row) == width]
-    if len(rows) < 2 or 2 * len(rows) <= len(lines):
+    rows = [cells for cells in of_lines if len(cells) == width]
+    if len(rows) < 2 or 2 * len(rows) <= len(of_lines):
         return False
-    numbers = np.array([[_NUMBER.fullmatch(cell) is not None for cell in row] for row in rows])
-    is_table_of_text = len(all_rows[0]) == width and not numbers[0].any()
-    return bool(is_table_of_text or (2 * numbers.sum(axis=0) > len(rows)).any())
+    is_numeric = 2 * np.sum([_are_numbers(row) for row in rows], axis=0) > len(rows)
+    if len(joined) == width and any(_are_numbers(joined)):
+        return bool((is_numeric & _are_numbers(joined)).any())
+    is_table_of_text = len(of_lines[0]) == width and not any(_are_numbers(of_lines[0]))
+    return bool(is_table_of_text or is_numeric.any())
+
+
+def _are_numbers(cells: Sequence[str]) -> list[bool]:
+    return [_NUMBER.fullmatch(cell) is not None for cell in cells]
 
 
 def _cells(line: str, delimiter: str, quoting: Quoting) -> list[str]:
-    """Return none if the line is no whole record."""
+    """Return none if the text is no whole record."""
     if not quoting.quote:
         return line.split(delimiter)
     try:
-        return next(csv.reader([line], delimiter=delimiter, escapechar=quoting.escape or None, strict=True))
+        quote, escape = quoting
+        return next(csv.reader([line], delimiter=delimiter, quotechar=quote, escapechar=escape or None, strict=True))
     except csv.Error:
         return []
 
