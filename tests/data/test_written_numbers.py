@@ -69,6 +69,7 @@ def test_each_file_has_its_own_mark_or_else_that_of_the_others(tmp_path):
     assert prices(tmp_path, ["1,204", "0,5"], ["1,204", "0.5"], delimiter="\t") == pytest.approx(
         [1.204, 0.5, 1204, 0.5]
     )
+    assert prices(tmp_path, ["0.5"], ["1,5", "2,5"], delimiter="\t") == [0.5, 1.5, 2.5]
     assert prices(tmp_path, ["1,204"], ["0.5"]) == [1204, 0.5]
 
 

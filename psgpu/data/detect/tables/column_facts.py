@@ -99,7 +99,7 @@ class ColumnFacts:
 def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: bool) -> ColumnFacts:
     """Text is split at the `separator`, but not that of a column which `is_dense` and holds numbers as it is."""
     facts = ColumnFacts(types=[part.field for part in parts], rows=sum(len(part.cells) for part in parts))
-    mark = next((part.mark for part in parts if part.mark is not Mark.UNKNOWN), Mark.UNKNOWN)
+    mark = _common_mark(parts)
     facts.mark = mark
     facts.has_semicolons = any(part.delimiter == ";" for part in parts)
     try:
@@ -120,6 +120,14 @@ def survey_column(parts: Sequence[ColumnPart], separator: str | None, is_dense: 
     except pa.ArrowException:
         facts.is_nested = True
     return facts
+
+
+def _common_mark(parts: Sequence[ColumnPart]) -> Mark:
+    """Where the files differ, return one under which the numbers of each are still numbers."""
+    marks = {part.mark for part in parts}
+    if len(marks) == 1:
+        return marks.pop()
+    return Mark.LIKELY_COMMA if any(mark.is_comma for mark in marks) else Mark.UNKNOWN
 
 
 def _holds_numbers(texts: pa.Array, mark: Mark) -> bool:
