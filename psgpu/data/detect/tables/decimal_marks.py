@@ -20,6 +20,7 @@ from psgpu.schema import plain
 _ROWS_FOR_WHOLE_FILE = 1100  # that decide `Marks.has_decimal_commas`. Keys depend on it, so it must not change
 _SEARCHED_BYTES = 1 << 16
 _POINT_NUMBER = re.compile(rb"(?<![\w.])(\d+\.(\d\d?|\d{4,})|0\.\d+)(?![\w.])")
+_OTHER_SEPARATORS = "' \u00a0\u202f"  # of thousands
 _MAY_GROUP_THOUSANDS = r"^\s*[-+]?\d*,\d{3}\s*$"
 
 
@@ -28,10 +29,10 @@ def _proof_of(mark: str, other: str) -> str:
     forms = [
         rf"\d*{mark}(\d\d?|\d{{4,}})",
         rf"(0|\d{{4,}}){mark}\d+",
-        rf"\d{{1,3}}(({other}|'|\pZ)\d{{3}})+{mark}\d+",
+        rf"\d{{1,3}}(({other}|[{_OTHER_SEPARATORS}])\d{{3}})+{mark}\d+",
         rf"\d{{1,3}}({other}\d{{3}}){{2,}}",
     ]
-    return rf"^[^\d\pL.,\[]*({'|'.join(forms)})([eE][-+]?\d+)?[^\d\pL.,]*$"
+    return rf"^[^\dA-Za-z.,\[]*({'|'.join(forms)})([eE][-+]?\d+)?[^\dA-Za-z.,]*$"
 
 
 _PROOF_OF_POINT = _proof_of(r"\.", ",")
