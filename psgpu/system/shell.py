@@ -3,6 +3,9 @@
 A command runs in a process group of its own, which is killed when its stream ends, in whatever way. The group's leader
 is a *guard*: a shell that waits on a pipe from this process, and kills the group when that closes. So the command
 also ends if this process is killed. Only a process that leaves the group, as a daemon does, escapes.
+
+The output is read until it is closed, which may be long after bash has ended: bash does not wait for a process
+substitution.
 """
 
 import contextlib
@@ -18,13 +21,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from psgpu.errors import JobError, warn
+from psgpu.errors import JobError
 
 _GUARD = "trap '' HUP INT TERM; read -r nothing; kill -s KILL 0"  # a command may signal its own group
 _QUOTED_STDERR_BYTES = 2000
 _COPIED_BYTES = 1 << 16
 _POLL_SECONDS = 0.1
-_LAST_OUTPUT_SECONDS = 1  # bash does not wait for a process substitution, whose output may come a little after its end
 
 
 @contextlib.contextmanager
@@ -73,7 +75,6 @@ def ending_commands() -> Iterator[None]:
         with _everything.lock:
             _everything.jobs -= 1
             if not _everything.jobs:
-                _everything.warned_of.clear()
                 for running in _everything.commands:
                     running.kill()
 
@@ -82,7 +83,6 @@ class _Command:
     """Each of its pipes is used and closed by one thread. Any thread may `kill` it."""
 
     def __init__(self, text: str, subject: str, guard: "subprocess.Popen[bytes]", stderr: IO[bytes]) -> None:
-        self._text = text
         self._name = f"{subject}: `{text}`"
         self._guard = guard
         self._stderr = stderr
@@ -100,7 +100,7 @@ class _Command:
         os.set_blocking(self.stdin.fileno(), False)
         os.set_blocking(self.stdout.fileno(), False)
         self._is_killed = False
-        self._is_abandoned = False  # bash has ended, and what it left behind has kept the output open
+        self._output_has_ended = False
         self._thread: threading.Thread | None = None
         self._thread_error: Exception | None = None
 
@@ -123,19 +123,16 @@ class _Command:
         """Fill the buffer, unless the output ends first, and return how many bytes it got."""
         filled = 0
         seconds_left = timeout
-        while filled < len(buffer) and not self._is_abandoned:
+        while filled < len(buffer):
             try:
                 size = os.readv(self.stdout.fileno(), [buffer[filled:]])
             except BlockingIOError:
-                waited = self._wait_for(self.stdout, select.POLLIN, seconds_left)
-                if waited is None:
-                    self._is_abandoned = True
-                    break
-                seconds_left -= waited
+                seconds_left -= self._wait_for(self.stdout, select.POLLIN, seconds_left)
                 if seconds_left <= 0:
-                    raise self._too_slow("give its output", timeout) from None
+                    raise self._too_slow("give its output", "output", timeout) from None
                 continue
             if not size:
+                self._output_has_ended = True
                 break
             filled += size
         return filled
@@ -147,11 +144,8 @@ class _Command:
             try:
                 unwritten = unwritten[os.write(self.stdin.fileno(), unwritten) :]
             except BlockingIOError:
-                waited = self._wait_for(self.stdin, select.POLLOUT, timeout)
-                if waited is None:
-                    raise BrokenPipeError from None
-                if waited >= timeout:
-                    raise self._too_slow("read its input", timeout) from None
+                if self._wait_for(self.stdin, select.POLLOUT, timeout) >= timeout:
+                    raise self._too_slow("read its input", "input", timeout) from None
 
     def finish(self, timeout: float) -> None:
         """Wait for the command and for the other pipe's thread, and raise if either has failed."""
@@ -159,20 +153,16 @@ class _Command:
         try:
             status = self._process.wait(timeout)
         except subprocess.TimeoutExpired:
-            raise self._too_slow("end", timeout) from None
-        self._thread.join(timeout + _LAST_OUTPUT_SECONDS)
+            raise self._too_slow("end", "output", timeout) from None
+        if self._output_has_ended:
+            self.kill()  # a background process may hold the input open, and the thread would wait for it
+        self._thread.join(timeout)
         if self._thread_error:
             raise self._thread_error
         if status:
             raise JobError(f"{self._name} exited with status {status}: {_tail(self._stderr)}")
         if self._thread.is_alive():
-            raise self._too_slow("end", timeout)
-        if self._is_abandoned and self._text not in _everything.warned_of:
-            _everything.warned_of.add(self._text)
-            warn(
-                f"{self._name} ended, and left a process that kept its output open. That was killed. "
-                "If it had more to write, end the command with `wait`."
-            )
+            raise self._too_slow("end", "input" if self._output_has_ended else "output", timeout)
 
     def kill(self) -> None:
         if self._is_killed:
@@ -182,31 +172,29 @@ class _Command:
         self._process.kill()  # it may have left the group
         self._process.wait()
 
-    def _wait_for(self, pipe: IO[bytes], event: int, timeout: float) -> float | None:
-        """Wait until the pipe is ready or the time is up, and return the seconds waited.
-
-        Returns None if the command is over, and only something that it left behind holds the pipe.
-        """
+    def _wait_for(self, pipe: IO[bytes], event: int, timeout: float) -> float:
+        """Wait until the pipe is ready or the time is up, and return the seconds waited."""
         poller = select.poll()
         poller.register(pipe, event)
         waited = 0.0
-        waited_since_end = 0.0
         while waited < timeout:
             began = time.monotonic()
             is_ready = poller.poll(1000 * _POLL_SECONDS)
-            seconds = min(time.monotonic() - began, _POLL_SECONDS)  # more means that this process was stopped
+            waited += min(time.monotonic() - began, _POLL_SECONDS)  # more means that this process was stopped
             if is_ready:
-                return waited + seconds
-            if self._process.poll() is None:
-                waited += seconds
-                continue
-            waited_since_end += seconds
-            if waited_since_end >= _LAST_OUTPUT_SECONDS:
-                return None
+                break
+            if self._process.poll() not in (None, 0):
+                self.kill()  # it has failed, so what it left behind is not worth waiting for
         return waited
 
-    def _too_slow(self, action: str, timeout: float) -> JobError:
-        return JobError(f"{self._name} did not {action} in {timeout:g} s. If it needs longer, raise --timeout.")
+    def _too_slow(self, action: str, pipe_name: str, timeout: float) -> JobError:
+        if self._process.poll() is None:
+            return JobError(f"{self._name} did not {action} in {timeout:g} s. If it needs longer, raise --timeout.")
+        return JobError(
+            f"{self._name} has ended, and its {pipe_name} was still open after {timeout:g} s. A background process "
+            "probably holds it open. Redirect that one, as in `helper </dev/null >/dev/null &`, or if it needs longer, "
+            "raise --timeout."
+        )
 
 
 class _Output(io.RawIOBase):
@@ -228,7 +216,6 @@ class _Everything:
         self.lock = threading.RLock()  # the garbage collector may close a stream while its thread holds this
         self.jobs = 0
         self.commands: frozenset[_Command] = frozenset()
-        self.warned_of: set[str] = set()  # a command runs once for each file, and one warning is enough
 
 
 _everything = _Everything()

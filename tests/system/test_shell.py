@@ -70,15 +70,22 @@ def test_a_slow_command_fails_at_the_deadline(through, slow, background):
 
 
 @both_ways
-def test_a_process_that_keeps_the_output_open_is_ended_with_a_warning(through, background, caplog):
-    assert through(f"{background.start(redirection='')} cat") == MUCH
-    assert "kept its output open" in caplog.text
+def test_a_process_that_keeps_the_output_open_is_blamed_at_the_deadline(through, background):
+    with pytest.raises(JobError, match=r"output was still open after 0\.5 s. A background process"):
+        through(f"{background.start(redirection='')} cat", timeout=0.5)
     background.assert_ends()
+    with pytest.raises(JobError, match="exited with status 3"):
+        through(f"{background.start(redirection='')} exit 3")
 
 
 @both_ways
-def test_output_that_comes_just_after_the_end_of_bash_is_kept(through):
-    assert through("cat; (sleep 0.2; echo late) &") == MUCH + b"late\n"
+def test_output_that_comes_long_after_the_end_of_bash_is_kept(through):
+    assert through("cat > >(cat; sleep 1.3; echo late)") == MUCH + b"late\n"
+
+
+def test_a_process_that_holds_only_the_unread_input_is_not_waited_for(background):
+    assert read_through(f"{background.start(redirection='<&0 >/dev/null')} echo done", timeout=5) == b"done\n"
+    background.assert_ends()
 
 
 def test_a_command_may_wait_for_its_caller_for_longer_than_the_deadline():
