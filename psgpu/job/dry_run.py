@@ -1,5 +1,6 @@
 """`--dry-run`: all checks of a job's start that need no other process, and then its plan in words."""
 
+from psgpu.config.job import JobOptions
 from psgpu.job.cluster import Cluster
 from psgpu.job.output import Output
 from psgpu.job.report.description import dry_run_lines
@@ -13,6 +14,8 @@ from psgpu.process.child import reportable
 
 def dry_run(request: Request, placement: Placement, cluster: Cluster, files: Files, output: Output) -> None:
     plan = resolve(request, placement, files, workers=placement.workers * cluster.size, readers=placement.readers)
+    if plan.uses_running_servers:
+        _check_credentials(request.options)
     from psgpu.worker.dense.rehearsal import rehearse  # it imports torch, which wrong data need not wait for
 
     try:
@@ -24,3 +27,12 @@ def dry_run(request: Request, placement: Placement, cluster: Cluster, files: Fil
     output.settings_texts(plan)  # it may refuse an option
     warn_of_unused_settings(plan, request)
     print(*dry_run_lines(plan, placement, request.options), sep="\n")
+
+
+def _check_credentials(options: JobOptions) -> None:
+    """Read the files that the run would connect with."""
+    from psgpu.client.credentials import Credentials  # gRPC is slow to import
+    from psgpu.rpc.access import read_tls_files
+
+    credentials = Credentials.of(options)
+    read_tls_files(ca=credentials.tls_ca, cert=credentials.tls_cert, key=credentials.tls_key)

@@ -6,6 +6,7 @@ from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError, warn
 from psgpu.job.cluster import Cluster
+from psgpu.job.directories import check_writable
 from psgpu.job.output import Output
 from psgpu.job.own_server import start_server
 from psgpu.job.report.history import check_tensorboard
@@ -39,6 +40,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
     if cluster.size > 1 and options.workers == 0:
         raise InputError("--workers 0 trains in one process, and torchrun has started several")
     check_tensorboard(options)
+    if options.tensorboard and cluster.rank == 0:  # only the leader writes there
+        check_writable("--tensorboard", options.tensorboard)
     placement = place(options, _own_hardware(cluster, options.device))
     if not placement.in_process:
         _check_workers_can_import({"--model": options.model, "--comm-hook": options.comm_hook})

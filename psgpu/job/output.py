@@ -14,6 +14,7 @@ from psgpu.config.toml import format_options
 from psgpu.data.paths import DataFile
 from psgpu.dump.dump_writer import truncate_to_checkpoint
 from psgpu.errors import InputError
+from psgpu.job.directories import check_writable
 from psgpu.job.resolve.request import Request
 from psgpu.system.storage import Local, locate, reading, writing
 from psgpu.worker.job_plan import JobPlan
@@ -56,7 +57,7 @@ class Output:
 
     def check_before_start(self, files: Mapping[Phase, Sequence[DataFile]]) -> None:
         """Raise if the output cannot be written, holds one of the inputs, or holds a result that must stay."""
-        self._check_writable()
+        check_writable("--output", self._options.output)
         inputs = self._request.settings_files
         start = self._request.start
         if start.checkpoint and not start.resumes:
@@ -104,15 +105,6 @@ class Output:
         if not self._request.fleet_desc and not plan.start.resumes:
             texts[DESCRIPTOR] = plan.descriptor.text
         return texts
-
-    def _check_writable(self) -> None:
-        if not isinstance(self.path, Local):
-            return
-        existing = self.path.absolute()
-        while not os.path.lexists(existing.path):
-            existing = existing.parent
-        if existing.kind != "directory" or not os.access(existing.path, os.W_OK | os.X_OK):
-            raise InputError(f"--output {self.path}: {existing} is not a directory that can be written")
 
     def _check_not_in_the_way(self, input_path: str) -> None:
         path = locate(input_path)

@@ -34,3 +34,14 @@ def with_nan_gradient(values, is_hit):
 class Unbuildable(nn.Module):
     def __init__(self, schema):
         raise ZeroDivisionError("the model's own mistake")
+
+
+class ForTwoProcesses(Poisoned):
+    """It cannot be built without a process group."""
+
+    def __init__(self, schema):
+        assert torch.distributed.get_world_size() == 2
+        super().__init__(schema, what=None, at=0)
+
+    def forward(self, batch):
+        return batch.embeddings[0].sum((1, 2)) + self.bias + self.fragile

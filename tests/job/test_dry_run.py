@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from psgpu import InputError, JobError
 from tests.making import table_text
@@ -27,6 +28,8 @@ def job(tmp_path):
         {"dump_param": "weight"},
         {"stat_vars": "clicks"},
         {"comm_hook": "fp8"},
+        {"servers": "unix:absent.sock", "token_file": "absent.txt"},
+        {"servers": "unix:absent.sock", "tls_ca": "absent.pem"},
     ],
     ids=str,
 )
@@ -37,6 +40,27 @@ def test_a_dry_run_gives_the_runs_own_refusal(job, mistake):
     with pytest.raises(InputError) as real:
         train_here(**job, **mistake)
     assert str(dry.value) == str(real.value)
+
+
+def test_a_dry_run_refuses_directories_that_cannot_be_made(job, tmp_path):
+    for output in (job["train"] / "out", tmp_path / ("x" * 300) / "out", "/proc/psgpu/out"):
+        with pytest.raises(InputError, match="^--output"):
+            train_here(**job | {"output": output}, dry_run=True)
+    pytest.importorskip("tensorboard")
+    with pytest.raises(InputError, match="^--tensorboard .* is not a directory"):
+        train_here(**job, tensorboard=job["train"], dry_run=True)
+
+
+def test_a_dry_run_gives_the_model_a_process_group_where_the_run_would(job, caplog, monkeypatch):
+    job |= {"model": f"{Path(__file__).with_name('failing_models.py')}:ForTwoProcesses", "dry_run": True}
+    train_here(**job, workers=2)
+    assert not torch.distributed.is_initialized()
+    with pytest.raises(JobError, match="process group"):
+        train_here(**job, workers=1)
+
+    monkeypatch.delattr(torch.distributed.Backend, "FAKE", raising=False)
+    train_here(**job, workers=2)
+    assert "the model was not tried" in caplog.text
 
 
 def test_a_dry_run_tries_the_stages_and_the_stored_weights(job, tmp_path):
