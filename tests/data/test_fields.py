@@ -31,6 +31,22 @@ def test_a_field_with_several_indexes_and_other_values_is_dense_only_if_named(tm
     assert read(tmp_path, text, dense="1", dense_transform="none").samples.values[:, 3].tolist() == [0.5, 0.25]
 
 
+def test_a_field_that_is_named_as_dense_may_change_its_index_late(tmp_path):
+    text = "1 0:1:1 2:41:0.5\n" * SAMPLED_ROWS + "0 0:1:1 2:42:0.25\n"
+    assert read(tmp_path, text, dense="2", dense_transform="none").samples.values[-1, 3] == 0.25
+
+
+@pytest.mark.parametrize("sparse", ["0,2", "*"])
+def test_a_field_that_is_named_as_sparse_takes_any_value_with_one_warning(tmp_path, caplog, sparse):
+    text = "1 0:9:0.36 2:41:0.9 2:42:0.3 2:43:0\n0 0:8:0.5\n"
+    with pytest.raises(InputError, match="Name the slot in --sparse"):
+        read(tmp_path, text)
+    found = read(tmp_path, text, sparse=sparse, raw_keys="*")
+    assert found.keys == [[9, 41, 42], [8]] and not found.parser.notes
+    (warning,) = caplog.messages
+    assert "are not used" in warning and warning.endswith(": 0, 2")
+
+
 def test_a_field_that_appears_late_is_noted(tmp_path):
     found = read(tmp_path, "1 0:1:1\n" * (SAMPLED_ROWS - 1), "0 1:1:1\n0 2:1:1\n")
     assert (found.schema.sparse, found.parser.unknown) == (("0", "1"), {"2"})
@@ -65,6 +81,9 @@ def test_a_model_scores_unlabelled_lines_and_a_dict_of_its_slots_alike(tmp_path,
     assert len(set(expected.tolist())) == 3
     np.testing.assert_allclose(scores(), expected, atol=1e-5)
 
-    (tmp_path / "new").write_text(line.format(*rows[0]).strip() + (" 4:1:1" if format == "libffm" else " 1:1"))
+    extra = " 4:1:1" if format == "libffm" else " 1:1"
+    (tmp_path / "new").write_text(f"1 {line.format(*rows[0]).strip()}{extra}")
     scores()
-    assert "in the data and are not read: 4" in caplog.text
+    assert "not read" not in caplog.text
+    train_here(train=tmp_path / "new", init_from=tmp_path / "model", output=tmp_path / "next")
+    assert "1 in the data and not read (4)" in caplog.text

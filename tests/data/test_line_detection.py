@@ -18,7 +18,7 @@ from psgpu.data.paths import find_files
 from psgpu.schema import MAX_SLOTS
 from tests.data import plain_reading
 from tests.data.fuzzing import damaged, guarded
-from tests.data.reading import read
+from tests.data.reading import data_source, read
 
 CRITEO = ["1", *["3"] * 12, "", *["0a1b2c3d"] * 25, ""]
 WITH_TABS = "\t".join(CRITEO) + "\n"
@@ -80,6 +80,10 @@ def test_the_format_is_judged_from_several_lines(tmp_path, contents, expected):
         ("1 0:3:1\n", "libsvm", "libffm"),
         ("features\n3\n", "libsvm", "csv"),
         (WITH_COMMAS[2:], "criteo", "criteo"),
+        (WITH_COMMAS[1:], "criteo", "criteo"),
+        ("?" + WITH_TABS[1:], "criteo", "criteo"),
+        ("? 0:3:1\n", "libffm", "libffm"),
+        ("click: a:3\n", "slot-value", "slot-value"),
     ],
 )
 def test_the_checkpoint_decides_where_the_lines_cannot(tmp_path, text, earlier, expected):
@@ -122,23 +126,52 @@ def test_slots_come_from_the_sampled_rows_of_all_files(tmp_path):
     assert (found.schema.sparse, found.schema.dense_dim, found.parser.unknown) == (("a", "b"), 2, {"c"})
 
 
-def test_one_odd_line_sets_no_width_and_makes_no_slot_dense_in_silence(tmp_path, caplog):
-    good = "click:1 a:5 b:5 x:0.5\n" * 200
-    found = read(tmp_path, f"click:1 x:1 x:2\n{good}click:1 b:5.5\n", max_bad_lines=1)
-    assert [fault.line for fault in found.bad] == [1]
-    assert "have a decimal point: b. " in caplog.text
+def test_one_odd_line_sets_no_width_and_makes_no_slot_dense(tmp_path):
+    good = "click:1 a:5 b:5 x:0.5 y:0\n" * 200
+    found = read(tmp_path, f"click:1 x:1 x:2\n{good}click:1 b:5.5\nclick:1 y:0.5\n", max_bad_lines=2)
+    assert [fault.line for fault in found.bad] == [1, 202]
+    assert (found.schema.sparse, found.schema.dense) == (("a", "b"), ("x", "y"))
+
+
+def test_floats_of_varying_width_are_left_out_unless_they_are_named(tmp_path, caplog):
+    text = "".join(f"click:{row % 2} a:5{' v:0.5' * (row % 4)}\n" for row in range(40))
+    assert read(tmp_path, text).schema.dense == ()
+    assert "different lengths: v" in caplog.text
+    with pytest.raises(InputError, match='slot "v" has . values'):
+        read(tmp_path, text, dense="v")
+
+
+@pytest.mark.parametrize("text", ["1 3:1 6:1\n", "1 3:1:1 6:1:1\n", "click:1 3:5 6:1\n"])
+def test_a_dense_slot_that_the_rows_lack_is_named(tmp_path, caplog, text):
+    read(tmp_path, text, dense="6,7")
+    (warning,) = caplog.messages
+    assert "dense slots are in none" in warning and warning.endswith(": 7")
+
+
+@pytest.mark.parametrize("token", ["3:1", "0:3:1"])
+def test_qid_is_marked_as_empty_unless_it_is_seen(tmp_path, token):
+    for qid in ("", "qid:4"):
+        slot = data_source(tmp_path, f"1 {qid} {token}\n").format.slots[-1]
+        assert (slot.name, slot.empty) == ("qid", not qid)
+
+
+@pytest.mark.parametrize("exclude", ["40,41", "4[01]", "40..41"])
+@pytest.mark.parametrize("dense", [None, "42"])
+def test_an_excluded_index_of_libsvm_is_neither_a_key_nor_a_number(tmp_path, exclude, dense):
+    found = read(tmp_path, "1 3:1 40:1 41:0.85 42:0.5\n", exclude=exclude, dense=dense)
+    assert (found.keys, found.schema.dense) == ([[3]], ("42",))
 
 
 def test_globs_find_the_indexes_of_libsvm_whatever_their_values(tmp_path):
     assert read(tmp_path, "1 3:1 10:1 11:0.5\n", dense="1?").schema.dense == ("10", "11")
 
 
-def test_a_dense_slot_keeps_the_width_that_the_model_has(tmp_path, caplog):
+def test_data_to_predict_on_keeps_the_models_widths_and_an_empty_label(tmp_path, caplog):
     earlier = read(tmp_path, "click:1 a:5 x:0.5 x:1\n").schema
-    config = JobConfig(train="t", output="o", dense="x", sparse="a")
-    format = line_format("slot-value", config, None, files_of(tmp_path, "a:5 b:6\n"), False, earlier)
-    assert [(slot.name, slot.width) for slot in format.slots] == [("a", 1), ("b", 1), ("x", 2)]
-    assert "are not read: b" in caplog.text
+    config = JobConfig(train="t", output="o", dense="x", sparse="a", label="click")
+    format = line_format("slot-value", config, None, files_of(tmp_path, "click: a:5 b:6\n"), False, earlier)
+    assert [(slot.name, slot.width) for slot in format.slots] == [("a", 1), ("b", 1), ("click", 0), ("x", 2)]
+    assert "none of the first 1 rows, and are 0 where absent: x" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """slot:value, feasign:slot and libsvm; bad lines; and shell filters."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,8 +9,9 @@ from hypothesis import strategies as st
 
 from psgpu import InputError, JobError
 from psgpu.data.first_samples import SAMPLED_ROWS
+from psgpu.data.paths import find_files
 from tests.data.fuzzing import damaged
-from tests.data.reading import read
+from tests.data.reading import data_source, read
 from tests.making import EDGE_KEYS
 
 
@@ -99,6 +102,32 @@ def test_damaged_text_is_detected_and_parsed_or_refused(directory, clean, data):
     except InputError:
         return
     assert samples.sizes.sum() == len(samples.keys.data) and np.isfinite(samples.values).all()
+
+
+@pytest.mark.parametrize(
+    ("line", "good", "others"),
+    [
+        ("{} 3:1", "1", ["?", "", "nan"]),
+        ("{} 0:3:1", "1", ["?", ""]),
+        ("{} a:3", "click:1", ["click:?", "", "click:", "click:1 click:0"]),
+        ("3:a {}", "1:click", ["?:click", ":click"]),
+        ("{}" + "\t3" * 39, "1", ["?", ""]),
+        ("{} 1 3", "1 1", ["0", "1 ?"]),
+    ],
+    ids=["libsvm", "libffm", "slot-value", "feasign-slot", "criteo", "multislot"],
+)
+def test_a_bad_label_makes_a_bad_line_unless_labels_are_optional(tmp_path, line, good, others):
+    slots = "".join(f'slots {{ name: "{name}" type: "uint64" is_used: true }} ' for name in ("click", "a"))
+    (tmp_path / "feed").write_text(f"multi_slot_desc {{ {slots} }}")
+    source = data_source(tmp_path, line.format(good), data_feed=tmp_path / "feed" if good == "1 1" else None)
+    (tmp_path / "new").write_text("".join(line.format(label) + "\n" for label in [*others, good]))
+    (file,) = find_files([str(tmp_path / "new")])
+
+    strict = next(source.format.parser(source.columns, most_bad=9).read(file, 0, None))
+    assert len(strict.bad) == len(others)
+    lenient = next(source.format.parser(replace(source.columns, labels_are_optional=True)).read(file, 0, None))
+    np.testing.assert_array_equal(lenient.samples.values[:, 0], [np.nan] * len(others) + [1])
+    assert lenient.samples.keys.data.tolist() == strict.samples.keys.data.tolist() * (len(others) + 1)
 
 
 def test_pipe_command_runs_only_when_allowed_and_logkeys_are_ids(tmp_path):

@@ -63,9 +63,9 @@ def line_format(
     `earlier` is the schema of the model that the job takes over.
     """
     if name in pairs.NAMES:
-        return discover_pairs(name, files, config, earlier)
+        return discover_pairs(name, files, config, earlier, trains=needs_label)
     if name in fields.NAMES:
-        return discover_fields(name, files, config)
+        return discover_fields(name, files, config, earlier)
     line = first_line(files)
     if name == "criteo":
         return _criteo(line, config, files[0], needs_label)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from psgpu.data.formats.lines.line_parser import LineFormat
+from psgpu.data.formats.parser import read_slots
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.found_keys import missing_keys_warning
 from psgpu.errors import listing
@@ -11,6 +13,7 @@ from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, PhaseEnd, deciding_metric
 
 _DATA_NAMES = {Phase.TRAIN: "the training data", Phase.EVAL: "the evaluation data", Phase.PREDICT: "the data"}
+_PREDICTIONS_FOR_TWO_CLASSES = 100  # clicks are rare, so fewer rows often have none
 
 
 class DataWarnings:
@@ -51,11 +54,21 @@ class DataWarnings:
     def _idle_slots(self, last: Reading) -> str | None:
         everyone = self._group.gather_objects((set(last.unknown_slots), set(last.empty_slots)))
         groups = {
-            "in the data and not read": set.union(*(unknown for unknown, _ in everyone)),
+            "in the data and not read": self._slots_that_the_model_lacks().union(*(unknown for unknown, _ in everyone)),
             "always empty": set.intersection(*(empty for _, empty in everyone)),
         }
         notes = [f"{len(names):,} {kind} ({listing(sorted(names), 12)})" for kind, names in groups.items() if names]
         return f"slots: {'; '.join(notes)}" if notes else None
+
+    def _slots_that_the_model_lacks(self) -> set[str]:
+        """A job that trains on a checkpoint's features prints no roles, and its lines may have gained a slot."""
+        plan = self._plan
+        format = plan.data.format
+        trains_on = plan.schedule.first.phase is Phase.TRAIN and plan.start.source_of("dense")
+        lines_name_their_slots = isinstance(format, LineFormat) and not format.has_every_slot
+        if not trains_on or not lines_name_their_slots:
+            return set()
+        return {slot.name for slot in format.slots if slot.used and not slot.left_out} - read_slots(plan.data.columns)
 
     def _new_notes(self, last: Reading) -> list[str]:
         new_notes: dict[str, str] = {}
@@ -85,6 +98,8 @@ class DataWarnings:
         for target in self._plan.schema.targets:
             own = end.metrics["labels"][target.name]
             if target.loss != "binary" or not own["samples"] or own["auc"] is not None:
+                continue
+            if end.phase is Phase.PREDICT and own["samples"] < _PREDICTIONS_FOR_TWO_CLASSES:
                 continue
             warning = (
                 f'one class only: the label "{target.name}" is {1 if own["clicks"] else 0} in all of '

@@ -68,6 +68,8 @@ def format_of_lines(
         )
     if _is_criteo_after_a_bad_line(judged, earlier, labels):
         return "criteo"
+    if earlier in pairs.NAMES:
+        judged = [_without_empty_labels(line, labels) for line in judged]
     if name := _format_of_tokens(judged, path, earlier, has_id):
         return name
     if earlier == "multislot" and _MULTISLOT_COUNT.match(first):
@@ -76,12 +78,14 @@ def format_of_lines(
 
 
 def criteo_delimiter(line: bytes, earlier: FormatName | None, labels: Collection[bytes]) -> str | None:
-    """Return the tab or the comma if the line is one of Criteo's. Only a model of such data accepts no label."""
+    """Return the tab or the comma if the line is one of Criteo's. Only for a model of such data may it lack a label."""
     cells = criteo_cells(line)
     has_label = len(cells) == len(criteo.SLOTS)
     if not has_label and not (earlier == "criteo" and len(cells) == len(criteo.UNLABELLED_SLOTS)):
         return None
-    if not _NUMBERS_OR_NOTHING.fullmatch(b"".join(cells[: len(criteo.INTEGER_SLOTS)])):  # with or without a label
+    needs_good_label = has_label and earlier != "criteo"
+    first_number = 1 if has_label and not needs_good_label else 0
+    if not _NUMBERS_OR_NOTHING.fullmatch(b"".join(cells[first_number : len(criteo.INTEGER_SLOTS)])):
         return None
     if b"\t" in line:
         return "\t"
@@ -89,7 +93,7 @@ def criteo_delimiter(line: bytes, earlier: FormatName | None, labels: Collection
     categories = cells[-len(criteo.CATEGORY_SLOTS) :]
     if _is_header(cells, labels) or any(map(_FRACTION.fullmatch, categories)):  # many a table has forty numbers
         return None
-    return "," if not has_label or _BINARY_LABEL.fullmatch(cells[0].strip()) else None
+    return "," if not needs_good_label or _BINARY_LABEL.fullmatch(cells[0].strip()) else None
 
 
 def criteo_cells(line: bytes) -> list[bytes]:
@@ -127,6 +131,12 @@ def _tokens(line: bytes, has_id: bool) -> list[bytes]:
     tokens = line.split(maxsplit=_JUDGED_TOKENS)[:_JUDGED_TOKENS]
     tokens = tokens[1:] if has_id else tokens
     return list(itertools.takewhile(lambda token: not token.startswith(b"#"), tokens))
+
+
+def _without_empty_labels(line: bytes, labels: Collection[bytes]) -> bytes:
+    """Data to predict on may have `click:` in every line."""
+    empty = {token for label in labels for token in (label + b":", b":" + label)}
+    return b" ".join(token for token in line.split(b" ") if token.lower() not in empty)
 
 
 def _is_commented_header(first: bytes, row: bytes) -> bool:
@@ -188,7 +198,7 @@ def _format_of_tokens(lines: Sequence[bytes], path: str, earlier: FormatName | N
 def _shape(tokens: Sequence[bytes]) -> _Shape | None:
     """Tell the formats of pairs apart by the side of the colon that has names, not numbers."""
     has_bare_token = bool(tokens) and b":" not in tokens[0]
-    has_label = has_bare_token and bool(_NUMBER.fullmatch(tokens[0]))
+    has_label = has_bare_token and bool(_NUMBER.fullmatch(tokens[0]) or _NOT_FINITE.fullmatch(tokens[0]))
     features = tokens[1:] if has_bare_token else tokens
     if not features:
         return None

@@ -25,7 +25,7 @@ from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import read_float, read_key, skip_space, skip_token
 from psgpu.schema import MAX_SLOTS
 
-_POINT = ord(".")
+_POINT, _ZERO = b".0"
 _NO_SLOT = -1
 _SLOT_VALUE, _FEASIGN_SLOT, _LIBSVM, _POSITIONS, _LIBFFM = range(5)
 _SYNTAXES = {
@@ -42,20 +42,26 @@ class Tally(NamedTuple):
 
     values: int
     floats: int  # the values that cannot give a key
-    width: int  # its number of values in most of the lines that have it
+    zeros: int  # in Paddle's formats, the values that are written as 0
+    lines: int  # that have it
+    odd_lines: int  # about how many of those have another width
+    width: int  # its number of values in most of those lines
     indexes: int  # of a field, beside values other than 0: none, one, or 2 for several
     first_index: int  # as an int64
 
 
 # The kernel's columns for each slot: a `Tally`, and what it needs to find the width.
-_VALUES, _FLOATS, _WIDTH, _INDEXES, _INDEX, _LEAD, _LAST_ROW, _IN_LAST_ROW, _COLUMN_COUNT = range(9)
-_ROWS, _BARE_LABELS, _LEFT_OUT, _TOTAL_COUNT = range(4)
+_VALUES, _FLOATS, _ZEROS, _LINES, _ODD_LINES, _WIDTH, _INDEXES, _INDEX = range(8)
+_LEAD, _LAST_ROW, _IN_LAST_ROW, _COLUMN_COUNT = range(8, 12)
+_ROWS, _BARE_LABELS, _QIDS, _LEFT_OUT, _TOTAL_COUNT = range(5)
 
 
 class Survey(NamedTuple):
-    slots: dict[str, Tally]  # those that occur
+    slots: dict[str, Tally]  # those that have a value
+    names: list[str]  # also of those without one, as in `click:`
     rows: int
     has_bare_label: bool  # some line begins with a token that has no colon
+    has_qid: bool
     is_complete: bool  # or else it stopped at a slot for which it had no room
 
 
@@ -98,8 +104,10 @@ def survey(
     tallies = [Tally(*row) for row in counts[: len(names), : len(Tally._fields)].tolist()]
     return Survey(
         slots={slot: tally for slot, tally in zip(names, tallies, strict=True) if tally.values},
+        names=names,
         rows=int(totals[_ROWS]),
         has_bare_label=bool(totals[_BARE_LABELS]),
+        has_qid=bool(totals[_QIDS]),
         is_complete=not totals[_LEFT_OUT],
     )
 
@@ -129,17 +137,27 @@ def _count(block: Text, settings: _Settings, lookup: SlotLookup, counts: Integer
             colon = find_colon(text, token, token_end)
             if token == first_token and colon == token_end:
                 totals[_BARE_LABELS] += 1
-            if not token < colon < token_end - 1 or (has_indexes and is_qid(text, token)):
+            if not token < colon < token_end - 1:
+                if syntax == _SLOT_VALUE and colon == token_end - 1:
+                    find_slot(lookup, text, token, colon, settings.adds_slots)
+                if syntax == _FEASIGN_SLOT and colon == token:
+                    find_slot(lookup, text, colon + 1, token_end, settings.adds_slots)
+                continue
+            if has_indexes and is_qid(text, token):
+                totals[_QIDS] += 1
                 continue
 
             name_start, name_stop = token, colon
             index_start = token
+            is_zero = False
             if syntax == _FEASIGN_SLOT:
                 name_start, name_stop = colon + 1, token_end
                 is_float = _has_point(text, token, colon)
+                is_zero = colon == token + 1 and text[token] == _ZERO
                 value = np.float32(0)
             elif syntax == _SLOT_VALUE:
                 is_float = _has_point(text, colon + 1, token_end)
+                is_zero = token_end == colon + 2 and text[colon + 1] == _ZERO
                 value = np.float32(0)
             else:
                 if syntax == _LIBFFM:
@@ -170,6 +188,7 @@ def _count(block: Text, settings: _Settings, lookup: SlotLookup, counts: Integer
             own = at(counts, slot * _COLUMN_COUNT)
             own[_VALUES] += 1
             own[_FLOATS] += is_float
+            own[_ZEROS] += is_zero
             if own[_LAST_ROW] != totals[_ROWS]:
                 _vote_on_width(own)
                 own[_LAST_ROW] = totals[_ROWS]
@@ -204,6 +223,8 @@ def _vote_on_width(own: Pointer) -> None:
     if own[_LEAD] == 0:
         own[_WIDTH] = width
     own[_LEAD] += 1 if width == own[_WIDTH] else -1
+    own[_LINES] += 1
+    own[_ODD_LINES] += width != own[_WIDTH]
 
 
 @inline

@@ -9,6 +9,7 @@ from psgpu.config.sections import FormatName
 from psgpu.config.slot import Slot
 from psgpu.data.columns import LABEL, Columns
 from psgpu.data.formats.lines.line_parser import (
+    IS_OPTIONAL,
     KEY_AT,
     KEYS_RUN,
     NUMBERS_RUN,
@@ -120,7 +121,9 @@ def _parse(block: Text, roles: Integers, seeds: NDArray[np.uint64], out: Buffers
                 elif has_value or role[VALUE_AT] == LABEL:
                     value, number_end = read_float(text, start)
                     if number_end != end:
-                        return faulted(_BAD_NUMBER, sample, line, slot, start, found=end - start)
+                        if not role[IS_OPTIONAL]:
+                            return faulted(_BAD_NUMBER, sample, line, slot, start, found=end - start)
+                        value = np.float32(np.nan)
                 values[role[VALUE_AT]] = value
             if role[KEY_AT] >= 0:
                 sizes[role[KEY_AT]] = has_value

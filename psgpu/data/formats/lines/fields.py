@@ -4,8 +4,8 @@
     libsvm-positions    1 4:1 9:1 12:0.5        the slots are 1, 2 and 3
 
 A line begins with a bare label, and may have a `qid:` and end in a comment. In a sparse field the value 1 makes a key
-of the index, and 0 makes none. Fields often number their indexes alike, so an index is hashed like a table's cell,
-under its field's name. A dense field gives its value.
+of the index, and 0 makes none. Other values do as 1 does if the field was named as sparse. Fields often number their
+indexes alike, so an index is hashed like a table's cell, under its field's name. A dense field gives its value.
 """
 
 import functools
@@ -14,11 +14,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from psgpu.data.columns import DENSE, Columns
 from psgpu.data.formats.lines.line_parser import (
     HAS_RAW_KEYS,
     ID,
+    IS_OPTIONAL,
     KEY_AT,
     SEED,
     TEXT_AT,
@@ -36,12 +38,13 @@ from psgpu.data.formats.lines.slot_lookup import SlotLookup, find_slot, new_look
 from psgpu.data.formats.lines.tokens import (
     LineKeys,
     add_key,
+    begin_sample,
+    end_sample,
     ends_tokens,
     find_colon,
     is_qid,
     new_line_keys,
     next_line,
-    write_keys_by_slot,
 )
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import Text
@@ -57,6 +60,7 @@ QID_SLOT = "qid"
 _BAD_TOKEN, _BAD_INDEX, _BAD_VALUE, _NOT_BINARY, _OTHER_INDEX, _NOT_ONE, _TOO_MANY, _WRONG_POSITIONS = range(1, 9)
 _NO_SLOT = -1
 _IS_FIXED, _INDEX = range(2)  # the columns of _Syntax.only_indexes
+_SPARSE_ADVICE = "Name the slot in --sparse to take its indexes as keys and drop its values"
 
 
 class _Syntax(NamedTuple):
@@ -68,6 +72,7 @@ class _Syntax(NamedTuple):
     label_slot: int  # or _NO_SLOT
     qid_slot: int  # or _NO_SLOT
     only_indexes: Integers  # [roles, whether it has only one index and which]
+    takes_any_value: NDArray[np.bool_]  # [roles]
 
 
 @dataclass(frozen=True)
@@ -77,8 +82,9 @@ class Fields(LineFormat):
     hashes_keys = True
     has_every_slot = False
     has_id: bool = False
-    # The fields that have one index in the first rows. As dense features they may have no other, which would be lost.
+    # The fields that are guessed to be dense, for their one index in the first rows. Any other would be lost unasked.
     only_indexes: Mapping[str, int] = field(default_factory=dict)
+    named_sparse: frozenset[str] = frozenset()  # the fields in which any value but 0 gives a key
 
     def prefixes(self) -> Sequence[int]:
         return [ID] if self.has_id else []
@@ -90,6 +96,8 @@ class Fields(LineFormat):
         only_indexes = np.zeros((first_slot + len(rows), 2), np.int64)
         for name, index in self.only_indexes.items():
             only_indexes[rows[name]] = True, index
+        takes_any_value = np.zeros(first_slot + len(rows), bool)
+        takes_any_value[[row for name, row in rows.items() if name in self.named_sparse]] = True
         return _Syntax(
             by_position=self.name == "libsvm-positions",
             first_slot=first_slot,
@@ -97,6 +105,7 @@ class Fields(LineFormat):
             label_slot=rows.get(LABEL_SLOT, _NO_SLOT),
             qid_slot=rows.get(QID_SLOT, _NO_SLOT),
             only_indexes=only_indexes,
+            takes_any_value=takes_any_value,
         )
 
     @functools.cached_property
@@ -119,18 +128,21 @@ class Fields(LineFormat):
         if outcome.fault == _BAD_TOKEN:
             return f"{token} is not {_TOKEN_SHAPES[self.name]}.{self._bad_token_advice(token)}"
         name = self.slots[outcome.slot - self._syntax.first_slot].name
+        several_numbers_advice = ""
+        if name in columns.schema.dense:
+            several_numbers_advice = f". {_SPARSE_ADVICE}, or give each number a field of its own."
         return {
             _BAD_INDEX: f'{token} gives slot "{name}" no whole number of 64 bits as its index. Text values need CSV.',
             _BAD_VALUE: f'{token} gives slot "{name}" no finite float32',
             _NOT_BINARY: (
-                f'{token} gives slot "{name}" a value other than 0 or 1, which a key cannot carry. Name the slot in '
-                "--dense to keep its value and drop its index, or in --exclude. Keys with weights need a table."
+                f'{token} gives slot "{name}" a value other than 0 or 1, which a key cannot carry. {_SPARSE_ADVICE}, '
+                "in --dense if it is one number in each line, or in --exclude. Keys with weights need a table."
             ),
             _OTHER_INDEX: (
                 f'{token} is not the one index, {self.only_indexes.get(name)}, that the dense slot "{name}" has in the '
-                "first rows. Give each number a field of its own."
+                f"first rows. {_SPARSE_ADVICE}, or in --dense to keep its values and drop its indexes."
             ),
-            _NOT_ONE: f'slot "{name}" has {outcome.found} values, and must have 1',
+            _NOT_ONE: f'slot "{name}" has {outcome.found} values, and must have 1{several_numbers_advice}',
             _TOO_MANY: f'slot "{name}" has more than {MAX_KEYS_IN_SLOT} keys, the limit. {TOO_MANY_KEYS_ADVICE}',
         }[outcome.fault]
 
@@ -154,7 +166,7 @@ def _parse(
     """Parse lines of fields. Those that are not listed are passed over, and their names noted in `lookup`."""
     text = at(block, 0)
     seen = at(scratch.seen, 0)
-    i = sample = line = keys_written = 0
+    i = sample = line = 0
     while i < len(block):
         line += 1
         i = skip_space(text, i)
@@ -164,16 +176,7 @@ def _parse(
 
         values = at(out.values, sample * out.values.shape[1])
         sizes = at(out.sizes, sample * out.sizes.shape[1])
-        for slot in range(len(roles)):
-            seen[slot] = 0
-        for column in range(out.sizes.shape[1]):
-            sizes[column] = 0
-        if syntax.first_slot > 0:
-            id_end = skip_token(text, i)
-            out.text_starts[ID, sample] = i
-            out.text_lengths[ID, sample] = id_end - i
-            i = skip_space(text, id_end)
-
+        i = begin_sample(text, i, syntax.first_slot > 0, scratch, out, sample)
         first_token = i
         key_count = positions = 0
         while not ends_tokens(text[i], True):
@@ -223,7 +226,9 @@ def _parse(
             if is_number or not is_single:
                 value, value_end = read_float(text, value_start)
                 if value_end != token_end:
-                    return faulted(_BAD_VALUE, sample, line, slot, token)
+                    if not role[IS_OPTIONAL]:
+                        return faulted(_BAD_VALUE, sample, line, slot, token)
+                    value = np.float32(np.nan)
             index, index_end = read_key(text, index_start)
             if index_end != index_stop and (is_key or not is_single):
                 return faulted(_BAD_INDEX, sample, line, slot, token)
@@ -234,7 +239,9 @@ def _parse(
                 values[role[VALUE_AT]] = value
             if is_key and (is_single or value != 0):
                 if not is_single and value != 1:
-                    return faulted(_NOT_BINARY, sample, line, slot, token)
+                    if not syntax.takes_any_value[slot]:
+                        return faulted(_NOT_BINARY, sample, line, slot, token)
+                    out.has_unused_values[slot] = True
                 if sizes[role[KEY_AT]] == MAX_KEYS_IN_SLOT:
                     return faulted(_TOO_MANY, sample, line, slot, token)
                 key = index
@@ -252,11 +259,11 @@ def _parse(
                 is_label = slot == syntax.label_slot
                 values[role[VALUE_AT]] = np.nan if is_label else 0  # these formats leave out zeros
             elif (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and seen[slot] != 1:
-                return faulted(_NOT_ONE, sample, line, slot, i, found=seen[slot])
+                if not role[IS_OPTIONAL]:
+                    return faulted(_NOT_ONE, sample, line, slot, i, found=seen[slot])
+                values[role[VALUE_AT]] = np.nan
 
-        keys_written = write_keys_by_slot(scratch, key_count, sizes, at(out.keys, 0), keys_written)
-        i = next_line(text, i)
-        out.origin[sample] = line
+        end_sample(scratch, key_count, line, out, sample)
         sample += 1
-        out.key_offsets[sample] = keys_written
+        i = next_line(text, i)
     return finished(sample, line)

@@ -20,7 +20,7 @@ from psgpu.data.key_hash import column_seed
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BadLine, Text, after_lines, count_lines, read_blocks
-from psgpu.errors import InputError
+from psgpu.errors import InputError, listing
 from psgpu.native.jit import inline
 from psgpu.native.ragged import Ragged
 from psgpu.native.scratch import Scratch
@@ -35,6 +35,7 @@ NO_FAULT = 0  # each format numbers its own faults from 1
 MIN_TOKEN_BYTES = 2  # one character, and the space or newline after it
 TOO_MANY_KEYS_ADVICE = "Write fewer or divide them among several slots, or skip such lines with --max-bad-lines."
 _QUOTED_BYTES = 60  # of a bad line, in its message
+_UNUSED_VALUES_NOTE = "unused values"
 
 
 class Role(NamedTuple):
@@ -49,10 +50,13 @@ class Role(NamedTuple):
     keys_run: int = 0  # how many slots in a row, from this one on, are kept only as keys
     numbers_run: int = 0  # the same for those kept only as single numbers, other than the label
     has_raw_keys: bool = False  # in a format that otherwise hashes them
+    is_optional: bool = False  # its one number becomes NaN where it is missing or not valid, and the line is kept
 
 
 # Kernels get the roles as an int64 array [slots, fields of Role]. These are its columns.
-HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN, NUMBERS_RUN, HAS_RAW_KEYS = range(len(Role._fields))
+HOLDS_KEYS, VALUE_AT, WIDTH, KEY_AT, TEXT_AT, SEED, KEYS_RUN, NUMBERS_RUN, HAS_RAW_KEYS, IS_OPTIONAL = range(
+    len(Role._fields)
+)
 
 
 class Buffers(NamedTuple):
@@ -66,6 +70,7 @@ class Buffers(NamedTuple):
     text_starts: Integers  # [ID or CONTENT, n]: positions in the block
     text_lengths: Integers  # [ID or CONTENT, n]
     ends: NDArray[np.int32]  # working space, for where the tokens or cells of a line end
+    has_unused_values: NDArray[np.bool_]  # [roles]: some key of the slot came with a value other than 1
 
 
 class KernelResult(NamedTuple):
@@ -159,6 +164,7 @@ class LineParser(Parser):
         while True:
             buffers = self._new_buffers(len(rest), total_lines - lines)
             outcome = self._format.run_kernel(rest, self._roles, buffers, self.unknown)
+            self._note_unused_values(buffers.has_unused_values)
             samples = self._collect(rest, buffers, outcome)
             if lines:
                 samples = replace(samples, origin=samples.origin + lines)
@@ -187,6 +193,18 @@ class LineParser(Parser):
             text_starts=np.empty((2, count), np.int64),
             text_lengths=np.empty((2, count), np.int64),
             ends=self._ends.take(text_bytes + SPARE_ENDS),
+            has_unused_values=np.zeros(len(self._roles), bool),
+        )
+
+    def _note_unused_values(self, by_role: NDArray[np.bool_]) -> None:
+        if not by_role.any() or _UNUSED_VALUES_NOTE in self._format.noted:
+            return
+        by_slot = by_role[len(self._format.prefixes()) :]
+        names = [self._format.slots[slot].name for slot in np.flatnonzero(by_slot)]
+        self.notes.setdefault(
+            _UNUSED_VALUES_NOTE,
+            "the values of sparse slots are not used: any but 0 gives a key. These have values other than 0 and 1: "
+            f"{listing(names, 12)}",
         )
 
     def _collect(self, text: Text, buffers: Buffers, outcome: KernelResult) -> Samples:
@@ -235,11 +253,15 @@ def _with_runs(roles: Sequence[Role]) -> list[Role]:
 
 def _role_of(slot: Slot, columns: Columns, key_at: int, key_space: str) -> Role:
     values = columns.values.get(slot.name)
+    schema = columns.schema
+    is_for_metrics = slot.name in (schema.show, schema.weight, *(target.name for target in schema.targets))
+    is_id = slot.name == columns.ins_id
     return Role(
         holds_keys=slot.holds_keys,
         value_at=NOWHERE if values is None else values.start,
         width=1 if values is None else len(values),
         key_at=key_at,
-        text_at=ID if slot.name == columns.ins_id else NOWHERE,
+        text_at=ID if is_id else NOWHERE,
         seed=int(np.uint64(column_seed(key_space)).view(np.int64)),
+        is_optional=columns.labels_are_optional and is_for_metrics and values is not None and not is_id,
     )

@@ -16,6 +16,7 @@ from psgpu.data.formats.lines.line_parser import (
     CONTENT,
     HOLDS_KEYS,
     ID,
+    IS_OPTIONAL,
     KEY_AT,
     KEYS_RUN,
     NOWHERE,
@@ -157,7 +158,9 @@ def _parse(block: Text, roles: Integers, out: Buffers) -> KernelResult:
             if count > MAX_KEYS_IN_SLOT:
                 return faulted(_TOO_MANY, sample, line, slot, newline, announced=count)
             if (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and count != role[WIDTH]:
-                return faulted(_WRONG_WIDTH, sample, line, slot, newline, announced=count)
+                if count or not role[IS_OPTIONAL]:  # too many values are a sign of the wrong feed
+                    return faulted(_WRONG_WIDTH, sample, line, slot, newline, announced=count)
+                values[role[VALUE_AT]] = np.nan
 
             present = min(count, tokens - token)
             value_ends = at(ends, token)
@@ -168,14 +171,17 @@ def _parse(block: Text, roles: Integers, out: Buffers) -> KernelResult:
                 size = _drop_zeros(keys, present) if may_have_zero else present
                 sizes[role[KEY_AT]] = size
                 keys_written += size
-            elif role[VALUE_AT] >= 0 and role[HOLDS_KEYS]:  # such as a label of type uint64, which must look like one
+            elif role[VALUE_AT] >= 0 and role[HOLDS_KEYS] and not role[IS_OPTIONAL]:
+                # Such as a label of type uint64, which must look like one.
                 for k in range(present):
                     if small_number(text, at(value_ends, k)) < 0 and not _read_key(text, at(value_ends, k), keys):
                         return faulted(_BAD_KEY, sample, line, slot, skip_space(text, value_ends[k]))
             if role[VALUE_AT] >= 0:
                 good = _read_floats(text, value_ends, present, at(values, role[VALUE_AT]))
                 if good < present:
-                    return faulted(_BAD_FLOAT, sample, line, slot, skip_space(text, value_ends[good]))
+                    if not role[IS_OPTIONAL]:
+                        return faulted(_BAD_FLOAT, sample, line, slot, skip_space(text, value_ends[good]))
+                    values[role[VALUE_AT]] = np.nan
             if present < count:
                 return faulted(_CUT_SHORT, sample, line, slot, newline, announced=count, found=present)
             token += count

@@ -5,6 +5,7 @@ index must have the value 1, which makes it a key of the first slot, or 0.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from psgpu.data.columns import DENSE, Columns
 from psgpu.data.formats.lines.line_parser import (
     ID,
+    IS_OPTIONAL,
     KEY_AT,
     TEXT_AT,
     TOO_MANY_KEYS_ADVICE,
@@ -31,16 +33,17 @@ from psgpu.data.formats.lines.slot_lookup import SlotLookup, find_slot, new_look
 from psgpu.data.formats.lines.tokens import (
     LineKeys,
     add_key,
+    begin_sample,
+    end_sample,
     ends_tokens,
     find_colon,
     new_line_keys,
     next_line,
-    write_keys_by_slot,
 )
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import at, kernel
-from psgpu.native.number_text import read_float, read_key, skip_space, skip_token
+from psgpu.native.number_text import PADDING, read_float, read_key, skip_space, skip_token
 
 _TOKEN_SHAPES = {"slot-value": "slot:value", "feasign-slot": "feasign:slot", "libsvm": "index:value"}
 NAMES = tuple(_TOKEN_SHAPES)
@@ -82,10 +85,26 @@ class Pairs(LineFormat):
         return slot_entries([slot.name for slot in self.slots], self._syntax.first_slot)
 
     def run_kernel(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
+        outcome = self._run(text, roles, out, unknown)
+        if outcome.fault == _NO_COLON and roles[:, IS_OPTIONAL].any():
+            outcome = self._run(self._without_empty_labels(text, roles), roles, out, unknown)
+        return outcome
+
+    def _run(self, text: Text, roles: Integers, out: Buffers, unknown: set[str]) -> KernelResult:
         lookup = new_lookup(self._slot_entries)
         outcome = _parse(text, roles, self._syntax, lookup, new_line_keys(text, roles, out), out)
         remember_unknown(lookup, text, unknown)
         return outcome
+
+    def _without_empty_labels(self, text: Text, roles: Integers) -> Text:
+        """Return a copy in which an optional slot's `click:` is spaces. A test for it in the kernel slows training."""
+        are_optional = roles[self._syntax.first_slot :, IS_OPTIONAL]
+        names = "|".join(re.escape(self.slots[slot].name) for slot in np.flatnonzero(are_optional))
+        token = f":(?:{names})" if self._syntax.slot_comes_last else f"(?:{names}):"
+        # A line's first token goes only if a whole pair follows, as a blank line would be no sample.
+        beside_another = rf"(?<!\S){token}(?=[ \t].*[^\s:]:[^\s:])|(?<=\S[ \t]){token}(?!\S)"
+        blanked = re.sub(beside_another.encode(), lambda match: b" " * len(match[0]), text.tobytes())
+        return np.frombuffer(bytearray(blanked + bytes(PADDING)), np.uint8)[: len(text)]
 
     def explain(self, outcome: KernelResult, excerpt: str, columns: Columns) -> str:
         token = quoted_token(excerpt)
@@ -106,7 +125,8 @@ class Pairs(LineFormat):
             _WRONG_WIDTH: f'slot "{name}" has {outcome.found} values, and must have {width}',
             _TOO_MANY: f'slot "{name}" has more than {MAX_KEYS_IN_SLOT} keys, the limit. {TOO_MANY_KEYS_ADVICE}',
             _NOT_BINARY: (
-                f"{token} has a value other than 0 or 1, which a key cannot carry. Name that index in --dense."
+                f"{token} has a value other than 0 or 1, which a key cannot carry. "
+                "Name that index in --dense or --exclude."
             ),
         }[outcome.fault]
 
@@ -119,7 +139,7 @@ def _parse(
     text = at(block, 0)
     seen = at(scratch.seen, 0)
     is_libsvm = syntax.is_libsvm
-    i = sample = line = keys_written = 0
+    i = sample = line = 0
     while i < len(block):
         line += 1
         i = skip_space(text, i)
@@ -129,16 +149,7 @@ def _parse(
 
         values = at(out.values, sample * out.values.shape[1])
         sizes = at(out.sizes, sample * out.sizes.shape[1])
-        for slot in range(len(roles)):
-            seen[slot] = 0
-        for column in range(out.sizes.shape[1]):
-            sizes[column] = 0
-        if syntax.first_slot > 0:
-            id_end = skip_token(text, i)
-            out.text_starts[ID, sample] = i
-            out.text_lengths[ID, sample] = id_end - i
-            i = skip_space(text, id_end)
-
+        i = begin_sample(text, i, syntax.first_slot > 0, scratch, out, sample)
         first_token = i
         key_count = 0
         while not ends_tokens(text[i], is_libsvm):
@@ -175,7 +186,9 @@ def _parse(
             if role[VALUE_AT] >= 0 and seen[slot] <= role[WIDTH]:  # too many values are refused at the line's end
                 values[role[VALUE_AT] + seen[slot] - 1], number_end = read_float(text, start)
                 if number_end != stop:
-                    return faulted(_BAD_FLOAT, sample, line, slot, token)
+                    if not role[IS_OPTIONAL]:
+                        return faulted(_BAD_FLOAT, sample, line, slot, token)
+                    values[role[VALUE_AT]] = np.nan
             if role[TEXT_AT] >= 0:
                 out.text_starts[ID, sample] = start
                 out.text_lengths[ID, sample] = stop - start
@@ -193,14 +206,15 @@ def _parse(
         for slot in range(syntax.first_slot, len(roles)):
             role = at(roles, slot * roles.shape[1])
             if role[VALUE_AT] >= DENSE and seen[slot] == 0:
+                is_zero = is_libsvm and slot != syntax.label_slot  # libsvm leaves out zeros
                 for column in range(role[WIDTH]):
-                    values[role[VALUE_AT] + column] = 0 if is_libsvm else np.nan  # libsvm leaves out zeros
+                    values[role[VALUE_AT] + column] = 0 if is_zero else np.nan
             elif (role[VALUE_AT] >= 0 or role[TEXT_AT] >= 0) and seen[slot] != role[WIDTH]:
-                return faulted(_WRONG_WIDTH, sample, line, slot, i, found=seen[slot])
+                if not role[IS_OPTIONAL]:
+                    return faulted(_WRONG_WIDTH, sample, line, slot, i, found=seen[slot])
+                values[role[VALUE_AT]] = np.nan
 
-        keys_written = write_keys_by_slot(scratch, key_count, sizes, at(out.keys, 0), keys_written)
-        i = next_line(text, i)
-        out.origin[sample] = line
+        end_sample(scratch, key_count, line, out, sample)
         sample += 1
-        out.key_offsets[sample] = keys_written
+        i = next_line(text, i)
     return finished(sample, line)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psgpu.data.formats.lines.line_parser import MIN_TOKEN_BYTES, Buffers, Integers
+from psgpu.data.formats.lines.line_parser import ID, MIN_TOKEN_BYTES, Buffers, Integers
 from psgpu.data.text_blocks import Text
 from psgpu.native.jit import Pointer, at, inline, load, signed
-from psgpu.native.number_text import NEWLINE
+from psgpu.native.number_text import NEWLINE, skip_space, skip_token
 
 _COLON, _COMMENT = b":#"
 _QID = int.from_bytes(b"qid:", "little")
@@ -65,8 +65,28 @@ def add_key(line: LineKeys, key_count: int, column: int, key: np.uint64) -> None
 
 
 @inline
-def write_keys_by_slot(line: LineKeys, key_count: int, sizes: Pointer, keys: Pointer, written: int) -> int:
-    """Append a line's keys to the `written` ones with a stable counting sort by slot. Return the new total."""
+def begin_sample(text: Pointer, i: int, has_id: bool, line: LineKeys, out: Buffers, sample: int) -> int:
+    """Clear the counts, and keep the id of the line that begins at i. Return where its other tokens begin."""
+    seen = at(line.seen, 0)
+    for slot in range(len(line.seen)):
+        seen[slot] = 0
+    sizes = at(out.sizes, sample * out.sizes.shape[1])
+    for column in range(out.sizes.shape[1]):
+        sizes[column] = 0
+    if not has_id:
+        return i
+    id_end = skip_token(text, i)
+    out.text_starts[ID, sample] = i
+    out.text_lengths[ID, sample] = id_end - i
+    return skip_space(text, id_end)
+
+
+@inline
+def end_sample(line: LineKeys, key_count: int, line_number: int, out: Buffers, sample: int) -> None:
+    """Append the line's keys to those of the samples before it, with a stable counting sort by slot."""
+    sizes = at(out.sizes, sample * out.sizes.shape[1])
+    keys = at(out.keys, 0)
+    written = out.key_offsets[sample]
     next_key = at(line.next_key, 0)
     for column in range(len(line.next_key)):
         next_key[column] = written
@@ -75,4 +95,5 @@ def write_keys_by_slot(line: LineKeys, key_count: int, sizes: Pointer, keys: Poi
         column = line.keys[i, _COLUMN]
         keys[next_key[column]] = np.uint64(line.keys[i, _KEY])
         next_key[column] += 1
-    return written
+    out.key_offsets[sample + 1] = written
+    out.origin[sample] = line_number
