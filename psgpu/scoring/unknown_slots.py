@@ -1,7 +1,7 @@
 """Warning a caller of `predict` of slots whose keys the tables lack, and not of a new user now and then.
 
-One request may be about a single new user, in one row or in a row for each candidate. So a slot is named only if none
-of its keys is found in many rows of a call that differ in it, or in many different keys since the model was loaded.
+One request may be about a single new user, or about a few new candidates. So a slot is named only if no key of it has
+been found since the model was loaded, and it has had many rows that differ in one call, or many different keys in all.
 """
 
 import threading
@@ -32,9 +32,7 @@ class UnknownSlots:
         """Take in a call's findings, and warn if that is due. The samples are the call's, or its first ones."""
         with self._lock:
             self._was_found |= findings == FOUND
-            is_suspect = (findings == NONE_FOUND) & ~self._was_named
-            if len(samples) < _ROWS_IN_ONE_CALL:
-                is_suspect &= ~self._was_found
+            is_suspect = (findings == NONE_FOUND) & ~self._was_found & ~self._was_named
             slots = [slot for slot in np.flatnonzero(is_suspect).tolist() if self._has_enough_evidence(slot, samples)]
             self._was_named[slots] = True
         warn(missing_keys_warning("the data", [self._names[slot] for slot in slots]))
@@ -46,7 +44,5 @@ class UnknownSlots:
         distinct = np.unique(first_keys)
         if len(first_keys) >= _ROWS_IN_ONE_CALL and len(distinct) > 1:
             return True
-        if self._was_found[slot]:
-            return False
         self._keys[slot].update(distinct.tolist())
         return len(self._keys[slot]) >= _KEYS_IN_ALL_CALLS

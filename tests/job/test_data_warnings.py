@@ -100,7 +100,9 @@ def test_a_predictor_warns_once_of_unknown_keys_and_not_of_a_new_user(trained, c
     predictor = psgpu.load(trained)
     for users in (["new"], ["newer"] * ROWS, others("u"), *([user] for user in others("new"))):
         predictor.predict(request(users))
+    predictor.predict(request(others("U")))
     assert caplog.messages == []
+    predictor = psgpu.load(trained)
     for _ in range(2):
         predictor.predict(request(others("U", 2)))
     (warning,) = caplog.messages
@@ -120,6 +122,13 @@ def test_a_label_of_one_class_is_named_once_in_each_phase(options, tmp_path, cap
     training, evaluation = warnings(caplog, "one class only")
     assert '"label" is 1 in all of the training data, so AUC is undefined' in training
     assert "is 0 in all" in evaluation and evaluation.endswith(f"--early-stop goes by {summary['early_stop_metric']}")
+
+
+@pytest.mark.parametrize(("rows", "count"), [(3, 0), (100, 1)])
+def test_a_prediction_of_a_few_rows_may_have_one_class(trained, tmp_path, caplog, rows, count):
+    (tmp_path / "data.csv").write_text("label,user,item,seen\n" + "0,u1,i1,i1\n" * rows)
+    predict_here(trained, tmp_path / "data.csv", tmp_path / "scored")
+    assert len(warnings(caplog, "one class only")) == count
 
 
 def test_prediction_scores_rows_without_a_valid_label_and_leaves_them_out_of_the_metrics(
