@@ -13,7 +13,7 @@ from psgpu.worker.trainer import Trainer
 
 class Stepper:
     def __init__(self, trainer: Trainer, scorer: Scorer, capture: Capture, *, masks_label: bool) -> None:
-        """It `masks_label` if a plain label may be NaN, which training need not pay for."""
+        """Set `masks_label` if a plain label may be NaN, as in a prediction. Each step then masks such samples."""
         self._masks_label = masks_label
         self.trainer = trainer
         self._scorer = scorer

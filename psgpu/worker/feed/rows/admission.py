@@ -42,16 +42,17 @@ class Admission:
         self._device = device
         self._room_bytes = room_bytes
         self._threads = threads
-        self.forget()
+        self._indexes = embeddings.row_indexes()
+        self._is_stored: dict[int, Flags] = {}  # by table, for each row on the device. Without an entry, all are
 
     def forget(self) -> None:
         """Have the next pass pull all its rows, and evict all that are there."""
         self._indexes = self._embeddings.row_indexes()
-        self.note_training()
+        self._is_stored.clear()
 
     def note_training(self) -> None:
         """From here on, all rows that are on the device count as stored, although the servers may not have them yet."""
-        self._is_stored: dict[int, Flags] = {}  # by table, for each row on the device. Without an entry, all are
+        self._is_stored.clear()
 
     def bytes_of(self, counts: Sequence[int], copies: int = 1) -> int:
         """Return the device memory for `copies` of that many rows of each table, and for their index."""
@@ -70,7 +71,8 @@ class Admission:
     def admit(self, keys: Sequence[Tensor], tells_stored: bool = False) -> list[Arrival]:
         """Take in each table's distinct keys of a pass. The servers must have all rows that were evicted so far.
 
-        It `tells_stored` rightly unless an earlier pass has pulled rows that it neither trained nor asked that of.
+        With `tells_stored`, each arrival has `is_stored`. Rows that earlier passes have left on the device count as
+        stored unless those passes set `tells_stored` too, so set it for every pass of a phase that does not train.
         """
         found = [index.find(own) for index, own in zip(self._indexes, keys, strict=True)]
         sizes = [len(index) + own.absent for index, own in zip(self._indexes, found, strict=True)]
