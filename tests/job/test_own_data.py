@@ -165,24 +165,24 @@ def test_data_norm_follows_paddles_increments_on_any_layout(fleet_desc, tmp_path
 
 
 def line_with_odd_slots(index):
-    """Every thousandth line is bad. Slot b is always empty, and slot late first appears far into the file."""
-    if index % 1000 == 999:
+    """One line in 5,000 is bad. Slot b is always empty, and slot late first appears after the sampled rows."""
+    if index % 5000 == 4999:
         return "oops"
-    late = "late:4" if index > 5000 else ""
+    late = "late:4" if index > 25_000 else ""
     return f"click:{index % 2} a:{index + 1} b:0 {late}"
 
 
 @pytest.mark.slow
 def test_bad_lines_are_counted_over_workers_and_odd_slots_get_one_warning(tmp_path):
     data = tmp_path / "data"
-    data.write_text("\n".join(map(line_with_odd_slots, range(6000))))
+    data.write_text("\n".join(map(line_with_odd_slots, range(30_000))))
     options = {"train": data, "model": "lr", "workers": 2, "shards": 1, "device": "cpu", "output": tmp_path / "out"}
     refused = run("train", **options, max_bad_lines=5, status=2)
-    assert "data:6000: 'oops' is not slot:value" in refused.stderr.splitlines()[-1]
+    assert "data:30000: 'oops' is not slot:value" in refused.stderr.splitlines()[-1]
 
     done = run("train", **options, max_bad_lines=6)
-    assert "5,994 samples" in done.stdout
-    assert "6 bad lines" in done.stderr and f"skipped {data}:3000" in done.stderr
+    assert "29,994 samples" in done.stdout
+    assert "6 bad lines" in done.stderr and f"skipped {data}:15000" in done.stderr
     assert "slots: 1 in the data and not read (late); 1 always empty (b)" in done.stderr
 
 

@@ -30,7 +30,7 @@ TESTS: dict[str, dict[str, list[str]]] = {
         "eager": [_STEP_OPTIONS, "-k", "not compile"],
         "models, caches and prediction": ["tests/job/test_gpu_jobs.py"],
         "features and regularisation": ["tests/job/test_features.py", "tests/job/test_regularisation.py"],
-        "--cuda-graph": ["tests/job/test_cuda_graph.py", "-k", "not compile"],
+        "--cuda-graph": ["tests/job/test_cuda_graph.py", "tests/job/test_not_finite.py", "-k", "not compile"],
     },
     "compile": {
         "jobs": [_STEP_OPTIONS, "-k", "compiled_steps"],
