@@ -57,6 +57,7 @@ def with_cell(values, cell, every=ROWS):
         ("x", [f"{amount},{amount % 7}" for amount in AMOUNTS], "dense", "If one holds lists, give --lists"),
         ("x", [f"a|{amount}" for amount in AMOUNTS], "sparse", "look like lists"),
         ("x", with_cell(["Paris", "Oslo"] * 150, "paris"), "sparse", "differ only in case"),
+        ("x", ["Zu\u0308rich", "Oslo"] * 150, "sparse", "accents as separate characters"),
         ("userid", AMOUNTS, "sparse", None),
         ("x:token", AMOUNTS, "sparse", None),
         ("x:float", AMOUNTS % 5, "dense", "taken for amounts"),

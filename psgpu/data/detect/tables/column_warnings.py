@@ -59,6 +59,11 @@ def warn_of_guesses(schema: Schema, facts: Facts, guessed: Collection[str], part
         "these columns have values that differ only in case, in a last period or in their Unicode form, and each has "
         "its own key: {}. --sparse confirms that.",
     )
+    _warn_of_each(
+        {name: _decomposed_value(own) for name, own in sparse.items()},
+        "these columns have accents as separate characters, as macOS stores them, which gives other keys than the "
+        "usual form: {}. --sparse confirms that.",
+    )
     if times := [name for name, own in (dense | sparse).items() if may_be_epoch_times(name, own)]:
         warn(
             f"these columns may be times since 1970, which do not come again: {listing(times, _MOST_NAMES)}. "
@@ -147,6 +152,10 @@ def _twin_values(facts: ColumnFacts) -> str | None:
         if twin != word:
             return f"{twin} / {word}"
     return None
+
+
+def _decomposed_value(facts: ColumnFacts) -> str | None:
+    return next((word for word in facts.words if not unicodedata.is_normalized("NFC", word)), None)
 
 
 def _unsplit_list(facts: ColumnFacts) -> str | None:

@@ -83,7 +83,7 @@ def compare_quotings(head: Text, header: Header, quotings: Sequence[Quoting]) ->
     for quoting in quotings:
         records = find_records(text, delimiter, quoting)
         misfits = int(np.count_nonzero(records.found[:, CELLS] != width))
-        joins = doubtful_joins(text, records, delimiter, quoting, width)
+        joins = doubtful_joins(text, records, delimiter, quoting, width, with_unfinished=True)
         if quoting == quotings[0]:
             quoted_cells = records.quoted_cells
             if joins:

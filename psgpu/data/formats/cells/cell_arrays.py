@@ -29,7 +29,6 @@ from psgpu.schema import Spelling
 
 MAX_EXACT_FLOAT32 = 2.0**24
 _TRIMMED = "".join(map(chr, range(ord(" ") + 1)))  # what the kernels take for white space
-_ZERO, _NINE = b"09"
 _BINARY_TYPES = {kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
 _LIST_TYPES = {make(pa.null()).id for make in (pa.list_, pa.large_list, pa.list_view, pa.large_list_view)}
 _LIST_TYPES.add(pa.list_(pa.null(), 1).id)
@@ -187,8 +186,8 @@ def _number_keys(texts: pa.Array, states: States, raw: bool, seed: np.uint64, ma
     cells = from_strings(texts)
     was_given = states == GOOD
     keys = read_keys(cells, states, raw, seed)
-    has_only_digits = cells.data.min(initial=_ZERO) >= _ZERO and cells.data.max(initial=_NINE) <= _NINE
-    if has_only_digits:
+    has_letters = cells.data.max(initial=0) > ord("9")
+    if not (has_letters or (mark.is_comma and (cells.data == ord(",")).any())):
         return keys
     places = np.flatnonzero((cell_forms(cells) >= SYMBOLS) & was_given)
     if not len(places):

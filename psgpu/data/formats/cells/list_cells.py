@@ -15,6 +15,7 @@ from psgpu.data.formats.cells.cell_arrays import as_text, flattened, is_list, pl
 PRINTED_LIST = r"(?s)^\s*\[\s*(.*?)\s*\]\s*$"  # its group is what lies between the brackets
 
 _BETWEEN_ITEMS = "\x1f"  # ASCII's unit separator
+_BARE_POINT = r"(\d)\.(\s|$)"  # NumPy prints 2.0 as 2.
 _NEEDS_PARSING = r"""['"(]|None|null"""
 _NUMPY_SCALAR = re.compile(r"np\.\w+\((.*)\)", re.DOTALL)
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
@@ -69,11 +70,10 @@ def _joined_items(insides: pa.Array) -> pa.Array:
     """Put _BETWEEN_ITEMS between the items of lists that have lost their brackets. NumPy writes no commas."""
     import pyarrow.compute as pc  # slow to import
 
-    joined = pc.if_else(
-        pc.match_substring(insides, ","),
-        pc.replace_substring(insides, ",", _BETWEEN_ITEMS),
-        pc.replace_substring_regex(insides, r"\s+", _BETWEEN_ITEMS),
-    )
+    has_commas = pc.match_substring(insides, ",")
+    of_numpy = pc.replace_substring_regex(insides.filter(pc.invert(has_commas)), _BARE_POINT, r"\1\2")
+    of_numpy = pc.replace_substring_regex(of_numpy, r"\s+", _BETWEEN_ITEMS)
+    joined = pc.replace_with_mask(pc.replace_substring(insides, ",", _BETWEEN_ITEMS), pc.invert(has_commas), of_numpy)
     needs_parsing = pc.match_substring_regex(insides, _NEEDS_PARSING)
     if not needs_parsing.true_count:
         return joined

@@ -26,7 +26,7 @@ _WITH_POINT = re.compile(
 )
 _WITH_COMMA = re.compile(r"(?P<whole>\d*|[1-9]\d{0,2}([.' ])(\d{3}\2)*\d{3})(,(?P<fraction>\d+))?")
 # A program that prints a float with an exponent writes a point or a sign. 1938e765 and 12e45 are hexadecimal ids.
-_PRINTED_FLOAT = re.compile(r"-?\d+(\.\d*[eE][-+]?|[eE][-+])\d{1,3}|-?\d+\.", re.ASCII)
+_PRINTED_FLOAT = re.compile(r"-?\d+(\.\d*[eE][-+]?|[eE][-+])\d{1,3}", re.ASCII)
 _ROUNDED_BY_SPREADSHEET = re.compile(r"\d\.\d{5}E\+[1-9]\d")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d{1,3})?", re.ASCII)
 

@@ -105,9 +105,9 @@ def not_utf8(line: int) -> BadLine:
 def _check_quotes(text: Text, records: Records, dialect: Dialect, may_continue: bool) -> None:
     """Raise where rows would be lost within a cell. That is no line to skip, as it may stand for any number of them."""
     if not dialect.trusts_quotes:
-        joins = doubtful_joins(text, records, single_byte(dialect.delimiter), dialect.quoting, len(dialect.names))
+        delimiter = single_byte(dialect.delimiter)
         # The rest of an unfinished record may still show that its lines are no rows.
-        if joins := [join for join in joins if join.last_line <= records.whole_lines or not may_continue]:
+        if joins := doubtful_joins(text, records, delimiter, dialect.quoting, len(dialect.names), not may_continue):
             raise BadLine(
                 joins[0].first_line,
                 f"a cell that begins here makes one row of {joins[0].last_line - joins[0].first_line + 1} lines that "

@@ -13,7 +13,7 @@ from psgpu.data.text_blocks import Text, count_lines
 from psgpu.native.jit import at, inline, kernel
 from psgpu.native.number_text import NEWLINE, RETURN, SPACE
 
-START, LENGTH, LINE, LINES, CELLS = _FIELDS = range(5)  # what is noted of a record
+START, LENGTH, LINE, LINES, CELLS, QUOTED_DELIMITERS = _FIELDS = range(6)  # what is noted of a record
 USUAL_QUOTINGS = (Quoting('"', ""), Quoting('"', "\\"), Quoting("", ""))  # the standard's, Spark's and Hive's
 LONG_DELIMITER = "\x1f"  # ASCII's unit separator stands in for a delimiter of several bytes
 
@@ -66,10 +66,14 @@ def each_line_is_a_row(text: Text, delimiter: str, quoting: Quoting) -> bool:
     return _each_line_is_a_row(text, ord(delimiter), quote, ord(quoting.escape or chr(quote)))
 
 
-def doubtful_joins(text: Text, records: Records, delimiter: str, quoting: Quoting, width: int) -> list[Join]:
-    """Find the records of several lines, even an unfinished one, whose lines another quoting reads as `width` cells."""
-    spans = records.found[records.found[:, LINES] > 1][:, [LINE, LINES]]
-    if records.whole_bytes < len(text):
+def doubtful_joins(
+    text: Text, records: Records, delimiter: str, quoting: Quoting, width: int, with_unfinished: bool
+) -> list[Join]:
+    """Find the records of several lines whose lines another quoting reads as `width` cells."""
+    found = records.found
+    has_room_for_two_rows = found[:, CELLS] - 1 + found[:, QUOTED_DELIMITERS] >= 2 * (width - 1)
+    spans = found[(found[:, LINES] > 1) & has_room_for_two_rows][:, [LINE, LINES]]
+    if with_unfinished and records.whole_bytes < len(text):
         spans = np.vstack([spans, [records.whole_lines + 1, count_lines(text) - records.whole_lines]])
     if not len(spans):
         return []
@@ -195,7 +199,7 @@ def _find_records(
     cleaned = at(out, 0)
     skipped = _NO_BYTE if delimiter == SPACE else SPACE
     count = whole_bytes = whole_lines = quoted_cells = odd_quotes = 0
-    i = lines = written = record_start = 0
+    i = lines = written = record_start = quoted_delimiters = 0
     cells = 1
     is_blank = True  # the record so far
     at_cell_start = True
@@ -214,6 +218,7 @@ def _find_records(
                 i += 1
                 written += 1
                 lines += byte == NEWLINE
+                quoted_delimiters += byte == delimiter
                 if (byte == quote) | (byte == escape):  # neither is the last byte, which is a newline
                     is_pair = text[i] == quote or (byte == escape and _is_escaped(text[i], delimiter, escape))
                     is_open = is_pair or byte == escape
@@ -240,11 +245,13 @@ def _find_records(
                 records[count, LINE] = whole_lines + 1
                 records[count, LINES] = lines - whole_lines
                 records[count, CELLS] = cells
+                records[count, QUOTED_DELIMITERS] = quoted_delimiters
                 count += 1
             record_start = written
             whole_bytes = i
             whole_lines = lines
             cells = 1
+            quoted_delimiters = 0
             at_cell_start = is_blank = True
         else:
             if byte == quote:  # it is plain text within a cell, which therefore has a byte before it
