@@ -39,7 +39,7 @@ class DataFile:
     row_groups: int = 0  # of a Parquet file
     columns: tuple[str, ...] = ()  # of a Parquet or Arrow file
     partitions: Partitions = ()  # the columns that its directories give
-    dialect: Dialect | None = None  # of a text table that is not blank, once it has been detected
+    dialect: Dialect | None = None  # of a text table, once it has been detected. One without rows has no names
     quoted: bool = False  # its head has a quote or its dialect an escape, so a cell may hold a line break
     encoding: str | None = None  # if its text has to be converted
     command: str | None = None  # shell code that its text passes through

@@ -57,8 +57,8 @@ def parse(kind: str, **options: Any) -> Figures:
     else:
         options |= {"train": _tables(kind), "dense": "d*", "sparse": "s*"}
     config = JobConfig(**options, output="-")
-    files = find_files(config.train)
-    source = inspect_data(training_request(config), {Phase.TRAIN: files})
+    source = inspect_data(training_request(config), {Phase.TRAIN: find_files(config.train)})
+    files = source.files[Phase.TRAIN]
     parser = source.format.parser(source.columns)
     began = time.perf_counter()
     count = 0

@@ -73,7 +73,7 @@ def dialect_lines(plan: JobPlan) -> Iterator[str]:
     paths_by_text: dict[str, dict[str, None]] = {}
     for files in plan.data.files.values():
         for file in files:
-            if file.dialect:
+            if file.dialect and file.dialect.names:
                 paths_by_text.setdefault(_dialect_text(file.dialect), {})[file.path] = None
     for text, (first, *others) in paths_by_text.items():
         which = f"{first} and {len(others):,} more" if others else first

@@ -25,6 +25,7 @@ from psgpu.errors import warn
 
 _SAMPLED_BYTES = 8 << 20  # of one file. Files after the sampled rows are judged by their heads
 _MOST_WARNINGS = 10
+_NO_ROWS = Dialect(names=(), delimiter=",")
 
 
 class _Survey(NamedTuple):
@@ -50,7 +51,7 @@ def with_dialects(files: Sequence[DataFile], options: JobOptions, header_names: 
     warnings = []
     for file, survey in zip(files, surveys, strict=True):
         if survey is None:
-            detected.append(file)
+            detected.append(file if file.container else replace(file, dialect=_NO_ROWS))
             continue
         names, delimiter, header_lines = survey.header
         quoting = survey.quotes.best(preferred[delimiter])

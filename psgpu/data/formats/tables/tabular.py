@@ -45,6 +45,7 @@ def read_table(
     file: DataFile, wanted: Sequence[str], start: int, stop: int | None, as_dictionaries: Sequence[str] = ()
 ) -> Iterator[TableBlock]:
     """Read the wanted columns, in that order, of a byte range, a row group, or without `stop` the whole file."""
+    assert file.container or file.dialect, "the detector gives each text table a dialect"
     if not file.own_columns:  # it has no rows
         no_rows = pa.table([pa.nulls(0, pa.string())] * len(wanted), names=list(wanted))
         return iter([TableBlock(no_rows, origin=np.empty(0, np.int64), lines=0, bad=[], size=0)])
