@@ -10,7 +10,9 @@ from psgpu.schema import MAX_SLOTS
 THRIFT_INTEGER = rb"([\x80-\xff]{0,4}[\x00-\x7f])"  # a pattern for `thrift_integer`
 
 _ARROW_FILE_MAGIC = b"ARROW1"  # Arrow data without it is in the stream format
-_BUFFER_BYTES = 1 << 18  # for each column. Without it, Arrow holds a row group's whole columns
+# For each column. Without a buffer, Arrow holds a row group's whole columns. Each remote read costs a request.
+_LOCAL_BUFFER_BYTES = 1 << 16
+_REMOTE_BUFFER_BYTES = 1 << 22
 _TRAILER_BYTES = 8  # the footer's length, and the magic
 # A footer begins with its version, and then with a list of the schema's nodes. A column of lists has three nodes.
 _NODE_COUNT = re.compile(rb"\x15.\x19\xfc" + THRIFT_INTEGER, re.DOTALL)
@@ -22,9 +24,10 @@ def open_parquet(stream: Any, path: str, **options: Any) -> Any:
     """Return a `pyarrow.parquet.ParquetFile` on the stream. `path` is for the error message."""
     import pyarrow.parquet  # pyarrow is slow to import
 
+    buffer_size = _LOCAL_BUFFER_BYTES if isinstance(stream, pyarrow.NativeFile) else _REMOTE_BUFFER_BYTES
     try:
         return pyarrow.parquet.ParquetFile(
-            stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True, **options
+            stream, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True, **options
         )
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise damaged(path, "Parquet", error) from None
