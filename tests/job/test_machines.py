@@ -12,7 +12,9 @@ import pyarrow.fs
 import pytest
 
 import psgpu
+from psgpu import InputError
 from psgpu.system.storage import locate
+from tests.data.reading import parquet, read_paths
 from tests.making import write_log
 from tests.running import (
     SMOOTH_SGD,
@@ -181,3 +183,15 @@ def test_data_checkpoints_dumps_and_publications_on_s3(options, bucket, tmp_path
     assert found.all()
     with pytest.raises(psgpu.InputError, match="must not hold a password"):
         locate("s3://test:test-secret@bucket/data")
+
+
+def test_globs_partitions_and_logged_tables_on_s3(bucket, tmp_path):
+    bucket.make_directory()
+    content = parquet(label=[1, 0], city=["a", "b"])
+    for name in ("t/country=de/deep/a.parquet", "t/country=fr/b.parquet", "t/_temporary/c.parquet"):
+        (bucket / name).replace(content)
+    found = read_paths(tmp_path, "s3://bucket/t/**/*.parquet")
+    assert len(found.samples) == 4 and found.schema.sparse == ("city", "country")
+    (bucket / "t/_delta_log/0.json").replace(b"{}")
+    with pytest.raises(InputError, match="s3://bucket/t: Delta tables are not read"):
+        read_paths(tmp_path, "s3://bucket/t/country=de")

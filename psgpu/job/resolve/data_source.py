@@ -1,7 +1,9 @@
 """How a job's files are read: their format, their columns' roles, and what the first rows say about sizes."""
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from psgpu.checkpoint.manifest import FEED
 from psgpu.config.job import JobOptions
@@ -26,6 +28,9 @@ from psgpu.job.resolve.first_rows import check_first_rows
 from psgpu.job.resolve.request import Request
 from psgpu.schema import Schema
 from psgpu.worker.job_state import Phase
+
+if TYPE_CHECKING:
+    from psgpu.data.detect.tables.detection import DetectedTables
 
 Files = dict[Phase, list[DataFile]]
 
@@ -56,6 +61,36 @@ def inspect_data(request: Request, files: Files) -> DataSource:
     feed = _feed(request, name)
     if feed and feed.command:
         files = _with_text_settings(files, command=feed.command, command_timeout=options.timeout)
+    format, files, tables = _detect(request, options, name, feed, files)
+
+    schema = _schema(request, options, format, files[first_phase])
+    columns = replace(_columns(request, options, format, schema), labels_are_optional=not request.trains)
+    eval_columns = columns if schema.weight in options.dump_fields else columns.without_weight()
+    columns_of = {phase: eval_columns if phase is Phase.EVAL else columns for phase in files}
+    first_rows, notes = _parse_first_rows(format, files, columns_of, options.max_bad_lines)
+    if tables:
+        warn_of_columns(request, options, tables, format, columns)
+    if request.trains:
+        check_first_rows(options, columns, first_rows[first_phase], request.dry_run)
+    for note in notes.values():
+        warn(note)
+    if feed:
+        warn(feed.warning)
+    return DataSource(
+        options=options,
+        files=files,
+        format=replace(format, noted=frozenset(notes)),
+        columns=columns,
+        eval_columns=eval_columns,
+        feed=feed,
+        keys_per_sample=_keys_per_sample(columns, first_rows[first_phase][:FIRST_ROWS]),
+    )
+
+
+def _detect(
+    request: Request, options: JobOptions, name: FormatName, feed: Feed | None, files: Files
+) -> tuple[Format, Files, "DetectedTables | None"]:
+    """Return the format with its slots, the files with their dialects, and for tables all that was seen of them."""
     model_schema = request.earlier_schema if request.start.source_of("dense") else None
     check_format_options(name, options, feed, is_new_model=model_schema is None)
     tables = None
@@ -67,42 +102,29 @@ def inspect_data(request: Request, files: Files) -> DataSource:
         format = tables.format
         files = dict(zip(files, tables.files, strict=True))
     else:
-        format = line_format(name, options, feed, files[first_phase], needs_label=request.trains, earlier=model_schema)
+        first_files = next(iter(files.values()))
+        format = line_format(name, options, feed, first_files, needs_label=request.trains, earlier=model_schema)
     format = without_excluded(format, options.exclude, must_match=options.exclude != _earlier_exclusions(request))
     if not request.trains:
         format = _without_unusable_labels(format, options.label)
     check_columns_of_model(request, options, format, [file for own in files.values() for file in own])
+    return format, files, tables
 
-    schema = _schema(request, options, format, files[first_phase])
-    columns = replace(_columns(request, options, format, schema), labels_are_optional=not request.trains)
-    eval_columns = columns if schema.weight in options.dump_fields else columns.without_weight()
+
+def _parse_first_rows(
+    format: Format, files: Files, columns_of: Mapping[Phase, Columns], most_bad: int
+) -> tuple[dict[Phase, Samples], dict[str, str]]:
+    """Return each phase's first samples, and the first of the parsers' notes."""
     first_rows = {}
     notes: dict[str, str] = {}
     for phase, own in files.items():
-        own_columns = eval_columns if phase is Phase.EVAL else columns
-        if tables:
-            check_columns_of_files(read_slots(own_columns), own)
-        parser = format.parser(own_columns, options.max_bad_lines)
+        if format.tabular:
+            check_columns_of_files(read_slots(columns_of[phase]), own)
+        parser = format.parser(columns_of[phase], most_bad)
         first_rows[phase] = first_samples(parser, own, SAMPLED_ROWS if phase is Phase.TRAIN else FIRST_ROWS)
-        notes = parser.notes | notes
-    if tables:
-        warn_of_columns(request, options, tables, format, columns)
-    if request.trains:
-        check_first_rows(options, columns, first_rows[first_phase], request.dry_run)
-    for note in list(notes.values())[:_MOST_NOTES]:
-        warn(note)
-    format = replace(format, noted=frozenset(list(notes)[:_MOST_NOTES]))
-    if feed:
-        warn(feed.warning)
-    return DataSource(
-        options=options,
-        files=files,
-        format=format,
-        columns=columns,
-        eval_columns=eval_columns,
-        feed=feed,
-        keys_per_sample=_keys_per_sample(columns, first_rows[first_phase][:FIRST_ROWS]),
-    )
+        for subject, note in parser.notes.items():
+            notes.setdefault(subject, note)
+    return first_rows, dict(itertools.islice(notes.items(), _MOST_NOTES))
 
 
 def _keys_per_sample(columns: Columns, samples: Samples) -> float:

@@ -69,7 +69,8 @@ def would_be_keys(name: str, facts: ColumnFacts, integers_are_keys: bool) -> boo
         return facts.fractions <= _MAX_SHARE_OF_ODD_VALUES * facts.numbers
     if facts.fractions:
         return False
-    are_long = 2 * np.count_nonzero(np.abs(facts.readable) >= _NINE_DIGITS) >= np.count_nonzero(facts.readable) > 0
+    long_numbers = np.count_nonzero(np.abs(facts.readable) >= _NINE_DIGITS)
+    are_long = long_numbers > 0 and 2 * long_numbers >= np.count_nonzero(facts.readable)
     return bool(
         integers_are_keys or facts.lengths is not None or _has_few_values(facts) or facts.has_leading_zero or are_long
     )
@@ -107,9 +108,9 @@ def _reason_to_leave_out(name: str, facts: ColumnFacts, holds_keys: bool) -> Lef
         return LeftOut.INEXACT
     if not holds_keys and facts.lengths is not None and len(np.unique(facts.lengths)) > 1:
         return LeftOut.RAGGED
-    if facts.distinct == facts.given >= max(facts.rows, MIN_ROWS_TO_JUDGE) and not (
-        is_numeric(facts) and facts.fractions
-    ):
+    differs_in_every_row = facts.distinct == facts.given and facts.given >= max(facts.rows, MIN_ROWS_TO_JUDGE)
+    has_fractions = is_numeric(facts) and facts.fractions > 0
+    if differs_in_every_row and not has_fractions:
         return LeftOut.UNIQUE
     return None
 
