@@ -77,10 +77,13 @@ def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> DumpBlo
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         if wanted is not None and name not in wanted:
             continue
-        values, list_offsets = cell_arrays.flattened(array)
+        try:
+            values, list_offsets = cell_arrays.flattened(array)
+        except pa.ArrowNotImplementedError:  # a struct, a map or a list of lists
+            continue
         if name in (ID, CONTENT):
             texts[name] = from_strings(cell_arrays.as_text(values))
-        elif pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or pa.types.is_boolean(values.type):
+        elif cell_arrays.is_number(values.type):
             fields[name] = _column_of(array, values, list_offsets)
     return DumpBlock(
         lines=np.arange(1, len(batch) + 1),

@@ -3,6 +3,8 @@
 import gzip
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -148,3 +150,18 @@ def test_a_line_that_is_too_long_is_named(tmp_path, caplog):
     with pytest.raises(InputError, match="d:3: the line is longer than"):
         read_dump(tmp_path / "d")
     assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [
+        pa.array([{"a": 1}, {"a": 2}]),
+        pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int64())),
+        pa.array([[{"a": 1}], []]),
+        pa.array([[[1, 2], [3]], [[4]]]),
+    ],
+    ids=["struct", "map", "list of structs", "list of lists"],
+)
+def test_a_nested_column_of_a_parquet_dump_is_passed_over(tmp_path, nested):
+    pq.write_table(pa.table({"label": [0, 1], "extra": nested, "prediction": [0.25, 0.5]}), tmp_path / "d.parquet")
+    assert read_dump(tmp_path / "d.parquet").to_pydict() == {"label": [0, 1], "prediction": [0.25, 0.5]}
