@@ -76,7 +76,7 @@ def thrift_integer(data: bytes) -> int:
 
 
 def _check_node_count(stream: Any, path: str) -> None:
-    """Arrow would first parse the whole footer, which takes about 2 kB of memory for each column."""
+    """Arrow would first parse the whole footer, which takes memory for each column."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(max(0, size - _TRAILER_BYTES))
     footer_bytes = int.from_bytes(stream.read(4), "little")

@@ -16,3 +16,11 @@ def marked_encoding(head: bytes) -> str | None:
 
     _, encoding = EncodingDetector.strip_byte_order_mark(head)
     return encoding
+
+
+def is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

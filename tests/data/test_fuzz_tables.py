@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from psgpu.config.slot import Slot
 from psgpu.data.dialect import Dialect, Mark
 from psgpu.data.formats.cells.number_forms import read_number
-from psgpu.data.formats.tables.delimited import is_utf8, parse_rows
+from psgpu.data.formats.tables.delimited import parse_rows
 from psgpu.data.formats.tables.table_block import TableBlock
 from psgpu.data.formats.tables.tabular import Tabular
 from psgpu.data.text_blocks import BadLine
 from psgpu.native.number_text import PADDING
+from psgpu.system.decoding import is_utf8
 from tests.data import plain_reading
 from tests.data.fuzzing import (
     by_line,

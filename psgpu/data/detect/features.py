@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from psgpu.config.job import JobOptions
-from psgpu.config.slot import Slot
 from psgpu.data.detect.names import Names, spelled_out
 from psgpu.data.formats.parser import Format
 from psgpu.errors import InputError, listing, warn
@@ -74,7 +73,7 @@ class _Features:
 
     def select(self, flag: str, pattern: str) -> tuple[str, ...]:
         """Return the features that a name, a range or a glob stands for."""
-        own = Names([Slot(name, holds_keys=True) for name in self.by_name])
+        own = Names.of(self.by_name)
         if not own.find(pattern) and self._slots.find(pattern):
             raise InputError(
                 f'{flag}: slot "{pattern}" is not a sparse feature. Name it in --sparse, or if it is an amount, give '

@@ -22,6 +22,11 @@ class Names:
         self.slots = {slot.name: slot for slot in slots}
         self._by_plain_name = {plain(name): name for name in self.slots}
 
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "Names":
+        """For slots of which only the names are known."""
+        return cls([Slot(name, holds_keys=True) for name in names])
+
     def find(self, name: str | None) -> str | None:
         """Return the slot of this name, or None."""
         if name is None or name in self.slots:
@@ -84,6 +89,10 @@ def spelled_out(patterns: Sequence[str]) -> list[str]:
                 raise InputError(f"the range {pattern} is too long; the limit is {MAX_SLOTS:,} slots")
             digits = len(match["first"])  # s01..s12 keeps its zeros
             names += [match["prefix"] + str(number).zfill(digits) for number in numbers]
-        elif not _GLOB_CHARACTER.search(pattern):
+        elif not has_globs([pattern]):
             names.append(pattern)
     return names
+
+
+def has_globs(patterns: Sequence[str]) -> bool:
+    return any(_GLOB_CHARACTER.search(pattern) for pattern in patterns)

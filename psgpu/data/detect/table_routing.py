@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from psgpu.config.job import JobOptions
-from psgpu.config.slot import Slot
 from psgpu.config.table_config import TableConfig
 from psgpu.data.detect.names import Names
 from psgpu.errors import InputError
@@ -51,7 +50,7 @@ def _chosen_tables(config: JobOptions, sparse: Sequence[str], tables: Sequence[T
     for table in tables:
         for name in table.slots:
             chosen.setdefault(name, table.id)
-    names = Names([Slot(name, holds_keys=True) for name in sparse])
+    names = Names.of(sparse)
     ids = [str(table.id) for table in tables]
     for table_id, given in config.table_slots.items():
         if str(table_id) not in ids:

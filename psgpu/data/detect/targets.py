@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from psgpu.config.job import JobOptions
-from psgpu.config.slot import Slot
 from psgpu.data.detect.names import Names
 from psgpu.errors import InputError, listing, nearest
 from psgpu.schema import Schema, Target
@@ -50,7 +49,7 @@ def _choose_labels(label: str | None, names: Names, needs_label: bool, earlier: 
 
 def _by_label(flag: str, given: Mapping[str, Value], labels: Sequence[str]) -> dict[str, Value]:
     """Return the entries under the labels' own spellings."""
-    known = Names([Slot(label, holds_keys=False) for label in labels])
+    known = Names.of(labels)
     entries = {}
     for name, value in given.items():
         label = known.find(name)

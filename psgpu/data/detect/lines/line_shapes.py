@@ -11,6 +11,7 @@ from psgpu.config.sections import FormatName
 from psgpu.data.detect.lines.first_lines import BinaryData
 from psgpu.data.formats.lines import criteo, fields, pairs
 from psgpu.errors import InputError
+from psgpu.system.decoding import is_utf8
 
 # "numbers" and "texts" are pairs with those on both sides, which do not say which side is the slot.
 _Shape = Literal["libffm", "libsvm", "slot-value", "feasign-slot", "numbers", "texts"]
@@ -181,7 +182,7 @@ def _format_of_tokens(lines: Sequence[bytes], path: str, earlier: FormatName | N
     usual = max(_NAMED_SHAPES, key=lambda name: sum(shape == name for shape in shapes))
     usual_count = sum(shape == usual for shape in shapes)
     if counts["texts"] > usual_count:
-        if shapes[1:2] == [None] or not _is_utf8(lines[0]):
+        if shapes[1:2] == [None] or not is_utf8(lines[0]):
             return None
         raise InputError(
             f"{path}: both sides of its colons hold text. Keys must be integers here; text values need CSV. "
@@ -217,7 +218,3 @@ def _shape(tokens: Sequence[bytes]) -> _Shape | None:
     if names_on_right:
         return "feasign-slot"
     return "libsvm" if _BINARY_LABEL.fullmatch(tokens[0]) else "numbers"
-
-
-def _is_utf8(line: bytes) -> bool:
-    return line.decode(errors="ignore").encode() == line

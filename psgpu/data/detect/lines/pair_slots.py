@@ -7,7 +7,7 @@ from psgpu.config.job import JobOptions
 from psgpu.config.sections import FormatName
 from psgpu.config.slot import LeftOut, Slot
 from psgpu.data.detect.lines.token_survey import Survey, Tally, survey
-from psgpu.data.detect.names import spelled_out
+from psgpu.data.detect.names import has_globs, spelled_out
 from psgpu.data.detect.targets import label_names
 from psgpu.data.formats.lines.fields import LABEL_SLOT, QID_SLOT, Fields
 from psgpu.data.formats.lines.pairs import Pairs
@@ -121,7 +121,7 @@ def _libsvm_slots(files: Sequence[DataFile], config: JobOptions, earlier: Schema
             "values as weights, save indexes and values as lists in Parquet, and give --key-weights."
         )
     present = set(found.slots)
-    if _has_globs([*(config.dense or ()), *config.exclude]):  # these also match indexes whose values are all 0 or 1
+    if has_globs([*(config.dense or ()), *config.exclude]):  # these also match indexes whose values are all 0 or 1
         present.update(survey("libsvm", files, config.parse_ins_id, every_index=True, most=_MOST_GLOBBED_INDEXES).slots)
     dense = set(found.slots) if config.dense is None else _named(config.dense, present)
     excluded = {name for name in _named(config.exclude, present) if name.isdecimal()}
@@ -146,7 +146,7 @@ def _survey_within_limit(name: FormatName, files: Sequence[DataFile], config: Jo
     too_many = f"{files[0].path}: the first rows have more than {MAX_SLOTS:,} slots, the limit."
     if name == "libsvm-positions":
         raise InputError(f"{too_many} Each position is one; --format libsvm puts all keys in one slot.")
-    if config.sparse is None or _has_globs([*config.sparse, *(config.dense or ())]):
+    if config.sparse is None or has_globs([*config.sparse, *(config.dense or ())]):
         raise InputError(
             f"{too_many} They begin with {listing(list(found.slots)[:5])}. If those are keys, --format is not {name}. "
             "Otherwise name the slots to read in --sparse and --dense, without globs."
@@ -166,13 +166,9 @@ def _named(patterns: Sequence[str] | None, present: Collection[str]) -> set[str]
     """Return the names that an option spells out, and the `present` ones that its globs match."""
     names = set(spelled_out(patterns or ()))
     for pattern in patterns or ():
-        if _has_globs([pattern]):
+        if has_globs([pattern]):
             names.update(fnmatch.filter(present, pattern))
     return names
-
-
-def _has_globs(patterns: Sequence[str]) -> bool:
-    return any(character in pattern for pattern in patterns for character in "*?[")
 
 
 def _positions(found: Survey, named: Sequence[str]) -> list[str]:

@@ -46,7 +46,7 @@ def detect_tables(files: Sequence[Sequence[DataFile]], options: JobOptions, need
     mark = Mark(options.decimal) if options.decimal else Mark.UNKNOWN
     sampled = sample_columns(phases[0], mark)
     names = _all_names(tables)
-    known = Names([Slot(name, holds_keys=True) for name in names])
+    known = Names.of(names)
     separators = {name: text for pattern, text in options.lists.items() for name in known.matching([pattern])}
     named_dense = set(known.matching(options.dense or ()))
     facts = {

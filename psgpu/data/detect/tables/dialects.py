@@ -12,7 +12,6 @@ import numpy as np
 
 from psgpu.config.characters import given_character
 from psgpu.config.job import JobOptions
-from psgpu.config.slot import Slot
 from psgpu.data.detect.names import Names
 from psgpu.data.detect.tables.decimal_marks import agreed, find_marks, with_other_files
 from psgpu.data.detect.tables.headers import Header, HeaderFinder
@@ -121,7 +120,7 @@ class _Surveyor:
         splits_all = "," in (options.list_separator or "")
         lists: set[str] = set()
         if split_at_commas or splits_all:
-            names = Names([Slot(name, holds_keys=True) for name in dialect.names if name])
+            names = Names.of(name for name in dialect.names if name)
             if splits_all:
                 lists = set(names.slots) - set(names.matching(options.dense or ()))
             lists.update(names.matching(split_at_commas))

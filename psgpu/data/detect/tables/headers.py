@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from psgpu.data.containers import too_many_columns
 from psgpu.data.formats.cells.cell_kernels import MISSING_NUMBERS
-from psgpu.data.formats.tables.delimited import is_utf8, not_utf8
+from psgpu.data.formats.tables.delimited import not_utf8
 from psgpu.data.formats.tables.text_records import single_byte
 from psgpu.data.paths import DataFile, shared_names
 from psgpu.data.text_blocks import NOT_TEXT
 from psgpu.errors import InputError, listing, nearest
 from psgpu.schema import MAX_SLOTS, plain
+from psgpu.system.decoding import is_utf8
 
 _DELIMITERS = (",", "\t", ";", "|")
 _COMPARED_LINES = 200  # at a file's start

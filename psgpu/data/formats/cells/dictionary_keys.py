@@ -25,7 +25,7 @@ class DictionaryKeys:
         self._latest: dict[str, _Dictionary] = {}  # by column
 
     def keys_of(self, column: pa.Array, feature: Feature, mark: Mark = Mark.UNKNOWN) -> Cells:
-        """Return the feature's keys as `cells.keys_of` does, from a column of any type."""
+        """Return the feature's keys as `cell_arrays.keys_of` does, from a column of any type."""
         if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1:
             column = column.chunk(0)
         entries = self._converted_entries(column, feature, mark)

@@ -32,6 +32,7 @@ from psgpu.data.formats.tables.text_records import (
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import MAX_LINE_BYTES, BadLine, Text, after_lines, count_lines, read_blocks
 from psgpu.native.ragged import Ragged
+from psgpu.system.decoding import is_utf8
 
 
 def read_delimited(
@@ -88,14 +89,6 @@ def parse_rows(text: Text, dialect: Dialect, places: Collection[int], may_contin
         size=len(text) if records.whole_lines == lines else after_lines(text, records.whole_lines),
         has_odd_quotes=records.odd_quotes > 0 and not dialect.trusts_quotes,
     )
-
-
-def is_utf8(text: bytes) -> bool:
-    try:
-        text.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def not_utf8(line: int) -> BadLine:
