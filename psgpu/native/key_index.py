@@ -8,6 +8,9 @@ The keys lie in a second array, by row. A match of the hash bits is confirmed th
 key is reserved. A key's *home* is the position where its search begins: the top `bits` bits of its hash.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -63,15 +66,21 @@ class KeyIndex:
         missed = np.empty(len(keys), np.int32)
         return missed[: _find_at_home(self._entries.array, self._bits, self._keys.array, keys, out, missed)]
 
-    def reserve(self, count: int) -> None:
-        """Grow at once, so that holding that many keys needs no more memory to be mapped."""
+    def reserve(self, count: int, without_finds: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Grow at once, so that holding that many keys needs no more memory to be mapped.
+
+        Finds may go on meanwhile if `without_finds` keeps them out. That context is left after a moment.
+        """
         if count > MAX_KEYS:
             raise MemoryError(f"an index holds at most {MAX_KEYS:,} keys")
-        if count > self._capacity:
-            bits = _bits_for(count)
-            entries = Pages(np.uint64, 1 << bits)
+        if count <= self._capacity:
+            return
+        bits = _bits_for(count)
+        old_entries = self._entries  # this frees them only after the context
+        entries = Pages(np.uint64, 1 << bits)
+        _rehash(old_entries.array, entries.array, bits)
+        with without_finds():
             self._keys.reserve(int(_MAX_LOAD * (1 << bits)))
-            _rehash(self._entries.array, entries.array, bits)
             self._entries = entries
             self._bits = bits
 

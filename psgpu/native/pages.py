@@ -24,15 +24,16 @@ class Pages:
         self._map = _new_map(self._bytes(rows))
         self.array = self._view(rows)
 
-    def reserve(self, rows: int) -> None:
-        """Make room for at least that many rows, and replace `array`.
+    def reserve(self, rows: int, most: int | None = None) -> None:
+        """Make room for at least that many rows, and replace `array`. It adds spare room, up to `most` rows in all.
 
         While a view of the old array is alive, the mapping cannot move, and growing takes a copy.
         """
         capacity = len(self.array)
         if rows <= capacity:
             return
-        new_capacity = max(rows, capacity + capacity // 2)
+        with_spare_room = capacity + capacity // 2
+        new_capacity = max(rows, with_spare_room if most is None else min(with_spare_room, most))
         del self.array  # it is a view too
         try:
             self._grow_map(self._bytes(new_capacity))
@@ -90,6 +91,12 @@ class Growing:
         self._length += rows
         self._pages.reserve(self._length)
         return self._pages.array[self._length - rows : self._length]
+
+    def take_last(self, rows: int) -> NDArray[Any]:
+        """Remove that many rows from the end, or all if there are fewer, and return a copy of them."""
+        stop = self._length
+        self._length = max(0, stop - rows)
+        return self._pages.array[self._length : stop].copy()
 
     def clear(self) -> None:
         self._length = 0

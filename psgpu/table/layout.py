@@ -181,6 +181,10 @@ class StoredRows(NamedTuple):
             history=np.empty((0, HISTORY_COLUMNS), np.float32),
         )
 
+    def part(self, span: slice) -> "StoredRows":
+        """A view of these rows."""
+        return StoredRows(self.keys[span], self.rows[span], self.history[span])
+
     def take(self, places: NDArray[np.integer]) -> "StoredRows":
         """A copy of the rows at these positions."""
         return StoredRows(self.keys[places], self.rows.take(places, axis=0), self.history.take(places, axis=0))

@@ -29,6 +29,13 @@ def shard_of(keys: Keys, shards: int) -> NDArray[np.int32]:
     return owners
 
 
+def salted_hashes(keys: Keys, salt: int) -> Keys:
+    """`mix(mix(key) ^ mix(salt))` for each key, which has nothing to do with its shard. `salt` is a uint64."""
+    hashes = np.empty(len(keys), np.uint64)
+    _salted_hashes(keys, np.uint64(salt), hashes)
+    return hashes
+
+
 def group_by(owners: NDArray[np.int32], groups: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The stable order that sorts by owner, and each owner's count."""
     order = np.empty(len(owners), np.int64)
@@ -42,6 +49,12 @@ def group_by(owners: NDArray[np.int32], groups: int) -> tuple[NDArray[np.int64],
 def _shard_of(keys: Keys, shards: np.uint64, owners: NDArray[np.int32]) -> None:
     for i in range(len(keys)):
         owners[i] = mix(keys[i]) % shards
+
+
+@kernel
+def _salted_hashes(keys: Keys, salt: np.uint64, hashes: Keys) -> None:
+    for i in range(len(keys)):
+        hashes[i] = mix(mix(keys[i]) ^ mix(salt))
 
 
 @kernel

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from psgpu.config.table_config import TableConfig
 from psgpu.table import lifecycle
-from psgpu.table.layout import UNSEEN_DAYS, WORD_BYTES, Layout, StoredRows
-from psgpu.table.store.packed_rows import head_words, tail_words
+from psgpu.table.layout import UNSEEN_DAYS, Layout, StoredRows
+from psgpu.table.store.packed_rows import nbytes
 
 SCORE_RANGES = ("<1", "1-10", "10-100", "100-1000", "1000+")
 _SCORE_EDGES = (1, 10, 100, 1000)
@@ -35,11 +35,10 @@ class _Tally:
 
     def describe(self, layout: Layout) -> dict[str, Any]:
         keys = int(self.by_score.sum())
-        words = keys * head_words(layout) + self.with_embedx * tail_words(layout)
         return {
             "keys": keys,
             "keys_with_embedx": self.with_embedx,
-            "bytes": keys * _KEY_BYTES + words * WORD_BYTES,
+            "bytes": keys * _KEY_BYTES + nbytes(layout, keys, self.with_embedx),
             "score": dict(zip(SCORE_RANGES, self.by_score.tolist(), strict=True)),
             "unseen_days": dict(zip(AGE_RANGES, self.by_age.tolist(), strict=True)),
         }

@@ -8,7 +8,7 @@ import torch
 
 from psgpu.table import layout
 from psgpu.table.rules import apply_pushes
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.making import table_config
 
 WIDTH = 9

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from psgpu.config.table_config import RULES, Rule
 from psgpu.table import layout
 from psgpu.table.rules import apply_pushes
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.guard_page import guarded_zeros
 from tests.making import table_config
 from tests.reference import ReferenceTable, assert_same_lines, lines_of

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from psgpu import InputError
 from psgpu.config.table_config import RULES
 from psgpu.table.layout import StoredRows
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
+from psgpu.table.store.row_store import Write
 from tests.making import EDGE_KEYS, table_config
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
 
@@ -49,10 +50,10 @@ def test_pushes_follow_the_reference(case, sizes, seed):
         weights, found = table.pull(pulled_keys)
         np.testing.assert_allclose(weights, reference.pull(pulled_keys), atol=1e-6)
         assert found.tolist() == [key in reference.rows for key in pulled_keys.tolist()]
-    keys, rows, history = table.scan(0, 1000)
+    keys, rows, history = table.scan(0, 1000).rows
     assert_same_lines(lines_of(table.layout, keys, rows), reference.lines())
     np.testing.assert_allclose(history[:, 0], [reference.rows[key].delta_score for key in keys.tolist()], rtol=1e-5)
-    assert table.keys_with_embedx == sum(row.embedx is not None for row in reference.rows.values())
+    assert table.store.keys_with_embedx == sum(row.embedx is not None for row in reference.rows.values())
 
 
 def test_double_accessors_count_past_float32():
@@ -68,7 +69,7 @@ def test_a_key_without_embedx_does_not_pay_for_one():
         keys = np.arange(50_000, dtype=np.uint64)
         table = Table(table_config(threshold=threshold), 0)
         table.push(keys, one_show_each(len(keys)), np.zeros((len(keys), 9), np.float32))
-        return table.nbytes() / len(keys)
+        return table.store.nbytes() / len(keys)
 
     with_embedx = bytes_per_key(threshold=0)
     without_embedx = bytes_per_key(threshold=10)
@@ -91,29 +92,29 @@ def test_written_rows_gain_the_score_of_their_change():
         rows = table.read(keys)
         rows[0, :2] = show, click
         table.write(keys, rows, config)
-    assert table.scan(0, 1).history.tolist() == [[pytest.approx(0.1 * 27 + 3), 0]]
+    assert table.scan(0, 1).rows.history.tolist() == [[pytest.approx(0.1 * 27 + 3), 0]]
 
 
 @pytest.mark.parametrize("with_history", [False, True])
-def test_a_large_write_stores_the_same_whether_or_not_it_is_admitted_first(with_history):
-    """Without `admit`, a write of mostly new keys takes a shorter way. These have duplicates and reuse freed rows."""
+def test_a_large_write_stores_the_same_whether_or_not_it_is_checked_first(with_history):
+    """Without a check, a write of mostly new keys takes a shorter way. These have duplicates and reuse freed rows."""
     config = table_config()
     rng = np.random.default_rng(0)
     plain = Table(config, 0)
-    admitted = Table(config, 0)
+    checked = Table(config, 0)
     for _ in range(12):
         keys = rng.integers(0, 20_000, 1000, np.uint64)
         rows = rng.random((1000, plain.layout.words), np.float32)
         rows[:, plain.layout.has_embedx] = keys % 2
         stored = StoredRows(keys, rows, history=rng.random((1000, 2), np.float32))
-        for table, admit in ((plain, None), (admitted, lambda *_: None)):
+        for table, write in ((plain, Write()), (checked, Write(check=lambda *_: None))):
             if with_history:
-                table.restore(stored, admit)
+                table.restore(stored, write)
             else:
-                table.write(keys, rows, config, admit)
-            table.remove(keys[:100])
-        assert plain.nbytes() == admitted.nbytes()
-        for found, expected in zip(plain.scan(0, 20_000), admitted.scan(0, 20_000), strict=True):
+                table.write(keys, rows, config, write)
+            table.store.remove(keys[:100])
+        assert plain.store.nbytes() == checked.store.nbytes()
+        for found, expected in zip(plain.scan(0, 20_000).rows, checked.scan(0, 20_000).rows, strict=True):
             assert np.array_equal(found, expected)
 
 
@@ -155,12 +156,12 @@ def test_removing_keys_leaves_the_others_whole(key_range, rounds, seed):
         table.push(keys, 5 * one_show_each(pushes), rng.random((pushes, 9), np.float32))  # two pushes earn an embedx
         expected |= dict(zip(keys.tolist(), table.read(keys).tolist(), strict=True))
         removed = rng.integers(0, key_range, removals, np.uint64)
-        table.remove(removed)
+        table.store.remove(removed)
         for key in removed.tolist():
             expected.pop(key, None)
 
-        stored_keys, rows, _ = table.scan(0, 1000)
+        stored_keys, rows, _ = table.scan(0, 1000).rows
         assert dict(zip(stored_keys.tolist(), rows.tolist(), strict=True)) == expected
         _, found = table.pull(np.arange(key_range, dtype=np.uint64))
         assert np.flatnonzero(found).tolist() == sorted(expected)
-        assert table.keys_with_embedx == rows[:, table.layout.has_embedx].sum()
+        assert table.store.keys_with_embedx == rows[:, table.layout.has_embedx].sum()

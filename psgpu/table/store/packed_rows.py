@@ -11,13 +11,25 @@ word of each is the link to the next. Callers reserve the memory, and heads beyo
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
 from psgpu.table.delta_scores import score_of_change
-from psgpu.table.layout import CLICK, DELTA_SCORE, HISTORY_COLUMNS, SHOW, UNSEEN_DAYS, Keys, Layout, Rows
+from psgpu.table.layout import (
+    CLICK,
+    DELTA_SCORE,
+    HISTORY_COLUMNS,
+    SHOW,
+    UNSEEN_DAYS,
+    WORD_BYTES,
+    Keys,
+    Layout,
+    Rows,
+    StoredRows,
+)
 from psgpu.table.rules import read_counts, score, start_row
 
 # Where a head's fields begin.
@@ -36,6 +48,54 @@ Found = NDArray[np.int32]  # row numbers, with -1 for an absent key
 TailPool = NDArray[np.int64]
 
 
+_NO_SETTINGS = np.empty(0, np.float32)  # only an absent key's row needs any
+
+
+class Packed(NamedTuple):
+    """Some keys' rows. That of key i is `heads[found[i]]`, with the tail that this links to."""
+
+    heads: Floats
+    tails: Floats
+    found: Found
+
+    @classmethod
+    def absent(cls, layout: Layout, count: int) -> "Packed":
+        """Memory for that many rows, none of which is there yet."""
+        heads = np.zeros((count, head_words(layout)), np.float32)
+        tails = np.empty((count, tail_words(layout)), np.float32)
+        return cls(heads, tails, found=np.full(count, -1, np.int32))
+
+    @classmethod
+    def of(cls, layout: Layout, stored: StoredRows) -> "Packed":
+        heads, tails, _ = cls.absent(layout, len(stored.keys))
+        found = np.arange(len(heads), dtype=np.int32)
+        pack(layout)(heads, tails, new_tail_pool(), found, stored.rows, stored.history)
+        return cls(heads, tails, found)
+
+    def chosen(self, places: NDArray[np.integer]) -> "Packed":
+        """The rows of the keys at these positions. Nothing is copied."""
+        return Packed(self.heads, self.tails, self.found[places])
+
+    def have_tails(self) -> NDArray[np.bool_]:
+        """Which of the rows have embedx. None may be absent."""
+        links: NDArray[np.uint32] = self.heads.view(np.uint32)[self.found, 0]
+        return links > 0
+
+    def whole_rows(self, layout: Layout, keys: Keys, settings: Floats, seed: int) -> Rows:
+        """An absent key gives its initial row."""
+        rows = np.empty((len(keys), layout.words), np.float32)
+        keys = keys.view()
+        keys.flags.writeable = False  # as a message's are, or numba would compile the kernel twice
+        unpack(layout)(settings, np.uint64(seed), self.heads, self.tails, keys, self.found, rows)
+        return rows
+
+    def unpacked(self, layout: Layout, keys: Keys) -> StoredRows:
+        """A copy of the rows with their history. None may be absent."""
+        histories = history_of(self.heads).view(np.uint64)[:, 0]  # NumPy copies one item faster than two floats
+        history = histories[self.found].view(np.float32).reshape(-1, HISTORY_COLUMNS)
+        return StoredRows(keys, self.whole_rows(layout, keys, _NO_SETTINGS, seed=0), history)
+
+
 def new_tail_pool() -> TailPool:
     return np.zeros(3, np.int64)
 
@@ -46,6 +106,16 @@ def head_words(layout: Layout) -> int:
 
 def tail_words(layout: Layout) -> int:
     return layout.embedx_dim + layout.end - layout.embedx_state
+
+
+def nbytes(layout: Layout, keys: int, with_embedx: int) -> int:
+    """The size of that many packed rows, without their keys."""
+    return WORD_BYTES * (keys * head_words(layout) + with_embedx * tail_words(layout))
+
+
+def history_of(heads: Floats) -> Floats:
+    """A view [n, 2] of the heads' delta_score and unseen_days."""
+    return heads[:, HISTORY : HISTORY + HISTORY_COLUMNS]
 
 
 def counts_of(layout: Layout, heads: Floats) -> NDArray[np.floating]:
@@ -203,7 +273,7 @@ def pack(layout: Layout) -> Callable[..., None]:
     embedx_dim = layout.embedx_dim
 
     def run(heads: Floats, tails: Floats, pool: TailPool, found: Found, rows: Rows, history: Floats) -> None:
-        """Store `rows` and their `history` at the row numbers `found`, none of which is -1. A row keeps its tail."""
+        """Store `rows` and their `history` at the row numbers `found`, none of which is -1."""
         for i in range(len(found)):
             _prefetch_rows(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
             row = at(rows, i * layout.words)
@@ -213,11 +283,11 @@ def pack(layout: Layout) -> Callable[..., None]:
             copy(at(head, COUNTS + counts_and_slot), at(row, layout.weights), layout.embed_dim)
             copy(at(head, head_size - embed_state_size), at(row, layout.embed_state), embed_state_size)
             if embedx_dim and row[layout.has_embedx]:
-                if not _link(head):
-                    store(head, np.uint32(_take_tail(at(tails, 0), tail_size, at(pool, 0))))
-                tail = _tail_at(at(tails, 0), tail_size, _link(head))
+                tail = _own_tail(head, at(tails, 0), tail_size, at(pool, 0))
                 copy(tail, at(row, layout.embedx), embedx_dim)
                 copy(at(tail, embedx_dim), at(row, layout.embedx_state), tail_size - embedx_dim)
+            else:
+                _free_tail(head, at(tails, 0), tail_size, at(pool, 0))
 
     return run
 
@@ -235,6 +305,51 @@ def _take_tail(tails: Pointer, tail_size: int, pool: Pointer) -> int:
     return link
 
 
+@inline
+def _own_tail(head: Pointer, tails: Pointer, tail_size: int, pool: Pointer) -> Pointer:
+    """The head's tail, which it is given first if it has none."""
+    if not _link(head):
+        store(head, np.uint32(_take_tail(tails, tail_size, pool)))
+    return _tail_at(tails, tail_size, _link(head))
+
+
+@inline
+def _free_tail(head: Pointer, tails: Pointer, tail_size: int, pool: Pointer) -> None:
+    if _link(head):
+        store(_tail_at(tails, tail_size, _link(head)), np.uint32(pool[FIRST_FREE]))
+        pool[FIRST_FREE] = _link(head)
+        pool[TAILS_USED] -= 1
+        store(head, np.uint32(0))
+
+
+@kernel
+def copy_rows(
+    source_heads: Floats, source_tails: Floats, found: Found, heads: Floats, tails: Floats, pool: TailPool, rows: Found
+) -> None:
+    """Store the source's row `found[i]` at the row number `rows[i]`, unless one of the two is -1."""
+    head_size = heads.shape[1]
+    tail_size = tails.shape[1]
+    for i in range(len(found)):
+        _prefetch_rows(at(source_heads, 0), head_size, at(source_tails, 0), tail_size, at(found, i), len(found) - i)
+        _prefetch_rows(at(heads, 0), head_size, at(tails, 0), tail_size, at(rows, i), len(rows) - i)
+        if found[i] < 0 or rows[i] < 0:
+            continue
+        source = at(source_heads, found[i] * head_size)
+        head = at(heads, rows[i] * head_size)
+        copy(at(head, HISTORY), at(source, HISTORY), head_size - HISTORY)
+        if _link(source):
+            source_tail = _tail_at(at(source_tails, 0), tail_size, _link(source))
+            copy(_own_tail(head, at(tails, 0), tail_size, at(pool, 0)), source_tail, tail_size)
+        else:
+            _free_tail(head, at(tails, 0), tail_size, at(pool, 0))
+
+
+@kernel
+def free_tails(heads: Floats, tails: Floats, pool: TailPool, rows: Found) -> None:
+    for i in range(len(rows)):
+        _free_tail(at(heads, rows[i] * heads.shape[1]), at(tails, 0), tails.shape[1], at(pool, 0))
+
+
 @kernel
 def release(heads: Floats, tails: Floats, pool: TailPool, count: int, removed: Found) -> None:
     """Free the rows that `KeyIndex.remove` returned, in a table that had `count` rows, and move heads as it did."""
@@ -246,10 +361,7 @@ def release(heads: Floats, tails: Floats, pool: TailPool, count: int, removed: F
         count -= 1
         head = at(heads, removed[i] * head_size)
         last_head = at(heads, count * head_size)
-        if _link(head):
-            store(_tail_at(at(tails, 0), tail_size, _link(head)), np.uint32(pool[FIRST_FREE]))
-            pool[FIRST_FREE] = _link(head)
-            pool[TAILS_USED] -= 1
+        _free_tail(head, at(tails, 0), tail_size, at(pool, 0))
         if removed[i] < count:
             copy(head, last_head, head_size)
         store(last_head, np.uint32(0))  # the next new key gets this head, and must find it without a link
