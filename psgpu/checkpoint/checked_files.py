@@ -54,6 +54,12 @@ def replace_file(path: Location, data: bytes) -> None:
         path.replace(data)
 
 
+def share_file(source: Location, file: FileRecord, target: Location) -> None:
+    """Give the target directory a file of the source directory too. Removing either leaves the other whole."""
+    with writing(target / file.name):
+        (source / file.name).share_as(target / file.name)
+
+
 def check_space(directory: Location, needed: int) -> None:
     """Raise if fewer bytes than `needed` are known to be free."""
     with writing(directory):

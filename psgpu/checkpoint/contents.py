@@ -6,31 +6,44 @@ from dataclasses import dataclass
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import write_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
-from psgpu.checkpoint.records import FileRecord, Manifest, TableRecord
-from psgpu.checkpoint.row_files import Written, read_shard, write_row_file
+from psgpu.checkpoint.records import ChangeRecord, FileRecord, Manifest, TableRecord
+from psgpu.checkpoint.row_files import write_row_file
+from psgpu.checkpoint.stored_rows import read_shard
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFiles:
+    """The files that hold one shard of one table."""
+
+    keys: int
+    rows: FileRecord
+    deleted: FileRecord | None = None  # of a publication
+    changes: tuple[ChangeRecord, ...] = ()  # of a checkpoint, to those rows
+    change_files: tuple[FileRecord, ...] = ()
+
+    def all(self) -> list[FileRecord]:
+        return [file for file in (self.rows, self.deleted, *self.change_files) if file]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableFiles:
-    """The files that were written for one table. In both sequences, file i holds the keys of shard i."""
-
     id: int
     seed: int
-    rows: Sequence[Written]
-    deleted: Sequence[Written] = ()
+    shards: Sequence[ShardFiles]
 
     def record(self) -> TableRecord:
         return TableRecord(
             id=self.id,
             seed=self.seed,
-            keys=sum(written.keys for written in self.rows),
-            shards=tuple(written.file.name for written in self.rows),
-            deleted=tuple(written.file.name for written in self.deleted),
+            keys=sum(shard.keys for shard in self.shards),
+            shards=tuple(shard.rows.name for shard in self.shards),
+            deleted=tuple(shard.deleted.name for shard in self.shards if shard.deleted),
+            changes=tuple(shard.changes for shard in self.shards if shard.changes),
         )
 
 
@@ -47,13 +60,13 @@ def seeds_of(checkpoint: Checkpoint) -> dict[int, int]:
     return {table.id: table.seed for table in checkpoint.manifest.tables}
 
 
-def load_tables(checkpoint: Checkpoint, descriptor: Descriptor, position: tuple[int, int] = (0, 1)) -> dict[int, Table]:
+def load_tables(checkpoint: Checkpoint, descriptor: Descriptor) -> dict[int, Table]:
     """Build the descriptor's tables in memory, by id, from `rows_of`. One that the checkpoint lacks is empty."""
     seeds = seeds_of(checkpoint)
     tables = {}
     for config in descriptor.tables:
         table = Table(config, seeds.get(config.id, config.id))
-        for rows in rows_of(checkpoint, config, position):
+        for rows in rows_of(checkpoint, config):
             table.restore(rows)
         tables[config.id] = table
     return tables
@@ -67,6 +80,11 @@ def deleted_name(table: int, shard: int) -> str:
     return f"table-{table}-shard-{shard}-deleted.arrow"
 
 
+def change_names(table: int, shard: int, number: int) -> tuple[str, str]:
+    """Those of the rows and of the removed keys."""
+    return f"table-{table}-shard-{shard}-change-{number}.arrow", f"table-{table}-shard-{shard}-removed-{number}.arrow"
+
+
 def finish(
     directory: Location,
     descriptor: Descriptor,
@@ -76,9 +94,7 @@ def finish(
     metadata: Metadata,
 ) -> Checkpoint:
     """Add the descriptor and `extra_files`, by file name, to the tables' files in the staging directory, and commit."""
-    files: list[FileRecord] = []
-    for table in tables:
-        files += [written.file for written in (*table.rows, *table.deleted)]
+    files = [file for table in tables for shard in table.shards for file in shard.all()]
     small_files = {**extra_files, manifest.DESCRIPTOR: descriptor.text.encode()}
     for name, data in small_files.items():
         files.append(write_file(directory.staging() / name, data))
@@ -90,7 +106,6 @@ def finish(
         parent=metadata.parent,
         model=metadata.model,
         progress=metadata.progress,
-        shard=metadata.shard,
     )
     return manifest.commit(directory, record)
 
@@ -109,7 +124,8 @@ def write_checkpoint(
         tables = []
         for table in descriptor.tables:
             written = write_row_file(staging / rows_name(table.id, shard=0), Layout.of(table), rows[table.id])
-            tables.append(TableFiles(id=table.id, seed=seeds[table.id], rows=[written]))
+            shard = ShardFiles(keys=written.keys, rows=written.file)
+            tables.append(TableFiles(id=table.id, seed=seeds[table.id], shards=[shard]))
         return finish(
             directory, descriptor, tables=tables, extra_files=extra_files or {}, metadata=metadata or Metadata()
         )

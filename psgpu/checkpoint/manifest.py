@@ -1,20 +1,16 @@
-"""The manifest of a checkpoint, a publication or a server's snapshot. A directory that has one is complete."""
+"""The manifest of a checkpoint, a publication or a snapshot of version 1. A directory that has one is complete."""
 
-import json
 import os
 from dataclasses import dataclass
-from typing import Any
 
-import xxhash
-
-from psgpu.checkpoint.checked_files import read_file, replace_file, verify_file
+from psgpu.checkpoint.checked_files import read_file, verify_file
+from psgpu.checkpoint.checked_json import read_json, write_json
 from psgpu.checkpoint.records import (
     FileRecord,
     Kind,
     Manifest,
     ModelRecord,
     ProgressRecord,
-    ShardRecord,
     manifest_from_json,
     manifest_to_json,
     manifest_version,
@@ -25,6 +21,7 @@ from psgpu.errors import InputError
 from psgpu.system.storage import Location, locate, reading, writing
 
 MANIFEST = "manifest.json"
+CATALOG = "catalog.json"  # what a server's data directory has in its place
 DESCRIPTOR = "fleet_desc.prototxt"
 FEED = "data_feed.prototxt"
 ROOT_SCOPE = "root_scope.safetensors"
@@ -43,7 +40,6 @@ class Metadata:
     parent: str = ""
     model: ModelRecord | None = None
     progress: ProgressRecord | None = None
-    shard: ShardRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -110,9 +106,7 @@ def begin(directory: Location) -> Location:
 
 def commit(directory: Location, manifest: Manifest) -> Checkpoint:
     """Add the manifest to the files in the staging directory, and make them appear as `directory`."""
-    content = {"format": _FORMAT, "version": manifest_version(manifest), **manifest_to_json(manifest)}
-    content["xxh3"] = _checksum(content)
-    replace_file(directory.staging() / MANIFEST, json.dumps(content, indent=1).encode())
+    write_json(directory.staging() / MANIFEST, _FORMAT, manifest_version(manifest), manifest_to_json(manifest))
     with writing(directory):
         directory.commit_staging()
     return Checkpoint(directory, manifest)
@@ -134,24 +128,13 @@ def open_checkpoint(path: str | os.PathLike[str] | Location) -> Checkpoint:
             numbers = complete_numbers(parent)
             if numbers:
                 return _open(numbered(parent, numbers[-1]))
+        if (root / CATALOG).kind:
+            raise InputError(f"{root} is a server's data directory, and no checkpoint. psgpu.Tables.save makes one.")
         reason = "holds no complete checkpoint" if root.kind else "no such directory"
         raise InputError(f"{root}: {reason}")
 
 
 def _open(directory: Location) -> Checkpoint:
     file = directory / MANIFEST
-    try:
-        content = json.loads(file.read())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{file}: damaged or unreadable: {error}") from None
-    if not isinstance(content, dict) or content.get("format") != _FORMAT:
-        raise InputError(f"{file}: not the manifest of a psgpu checkpoint")
-    version = MANIFEST_FORMAT.check(content.get("version"), file)
-    stored_checksum = content.pop("xxh3", None)
-    if stored_checksum != _checksum(content):
-        raise InputError(f"{file}: damaged: its checksum is not the one it was written with")
-    return Checkpoint(directory, manifest_from_json(MANIFEST_FORMAT.upgrade(content, version), file))
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+    content = read_json(file, _FORMAT, MANIFEST_FORMAT, what="the manifest of a psgpu checkpoint")
+    return Checkpoint(directory, manifest_from_json(content, file))

@@ -17,7 +17,7 @@ from psgpu.data.text_blocks import BadLine, NotText, Text, read_blocks
 from psgpu.errors import InputError, warn
 from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Keys, Layout, StoredRows
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # half a step above the largest float32: from here on, a number rounds to Inf
 _TOKEN = re.compile(r"\S+", re.ASCII)  # as Arrow splits a line

@@ -1,4 +1,4 @@
-"""What manifests and logs hold, field by field. These classes are the stored format.
+"""What manifests and data directories hold, field by field. These classes and `RowOperation` are the stored format.
 
 The rest of the code converts to and from them, so it can change without changing a file. To store something new, add a
 field with a default that means what older files meant. A reader ignores fields that it does not know, so any change
@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from psgpu.errors import InputError
+from psgpu.table.row_operation import RowOperation
 
 Json = dict[str, Any]
 Kind = Literal["checkpoint", "base", "delta", "snapshot"]
@@ -28,12 +29,23 @@ class FileRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChangeRecord:
+    """What happened to one shard's rows between two checkpoints. It needs version 2."""
+
+    operations: tuple[RowOperation, ...]  # on the rows of the earlier files
+    removed: str  # the name of a file of keys, whose rows in the earlier files are void
+    rows: str  # the name of a file of rows, which replace any earlier ones
+    keys: int  # in these two files
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableRecord:
     id: int
     seed: int
     keys: int
     shards: tuple[str, ...]  # file names; file i holds the keys of shard i
     deleted: tuple[str, ...] = ()  # likewise, the keys that a publication deletes
+    changes: tuple[tuple[ChangeRecord, ...], ...] = ()  # likewise, what came after each file, the oldest first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +157,15 @@ class DataFileRecord(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdmissionRecord:
+    """`JobState` explains the fields. The counts are pairs of a table's id and a number of keys."""
+
+    earlier_passes: int = 0
+    not_admitted: tuple[tuple[int, int], ...] = ()
+    evicted: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProgressRecord:
     """How far the job that wrote a checkpoint had come. `JobState` explains the fields."""
 
@@ -158,11 +179,12 @@ class ProgressRecord:
     keys_found: float | None = None
     dumps: dict[str, int] = field(default_factory=dict)
     data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)
+    admission: AdmissionRecord = field(default_factory=AdmissionRecord)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardRecord:
-    """What a server knew, beside its rows, when it began a snapshot."""
+    """What a server knew, beside its rows, when it began a snapshot or a segment."""
 
     shard: tuple[int, int]  # its number, and the number of shards
     checkpoint: str = ""  # the id of the checkpoint that its tables equal
@@ -197,7 +219,7 @@ class WriteOrigin:
 
 @dataclass(frozen=True, kw_only=True)
 class RowsEntry:
-    """In a server's log. Its data are the keys, the resulting rows and their history."""
+    """In a log of version 1. Its data are the keys, the resulting rows and their history."""
 
     table: int
     keys: int
@@ -206,12 +228,56 @@ class RowsEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class OperationEntry:
-    """In a server's log. Its data is a MaintainRequest."""
+    """In a log of version 1. Its data is a MaintainRequest."""
 
     fleet_desc: str  # the lease holder's, whose thresholds the operation used
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackedRowsEntry:
+    """In a segment. Its data are that many rows, in the form of `tier/disk_rows.py`."""
+
+    table: int
+    without_embedx: int
+    with_embedx: int
+    origin: WriteOrigin | None = None  # None if the rows have only moved
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableMaintenance:
+    """What one table undergoes, in this order."""
+
+    id: int
+    new_seed: int | None = None  # all rows are deleted, and the table takes this seed
+    removed: int = 0  # this many keys are deleted
+    operation: RowOperation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaintenanceEntry:
+    """In a segment: the outcome of a MaintainRequest. Its data are the removed keys, table after table."""
+
+    kind: Literal["CLEAR", "SHRINK", "AGE", "PUBLISHED", "SAVED", "EVICT"]
+    job: str
+    tables: tuple[TableMaintenance, ...] = ()
+    publication: str = ""
+    checkpoint: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    """What a data directory consists of, and what its server knew when it began the newest segment."""
+
+    first: int  # the number of the oldest segment
+    sizes: tuple[int, ...]  # of the segments from there on. The newest may have grown since
+    fleet_desc: str
+    seeds: tuple[tuple[int, int], ...]  # each table's id and seed
+    shard: ShardRecord
+    publication: str = ""  # the id of the one that a delta may follow
+
+
 LogEntry = RowsEntry | OperationEntry
+SegmentEntry = PackedRowsEntry | MaintenanceEntry
 
 
 def manifest_to_json(manifest: Manifest) -> Json:
@@ -222,23 +288,46 @@ def manifest_to_json(manifest: Manifest) -> Json:
     content["state"] = shard if manifest.kind == "snapshot" else progress
     if manifest.model and not manifest.model.details:
         del content["model"]["details"]
+    if manifest.progress and manifest.progress.admission == AdmissionRecord():
+        del progress["admission"]
+    for table in content["tables"]:
+        if not table["changes"]:
+            del table["changes"]
     return content
 
 
 def manifest_version(manifest: Manifest) -> int:
     """Return the oldest version that can hold it, so that older servers follow a job that uses nothing new."""
-    return 2 if manifest.model and manifest.model.details else 1
+    has_details = manifest.model is not None and manifest.model.details is not None
+    has_changes = any(table.changes for table in manifest.tables)
+    return 2 if has_details or has_changes else 1
 
 
 def manifest_from_json(content: Json, source: object) -> Manifest:
     state_field = "shard" if content.get("kind") == "snapshot" else "progress"
-    return _from_json(Manifest, content | {state_field: content.get("state")}, source)
+    manifest = _from_json(Manifest, content | {state_field: content.get("state")}, source)
+    if any(len(table.changes) not in (0, len(table.shards)) for table in manifest.tables):
+        raise InputError(f"{source}: damaged: a table has changes for another number of shards than it has files")
+    return manifest
 
 
 def log_entry_from_json(content: Json, source: object) -> LogEntry:
     if "fleet_desc" in content:
         return _from_json(OperationEntry, content, source)
     return _from_json(RowsEntry, content, source)
+
+
+def segment_entry_from_json(content: Json, source: object) -> SegmentEntry:
+    if "kind" in content:
+        return _from_json(MaintenanceEntry, content, source)
+    return _from_json(PackedRowsEntry, content, source)
+
+
+def catalog_from_json(content: Json, source: object) -> Catalog:
+    catalog = _from_json(Catalog, content, source)
+    if not catalog.sizes:
+        raise InputError(f"{source}: damaged: it lists no segment")
+    return catalog
 
 
 def _from_json(kind: type[Record], content: Json, source: object) -> Record:

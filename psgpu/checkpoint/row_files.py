@@ -1,6 +1,5 @@
 """Table rows as Arrow IPC streams, a bounded batch at a time. The columns are in docs/checkpoints.md."""
 
-import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -10,13 +9,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from psgpu.checkpoint.checked_files import create_checked, open_checked
-from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.records import FileRecord, TableRecord
+from psgpu.checkpoint.records import FileRecord
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.errors import InputError
 from psgpu.system.storage import Location
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows
-from psgpu.table.sharding import shard_of
 
 _KEY_SCHEMA = pa.schema({"key": pa.uint64()})
 
@@ -91,22 +88,6 @@ def read_row_file(directory: Location, file: FileRecord, layout: Layout) -> Iter
         except (ValueError, KeyError) as error:
             raise InputError(f"{directory / file.name}: damaged: {error}") from None
         yield rows
-
-
-def read_shard(
-    checkpoint: Checkpoint, table: TableRecord, layout: Layout, shard: int, shards: int
-) -> Iterator[StoredRows]:
-    """Read the rows that belong to one of `shards` shards, whatever number of shards wrote them."""
-    # A key's shard is its hash modulo the number of shards. Its old and its new shard therefore agree modulo any common
-    # divisor of the two numbers, and the other files need not be read.
-    divisor = math.gcd(shards, len(table.shards))
-    files_hold_other_shards = divisor < shards
-    for name in table.shards[shard % divisor :: divisor]:
-        for batch in read_row_file(checkpoint.directory, checkpoint.file(name), layout):
-            if files_hold_other_shards:
-                yield batch.take(np.flatnonzero(shard_of(batch.keys, shards) == shard))
-            else:
-                yield batch
 
 
 def row_schema(layout: Layout, serving: bool) -> pa.Schema:

@@ -1,6 +1,6 @@
 """The versions of the stored formats, and the steps that bring an old record up to date.
 
-An upgrade happens in memory, each time a record is read. Old files are never rewritten.
+An upgrade happens in memory, each time a record is read. Only a server rewrites old files, those of its directory.
 """
 
 from collections.abc import Callable
@@ -39,9 +39,14 @@ class StoredFormat:
 
 
 def _manifest_1_to_2(content: Json) -> Json:
-    """Version 2 adds a model's `details`. Their absence means what version 1 meant."""
+    """Version 2 adds a model's `details` and a table's `changes`. Their absence means what version 1 meant."""
     return content
 
 
-MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2,))  # of checkpoints, publications and snapshots
-LOG_FORMAT = StoredFormat()  # of the entries in a server's log
+def _directory_1_to_2(content: Json) -> Json:
+    """Version 1 has no record to upgrade: `server/old_directory.py` reads its files, and the rows are stored anew."""
+    raise InputError("a data directory of version 1 has no catalog")
+
+
+MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2,))  # of checkpoints and publications
+DIRECTORY_FORMAT = StoredFormat(upgrades=(_directory_1_to_2,))  # of a server's catalog and segments

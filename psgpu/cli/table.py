@@ -3,17 +3,20 @@
 Each subcommand is a function, whose docstring is its help. It imports what it needs, so that --help is quick.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from psgpu.checkpoint.manifest import open_checkpoint
+from psgpu.checkpoint.manifest import CATALOG, open_checkpoint
 from psgpu.cli.command import Parser, run_command
 from psgpu.cli.printer import print_json, print_table
-from psgpu.config.paddle.descriptor import check_layouts, read_descriptor
+from psgpu.config.life_cycle import Shrinking
+from psgpu.config.paddle.descriptor import check_same_layouts, read_descriptor
+from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.sections import Service
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
-from psgpu.system.storage import locate
+from psgpu.system.storage import Local, locate
 
 if TYPE_CHECKING:
     from psgpu.table.layout import StoredRows
@@ -40,6 +43,7 @@ def _parser() -> Parser:
     _add_checkpoint_or_servers(shrink)
     shrink.add_argument("--dry-run", action="store_true", help="only count")
     shrink.add_argument("--fleet-desc", metavar="FILE", help="take the thresholds from here")
+    shrink.add_options(Shrinking)
     shrink.add_argument("--output", metavar="CHECKPOINT", help="the new checkpoint")
 
     export = top.subcommand(_export)
@@ -124,6 +128,12 @@ def _print_survey(table_id: str, table: dict[str, Any]) -> None:
 
 def _verify(checkpoint: str) -> None:
     """Read every file, and compare it with its checksum."""
+    root = locate(checkpoint)
+    if isinstance(root, Local) and (root / CATALOG).kind:
+        from psgpu.server.data_directory import verify
+
+        print(f"{root}: a sound data directory of {verify(root)}")
+        return
     stored = open_checkpoint(checkpoint)
     stored.verify()
     keys = sum(table.keys for table in stored.manifest.tables)
@@ -136,21 +146,22 @@ def _shrink(
     dry_run: bool = False,
     fleet_desc: str | None = None,
     output: str | None = None,
-    **service_options: Any,
+    **options: Any,
 ) -> None:
     """Decay show and click, and delete stale keys: into a new checkpoint, or on the servers."""
     from psgpu.client.maintenance import Tables
 
-    service = Service(**service_options)
+    shrinking = Shrinking(**{field.name: options.pop(field.name, None) for field in dataclasses.fields(Shrinking)})
+    service = Service(**options)
     _check_one_source(checkpoint, service)
     if checkpoint:
         if dry_run == bool(output):
             raise InputError("give either --output, for the new checkpoint, or --dry-run")
-        deleted = _shrink_stored(checkpoint, fleet_desc, output)
+        deleted = _shrink_stored(checkpoint, fleet_desc, shrinking, output)
     else:
-        if output or fleet_desc:
+        if output or fleet_desc or shrinking.thresholds():
             raise InputError(
-                "--output and --fleet-desc are for a checkpoint; servers shrink in place, by their own descriptor"
+                "--output, --fleet-desc and thresholds are for a checkpoint; servers shrink in place, by their own"
             )
         with Tables(**vars(service)) as tables:
             deleted = tables.shrink(dry_run)
@@ -158,18 +169,17 @@ def _shrink(
         print(f"table {table}: {'would delete' if dry_run else 'deleted'} {count:,} keys")
 
 
-def _shrink_stored(checkpoint: str, fleet_desc: str | None, output: str | None) -> dict[int, int]:
+def _shrink_stored(checkpoint: str, fleet_desc: str | None, shrinking: Shrinking, output: str | None) -> dict[int, int]:
     """Returns the number of deleted keys by table id. Without an output, it only counts."""
     from psgpu.checkpoint.copies import shrink_checkpoint
 
     stored = open_checkpoint(checkpoint).require("checkpoint")
     if fleet_desc:
         descriptor = read_descriptor(fleet_desc)
-        check_layouts(stored.descriptor(), descriptor, checkpoint, fleet_desc)
-        check_layouts(descriptor, stored.descriptor(), fleet_desc, checkpoint)
+        check_same_layouts(stored.descriptor(), descriptor, checkpoint, fleet_desc)
     else:
         descriptor = stored.descriptor()
-    return shrink_checkpoint(stored, descriptor, locate(output) if output else None)
+    return shrink_checkpoint(stored, with_thresholds(descriptor, shrinking), locate(output) if output else None)
 
 
 def _export(checkpoint: str, to: str, output: str) -> None:

@@ -20,6 +20,7 @@ from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import array_messages, wire
 
 Keys = NDArray[np.uint64]
+Regions = NDArray[np.uint16]  # as Locate gives them
 
 _ERROR_BY_STATUS = {
     grpc.StatusCode.NOT_FOUND: InputError,
@@ -182,24 +183,34 @@ class Shards:
                 total["bytes"] += table.bytes
         return sizes
 
-    def for_each_part(self, keys: Keys, words: int, send: Callable[[Part], None]) -> None:
-        """Split keys, with `words` floats each, into bounded messages by shard, and call `send` on a few at a time."""
-        parts = list(self._split(keys, wire.keys_per_message(words)))
+    def for_each_part(
+        self, keys: Keys, words: int, send: Callable[[Part], None], regions: Regions | None = None
+    ) -> None:
+        """Split keys, with `words` floats each, into bounded messages by shard, and call `send` on a few at a time.
+
+        With `regions`, each shard's keys go in the order of those.
+        """
+        parts = list(self._split(keys, wire.keys_per_message(words), regions))
         if len(parts) == 1:  # a small call saves the hand-over to another thread
             send(parts[0])
         else:
             list(self._pool.map(send, parts))
 
-    def _split(self, keys: Keys, most_keys: int) -> Iterator[Part]:
+    def _split(self, keys: Keys, most_keys: int, regions: Regions | None) -> Iterator[Part]:
         """Yield the shards' parts in turns, so that all servers work at once."""
         shards = len(self.connections)
-        if shards == 1:
+        if shards == 1 and regions is None:
             for start in range(0, len(keys), most_keys):
                 yield Part(self.connections[0], slice(start, start + most_keys))
             return
         from psgpu.table.sharding import group_by, shard_of  # a client of one server never loads numba
 
-        order, sizes = group_by(shard_of(keys, shards), shards)
+        if regions is None:
+            order, sizes = group_by(shard_of(keys, shards), shards)
+        else:
+            region_count = int(regions.max()) + 1
+            order, sizes = group_by(shard_of(keys, shards) * region_count + regions, shards * region_count)
+            sizes = sizes.reshape(shards, region_count).sum(axis=1)
         places_by_shard = np.split(order, np.cumsum(sizes)[:-1])
         for start in range(0, sizes.max(), most_keys):
             for connection, places in zip(self.connections, places_by_shard, strict=True):

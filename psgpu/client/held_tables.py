@@ -1,17 +1,20 @@
 """Saving, loading, shrinking and publishing the tables of running servers, under their lease."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.checked_files import check_space, verify_file
+from psgpu.checkpoint.checked_files import verify_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
-from psgpu.checkpoint.records import ModelRecord, ProgressRecord
+from psgpu.checkpoint.records import ModelRecord, ProgressRecord, TableRecord
 from psgpu.client.connection import Shards
-from psgpu.client.row_transfer import scan_deleted, scan_rows, write_rows
+from psgpu.client.key_limit import evict_down_to
+from psgpu.client.row_transfer import write_rows
+from psgpu.client.save_base import choose_base
 from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
@@ -22,20 +25,17 @@ from psgpu.table.layout import Layout
 from psgpu.table.lifecycle import Selection
 
 if TYPE_CHECKING:  # pyarrow is slow to import, so the modules that need it are imported where they are used
-    from psgpu.checkpoint.row_files import Written
+    from psgpu.client.directory_writer import DirectoryWriter, WriteShard
 
 Operation = pb.MaintainRequest
 
 _BATCHES_IN_FLIGHT = 3  # while a file is loaded
-_SMALL_FILES_BYTES = 1 << 16  # allowed for the manifest and the descriptor
 
 
-class _ShardFiles(NamedTuple):
-    """What was written for one shard of one table."""
-
-    table: int
-    rows: "Written"
-    deleted: "Written | None"  # only a publication has deleted keys
+class _BegunSave(NamedTuple):
+    metadata: Metadata
+    base: Checkpoint | None  # whose files it takes over
+    frozen: list[pb.FreezeReply]  # none from the first release's servers, which cannot freeze
 
 
 class HeldTables:
@@ -50,6 +50,7 @@ class HeldTables:
         self._lease = lease
         self._descriptor = descriptor
         self._team = team or Alone()
+        self._loaded: Checkpoint | None = None
 
     def shrink(self, dry_run: bool = False) -> dict[int, int]:
         """Decay show and click, and delete the stale keys. Returns their number by table id."""
@@ -61,8 +62,26 @@ class HeldTables:
         """Add a day to every key's unseen_days."""
         self._maintain(pb.MaintainRequest(operation=Operation.AGE))
 
+    def key_counts(self) -> dict[int, int]:
+        """By table id."""
+        return {table_id: size["keys"] for table_id, size in run_once(self._team, self._shards.sizes).items()}
+
+    def evict(self, table: int, most_keys: int) -> int:
+        """Delete the keys with the lowest scores until the table has no more than that. Returns their number."""
+        return run_once(self._team, partial(evict_down_to, self._shards, self._lease, table, most_keys))
+
+    def note_not_admitted(self, counts: Mapping[int, int]) -> None:
+        """Tell the first server, for its metrics, how many new keys of each table were turned away."""
+        if self._team.rank == 0 and self._shards.descriptions[0].revision:
+            for table, keys in counts.items():
+                request = pb.MaintainRequest(
+                    lease=self._lease, operation=Operation.NOT_ADMITTED, table=table, keys=keys
+                )
+                self._shards.connections[0].call("Maintain", request)
+
     def load(self, checkpoint: Checkpoint | None) -> bool:
         """Make the tables the checkpoint's, or empty. Returns False if they hold it already."""
+        self._loaded = checkpoint
         descriptions = self._describe()
         has_rows = any(table.keys for reply in descriptions for table in reply.tables)
         seeds = {table.id: table.seed for table in descriptions[0].tables}
@@ -80,24 +99,26 @@ class HeldTables:
         self._shards.describe()  # every member needs the new seeds
         return True
 
-    def save(
+    def begin_save(
         self,
         root: Location,
         extra_files: Mapping[str, bytes],
         *,
         model: ModelRecord | None = None,
         progress: ProgressRecord | None = None,
-    ) -> Checkpoint:
-        """Write all rows as the next numbered checkpoint under `root`."""
-        number = run_once(self._team, lambda: manifest.next_number(root))
-        descriptions = self._describe()
-        # A checkpoint lacks the deleted keys, so no delta may follow it while there are any.
-        has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
-        parent = "" if has_deleted else _common_publication(descriptions)
-        metadata = Metadata(sequence=number, parent=parent, model=model, progress=progress)
-        saved = self._write(root, "all", extra_files, metadata)
-        self._maintain(pb.MaintainRequest(operation=Operation.SAVED, checkpoint=saved.manifest.id))
-        return saved
+    ) -> Callable[[Team], Checkpoint]:
+        """Make the tables, as they are now, the next numbered checkpoint under `root`.
+
+        All members must call the returned function, which writes it, before the next save or load. They may do so on
+        another thread, with a team for that, and write rows meanwhile.
+        """
+        metadata = Metadata(model=model, progress=progress)
+        begun = run_once(self._team, partial(self._freeze, root, extra_files, metadata))
+        finish = partial(self._finish_save, self._writer(root, begun.metadata.sequence), begun, extra_files)
+        if begun.frozen:
+            return finish
+        saved = finish(self._team)
+        return lambda _: saved
 
     def follows(self, root: Location) -> bool:
         """Whether the newest publication there is the last one that these tables gave."""
@@ -126,7 +147,9 @@ class HeldTables:
             parent=newest.manifest.id if newest else "",
             model=model,
         )
-        published = self._write(root, selection, extra_files, metadata)
+        writer = self._writer(root, metadata.sequence)
+        run_once(self._team, partial(writer.begin, selection, extra_files))
+        published = writer.finish(self._team, partial(writer.selected_rows, selection), extra_files, metadata)
         request = pb.MaintainRequest(
             operation=Operation.PUBLISHED, selection=selection.upper(), publication=published.manifest.id
         )
@@ -145,9 +168,9 @@ class HeldTables:
         """Fill the empty tables, and tell the servers which checkpoint they then equal."""
         configs = {table.id: table for table in self._descriptor.tables}
         tasks = [
-            partial(self._load_file, checkpoint, configs[table.id], name)
+            partial(self._load_shard, checkpoint, table, configs[table.id], shard)
             for table in checkpoint.manifest.tables
-            for name in table.shards
+            for shard in range(len(table.shards))
         ]
         run_shared(self._team, tasks)
         request = pb.MaintainRequest(
@@ -155,88 +178,55 @@ class HeldTables:
         )
         self._maintain(request)
 
-    def _load_file(self, checkpoint: Checkpoint, table: TableConfig, name: str) -> None:
-        from psgpu.checkpoint.row_files import read_row_file
+    def _load_shard(self, checkpoint: Checkpoint, record: TableRecord, table: TableConfig, shard: int) -> None:
+        from psgpu.checkpoint.stored_rows import read_written_shard
 
         send = partial(write_rows, self._shards, self._lease, table.id)
         in_flight: deque[Future[None]] = deque()
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "load") as pool:
-            for batch in read_row_file(checkpoint.directory, checkpoint.file(name), Layout.of(table)):
+            for batch in read_written_shard(checkpoint, record, Layout.of(table), shard):
                 in_flight.append(pool.submit(send, batch.keys, batch.rows, batch.history))
                 if len(in_flight) > _BATCHES_IN_FLIGHT:
                     in_flight.popleft().result()
             for future in in_flight:
                 future.result()
 
-    def _write(
-        self, root: Location, selection: Selection, extra_files: Mapping[str, bytes], metadata: Metadata
+    def _writer(self, root: Location, number: int) -> "DirectoryWriter":
+        from psgpu.client.directory_writer import DirectoryWriter
+
+        return DirectoryWriter(self._shards, self._lease, self._descriptor, manifest.numbered(root, number))
+
+    def _freeze(self, root: Location, extra_files: Mapping[str, bytes], metadata: Metadata) -> _BegunSave:
+        """For the first member."""
+        descriptions = self._shards.describe()
+        # A checkpoint lacks the deleted keys, so no delta may follow it while there are any.
+        has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
+        parent = "" if has_deleted else _common_publication(descriptions)
+        metadata = replace(metadata, sequence=manifest.next_number(root), parent=parent)
+        base = choose_base(root, self._loaded, self._descriptor, descriptions)
+        self._writer(root, metadata.sequence).begin("changes" if base else "all", extra_files)
+        frozen = []
+        if all(reply.revision for reply in descriptions):
+            request = pb.FreezeRequest(lease=self._lease, changes_since=base.manifest.id if base else "")
+            frozen = self._shards.call_all("Freeze", request)
+        return _BegunSave(metadata, base, frozen)
+
+    def _finish_save(
+        self, writer: "DirectoryWriter", begun: _BegunSave, extra_files: Mapping[str, bytes], team: Team
     ) -> Checkpoint:
-        """Write the directory of the metadata's number. The first member begins and commits it, and all fill it."""
-        from psgpu.checkpoint import contents
-
-        directory = manifest.numbered(root, metadata.sequence)
-
-        def begin() -> Location:
-            staging = manifest.begin(directory)  # first, as it frees what a killed save has left
-            check_space(directory, self._estimate_bytes(selection) + sum(map(len, extra_files.values())))
-            return staging
-
-        def commit(written: list[_ShardFiles]) -> Checkpoint:
-            self._shards.call_all("RenewLease", self._lease)  # it is still ours, so nobody wrote during the scan
-            tables = []
-            for table in self._descriptor.tables:
-                own = [files for files in written if files.table == table.id]
-                rows = [files.rows for files in own]
-                deleted = [files.deleted for files in own if files.deleted]
-                seed = self._shards.table(table.id).seed
-                tables.append(contents.TableFiles(id=table.id, seed=seed, rows=rows, deleted=deleted))
-            return contents.finish(
-                directory, self._descriptor, tables=tables, extra_files=extra_files, metadata=metadata
-            )
-
-        staging = run_once(self._team, begin)
-        tasks = [
-            partial(self._write_shard, staging, table, shard, selection)
-            for table in self._descriptor.tables
-            for shard in range(len(self._shards.connections))
-        ]
-        written = run_shared(self._team, tasks)
-        return run_once(self._team, partial(commit, written))
-
-    def _write_shard(self, staging: Location, table: TableConfig, shard: int, selection: Selection) -> _ShardFiles:
-        from psgpu.checkpoint import contents, row_files
-
-        serving = selection != "all"
-        batches = scan_rows(self._shards, shard, table.id, selection)
-        rows = row_files.write_row_file(
-            staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving
+        write_shard: WriteShard
+        if begun.base:
+            write_shard = partial(writer.frozen_changes, begun.base, begun.frozen)
+        elif begun.frozen:
+            write_shard = writer.frozen_rows
+        else:
+            write_shard = partial(writer.selected_rows, "all")
+        saved = writer.finish(team, write_shard, extra_files, begun.metadata)
+        request = pb.MaintainRequest(
+            lease=self._lease, operation=Operation.SAVED, checkpoint=saved.manifest.id, frozen=bool(begun.frozen)
         )
-        deleted = None
-        if serving:
-            keys = scan_deleted(self._shards, shard, table.id)
-            deleted = row_files.write_key_file(staging / contents.deleted_name(table.id, shard), keys)
-        return _ShardFiles(table=table.id, rows=rows, deleted=deleted)
-
-    def _estimate_bytes(self, selection: Selection) -> int:
-        """The size of the row files. A delta's rows count as nothing, as their number is not known beforehand."""
-        sizes = self._shards.sizes()
-        total = _SMALL_FILES_BYTES
-        if selection == "delta":
-            return total
-        for table in self._descriptor.tables:
-            layout = Layout.of(table)
-            key = wire.KEY_BYTES // wire.WORD_BYTES
-            show_and_click = 2 * layout.count_words
-            slot_and_embedx_offset = 2
-            key_words = key + show_and_click + slot_and_embedx_offset + layout.embed_dim
-            embedx_words = layout.embedx_dim
-            if selection == "all":  # with the history and the optimizer's state
-                state_offsets = 2
-                key_words += wire.HISTORY_WORDS + state_offsets + (layout.embedx_state - layout.embed_state)
-                embedx_words += layout.end - layout.embedx_state
-            size = sizes[table.id]
-            total += wire.WORD_BYTES * (size["keys"] * key_words + size["keys_with_embedx"] * embedx_words)
-        return total
+        run_once(team, partial(self._shards.call_all, "Maintain", request))
+        return saved
 
     def _describe(self) -> list[pb.DescribeReply]:
         """Ask the servers once, so that all members decide on the same answers."""
@@ -258,7 +248,8 @@ def _expected_keys(checkpoint: Checkpoint) -> dict[int, int]:
     """The number of keys that the manifest gives for each table, by id, if the table's files could hold that many."""
     expected = {}
     for table in checkpoint.manifest.tables:
-        file_bytes = sum(checkpoint.file(name).size for name in table.shards)
+        names = [*table.shards, *(change.rows for changes in table.changes for change in changes)]
+        file_bytes = sum(checkpoint.file(name).size for name in names)
         if 0 < wire.KEY_BYTES * table.keys < file_bytes < 2**63:
             expected[table.id] = table.keys
     return expected

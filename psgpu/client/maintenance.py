@@ -9,6 +9,7 @@ from psgpu.client.connection import Shards
 from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, newest_publication
+from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.rpc.access import FilePath
 from psgpu.system.storage import locate
@@ -73,8 +74,12 @@ class Tables:
         return self._publish(directory, "delta")
 
     def save(self, directory: FilePath) -> str:
-        """Add a numbered checkpoint of the tables to the directory. Returns its path."""
-        return str(self._tables.save(locate(directory), extra_files={}).directory)
+        """Add a numbered checkpoint of the tables to the directory. Returns its path.
+
+        If the directory's newest is these tables' last, it shares that one's files, and adds only what has changed.
+        """
+        finish = self._tables.begin_save(locate(directory), extra_files={})
+        return str(finish(Alone()).directory)
 
     def load(self, checkpoint: FilePath) -> None:
         """Replace all rows by the checkpoint's."""

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.client.connection import Connection, Part, Shards
+from psgpu.client.connection import Connection, Part, Regions, Shards
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.rpc.array_messages import ArrayMessage
@@ -26,7 +26,7 @@ def read_rows(shards: Shards, table: int, keys: Keys, rows: Rows) -> None:
             targets = _chosen(targets, reply.found)
         items[targets] = np.frombuffer(reply.rows, items.dtype)
 
-    shards.for_each_part(keys, rows.shape[1], send)
+    shards.for_each_part(keys, rows.shape[1], send, _regions(shards, table, keys, rows.shape[1]))
 
 
 def read_scores(shards: Shards, table: int, keys: Keys) -> Scores:
@@ -42,7 +42,7 @@ def read_scores(shards: Shards, table: int, keys: Keys) -> Scores:
         reply = part.connection.call("ReadScores", ArrayMessage(pb.ReadScoresRequest(table=table), keys=part.of(keys)))
         items[_chosen(part.places, reply.found)] = np.frombuffer(reply.scores, items.dtype)
 
-    shards.for_each_part(keys, wire.SCORES_WORDS, send)
+    shards.for_each_part(keys, wire.SCORES_WORDS, send, _regions(shards, table, keys, wire.SCORES_WORDS))
     return scores
 
 
@@ -85,13 +85,49 @@ def write_rows(
             arrays["history"][:, DELTA_SCORE] = part.of(delta_scores)
         part.connection.call("WriteRows", ArrayMessage(pb.WriteRowsRequest(table=table, lease=lease), **arrays))
 
-    shards.for_each_part(keys, rows.shape[1] + wire.HISTORY_WORDS, send)
+    words = rows.shape[1] + wire.HISTORY_WORDS
+    needs_old_rows = history is None and delta_scores is None
+    shards.for_each_part(keys, words, send, _regions(shards, table, keys, words) if needs_old_rows else None)
+
+
+def _regions(shards: Shards, table: int, keys: Keys, words: int) -> Regions | None:
+    """Ask where on disk the rows lie, if that saves reading the same stretch of it for one message after another."""
+    reads_disk = all(info.reads_disk for reply in shards.descriptions for info in reply.tables)
+    if not reads_disk or len(keys) <= len(shards.connections) * wire.keys_per_message(words):
+        return None
+    regions = np.empty(len(keys), np.uint16)
+
+    def send(part: Part) -> None:
+        reply = part.connection.call("Locate", ArrayMessage(pb.LocateRequest(table=table), keys=part.of(keys)))
+        regions[part.places] = np.frombuffer(reply.regions, np.uint16)
+
+    shards.for_each_part(keys, words=0, send=send)
+    return regions
 
 
 def scan_rows(shards: Shards, shard: int, table: int, selection: str = "all") -> Iterator[StoredRows]:
     """Yield the selected rows of one shard in batches. They are of one instant only if nothing writes meanwhile."""
-    words = shards.table(table).row_words
-    for reply in _scan(shards.connections[shard], "ScanRows", table, selection):
+    request = pb.ScanRowsRequest(table=table, selection=selection.upper())
+    return _rows_in(_scan(shards.connections[shard], "ScanRows", request), shards.table(table).row_words)
+
+
+def scan_deleted(shards: Shards, shard: int, table: int) -> Iterator[Keys]:
+    """Yield, in batches, the keys that one shard has deleted since its last publication."""
+    return _keys_in(_scan(shards.connections[shard], "ScanDeleted", pb.ScanRowsRequest(table=table)))
+
+
+def scan_frozen(shards: Shards, lease: pb.Lease, shard: int, table: int) -> Iterator[StoredRows]:
+    request = pb.ScanFrozenRequest(lease=lease, table=table)
+    return _rows_in(_scan(shards.connections[shard], "ScanFrozen", request), shards.table(table).row_words)
+
+
+def scan_frozen_removed(shards: Shards, lease: pb.Lease, shard: int, table: int) -> Iterator[Keys]:
+    request = pb.ScanFrozenRequest(lease=lease, table=table, removed=True)
+    return _keys_in(_scan(shards.connections[shard], "ScanFrozen", request))
+
+
+def _rows_in(replies: Iterator[pb.ScanRowsReply], words: int) -> Iterator[StoredRows]:
+    for reply in replies:
         yield StoredRows(
             keys=np.frombuffer(reply.keys, np.uint64),
             rows=np.frombuffer(reply.rows, np.float32).reshape(-1, words),
@@ -99,17 +135,17 @@ def scan_rows(shards: Shards, shard: int, table: int, selection: str = "all") ->
         )
 
 
-def scan_deleted(shards: Shards, shard: int, table: int) -> Iterator[Keys]:
-    """Yield, in batches, the keys that one shard has deleted since its last publication."""
-    for reply in _scan(shards.connections[shard], "ScanDeleted", table, selection="all"):
-        yield np.frombuffer(reply.keys, np.uint64)
+def _keys_in(replies: Iterator[pb.ScanRowsReply]) -> Iterator[Keys]:
+    return (np.frombuffer(reply.keys, np.uint64) for reply in replies)
 
 
-def _scan(connection: Connection, method: str, table: int, selection: str) -> Iterator[pb.ScanRowsReply]:
+def _scan(
+    connection: Connection, method: str, request: pb.ScanRowsRequest | pb.ScanFrozenRequest
+) -> Iterator[pb.ScanRowsReply]:
     """Yield the replies of a scan. The next one is fetched while the caller works on the last."""
 
     def ask(start: int) -> pb.ScanRowsReply:
-        request = pb.ScanRowsRequest(table=table, start=start, selection=selection.upper())
+        request.start = start
         reply: pb.ScanRowsReply = connection.call(method, request)
         return reply
 

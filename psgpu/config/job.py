@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from psgpu.config import sections
 from psgpu.config.characters import check_characters
+from psgpu.config.life_cycle import LifeCycle
 from psgpu.config.options import GivenOptions, Options, flag, option, size_bytes
 from psgpu.errors import InputError
 from psgpu.schema import plain
@@ -15,6 +16,8 @@ _NEEDS = {
     ("dump_interval", "dump_name", "dump_format", "dump_converter"): ("dump_fields", "dump_param", "trainer_desc"),
     ("quantiles",): ("bucketize",),
     ("init_parts",): ("init_from",),
+    ("table_dir",): ("cache_memory",),
+    ("cache_memory",): ("table_dir",),
     ("tables", "token_file", "tls_ca"): ("servers",),
     ("publish_every",): ("publish",),
     ("publish",): ("publish_every", "end_of_day"),
@@ -25,7 +28,7 @@ _NEEDS = {
 }
 # The option on the left goes with none of those on the right, for the reason given.
 _EXCLUDES = {
-    "servers": (("shards", "server_threads"), "that is for servers that the job starts itself"),
+    "servers": (("shards", "server_threads", "table_dir"), "that is for servers that the job starts itself"),
     "ins_id": (("parse_ins_id", "parse_logkey"), "both give the instance id"),
     "fleet_desc": (
         ("embedding_dim", "sparse_optimizer", "sparse_lr", "sparse_l1", "slot_dim"),
@@ -50,6 +53,7 @@ class JobOptions(
     sections.Targets,
     sections.Evaluation,
     sections.Table,
+    LifeCycle,
     sections.Network,
     sections.Run,
     sections.Step,
@@ -88,10 +92,11 @@ class JobOptions(
             )
         if self.early_stop_metric == "gauc" and not self.group:
             raise InputError("--early-stop-metric gauc needs --group")
-        for name in ("parsed_memory", "resident_memory"):
+        for name in ("parsed_memory", "resident_memory", "cache_memory"):
             size_bytes(name, getattr(self, name))
-        if self.cache_dir and "://" in self.cache_dir:
-            raise InputError(f"--cache-dir {self.cache_dir}: it must be a local directory")
+        for name in ("cache_dir", "table_dir"):
+            if "://" in (getattr(self, name) or ""):
+                raise InputError(f"{flag(name)} {getattr(self, name)}: it must be a local directory")
         if self.dump_name and "/" in self.dump_name:
             raise InputError(f'--dump-name is "{self.dump_name}"; it must not contain a slash')
         if self.dump_format == "parquet" and (self.dump_param or self.dump_converter):

@@ -299,6 +299,16 @@ class Table(Options):
         help="another embedx_dim for a feature; repeatable",
         inherit=Inherit.WITHOUT_DESCRIPTOR | Inherit.FOR_PREDICTION,
     )
+    admit_after: int | None = option(
+        None,
+        minimum=1,
+        maximum=2**24,
+        help="store a new key if it has this many shows in a pass, and else with the probability shows/N",
+        fixed=True,
+    )
+    max_keys: int | None = option(
+        None, minimum=1, maximum=2**62, help="of each table; after a pass, the lowest scores are evicted", fixed=True
+    )
     table_slots: dict[str, Any] = option(
         {}, metavar="ID=A,B", help="send slots to a table; repeatable", inherit=Inherit.WITH_DENSE
     )
@@ -465,6 +475,14 @@ class Servers(Options):
     section = "servers"
     shards: int | None = option(None, minimum=1, maximum=256, help="servers to start (default: one per worker)")
     server_threads: int | None = option(None, minimum=2, maximum=1024, help="threads of each (default: 8 to 32)")
+    table_dir: str | None = option(
+        None, metavar="DIR", help="local directory for the rows that do not fit into --cache-memory, while the job runs"
+    )
+    cache_memory: str | None = option(
+        None,
+        metavar="SIZE",
+        help="of this machine's servers together for rows, such as 8G (default: all that it takes)",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from psgpu.config.life_cycle import LifeCycle
 from psgpu.config.options import Options, option, size_bytes
 from psgpu.config.sections import MAX_SEED
 from psgpu.errors import InputError
@@ -60,12 +61,17 @@ class _Server(Options):
     read_only: bool = option(False, help="refuse every write")
     follow: str | None = option(None, metavar="DIR", help="apply the publications that appear here; read-only")
     data_dir: str | None = option(None, metavar="DIR", help="keep the tables here, so that they outlive the process")
+    cache_memory: str | None = option(
+        None, metavar="SIZE", help="hold only this much of the rows in memory, such as 8G, and the rest in --data-dir"
+    )
     fsync: Literal["always", "second", "never"] = option(
-        "second", help="a power cut loses no acknowledged write, the last second's, or any since the last snapshot"
+        "second", help="a power cut loses no acknowledged write, the last second's, or any that the system still held"
     )
     max_memory: str | None = option(None, metavar="SIZE", help="refuse new keys past this, such as 512M or 40G")
     metrics_listen: str | None = option(None, metavar="HOST:PORT", help="serve Prometheus metrics here")
-    threads: int | None = option(None, minimum=2, maximum=1024, help="calls served at once (default: 8 to 32)")
+    threads: int | None = option(
+        None, minimum=2, maximum=1024, help="reads served at once, and likewise writes (default: 8 to 32)"
+    )
     lease_seconds: float = option(
         30.0,
         metavar="SECONDS",
@@ -76,14 +82,21 @@ class _Server(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(_Server, _Access):
+class ServerConfig(_Server, LifeCycle, _Access):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_address(self.listen)
         if self.metrics_listen:
             check_address(self.metrics_listen)
-        if self.data_dir and self.refuses_writes:
-            raise InputError("--data-dir keeps writes, and with --read-only or --follow there are none")
+        if self.cache_bytes is not None and not self.data_dir:
+            raise InputError("--cache-memory needs --data-dir, for the other rows")
+        if self.data_dir and self.refuses_writes and self.cache_bytes is None:
+            raise InputError(
+                "--data-dir keeps writes, and with --read-only or --follow there are none. "
+                "With --cache-memory, it takes the rows that do not fit there."
+            )
+        if self.fsync != "second" and self.refuses_writes:
+            raise InputError("--fsync has no effect with --read-only or --follow")
         if self.fsync != "second" and not self.data_dir:
             raise InputError("--fsync has no effect without --data-dir")
         uses_tls = self.tls_cert or self.tls_key or self.tls_client_ca
@@ -105,6 +118,10 @@ class ServerConfig(_Server, _Access):
     def memory_limit(self) -> int | None:
         """`max_memory` in bytes."""
         return size_bytes("max_memory", self.max_memory, allow_zero=False)
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return size_bytes("cache_memory", self.cache_memory)
 
     @property
     def position(self) -> tuple[int, int]:

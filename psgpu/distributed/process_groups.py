@@ -27,6 +27,7 @@ class Groups:
     # The same members, for the thread that prepares passes. It is gloo: two NCCL groups in flight can deadlock.
     feed: Group = field(default_factory=Group)
     planning: Group = field(default_factory=Group)  # likewise, for the thread that plans the steps
+    saving: Group = field(default_factory=Group)  # and for the one that writes checkpoints
     stages: Group = field(default_factory=Group)  # the stages of this worker
     commands: Group = field(default_factory=Group)  # the same members, for the first stage's commands
 
@@ -101,6 +102,7 @@ def join_groups(store: dist.Store, *, process: int, workers: int, stages: int, n
             workers=_own_group(by_stage, backend, deadline),
             feed=_own_group(by_stage, "gloo", deadline),
             planning=_own_group(by_stage, "gloo", deadline),
+            saving=_own_group(by_stage, "gloo", deadline),
             stages=_own_group(by_worker, backend, deadline),
             commands=_own_group(by_worker, "gloo", _COMMAND_TIMEOUT),
         )

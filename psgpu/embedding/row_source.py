@@ -6,7 +6,7 @@ from typing import Protocol
 from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import read_rows
 from psgpu.table.layout import Keys, Rows
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 
 
 class RowSource(Protocol):

@@ -42,6 +42,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
     check_tensorboard(options)
     if options.tensorboard and cluster.rank == 0:  # only the leader writes there
         check_writable("--tensorboard", options.tensorboard)
+    if options.table_dir:
+        check_writable("--table-dir", options.table_dir)
     placement = place(options, _own_hardware(cluster, options.device))
     if not placement.in_process:
         _check_workers_can_import({"--model": options.model, "--comm-hook": options.comm_hook})

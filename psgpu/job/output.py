@@ -62,8 +62,7 @@ class Output:
         start = self._request.start
         if start.checkpoint and not start.resumes:
             inputs.append(str(start.checkpoint.directory))
-        if self._options.publish:
-            inputs.append(self._options.publish)
+        inputs += filter(None, [self._options.publish, self._options.table_dir])
         inputs += [file.path for own in files.values() for file in own]
         for path in inputs:
             self._check_not_in_the_way(path)

@@ -16,6 +16,7 @@ from psgpu.checkpoint.manifest import ROOT_SCOPE
 from psgpu.client.connection import Shards
 from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
+from psgpu.config.options import size_bytes
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, JobError
@@ -101,6 +102,7 @@ class Run:
     def _configure_servers(self, launchers: Sequence[Launcher]) -> None:
         first = sum(launcher.shards for launcher in launchers[: self._cluster.rank])
         total = sum(launcher.shards for launcher in launchers)
+        cache_bytes = size_bytes("cache_memory", self._options.cache_memory)
         for shard, server in enumerate(self._servers, first):
             if self._cluster.one_machine:
                 listen = f"unix:{self._children.directory}/shard-{shard}"
@@ -111,6 +113,8 @@ class Run:
                 shard=f"{shard}/{total}",
                 seed=self._options.seed,
                 threads=self._options.server_threads,
+                data_dir=self._options.table_dir,
+                cache_memory=None if cache_bytes is None else str(cache_bytes // len(self._servers)),
                 insecure=True,  # it has a token, and no TLS
             )
             server.send(Serve(config, self._request.descriptor, token=launchers[0].token))
@@ -125,6 +129,8 @@ class Run:
         with Shards(addresses, plan.timeout, credentials) as shards:
             our_name = self._request.fleet_desc or "this job"
             check_layouts(plan.descriptor, shards.descriptor(), our_name, f"server {addresses[0]}")
+            if plan.schedule.max_keys and not all(reply.revision for reply in shards.descriptions):
+                raise InputError("--max-keys needs servers that can evict keys. Upgrade psgpu on them.")
             with HeldLease(shards, job, f"output {plan.output}", plan.descriptor.text) as held:
                 start = Start(
                     servers=addresses,

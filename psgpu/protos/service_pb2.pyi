@@ -22,7 +22,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only")
+    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only", "revision", "changes_since")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     FLEET_DESC_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,8 @@ class DescribeReply(_message.Message):
     WRITER_FIELD_NUMBER: _ClassVar[int]
     PUBLICATION_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_SINCE_FIELD_NUMBER: _ClassVar[int]
     shard: int
     shards: int
     fleet_desc: str
@@ -43,10 +45,12 @@ class DescribeReply(_message.Message):
     writer: str
     publication: str
     read_only: bool
-    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ...) -> None: ...
+    revision: int
+    changes_since: str
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted")
+    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk")
     ID_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ROW_WORDS_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +59,8 @@ class TableInfo(_message.Message):
     KEYS_WITH_EMBEDX_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    READS_DISK_FIELD_NUMBER: _ClassVar[int]
     id: int
     width: int
     row_words: int
@@ -63,7 +69,9 @@ class TableInfo(_message.Message):
     keys_with_embedx: int
     bytes: int
     deleted: int
-    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ...) -> None: ...
+    changed: int
+    reads_disk: bool
+    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., changed: _Optional[int] = ..., reads_disk: bool = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("table", "keys", "counts", "found")
@@ -207,8 +215,92 @@ class ScanRowsReply(_message.Message):
     next: int
     def __init__(self, keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., history: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
 
+class LocateRequest(_message.Message):
+    __slots__ = ("table", "keys")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    keys: bytes
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class LocateReply(_message.Message):
+    __slots__ = ("regions",)
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    regions: bytes
+    def __init__(self, regions: _Optional[bytes] = ...) -> None: ...
+
+class FreezeRequest(_message.Message):
+    __slots__ = ("lease", "changes_since")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_SINCE_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    changes_since: str
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., changes_since: _Optional[str] = ...) -> None: ...
+
+class FreezeReply(_message.Message):
+    __slots__ = ("tables",)
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[FrozenTable]
+    def __init__(self, tables: _Optional[_Iterable[_Union[FrozenTable, _Mapping]]] = ...) -> None: ...
+
+class FrozenTable(_message.Message):
+    __slots__ = ("keys", "operations")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    keys: int
+    operations: _containers.RepeatedCompositeFieldContainer[RowOperation]
+    def __init__(self, keys: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[RowOperation, _Mapping]]] = ...) -> None: ...
+
+class RowOperation(_message.Message):
+    __slots__ = ("kind", "rate", "nonclk_coeff", "click_coeff", "least_score", "most_unseen_days", "least_delta_score")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    NONCLK_COEFF_FIELD_NUMBER: _ClassVar[int]
+    CLICK_COEFF_FIELD_NUMBER: _ClassVar[int]
+    LEAST_SCORE_FIELD_NUMBER: _ClassVar[int]
+    MOST_UNSEEN_DAYS_FIELD_NUMBER: _ClassVar[int]
+    LEAST_DELTA_SCORE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    rate: float
+    nonclk_coeff: float
+    click_coeff: float
+    least_score: float
+    most_unseen_days: float
+    least_delta_score: float
+    def __init__(self, kind: _Optional[str] = ..., rate: _Optional[float] = ..., nonclk_coeff: _Optional[float] = ..., click_coeff: _Optional[float] = ..., least_score: _Optional[float] = ..., most_unseen_days: _Optional[float] = ..., least_delta_score: _Optional[float] = ...) -> None: ...
+
+class ScanFrozenRequest(_message.Message):
+    __slots__ = ("lease", "table", "start", "removed")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    table: int
+    start: int
+    removed: bool
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., table: _Optional[int] = ..., start: _Optional[int] = ..., removed: bool = ...) -> None: ...
+
+class CountRanksRequest(_message.Message):
+    __slots__ = ("lease", "table", "keys", "bounds")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    table: int
+    keys: int
+    bounds: bytes
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., table: _Optional[int] = ..., keys: _Optional[int] = ..., bounds: _Optional[bytes] = ...) -> None: ...
+
+class CountRanksReply(_message.Message):
+    __slots__ = ("counts",)
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    counts: bytes
+    def __init__(self, counts: _Optional[bytes] = ...) -> None: ...
+
 class MaintainRequest(_message.Message):
-    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint", "expected_keys")
+    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint", "expected_keys", "frozen", "table", "keys", "cut")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[MaintainRequest.Operation]
@@ -218,6 +310,8 @@ class MaintainRequest(_message.Message):
         AGE: _ClassVar[MaintainRequest.Operation]
         PUBLISHED: _ClassVar[MaintainRequest.Operation]
         SAVED: _ClassVar[MaintainRequest.Operation]
+        EVICT: _ClassVar[MaintainRequest.Operation]
+        NOT_ADMITTED: _ClassVar[MaintainRequest.Operation]
     NONE: MaintainRequest.Operation
     CLEAR: MaintainRequest.Operation
     SHRINK: MaintainRequest.Operation
@@ -225,6 +319,8 @@ class MaintainRequest(_message.Message):
     AGE: MaintainRequest.Operation
     PUBLISHED: MaintainRequest.Operation
     SAVED: MaintainRequest.Operation
+    EVICT: MaintainRequest.Operation
+    NOT_ADMITTED: MaintainRequest.Operation
     LEASE_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     SEEDS_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +328,10 @@ class MaintainRequest(_message.Message):
     PUBLICATION_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     operation: MaintainRequest.Operation
     seeds: _containers.RepeatedScalarFieldContainer[int]
@@ -239,7 +339,11 @@ class MaintainRequest(_message.Message):
     publication: str
     checkpoint: str
     expected_keys: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ..., expected_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+    frozen: bool
+    table: int
+    keys: int
+    cut: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ..., expected_keys: _Optional[_Iterable[int]] = ..., frozen: bool = ..., table: _Optional[int] = ..., keys: _Optional[int] = ..., cut: _Optional[int] = ...) -> None: ...
 
 class MaintainReply(_message.Message):
     __slots__ = ("deleted",)

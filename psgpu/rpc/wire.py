@@ -17,7 +17,8 @@ METHODS = {
 }
 
 # The methods that change nothing.
-READS = frozenset({"Describe", "Pull", "ReadRows", "ReadScores", "ScanRows", "ScanDeleted"})
+READS = frozenset({"Describe", "Pull", "ReadRows", "ReadScores", "ScanRows", "ScanDeleted", "Locate"})
+REVISION = 1  # see DescribeReply
 
 # The columns of a push's counts, in order, with the value that each has if it is not given.
 PUSH_DEFAULTS = {"show": 1, "click": 0, "slot": -1}
@@ -47,10 +48,6 @@ class Unauthenticated(ServiceError):
     """The token is missing or wrong."""
 
 
-class Busy(ServiceError):
-    """Nothing was changed, and the call may be repeated."""
-
-
 class Forbidden(ServiceError):
     """The call would write, which this token or this server does not allow."""
 
@@ -64,7 +61,6 @@ STATUS = {
     MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Forbidden: grpc.StatusCode.PERMISSION_DENIED,
-    Busy: grpc.StatusCode.UNAVAILABLE,
     JobError: grpc.StatusCode.INTERNAL,
 }
 

@@ -10,10 +10,9 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.row_files import read_key_file
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.errors import InputError, JobError, warn
-from psgpu.server.pace import BACKGROUND, FULL_SPEED, Pace
 from psgpu.server.shard_state import ShardState
+from psgpu.system.pace import BACKGROUND, FULL_SPEED, Pace
 from psgpu.system.storage import Location
-from psgpu.table.layout import StoredRows
 
 POLL_SECONDS = 0.5
 _RETRY_FACTOR = 10  # a damaged publication is read again after this many times the time that reading it took
@@ -130,10 +129,11 @@ class Follower:
             for name in record.deleted:
                 for keys in read_key_file(delta.directory, delta.file(name)):
                     for start in pace.over(range(0, len(keys), step)):
-                        table.remove(keys[start : start + step])
+                        with self._state.writing:
+                            table.store.remove(keys[start : start + step])
             for batch in rows_of(delta, table.config, self._state.position):
                 for start in pace.over(range(0, len(batch.keys), step)):
-                    span = slice(start, start + step)
-                    table.restore(StoredRows(batch.keys[span], batch.rows[span], batch.history[span]))
+                    with self._state.writing:
+                        table.restore(batch.part(slice(start, start + step)))
         self._state.checkpoint = ""
         self._state.publication = delta.manifest.id

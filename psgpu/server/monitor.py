@@ -13,6 +13,7 @@ from psgpu.server.shard import Shard
 
 if TYPE_CHECKING:
     from psgpu.server.follower import Follower
+    from psgpu.tier.disk_tier import DiskTier
 
 _BUCKET_SECONDS = [step * 10.0**power for power in range(-5, 1) for step in (1, 2.5, 5)]  # from 10 µs to 5 s
 
@@ -49,14 +50,22 @@ class Monitor(Collector):
         memory = GaugeMetricFamily("psgpu_table_bytes", "Memory of rows and index", labels=["table"])
         pulled = CounterMetricFamily("psgpu_pulled_keys", "Keys asked for", labels=["table"])
         found = CounterMetricFamily("psgpu_found_keys", "Those that were stored", labels=["table"])
+        evicted = CounterMetricFamily("psgpu_evicted_keys", "Deleted by a job's --max-keys", labels=["table"])
+        not_admitted = CounterMetricFamily(
+            "psgpu_not_admitted_keys", "Turned away by a job's --admit-after; shard 0 counts all", labels=["table"]
+        )
         for table_id, table in self._shard.state.tables.items():
             labels = [str(table_id)]
             keys.add_metric(labels, len(table))
-            with_embedx.add_metric(labels, table.keys_with_embedx)
-            memory.add_metric(labels, table.nbytes())
+            with_embedx.add_metric(labels, table.store.keys_with_embedx)
+            memory.add_metric(labels, table.store.nbytes())
             pulled.add_metric(labels, self._shard.pulled[table_id])
             found.add_metric(labels, self._shard.found[table_id])
-        yield from (keys, with_embedx, memory, pulled, found)
+            evicted.add_metric(labels, self._shard.maintainer.evicted[table_id])
+            not_admitted.add_metric(labels, self._shard.maintainer.not_admitted[table_id])
+        yield from (keys, with_embedx, memory, pulled, found, evicted, not_admitted)
+        if self._shard.state.tier:
+            yield from _disk_metrics(self._shard.state.tier)
 
         follower = self._follower
         if follower:
@@ -68,3 +77,22 @@ class Monitor(Collector):
 
     def stop(self) -> None:
         self._http.shutdown()
+
+
+def _disk_metrics(tier: "DiskTier") -> Iterator[Metric]:
+    hits = CounterMetricFamily("psgpu_cache_hits", "Stored rows that reads found in memory", labels=["table"])
+    misses = CounterMetricFamily("psgpu_cache_misses", "And that they took from the disk", labels=["table"])
+    cached = GaugeMetricFamily("psgpu_cache_bytes", "Memory of the rows in the cache", labels=["table"])
+    for table_id, store in {store.table_id: store for store in reversed(tier.stores)}.items():  # not one being loaded
+        labels = [str(table_id)]
+        hits.add_metric(labels, store.hits)
+        misses.add_metric(labels, store.misses)
+        cached.add_metric(labels, store.cache_bytes)
+    yield from (hits, misses, cached)
+    yield GaugeMetricFamily("psgpu_disk_bytes", "Size of the segments", tier.segments.size)
+    yield GaugeMetricFamily("psgpu_disk_live_bytes", "Of their rows that are not stale", tier.live_bytes)
+    yield GaugeMetricFamily("psgpu_segments", "Their number", len(tier.segments.files))
+    yield CounterMetricFamily("psgpu_disk_written_bytes", "Appended to them", tier.segments.bytes_written)
+    yield CounterMetricFamily("psgpu_compaction_moved_bytes", "Of those, by compaction", tier.bytes_moved)
+    yield CounterMetricFamily("psgpu_compacted_segments", "Removed by it", tier.segments_removed)
+    yield GaugeMetricFamily("psgpu_compaction_failing", "1 on a full disk or at damage", 1 if tier.error else 0)

@@ -2,30 +2,28 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from psgpu.checkpoint import contents, manifest
+import numpy as np
+
 from psgpu.checkpoint.copies import check_new
-from psgpu.checkpoint.manifest import Checkpoint, Metadata
-from psgpu.checkpoint.records import ShardRecord
-from psgpu.checkpoint.row_files import Written, write_row_file
+from psgpu.checkpoint.records import PackedRowsEntry, ShardRecord
+from psgpu.config.paddle.descriptor import check_same_layouts
 from psgpu.errors import InputError
 from psgpu.server.data_directory import DataDirectory
 from psgpu.server.shard_state import CLIENT, ShardState
-from psgpu.system.storage import Location, locate
-
-_BATCH_ROWS = 1 << 15
-
-
-class _OldShard(NamedTuple):
-    directory: DataDirectory
-    snapshot: Checkpoint
+from psgpu.system.storage import Local, locate
+from psgpu.table.sharding import group_by, shard_of
+from psgpu.table.sparse_table import Table
+from psgpu.table.store.packed_rows import Packed
+from psgpu.tier import disk_rows
+from psgpu.tier.disk_tier import DiskTier
+from psgpu.tier.segment_files import Segments
 
 
 def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
     """Copy the data directories of all old shards into one for each new shard, and return the number of keys.
 
-    The rows pass through a temporary checkpoint, so that only one old shard is in memory at a time.
+    It holds no more in memory than the index of one old shard.
     """
     paths = [*sources, *targets]
     if len({locate(path).real() for path in paths}) < len(paths):
@@ -34,14 +32,35 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
         check_new(locate(target))
     with contextlib.ExitStack() as stack:
         old_shards = _open_old_shards(sources, stack)
-        new_roots = [_lock(path, stack).root for path in targets]
-        temporary = new_roots[0] / "whole"
-        stack.callback(manifest.discard, temporary.staging())
-        stack.callback(manifest.discard, temporary)
-        whole, senders = _gather(old_shards, temporary)
-        for shard, root in enumerate(new_roots):
-            _write_first_snapshot(root, whole, position=(shard, len(new_roots)), senders=senders)
-        return sum(table.keys for table in whole.manifest.tables)
+        new_shards = [_lock(path, stack) for path in targets]
+        for new in new_shards:
+            stack.callback(new.abandon)
+        seeds: dict[int, int] = {}
+        senders: dict[str, int] = {}  # the last push that any shard applied from each
+        keys = 0
+        for old in old_shards:
+            state = _read(old, scratch=new_shards[0].root)
+            own_seeds = {table_id: table.seed for table_id, table in state.tables.items()}
+            if seeds and own_seeds != seeds:
+                raise InputError(
+                    f"{old_shards[0].root} and {old.root} have different seeds, and are not of one service"
+                )
+            seeds = own_seeds
+            for sender, sequence in state.senders.items():
+                senders[sender] = max(sequence, senders.get(sender, 0))
+            keys += sum(_copy_rows(table, new_shards) for table in state.tables.values())
+            assert state.tier
+            state.tier.segments.close()
+            state.tier.keep_only([])
+            del state  # its index is freed before the next one is built
+
+        for shard, new in enumerate(new_shards):
+            empty = ShardState(old_shards[0].descriptor(), position=(shard, len(new_shards)))
+            for table_id, table in empty.tables.items():
+                table.seed = seeds[table_id]
+            empty.take_on(ShardRecord(shard=empty.position, writer=CLIENT, senders=tuple(senders.items())), "")
+            new.commit(empty)
+        return keys
 
 
 def _lock(path: str, stack: contextlib.ExitStack) -> DataDirectory:
@@ -49,7 +68,7 @@ def _lock(path: str, stack: contextlib.ExitStack) -> DataDirectory:
     return stack.enter_context(contextlib.closing(DataDirectory(path)))
 
 
-def _open_old_shards(paths: Sequence[str], stack: contextlib.ExitStack) -> list[_OldShard]:
+def _open_old_shards(paths: Sequence[str], stack: contextlib.ExitStack) -> list[DataDirectory]:
     """Return them in shard order. Raise unless they are all the shards of one service."""
     by_position = {}
     for path in paths:
@@ -57,53 +76,36 @@ def _open_old_shards(paths: Sequence[str], stack: contextlib.ExitStack) -> list[
         if not locate(path).kind:  # opening it would create it
             raise not_a_shard
         directory = _lock(path, stack)
-        snapshot = directory.snapshot()
-        if snapshot is None or snapshot.manifest.shard is None:
+        if not directory.has_tables:
             raise not_a_shard
-        by_position[snapshot.manifest.shard.shard] = _OldShard(directory, snapshot)
+        by_position[directory.position] = directory
     expected = [(shard, len(paths)) for shard in range(len(paths))]
     if sorted(by_position) != expected:
         given = ", ".join(f"{shard}/{shards}" for shard, shards in by_position)
         raise InputError(f"these are shards {given}; give every shard once")
-    return [by_position[position] for position in expected]
+    directories = [by_position[position] for position in expected]
+    for other in directories[1:]:
+        check_same_layouts(directories[0].descriptor(), other.descriptor(), str(directories[0].root), str(other.root))
+    return directories
 
 
-def _gather(old_shards: list[_OldShard], directory: Location) -> tuple[Checkpoint, dict[str, int]]:
-    """Write all rows as one checkpoint. Return it, and the last push that any shard applied from each sender."""
-    staging = manifest.begin(directory)
-    first = old_shards[0]
-    descriptor = first.snapshot.descriptor()
-    files: dict[int, list[Written]] = {table.id: [] for table in descriptor.tables}
-    seeds: dict[int, int] = {}
-    senders: dict[str, int] = {}
-    for shard, old in enumerate(old_shards):
-        state = ShardState(descriptor, position=(shard, len(old_shards)))
-        old.directory.recover(state)
-        shard_seeds = {table_id: table.seed for table_id, table in state.tables.items()}
-        if old is first:
-            seeds = shard_seeds
-        elif shard_seeds != seeds:
-            raise InputError(
-                f"{first.directory.root} and {old.directory.root} have different seeds, and are not of one service"
+def _read(directory: DataDirectory, scratch: Local) -> ShardState:
+    """The rows of version 1 pass through files without names under `scratch`."""
+    segments = Segments(scratch, fsync=None) if directory.is_old else directory.segments
+    state = ShardState(directory.descriptor(), directory.position, tier=DiskTier(segments, cache_bytes=0))
+    directory.read_into(state)
+    return state
+
+
+def _copy_rows(table: Table, new_shards: Sequence[DataDirectory]) -> int:
+    """Append each row to its new shard's segments, and return their number. No key comes twice, so none is stale."""
+    for batch in table.batches():
+        packed = Packed.of(table.layout, batch)
+        order, sizes = group_by(shard_of(batch.keys, len(new_shards)), len(new_shards))
+        for new, places in zip(new_shards, np.split(order, np.cumsum(sizes)[:-1]), strict=True):
+            data, without_embedx, with_embedx, _ = disk_rows.encode(
+                table.layout, batch.keys[places], packed.chosen(places)
             )
-        for sender, sequence in state.senders.items():
-            senders[sender] = max(sequence, senders.get(sender, 0))
-        for table_id, table in state.tables.items():
-            batches = (table.scan(start, _BATCH_ROWS) for start in range(0, len(table), _BATCH_ROWS))
-            files[table_id].append(write_row_file(staging / contents.rows_name(table_id, shard), table.layout, batches))
-    tables = [contents.TableFiles(id=table_id, seed=seeds[table_id], rows=rows) for table_id, rows in files.items()]
-    return contents.finish(directory, descriptor, tables=tables, extra_files={}, metadata=Metadata()), senders
-
-
-def _write_first_snapshot(
-    root: Location, whole: Checkpoint, position: tuple[int, int], senders: dict[str, int]
-) -> None:
-    descriptor = whole.descriptor()
-    shard = ShardRecord(shard=position, writer=CLIENT, senders=tuple(senders.items()))
-    contents.write_checkpoint(
-        manifest.numbered(root, 1),
-        descriptor,
-        seeds=contents.seeds_of(whole),
-        rows={table.id: contents.rows_of(whole, table, position) for table in descriptor.tables},
-        metadata=Metadata(kind="snapshot", sequence=1, shard=shard),
-    )
+            entry = PackedRowsEntry(table=table.config.id, without_embedx=without_embedx, with_embedx=with_embedx)
+            new.segments.append(entry, data)
+    return len(table)

@@ -7,24 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
-from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descriptor
+from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.server_options import ServerConfig
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError
 from psgpu.rpc import array_messages, wire
 from psgpu.server.gate import Gate
 from psgpu.server.shard import Shard
 from psgpu.server.shard_state import ShardState
+from psgpu.server.startup import Startup
 from psgpu.system.machine import cpu_allowance, server_threads
 from psgpu.system.storage import locate
-from psgpu.table.store.memory_table import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
-    from psgpu.server.data_directory import DataDirectory
     from psgpu.server.follower import Follower
     from psgpu.server.monitor import Monitor
 
 DRAIN_SECONDS = 10
+# These calls wait for each other, and for compaction or a growing index. They must not take the readers' threads.
+_WRITES = ("Push", "WriteRows", "Maintain", "Freeze", "CountRanks")
 
 
 class Server:
@@ -43,29 +44,21 @@ class Server:
         sooner, as it leaves out the standard services and the kernels for pulls and pushes.
         """
         self._gate = Gate(config, token, private)
-        directory = _data_directory(config)
-        stored = _starting_point(config, directory)
-        state = ShardState(descriptor or _descriptor(config, stored), config.position, config.seed or 0)
+        self._startup = Startup(config, descriptor, private)
+        state = self._startup.state
 
         # Without this option a second server would share a port that is in use, and half of its calls.
         options = [*wire.OPTIONS, ("grpc.so_reuseport", 0)]
         threads = config.threads or server_threads(cpu_allowance())
         self._grpc = grpc.server(ThreadPoolExecutor(threads), options=options)
+        self._writers_threads = ThreadPoolExecutor(threads, "write")
         self.address = self._bind(config.listen)  # before the slow steps, so that a wrong address fails at once
 
-        for table in state.tables.values():
-            Table(table.config, table.seed).warm_up(clients=not private)
-        if directory and stored and stored.manifest.kind == "snapshot":
-            directory.recover(state)
-        elif stored:
-            check_layouts(stored.descriptor(), state.descriptor, str(stored.directory), str(config.fleet_desc))
-            state.load(stored)
-        if directory:
-            directory.start(state)
+        self._startup.fill()
 
-        self._shard = Shard(state, config, directory)
+        self._shard = Shard(state, config)
         self._health = None if private else self._add_standard_services()
-        follower = _start_follower(config, state, stored)
+        follower = _start_follower(config, state, self._startup.stored)
         self.monitor = _start_monitor(config, self._shard, follower)
         handlers = {name: self._handler(name) for name in wire.METHODS}
         self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)])
@@ -79,7 +72,7 @@ class Server:
         if self._health:
             self._health.enter_graceful_shutdown()
         self._grpc.stop(DRAIN_SECONDS).wait(DRAIN_SECONDS + 5)
-        self._shard.close()
+        self._startup.close()
 
     def _bind(self, listen: str) -> str:
         """Take the port, and return the address that clients can use."""
@@ -135,6 +128,8 @@ class Server:
                 if monitor:
                     monitor.observe(name, status.name, time.perf_counter() - began)
 
+        if name in _WRITES:  # gRPC looks for this attribute, which its own health service uses
+            handle.experimental_thread_pool = self._writers_threads  # type: ignore[attr-defined]
         request_type, _ = wire.METHODS[name]
         parse = partial(array_messages.parse, request_type)
         return grpc.unary_unary_rpc_method_handler(handle, parse, array_messages.serialize)
@@ -156,45 +151,3 @@ def _start_monitor(config: ServerConfig, shard: Shard, follower: "Follower | Non
     from psgpu.server.monitor import Monitor
 
     return Monitor(config.metrics_listen, shard, follower)
-
-
-def _data_directory(config: ServerConfig) -> "DataDirectory | None":
-    if not config.data_dir:
-        return None
-    from psgpu.server.data_directory import DataDirectory
-
-    return DataDirectory(config.data_dir, config.fsync)
-
-
-def _starting_point(config: ServerConfig, directory: "DataDirectory | None") -> Checkpoint | None:
-    """Find what the tables start from: the data directory's snapshot, else --load, else the newest base to follow."""
-    snapshot = directory.snapshot() if directory else None
-    if snapshot:
-        if config.load or config.seed is not None:
-            warn(f"{config.data_dir} holds tables already, so --load and --seed have no effect")
-        return snapshot
-    if config.load:
-        stored = open_checkpoint(config.load).require("checkpoint", "base")
-        if stored.manifest.kind == "base" and not config.refuses_writes:
-            raise InputError(f"{stored.directory} is a base, which has no optimizer state. Pass --read-only.")
-        return stored
-    if config.follow:
-        from psgpu.server.follower import newest_base
-
-        base = newest_base(locate(config.follow))
-        if base is None:
-            raise InputError(
-                f"--follow {config.follow}: no base has been published there. Wait for one, or give --load."
-            )
-        return base
-    return None
-
-
-def _descriptor(config: ServerConfig, stored: Checkpoint | None) -> Descriptor:
-    if config.fleet_desc:
-        descriptor = read_descriptor(config.fleet_desc)
-        warn(descriptor.warning)
-        return descriptor
-    if not stored:
-        raise InputError("--fleet-desc or --load is required")
-    return stored.descriptor()

@@ -1,29 +1,24 @@
 """The calls that one server answers, as methods named after them."""
 
 import contextlib
-import threading
+from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from psgpu.checkpoint.records import WriteOrigin
 from psgpu.config.paddle.descriptor import check_layouts, parse_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.rpc.array_messages import ArrayMessage
-from psgpu.server.shard_state import CLIENT, Operation, ShardState, selection_of
+from psgpu.server.maintainer import Maintainer, Operation, selection_of
+from psgpu.server.shard_state import CLIENT, ShardState
 from psgpu.server.writer_lease import WriterLease
 from psgpu.table.layout import Keys, Rows, StoredRows
 from psgpu.table.sharding import shard_of
-from psgpu.table.store.memory_table import Admit, Table
-from psgpu.table.store.packed_rows import tail_words
-
-if TYPE_CHECKING:
-    from psgpu.server.data_directory import DataDirectory
-
+from psgpu.table.sparse_table import Table
+from psgpu.table.store.row_store import Write
 
 _LONGEST_SENDER = 64
 
@@ -34,25 +29,20 @@ class Shard:
     Any number of reads run beside one write. service.proto describes the calls.
     """
 
-    def __init__(self, state: ShardState, config: ServerConfig, directory: "DataDirectory | None") -> None:
+    def __init__(self, state: ShardState, config: ServerConfig) -> None:
         self.state = state
         self.read_only = config.refuses_writes
         self.pulled = dict.fromkeys(state.tables, 0)  # by table, the number of keys asked for
         self.found = dict.fromkeys(state.tables, 0)  # and of those that were stored
-        self._directory = directory
+        self.maintainer = Maintainer(state)
         self._memory_limit = config.memory_limit
         self._number, self._shards = state.position
         self._lease = WriterLease(config.lease_seconds)
-        self._lease_fleet_desc = ""  # the descriptor of the job that acquired the lease last
-        self._writing = threading.Lock()
-
-    def close(self) -> None:
-        with self._writing:
-            if self._directory:
-                self._directory.close()
+        self._writing = state.writing
 
     def Describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
         state = self.state
+        changes = state.changes.tables
         tables = [
             pb.TableInfo(
                 id=table_id,
@@ -60,9 +50,11 @@ class Shard:
                 row_words=table.layout.words,
                 seed=table.seed,
                 keys=len(table),
-                keys_with_embedx=table.keys_with_embedx,
-                bytes=table.nbytes(),
+                keys_with_embedx=table.store.keys_with_embedx,
+                bytes=table.store.nbytes(),
                 deleted=len(state.deleted[table_id]),
+                changed=table.store.changed_rows + len(changes[table_id].removed) if changes else 0,
+                reads_disk=table.store.reads_disk,
             )
             for table_id, table in state.tables.items()
         ]
@@ -77,6 +69,8 @@ class Shard:
             writer=state.writer,
             publication=state.publication,
             read_only=self.read_only,
+            revision=wire.REVISION,
+            changes_since=state.changes.since,
         )
 
     def Pull(self, request: pb.PullRequest) -> pb.PullReply:
@@ -103,14 +97,11 @@ class Shard:
             raise InputError(f"a sender's name has at most {_LONGEST_SENDER} characters")
         if self._was_applied(request):  # it is acknowledged again, even if a job has taken the lease since
             return pb.PushReply()
-        if self._directory and self._directory.snapshot_is_behind(self.state):
-            # Waiting here would take a thread from the pulls.
-            raise wire.Busy("pushes are ahead of the snapshot; nothing was changed, try again")
         with self._lease.while_unleased(), self._writing:
             if not self._was_applied(request):  # its first attempt may have held the lock until now
                 table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
-                origin = WriteOrigin(writer=CLIENT, sender=request.sender, sequence=request.sequence)
-                table.push(keys, counts, grads, self._admission(request.table, origin))
+                self.state.changes.thaw()  # whoever froze the tables has lost the lease
+                table.push(keys, counts, grads, self._write(table, CLIENT, request.sender, request.sequence))
                 self.state.note_write(CLIENT, request.sender, request.sequence)
         return pb.PushReply()
 
@@ -119,7 +110,7 @@ class Shard:
         check_layouts(descriptor, self.state.descriptor, "the trainer's descriptor", "the server's")
         tables = {table.id: table for table in descriptor.tables}
         self._lease.acquire(request.lease.job, request.lease.generation, request.holder, tables)
-        self._lease_fleet_desc = descriptor.text
+        self.state.changes.thaw()
         return pb.LeaseReply()
 
     def RenewLease(self, request: pb.Lease) -> pb.LeaseReply:
@@ -127,7 +118,8 @@ class Shard:
             return pb.LeaseReply()
 
     def ReleaseLease(self, request: pb.Lease) -> pb.LeaseReply:
-        self._lease.release(request.job, request.generation)
+        if self._lease.release(request.job, request.generation):
+            self.state.changes.thaw()
         return pb.LeaseReply()
 
     def ReadRows(self, request: pb.ReadRowsRequest) -> ArrayMessage:
@@ -156,40 +148,58 @@ class Shard:
         job = request.lease.job
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
             table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
-            admit = self._admission(request.table, WriteOrigin(writer=job))
+            write = self._write(table, job)
             if history_bytes:
                 history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
-                table.restore(StoredRows(keys, rows, history), admit)
+                table.restore(StoredRows(keys, rows, history), write)
             else:
-                table.write(keys, rows, settings.get(request.table, table.config), admit)
+                table.write(keys, rows, settings.get(request.table, table.config), write)
             self.state.note_write(job)
         return pb.WriteRowsReply()
 
     def ScanRows(self, request: pb.ScanRowsRequest) -> ArrayMessage:
         table = self._table(request.table)
-        count = wire.keys_per_message(table.layout.words + wire.HISTORY_WORDS)
         settings = self._lease.tables.get(request.table)
-        keys, rows, history = table.scan(request.start, count, selection_of(request.selection), settings)
-        stop = request.start + count
-        reply = pb.ScanRowsReply(next=stop if stop < len(table) else 0)
-        return ArrayMessage(reply, keys=keys, rows=rows, history=history)
+        return _rows_reply(
+            *table.scan(request.start, _rows_per_reply(table), selection_of(request.selection), settings)
+        )
 
-    def ScanDeleted(self, request: pb.ScanRowsRequest) -> pb.ScanRowsReply:
+    def ScanDeleted(self, request: pb.ScanRowsRequest) -> ArrayMessage:
+        deleted = self.state.deleted[self._table(request.table).config.id]
+        return _keys_reply(*deleted.part(request.start, wire.keys_per_message(words=0)))
+
+    def Locate(self, request: pb.LocateRequest) -> ArrayMessage:
+        store = self._table(request.table).store
+        return ArrayMessage(pb.LocateReply(), regions=store.regions(self._own_keys(request.keys)))
+
+    def Freeze(self, request: pb.FreezeRequest) -> pb.FreezeReply:
+        reply = pb.FreezeReply()
+        with self._lease.held_by(request.lease.job, request.lease.generation) as settings, self._writing:
+            self.maintainer.freeze(settings, request.changes_since)
+            for table_id, frozen in self.state.changes.frozen.items():
+                operations = [pb.RowOperation(**asdict(operation)) for operation in frozen.changes.operations]
+                reply.tables.add(keys=len(self.state.tables[table_id]), operations=operations)
+        return reply
+
+    def ScanFrozen(self, request: pb.ScanFrozenRequest) -> ArrayMessage:
         table = self._table(request.table)
-        keys = self.state.deleted[table.config.id]
-        stop = request.start + wire.keys_per_message(words=0)
-        return pb.ScanRowsReply(keys=keys[request.start : stop].tobytes(), next=stop if stop < len(keys) else 0)
+        with self._lease.held_by(request.lease.job, request.lease.generation):
+            frozen = self.state.changes.frozen.get(request.table)
+        if frozen is None:
+            raise InputError(f"table {request.table} is not frozen")
+        if request.removed:
+            return _keys_reply(*frozen.changes.removed.part(request.start, wire.keys_per_message(words=0)))
+        return _rows_reply(*frozen.rows(request.start, _rows_per_reply(table)))
+
+    def CountRanks(self, request: pb.CountRanksRequest) -> ArrayMessage:
+        bounds = wire.to_keys(request.bounds)
+        with self._lease.held_by(request.lease.job, request.lease.generation) as settings, self._writing:
+            lowest = self.maintainer.lowest(request.table, settings, request.keys)
+        return ArrayMessage(pb.CountRanksReply(), counts=np.searchsorted(lowest.ranks, bounds, side="right"))
 
     def Maintain(self, request: pb.MaintainRequest) -> pb.MaintainReply:
-        selection_of(request.selection)  # a wrong one must raise before the request is logged
-        if not Operation.NONE < request.operation <= Operation.SAVED:
-            raise InputError(f"no operation {request.operation}")
         with self._lease.held_by(request.lease.job, request.lease.generation) as settings, self._writing:
-            if request.operation == Operation.CLEAR and len(request.seeds) != len(settings):
-                raise InputError(f"CLEAR needs a seed for each of {len(settings)} tables")
-            if self._directory and request.operation != Operation.COUNT_STALE:
-                self._directory.log_operation(request, self._lease_fleet_desc)
-            deleted = self.state.maintain(request, settings)
+            deleted = self.maintainer.run(request, settings)
             if request.operation == Operation.CLEAR:
                 self._expect_keys(dict(zip(settings, request.expected_keys, strict=False)))
             return pb.MaintainReply(deleted=deleted)
@@ -200,37 +210,27 @@ class Shard:
             return
         for table_id, count in counts.items():
             with contextlib.suppress(MemoryError):
-                self.state.tables[table_id].expect(count)
+                self.state.tables[table_id].store.expect(count)
 
     def _was_applied(self, request: pb.PushRequest) -> bool:
         last_sequence = self.state.senders.get(request.sender)
         return last_sequence is not None and request.sequence <= last_sequence
 
-    def _admission(self, table_id: int, origin: WriteOrigin) -> Admit | None:
-        """What a table must call before this write, or None if there is neither a limit nor a log."""
-        if not (self._memory_limit or self._directory):
-            return None
-        return partial(self._admit, table_id, origin)
+    def _write(self, table: Table, writer: str, sender: str = "", sequence: int = 0) -> Write:
+        check = partial(self._check_memory, table) if self._memory_limit else None
+        return Write(writer=writer, sender=sender, sequence=sequence, check=check)
 
-    def _admit(self, table_id: int, origin: WriteOrigin, rows: StoredRows, new_keys: int) -> None:
-        """Refuse or log a write. A table calls this with the resulting rows, just before it stores them."""
-        if new_keys and self._memory_limit:
-            needed = self._bytes_after(table_id, rows, new_keys)
-            if needed > self._memory_limit:
-                raise MemoryError(
-                    f"{new_keys:,} new keys would take the tables to {needed:,} bytes, and --max-memory is "
-                    f"{self._memory_limit:,}. Nothing was changed; stored keys can still be read and updated."
-                )
-        if self._directory:
-            self._directory.log_rows(self.state, table_id, rows, origin)
-
-    def _bytes_after(self, table_id: int, rows: StoredRows, new_keys: int) -> int:
-        """The memory of all tables after a write, if as many as possible of its rows with embedx are new."""
-        table = self.state.tables[table_id]
-        other_tables = sum(other.nbytes() for other in self.state.tables.values() if other is not table)
+    def _check_memory(self, table: Table, rows: StoredRows, new_keys: int) -> None:
+        """Raise if the tables would pass the limit, when as many as possible of the rows with embedx are new."""
+        assert self._memory_limit
+        other_tables = sum(other.store.nbytes() for other in self.state.tables.values() if other is not table)
         with_embedx = int(np.count_nonzero(rows.rows[:, table.layout.has_embedx]))
-        embedx_bytes = wire.WORD_BYTES * tail_words(table.layout) * min(new_keys, with_embedx)
-        return other_tables + table.nbytes(new_keys) + embedx_bytes
+        needed = other_tables + table.store.nbytes(new_keys, min(new_keys, with_embedx))
+        if new_keys and needed > self._memory_limit:
+            raise MemoryError(
+                f"{new_keys:,} new keys would take the tables to {needed:,} bytes, and --max-memory is "
+                f"{self._memory_limit:,}. Nothing was changed; stored keys can still be read and updated."
+            )
 
     def _table(self, table_id: int) -> Table:
         tables = self.state.tables
@@ -250,6 +250,18 @@ class Shard:
                     f"key {keys[first]} belongs to shard {owners[first]}, and this is {self._number}/{self._shards}"
                 )
         return keys
+
+
+def _rows_per_reply(table: Table) -> int:
+    return wire.keys_per_message(table.layout.words + wire.HISTORY_WORDS)
+
+
+def _rows_reply(stored: StoredRows, next_start: int) -> ArrayMessage:
+    return ArrayMessage(pb.ScanRowsReply(next=next_start), keys=stored.keys, rows=stored.rows, history=stored.history)
+
+
+def _keys_reply(keys: Keys, next_start: int) -> ArrayMessage:
+    return ArrayMessage(pb.ScanRowsReply(next=next_start), keys=keys)
 
 
 def _push_counts(request: pb.PushRequest, key_count: int) -> Rows:

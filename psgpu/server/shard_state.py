@@ -1,74 +1,89 @@
 """All that one server holds: its tables, and what it knows of where they come from."""
 
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from psgpu.checkpoint.manifest import Checkpoint, Metadata
-from psgpu.checkpoint.records import ShardRecord
+from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import MaintenanceEntry, ShardRecord
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
-from psgpu.errors import InputError
-from psgpu.protos import service_pb2 as pb
+from psgpu.server.changes import Changes, RemovedKeys
 from psgpu.table.layout import Keys
-from psgpu.table.lifecycle import Selection
 from psgpu.table.sharding import table_seed
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
+
+if TYPE_CHECKING:  # a server without a disk does not load it
+    from psgpu.tier.disk_tier import DiskTier
 
 MAX_SENDERS = 100_000
 CLIENT = "client"  # the writer's name after a push, where a job would have its id
-Operation = pb.MaintainRequest
-
-_LEAST_DELETED_LIMIT = 1 << 16
-_NO_KEYS = np.empty(0, np.uint64)
-
-
-def selection_of(number: int) -> Selection:
-    """The name of a request's selection. Raises for a number that the protocol lacks."""
-    if number not in pb.Selection.values():
-        raise InputError(f"no selection {number}")
-    return cast(Selection, pb.Selection.Name(number).lower())
 
 
 class ShardState:
-    """One thread at a time may change it. `tables` is replaced and never changed, so readers need no lock."""
+    """Whoever changes it holds `writing`. `tables` is replaced and never changed, so readers need no lock."""
 
-    def __init__(self, descriptor: Descriptor, position: tuple[int, int], seed: int = 0) -> None:
+    def __init__(
+        self, descriptor: Descriptor, position: tuple[int, int], seed: int = 0, tier: "DiskTier | None" = None
+    ) -> None:
+        """Without a `tier`, the rows are in memory alone."""
         self.descriptor = descriptor
         self.position = position  # this shard's number, and the number of shards
-        self.tables = {table.id: Table(table, table_seed(seed, table.id)) for table in descriptor.tables}
+        self.tier = tier
+        self.writing = tier.writing if tier else threading.RLock()
+        self.tables = {table.id: self._new_table(table, table_seed(seed, table.id)) for table in descriptor.tables}
+        self.writes = 0  # it rises whenever rows change
         self.checkpoint = ""  # the id of the one that the tables equal, until they change
         self.writer = ""  # the job that wrote last, or CLIENT
         self.publication = ""  # the id of the one that a delta may follow, or that a replica serves
         self.senders: OrderedDict[str, int] = OrderedDict()  # the last sequence of each, most recent last
-        self.deleted = dict.fromkeys(self.tables, _NO_KEYS)  # by table, the keys deleted since the publication
+        self.deleted = {table_id: RemovedKeys() for table_id in self.tables}  # since the publication
+        self.changes = Changes()  # since a checkpoint
 
     def load(self, stored: Checkpoint) -> None:
         """Replace the tables by the stored ones. Readers get the old tables until the new ones are whole."""
-        from psgpu.checkpoint.contents import load_tables  # pyarrow is slow to import
+        from psgpu.checkpoint.contents import rows_of, seeds_of  # pyarrow is slow to import
+
+        seeds = seeds_of(stored)
+        tables = self.tables
+        try:
+            loaded = {}
+            for config in self.descriptor.tables:
+                with self.writing:
+                    loaded[config.id] = self._new_table(config, seeds.get(config.id, config.id))
+                for rows in rows_of(stored, config, self.position):
+                    with self.writing:
+                        loaded[config.id].restore(rows)
+            tables = loaded
+        finally:
+            self._replace_tables(tables)
 
         manifest = stored.manifest
         shard = manifest.shard or ShardRecord(shard=self.position)
-        self.tables = load_tables(stored, self.descriptor, self.position)
-        self.checkpoint = manifest.id if manifest.kind == "checkpoint" else shard.checkpoint
-        self.publication = manifest.id if manifest.kind == "base" else manifest.parent
-        self.writer = shard.writer
-        self.senders = OrderedDict(shard.senders)
+        self.take_on(shard, publication=manifest.id if manifest.kind == "base" else manifest.parent)
+        if manifest.kind == "checkpoint":
+            self.checkpoint = manifest.id
 
-    def snapshot_metadata(self, sequence: int) -> Metadata:
-        """What the manifest of a snapshot that begins now says of this state."""
+    def record(self) -> tuple[ShardRecord, str]:
+        """What must outlive the process beside the rows, and the publication that a delta could follow after that."""
         shard = ShardRecord(
             shard=self.position, checkpoint=self.checkpoint, writer=self.writer, senders=tuple(self.senders.items())
         )
-        # A snapshot lacks the deleted keys, so no delta may follow it while there are any.
-        has_deleted = any(len(keys) for keys in self.deleted.values())
-        parent = "" if has_deleted else self.publication
-        return Metadata(kind="snapshot", sequence=sequence, parent=parent, shard=shard)
+        has_deleted = any(map(len, self.deleted.values()))  # they are not kept, and a delta would need them
+        return shard, "" if has_deleted else self.publication
+
+    def take_on(self, shard: ShardRecord, publication: str) -> None:
+        """The inverse of `record`."""
+        self.checkpoint = shard.checkpoint
+        self.writer = shard.writer
+        self.senders = OrderedDict(shard.senders)
+        self._set_publication(publication)
 
     def note_write(self, writer: str, sender: str = "", sequence: int = 0) -> None:
         """Record that rows have changed, and for a push, that its sender has come up to this sequence."""
+        self.writes += 1
         self.checkpoint = ""
         self.writer = writer
         if sender:
@@ -77,53 +92,52 @@ class ShardState:
             if len(self.senders) > MAX_SENDERS:
                 self.senders.popitem(last=False)
 
-    def maintain(self, request: pb.MaintainRequest, settings: Mapping[int, TableConfig]) -> list[int]:
-        """Run an operation on the tables in `settings`, with the thresholds there, which are the lease holder's.
+    def maintain(self, entry: MaintenanceEntry, removed: Keys) -> None:
+        """Record it if the tier is durable, and carry it out. A crash leaves all of it or none."""
+        if self.tier and self.tier.segments.is_durable:
+            self.tier.segments.append(entry, removed.view(np.uint8).data)
+        self.carry_out(entry, removed)
 
-        SHRINK and COUNT_STALE return each table's number of stale keys, and the others an empty list.
-        """
-        job = request.lease.job
-        match request.operation:
-            case Operation.CLEAR:
-                self.note_write(job)
-                for table_id, seed in zip(settings, request.seeds, strict=True):
-                    self.tables = self.tables | {table_id: Table(self.tables[table_id].config, seed)}
-                self._set_publication(request.publication)
-            case Operation.SHRINK:
-                self.note_write(job)
-                return [len(self._shrink(table_id, config)) for table_id, config in settings.items()]
-            case Operation.COUNT_STALE:
-                return [
-                    len(self.tables[table_id].shrink(config, dry_run=True)) for table_id, config in settings.items()
-                ]
-            case Operation.AGE:
-                self.note_write(job)
-                for table_id in settings:
-                    self.tables[table_id].age()
-            case Operation.PUBLISHED:
-                selection = selection_of(request.selection)
-                if selection in ("base", "delta"):  # the others leave delta_score as it is
-                    self.note_write(job)
-                    for table_id, config in settings.items():
-                        self.tables[table_id].mark_published(selection, config)
-                self._set_publication(request.publication)
-            case Operation.SAVED:
-                self.checkpoint = request.checkpoint
-                if request.publication:
-                    self.publication = request.publication
-        return []
+    def carry_out(self, entry: MaintenanceEntry, removed: Keys) -> None:
+        """`removed` has the keys of one table after those of the other."""
+        if entry.tables:
+            self.note_write(entry.job)
+        for step in entry.tables:
+            table = self.tables[step.id]
+            if step.new_seed is not None:
+                self._replace_tables(self.tables | {step.id: self._new_table(table.config, step.new_seed)})
+                self.changes.give_up()
+                continue
+            own_removed, removed = np.split(removed, [step.removed])
+            self._remove(table, own_removed)
+            if step.operation:
+                table.store.apply(step.operation)
+            self.changes.note(table, own_removed, step.operation)
 
-    def _shrink(self, table_id: int, config: TableConfig) -> Keys:
-        """Shrink one table, and keep its deleted keys for the next delta. Returns them."""
-        table = self.tables[table_id]
-        keys = table.shrink(config)
-        if self.publication:
-            self.deleted[table_id] = np.concatenate([self.deleted[table_id], keys])
-            if len(self.deleted[table_id]) > max(len(table), _LEAST_DELETED_LIMIT):
-                self._set_publication("")  # a new base would be smaller than that delta
-        return keys
+        if entry.kind in ("CLEAR", "PUBLISHED"):
+            self._set_publication(entry.publication)
+        if entry.kind == "SAVED":
+            self.checkpoint = entry.checkpoint
+            self.publication = entry.publication or self.publication
+
+    def _remove(self, table: Table, keys: Keys) -> None:
+        """Delete the keys, and keep them for the next delta."""
+        table.store.remove(keys)
+        if self.publication and len(keys):
+            self.deleted[table.config.id].add(keys)
+            if self.deleted[table.config.id].outnumber(table):
+                self._set_publication("")
 
     def _set_publication(self, publication: str) -> None:
         """Make it the one that the next delta follows. With "", a base must come first."""
         self.publication = publication
-        self.deleted = dict.fromkeys(self.tables, _NO_KEYS)
+        self.deleted = {table_id: RemovedKeys() for table_id in self.tables}
+
+    def _new_table(self, config: TableConfig, seed: int) -> Table:
+        return Table(config, seed, self.tier.new_store(config) if self.tier else None)
+
+    def _replace_tables(self, tables: dict[int, Table]) -> None:
+        with self.writing:
+            self.tables = tables
+            if self.tier:
+                self.tier.keep_only(table.store for table in tables.values())

@@ -44,10 +44,13 @@ class WriterLease:
             self._grant = _Grant(job=job, generation=generation, holder=holder, tables=tables, renewed=time.monotonic())
             self.generation = generation
 
-    def release(self, job: str, generation: int) -> None:
+    def release(self, job: str, generation: int) -> bool:
+        """Returns whether that job still held it."""
         with self._lock.exclusive():
-            if self._grant and self._grant.belongs_to(job, generation):
+            was_held = self._grant is not None and self._grant.belongs_to(job, generation)
+            if was_held:
                 self._grant = None
+            return was_held
 
     @property
     def tables(self) -> dict[int, TableConfig]:

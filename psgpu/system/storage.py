@@ -15,6 +15,9 @@ from urllib.parse import unquote, urlsplit
 
 from psgpu.errors import InputError, JobError
 
+_COPIED_AT_ONCE = 4 << 20  # bytes
+_LARGEST_OBJECT_COPY = 5 * 10**9  # that S3 makes in one call
+
 
 class Status(NamedTuple):
     kind: str  # "file", "directory" or "other"
@@ -113,6 +116,11 @@ class Location(abc.ABC):
         """The room that is left for writing here, or None if the storage does not tell."""
         return None
 
+    def share_as(self, target: "Location") -> None:
+        """Give a new file this one's content, as cheaply as the storage allows. Neither may change afterwards."""
+        with self.open() as source, target.create() as copy:
+            shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)
+
     def staging(self) -> Self:
         """Where to write this file or directory until it is whole. Storage without renames writes in place."""
         return self
@@ -161,6 +169,13 @@ class Local(Location):
 
     def free_bytes(self) -> int | None:
         return shutil.disk_usage(self.path).free if self.kind else self.parent.free_bytes()
+
+    def share_as(self, target: Location) -> None:
+        if isinstance(target, Local):
+            with contextlib.suppress(OSError):  # it is on another file system, or on one without hard links
+                os.link(self.real(), target.path)
+                return
+        super().share_as(target)
 
     def staging(self) -> Self:
         return self.parent / f".{self.name}.partial"
@@ -267,6 +282,16 @@ class Remote(Location):
         else:
             with self.create() as file:
                 file.write(data)
+
+    def share_as(self, target: Location) -> None:
+        system, path = self._resolve()
+        status = self.status()
+        if isinstance(target, Remote) and status and status.size <= _LARGEST_OBJECT_COPY:
+            target_system, target_path = target._resolve()
+            if target_system is system:
+                system.copy_file(path, target_path)  # within the store
+                return
+        super().share_as(target)
 
     def make_directory(self) -> None:
         system, path = self._resolve()

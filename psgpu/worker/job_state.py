@@ -1,11 +1,19 @@
 """How far a job has come."""
 
 import enum
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from psgpu.checkpoint.records import DataFileRecord, PhaseEndRecord, PlaceRecord, PositionRecord, ProgressRecord
+from psgpu.checkpoint.records import (
+    AdmissionRecord,
+    DataFileRecord,
+    PhaseEndRecord,
+    PlaceRecord,
+    PositionRecord,
+    ProgressRecord,
+)
 from psgpu.config.sections import StopMetric
 
 
@@ -71,6 +79,9 @@ class JobState:
     keys_found: float | None = None  # the share of the keys that the loaded tables had
     dumps: dict[str, int] = field(default_factory=dict)  # finished bytes, by path under dump/
     data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)  # the files, by their phase's label
+    earlier_passes: int = 0  # of the jobs that it comes from, so that admission draws anew each day
+    not_admitted: Counter[int] = field(default_factory=Counter)  # keys by table id, once for each pass
+    evicted: Counter[int] = field(default_factory=Counter)
 
     @classmethod
     def from_record(cls, record: ProgressRecord) -> Self:
@@ -88,6 +99,9 @@ class JobState:
             keys_found=record.keys_found,
             dumps=dict(record.dumps),
             data=dict(record.data),
+            earlier_passes=record.admission.earlier_passes,
+            not_admitted=Counter(dict(record.admission.not_admitted)),
+            evicted=Counter(dict(record.admission.evicted)),
         )
 
     def to_record(self) -> ProgressRecord:
@@ -105,6 +119,11 @@ class JobState:
             keys_found=self.keys_found,
             dumps=dict(self.dumps),
             data=dict(self.data),
+            admission=AdmissionRecord(
+                earlier_passes=self.earlier_passes,
+                not_admitted=tuple(self.not_admitted.items()),
+                evicted=tuple(self.evicted.items()),
+            ),
         )
 
 

@@ -29,6 +29,7 @@ from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.passes import Passes
 from psgpu.worker.feed.preparation import Pass
+from psgpu.worker.feed.rows.key_gate import KeyGate
 from psgpu.worker.feed.rows.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
@@ -84,8 +85,9 @@ class WorkerLoop:
         launcher.doing = "loading the tables"
         lease = Lease(job=start.job, generation=start.generation)
         tables = HeldTables(shards, lease, plan.descriptor, self._group)
-        self._saver = Saver(plan, tables, model, self._group, self._report)
+        self._saver = Saver(plan, tables, model, groups, self._report)
         self._saver.prepare_tables(self.state, keep=start.keep_tables)
+        self._gate = KeyGate(plan, self.state, tables, self._group, device)
 
         compute_threads = OpenMpTeam(torch.get_num_threads())
         has_every_cpu = device.torch.type == "cpu" and compute_threads.count >= max(2, rank.cpus)
@@ -113,6 +115,7 @@ class WorkerLoop:
             temporary_directory=launcher.directory,
             embeddings=embeddings,
             write_back=self._write_back,
+            gate=self._gate,
             groups=groups,
             compute_threads=compute_threads,
             device=device,
@@ -123,19 +126,28 @@ class WorkerLoop:
 
     def run(self) -> dict[str, Tensor]:
         """Return the root scope. If the state still has a place afterwards, the job has paused."""
-        with contextlib.closing(self._write_back), contextlib.closing(self._passes):
-            for current, windows in self._passes:  # the next one is read and built meanwhile
-                self._take_steps(current, windows)
-                self._advance(current)
-                actions = self._due_after(current)
-                for action in actions:
-                    self._carry_out(action)
-                if Action.PAUSE in actions or self.state.place is None:
-                    break
-                self._release_pass(current)
+        try:
+            with contextlib.closing(self._write_back), contextlib.closing(self._passes):
+                self._run_passes()
+        except Exception:
+            self._saver.wait_after_failure()
+            raise
+        self._launcher.doing = "saving or publishing"
+        self._saver.wait()
         if self._plan.schedule.patience and self.state.place is None:
             return self._saver.return_to_checkpoint(self.state.best)
         return self._model.variables()
+
+    def _run_passes(self) -> None:
+        for current, windows in self._passes:  # the next one is read and built meanwhile
+            self._take_steps(current, windows)
+            self._advance(current)
+            actions = self._due_after(current)
+            for action in actions:
+                self._carry_out(action)
+            if Action.PAUSE in actions or self.state.place is None:
+                break
+            self._release_pass(current)
 
     def _new_stepper(self, embeddings: Embeddings, trainer: Trainer) -> "Stepper | GraphStepper":
         model = self._model
@@ -179,6 +191,9 @@ class WorkerLoop:
         self._raise_if_not_finite(current, current.steps, parameter)
         has_other_readers = self._plan.uses_running_servers
         ends_training = self._plan.schedule.ends_training(current.place, current.reading.ends_phase)
+        self._launcher.doing = f"{doing}, after its steps"
+        self._gate.admit(self._resident)
+        self._gate.evict(self._resident, self._write_back, ends_training)
         if has_other_readers or ends_training:
             self._resident.write_back()
 
@@ -238,6 +253,8 @@ class WorkerLoop:
         gaucs = self._recorder.group_samples.gaucs(self._group) if self._recorder.group_samples else {}
         result = phase_metrics(self._plan.data.columns, summed, gaucs)
         result["bad_lines"] = current.reading.bad_lines
+        if current.place.phase is Phase.TRAIN:
+            result |= self._gate.epoch_counts()
         result["seconds"] = time.perf_counter() - self._phase_began
 
         end = PhaseEnd(current.place.phase, current.place.epoch, result)
@@ -250,6 +267,7 @@ class WorkerLoop:
 
     def _due_after(self, current: Pass) -> list[Action]:
         """A signal and the clock reach the workers at different moments, so all go by the first that has noticed."""
+        self._saver.check()
         noticed = self._group.gather_integers([self._launcher.pause_asked(), self._saver.overdue])
         pause_asked, overdue = np.any(noticed, axis=0)
         return self._plan.schedule.due(self.state, current.place, pause_asked=bool(pause_asked), overdue=bool(overdue))
@@ -259,6 +277,7 @@ class WorkerLoop:
             self._launcher.doing = "saving or publishing"
             self._resident.write_back()
             self._write_back.wait()
+            self._saver.wait()
         match action:
             case Action.STOP_EARLY:
                 self.state.place = None

@@ -1,7 +1,9 @@
 """What a job does with its tables between passes: loading, checkpoints, publications and the end of the day."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent import futures
 
 import safetensors.torch
 from torch import Tensor
@@ -9,7 +11,8 @@ from torch import Tensor
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.model_record import model_record
 from psgpu.client.held_tables import HeldTables, newest_publication
-from psgpu.distributed.collectives import Group
+from psgpu.client.team import Team
+from psgpu.distributed.process_groups import Groups
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 from psgpu.worker.dense.dense_model import DenseModel
@@ -18,27 +21,48 @@ from psgpu.worker.job_state import JobState
 from psgpu.worker.messages import Note
 from psgpu.worker.schedule import CHECKPOINT_SECONDS
 
+_SECONDS_AFTER_FAILURE = 10
+
 
 class Saver:
-    """Every worker makes the same calls, once the servers have its rows. The first worker adds the dense model."""
+    """Every worker makes the same calls, once the servers have its rows. The first worker adds the dense model.
+
+    A checkpoint is written on a thread of its own, while the job goes on. Call `wait` before anything else here.
+    """
 
     def __init__(
-        self, plan: JobPlan, tables: HeldTables, model: DenseModel, group: Group, report: Callable[[Note], None]
+        self, plan: JobPlan, tables: HeldTables, model: DenseModel, groups: Groups, report: Callable[[Note], None]
     ) -> None:
         self._plan = plan
         self._schedule = plan.schedule
         self._tables = tables
         self._model = model
-        self._group = group
+        self._group = groups.workers
+        self._saving_group = groups.saving
         self._report = report
-        self._is_first = group.rank == 0
+        self._is_first = self._group.rank == 0
         self._root = plan.output / "checkpoint"
         self._record = model_record(plan.options, plan.schema)
         self._saved_at = time.monotonic()
+        self._saving: futures.Future[None] = futures.Future()
+        self._saving.set_result(None)
 
     @property
     def overdue(self) -> bool:
-        return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        return self._saving.done() and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+
+    def check(self) -> None:
+        """Raise if the last checkpoint has failed."""
+        if self._saving.done():
+            self._saving.result()
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is complete, or raise why it is not."""
+        self._saving.result()
+
+    def wait_after_failure(self) -> None:
+        """Give a checkpoint that is under way a little time, as it is from before the failure."""
+        futures.wait([self._saving], _SECONDS_AFTER_FAILURE)
 
     def prepare_tables(self, state: JobState, keep: bool) -> None:
         """Make the servers' tables those that the job starts from, or `keep` them as they are."""
@@ -51,6 +75,7 @@ class Saver:
             self._align_publications()
         if keep and self._schedule.checkpoints:  # nothing else could bring a resumed job back to these rows
             self.save(state, statistics={})
+            self.wait()
 
     def next_number(self) -> int:
         """Return the number that the next checkpoint will have."""
@@ -58,17 +83,15 @@ class Saver:
         return number
 
     def save(self, state: JobState, statistics: dict[str, Tensor]) -> None:
-        """Write a checkpoint, and remove the oldest ones. `statistics` are those of an unfinished phase."""
+        """Begin a checkpoint, which removes the oldest ones. `statistics` are those of an unfinished phase."""
         files = self._model_files()
         if self._is_first:
             files[manifest.OPTIMIZER] = safetensors.torch.save(self._model.optimizer_state())
             if statistics:
                 files[manifest.STATISTICS] = safetensors.torch.save(statistics)
-        self._tables.save(self._root, files, model=self._record, progress=state.to_record())
-        self._saved_at = time.monotonic()
-        if self._is_first:
-            older = manifest.complete_numbers(self._root)[: -self._schedule.keep_checkpoints]
-            self._discard(number for number in older if number != state.best)
+        finish = self._tables.begin_save(self._root, files, model=self._record, progress=state.to_record())
+        self._saving = futures.Future()
+        threading.Thread(target=self._finish_save, args=(finish, state.best), name="checkpoint", daemon=True).start()
 
     def publish(self, selection: Selection) -> None:
         root = locate(self._schedule.publish_to)
@@ -90,6 +113,17 @@ class Saver:
         if self._is_first:
             self._discard(reversed(manifest.complete_numbers(self._root, after=number)))
         return safetensors.torch.load(checkpoint.read(manifest.ROOT_SCOPE))
+
+    def _finish_save(self, finish: Callable[[Team], object], best: int) -> None:
+        try:
+            finish(self._saving_group)
+            if self._is_first:
+                older = manifest.complete_numbers(self._root)[: -self._schedule.keep_checkpoints]
+                self._discard(number for number in older if number != best)
+            self._saved_at = time.monotonic()
+            self._saving.set_result(None)
+        except BaseException as error:
+            self._saving.set_exception(error)
 
     def _align_publications(self) -> None:
         """Publish a base if the directory's newest publication is not the last one that these tables gave."""

@@ -29,6 +29,8 @@ class Schedule:
     keep_checkpoints: int = 1
     patience: int = 0  # epochs without a better evaluation after which the job stops; 0 never stops early
     stop_metric: StopMetric = "auc"  # what makes an evaluation better
+    admit_after: int = 0  # the shows in a pass that make sure that a new key is stored; 0 stores all
+    max_keys: int = 0  # of each table after a training pass; 0 sets no limit
     end_of_day: bool = False
     publish_to: str = ""  # the directory for publications, if there is one
     publish_every: int = 0  # training passes between deltas; 0 publishes none

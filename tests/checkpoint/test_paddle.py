@@ -126,7 +126,7 @@ def test_each_accessor_has_its_column_order(tmp_path, accessor, line, slot):
 )
 def test_an_export_imports_to_the_same_bits(tmp_path, case):
     descriptor = parse_descriptor(table_text(**case).replace("table_id: 0", "shard_num: 300"), "")
-    rows = filled(**case).scan(0, 1000)
+    rows = filled(**case).scan(0, 1000).rows
     stored = write_checkpoint(locate(tmp_path / "before"), descriptor, seeds={0: 0}, rows={0: [rows]})
     export_tables(stored, locate(tmp_path / "text"))
     import_tables(locate(tmp_path / "text"), descriptor, locate(tmp_path / "after"), skip_other_widths=False)
@@ -159,7 +159,7 @@ def test_a_rule_that_paddle_lacks_is_neither_exported_nor_imported(tmp_path, cas
 
 
 def test_a_table_with_ftrl_goes_to_parquet_and_leaves_no_trace_of_an_export_to_paddle(tmp_path):
-    rows = filled(rule="ftrl").scan(0, 1000)
+    rows = filled(rule="ftrl").scan(0, 1000).rows
     descriptor = parse_descriptor(table_text("ftrl"), "")
     write_checkpoint(locate(tmp_path / "stored"), descriptor, seeds={0: 0}, rows={0: [rows]})
     message = refusal("table", "export", tmp_path / "stored", to="paddle", output=tmp_path / "new/text")

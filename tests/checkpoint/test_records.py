@@ -9,7 +9,7 @@ import xxhash
 import psgpu
 from psgpu import InputError
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.checkpoint.records import RowsEntry, manifest_to_json
+from psgpu.checkpoint.records import RowsEntry, log_entry_from_json, manifest_to_json
 from psgpu.checkpoint.versions import StoredFormat
 from psgpu.checkpoint.write_log import read_log
 from psgpu.system.storage import locate
@@ -46,7 +46,8 @@ def test_records_hold_every_field_of_the_released_manifests(released):
 
 
 def test_a_released_log_gives_typed_entries(released):
-    entries = [entry for entry, _ in read_log(locate(released / "server/log-000001"), last=True)]
+    path = locate(released / "server/log-000001")
+    entries = [log_entry_from_json(record.entry, path) for record in read_log(path)]
     assert {entry.origin.writer for entry in entries if isinstance(entry, RowsEntry)} == {"client"}
 
 
@@ -92,7 +93,7 @@ def test_a_field_of_the_wrong_type_is_named(released):
 def test_a_newer_log_is_refused_by_its_version(tmp_path):
     (tmp_path / "log").write_bytes(b"psgpu-log 12\n")
     with pytest.raises(InputError, match="log: format version 12; .* Upgrade it"):
-        list(read_log(locate(tmp_path / "log"), last=True))
+        list(read_log(locate(tmp_path / "log")))
 
 
 def test_a_record_takes_each_upgrade_from_its_own_version_on():

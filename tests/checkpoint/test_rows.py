@@ -13,7 +13,7 @@ from psgpu.checkpoint.row_files import read_key_file, read_row_file, write_key_f
 from psgpu.config.table_config import RULES
 from psgpu.system.storage import locate
 from psgpu.table.layout import Layout, StoredRows
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.checkpoint.inputs import mutated, stored_rows
 from tests.guard_page import guarded_allocations
 from tests.making import table_config
@@ -52,7 +52,7 @@ class SmallFile:
         self.path = directory / "rows"
         self.layout = table.layout
         self.record = write_row_file(
-            locate(self.path), self.layout, [table.scan(0, 3), table.scan(len(table) - 3, 3)]
+            locate(self.path), self.layout, [table.scan(0, 3).rows, table.scan(len(table) - 3, 3).rows]
         ).file
         self.data = self.path.read_bytes()
 
@@ -73,16 +73,18 @@ def record_of(data):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_rows_come_back_to_the_bit(tmp_path, case):
     table = filled(**case)
-    rows = table.scan(0, 1000)
-    written = write_row_file(locate(tmp_path / "rows"), table.layout, [table.scan(0, 100), table.scan(100, 1000)])
+    rows = table.scan(0, 1000).rows
+    written = write_row_file(
+        locate(tmp_path / "rows"), table.layout, [table.scan(0, 100).rows, table.scan(100, 1000).rows]
+    )
     copy = Table(table.config, seed=1)
     for batch in read_row_file(locate(tmp_path), written.file, table.layout):
         copy.restore(batch)
-    assert as_bytes([copy.scan(0, 1000)]) == as_bytes([rows])
+    assert as_bytes([copy.scan(0, 1000).rows]) == as_bytes([rows])
     columns = pa.ipc.open_stream(tmp_path / "rows").read_all().to_pydict()
     assert written.keys == len(table)
     assert columns["key"] == rows.keys.tolist()
-    assert len([embedx for embedx in columns["embedx"] if embedx]) == table.keys_with_embedx
+    assert len([embedx for embedx in columns["embedx"] if embedx]) == table.store.keys_with_embedx
 
 
 @settings(max_examples=50)
@@ -105,7 +107,7 @@ def test_nan_or_inf_in_any_field_is_refused(tmp_path, case):
     layout = table.layout
     fields = [*range(layout.slot + 1), *range(layout.weights, layout.end)]
     for word in fields:
-        batch = table.scan(0, 1000)
+        batch = table.scan(0, 1000).rows
         row = batch.rows[:, layout.has_embedx].argmax()
         if word < layout.slot:
             layout.counts(batch.rows)[row, word // layout.count_words] = np.nan
@@ -119,7 +121,7 @@ def test_nan_or_inf_in_any_field_is_refused(tmp_path, case):
 def test_any_damage_names_the_file(tmp_path):
     table = filled()
     path = tmp_path / "rows"
-    file = write_row_file(locate(path), table.layout, [table.scan(0, 1000)]).file
+    file = write_row_file(locate(path), table.layout, [table.scan(0, 1000).rows]).file
     whole = path.read_bytes()
     places = [*range(0, 1500, 7), len(whole) - 99]  # the schema, the batch's header and a value
     flipped = [whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :] for place in places]

@@ -2,28 +2,27 @@
 
 import contextlib
 import json
+import os
 import struct
-from dataclasses import asdict
 
 import pytest
 import xxhash
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError
-from psgpu.checkpoint.records import OperationEntry, RowsEntry, WriteOrigin
+from psgpu.checkpoint.records import log_entry_from_json, segment_entry_from_json
 from psgpu.checkpoint.write_log import Log, read_log
 from psgpu.system.storage import locate
 from tests.checkpoint.inputs import mutated
 
-FIRST_LINE = b"psgpu-log 1\n"
+FIRST_LINE = b"psgpu-log 2\n"
+FIRST_LINES = (b"psgpu-log 1\n", FIRST_LINE)
 HEAD_BYTES = 24
+SECTOR = 512
 
-counts = st.integers(0, 2**64 - 1)
-origins = st.builds(WriteOrigin, writer=st.text(max_size=4), sender=st.text(max_size=4), sequence=counts)
-rows_entries = st.builds(RowsEntry, table=counts, keys=counts, origin=origins)
-operation_entries = st.builds(OperationEntry, fleet_desc=st.text(max_size=8))
-records = st.lists(st.tuples(rows_entries | operation_entries, st.binary(max_size=20)), max_size=3)
+entries = st.dictionaries(st.text(max_size=4), st.text(max_size=8) | st.integers(0, 2**64 - 1), max_size=3)
+records = st.lists(st.tuples(entries.map(lambda entry: {"synced": 0} | entry), st.binary(max_size=20)), max_size=3)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +36,7 @@ def head_of(body, size=None):
 
 
 def plain_log(records):
-    bodies = [json.dumps(asdict(entry)).encode() + b"\n" + data for entry, data in records]
+    bodies = [json.dumps(entry).encode() + b"\n" + data for entry, data in records]
     return FIRST_LINE + b"".join(head_of(body) + body for body in bodies)
 
 
@@ -55,44 +54,51 @@ def plain_reading(log):
         end += HEAD_BYTES + size
 
 
-def looks_unfinished(tail):
-    """Whether a crash can leave these bytes after the last whole record: the start of one, or zeros."""
-    if len(tail) < HEAD_BYTES or not any(tail):
+def looks_unfinished(log, start):
+    """Whether a crash can leave these bytes after the last whole record: the start of one, or one with lost sectors."""
+    tail = log[start:]
+    length = HEAD_BYTES
+    if xxhash.xxh3_64_digest(tail[:16]) == tail[16:HEAD_BYTES]:
+        length += int.from_bytes(tail[:8], "little")
+    if len(tail) < length:
         return True
-    head_is_sound = xxhash.xxh3_64_digest(tail[:16]) == tail[16:HEAD_BYTES]
-    return head_is_sound and len(tail) < HEAD_BYTES + int.from_bytes(tail[:8], "little")
+    sectors = range(start // SECTOR * SECTOR, start + length, SECTOR)
+    return not any(tail[length - 4 :]) or not all(any(log[max(start, at) : at + SECTOR]) for at in sectors)
 
 
 def read(path, last=True):
-    return [(asdict(entry), data) for entry, data in read_log(locate(path), last)]
+    return [(entry, bytes(data)) for entry, data, _ in read_log(locate(path), whole_bytes=0 if last else None)]
+
+
+def new_log(path):
+    path.write_bytes(FIRST_LINE)
+    return contextlib.closing(Log(locate(path), os.open(path, os.O_WRONLY), len(FIRST_LINE)))
 
 
 def assert_read_plainly(path, log, last):
     path.write_bytes(log)
-    if not log.startswith(FIRST_LINE):
+    if not log.startswith(FIRST_LINES):
         with pytest.raises(InputError, match=f"{path}: (damaged|format version)"):
             read(path, last)
-        assert path.read_bytes() == log
         return
     expected, end = plain_reading(log)
-    if end == len(log) or (last and looks_unfinished(log[end:])):
+    if end == len(log) or (last and looks_unfinished(log, end)):
         assert read(path, last) == expected
-        assert path.read_bytes() == log[:end]
     else:
         with pytest.raises(InputError, match=f"{path}: damaged at byte {end}\\."):
             read(path, last)
-        assert path.read_bytes() == log
+    assert path.read_bytes() == log
 
 
 @settings(max_examples=20)
 @given(records)
 def test_records_are_written_in_the_documented_format_and_read_back(path, records):
-    with contextlib.closing(Log(locate(path))) as log:
+    with new_log(path) as log:
         for entry, data in records:
-            log.append(entry, data[:5], data[5:], sync=False)
+            log.append(entry, data, sync=False)
     assert path.read_bytes() == plain_log(records)
     assert log.size == path.stat().st_size
-    assert list(read_log(locate(path), last=False)) == records
+    assert read(path, last=False) == records
 
 
 @settings(max_examples=200)
@@ -101,26 +107,33 @@ def test_a_mutated_log_gives_its_whole_records_or_names_the_byte(path, log, last
     assert_read_plainly(path, log, last)
 
 
-@given(st.sampled_from([b"", FIRST_LINE]), st.binary() | st.binary(min_size=HEAD_BYTES), st.booleans())
+@given(st.sampled_from([b"", *FIRST_LINES]), st.binary() | st.binary(min_size=HEAD_BYTES), st.booleans())
 def test_arbitrary_bytes_give_no_record(path, start, rest, last):
     assert_read_plainly(path, start + rest, last)
 
 
-@given(st.binary() | mutated(b'{"table": 1, "keys": 2, "origin": {"writer": "a", "sender": "", "sequence": 0}}\ndata'))
-@example(b"5\n")
-@example(b"[" * 100_000)
-def test_any_body_under_a_right_checksum_is_read_as_it_is_or_refused(path, body):
+ORIGIN = b'"origin": {"writer": "a", "sender": "", "sequence": 0}'
+
+
+@pytest.mark.parametrize(
+    ("to_entry", "fields"),
+    [(log_entry_from_json, b'"keys": 2'), (segment_entry_from_json, b'"without_embedx": 2, "with_embedx": 3')],
+)
+@given(data=st.data())
+def test_any_body_under_a_right_checksum_is_read_as_it_is_or_refused(path, to_entry, fields, data):
+    valid = b'{"table": 1, %s, %s}\ndata' % (fields, ORIGIN)
+    body = data.draw(st.sampled_from([b"5\n", b"[" * 100_000, valid]) | st.binary() | mutated(valid))
     path.write_bytes(FIRST_LINE + head_of(body) + body)
     try:
-        [(entry, data)] = read(path)
+        [(content, found_data)] = read(path)
+        entry = to_entry(content, path)
     except InputError as error:
-        assert str(error).startswith(f"{path}: damaged: ")
+        assert body != valid and str(error).startswith(f"{path}: damaged: ")
         return
     stored_json, _, stored_data = body.partition(b"\n")
-    stored = json.loads(stored_json)
-    assert data == stored_data
-    assert (entry["table"], entry["keys"]) == (stored["table"], stored["keys"])
-    assert entry["origin"]["writer"] == stored["origin"]["writer"]
+    assert found_data == stored_data
+    assert content == json.loads(stored_json)
+    assert entry.table == content["table"]
 
 
 @pytest.mark.parametrize("size", [2**50, 2**64 - 1])
@@ -129,19 +142,40 @@ def test_a_record_that_announces_more_than_the_file_holds_is_unfinished(path, si
         assert_read_plainly(path, FIRST_LINE + head_of(b"body", size) + b"body", last)
 
 
-def test_a_torn_end_is_cut_off_and_other_damage_is_refused(path):
+def write_three(path, data, sync=False):
+    """Returns where each record ends."""
     ends = []
-    with contextlib.closing(Log(locate(path))) as log:
+    with new_log(path) as log:
         for number in range(3):
-            log.append(OperationEntry(fleet_desc=str(number)), b"some data", sync=False)
+            log.append({"number": number}, data, sync)
             ends.append(log.size)
+    return ends
+
+
+def test_a_torn_end_is_passed_over_and_other_damage_is_refused(path):
+    ends = write_three(path, b"some data")
     whole = path.read_bytes()
     for place in range(ends[0], len(whole)):
         path.write_bytes(whole[:place])
-        ends_left = [end for end in ends if end <= place]
-        assert len(read(path)) == len(ends_left)
-        assert path.stat().st_size == ends_left[-1]
+        assert [record.end for record in read_log(locate(path), 0)] == [end for end in ends if end <= place]
 
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
         with pytest.raises(InputError, match="damaged at byte"):
             read(path)
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_lost_sector_ends_the_log_only_where_a_power_cut_can_have_taken_it(path, sync):
+    ends = write_three(path, b"x" * 2000, sync)
+    whole = path.read_bytes()
+    for start in range(SECTOR, len(whole), SECTOR):
+        path.write_bytes((whole[:start] + bytes(SECTOR) + whole[start + SECTOR :])[: len(whole)])
+        whole_records = sum(end <= start for end in ends)
+        last_head_is_sound = start + SECTOR <= ends[1]
+        if sync and last_head_is_sound:  # and it says that the others were on the disk
+            with pytest.raises(InputError, match="damaged at byte"):
+                read(path)
+        else:
+            assert len(read(path)) == whole_records
+        with pytest.raises(InputError, match="damaged at byte"):
+            list(read_log(locate(path), whole_bytes=len(whole)))

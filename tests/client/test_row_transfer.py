@@ -10,7 +10,7 @@ from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.protos import service_pb2 as pb
 from psgpu.table.delta_scores import advance_scores
 from psgpu.table.layout import Layout
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.making import table_text
 from tests.running import serving
 

@@ -17,7 +17,7 @@ from psgpu.embedding.plan import BatchSamples, Planner
 from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.making import EDGE_KEYS, paddle_lines, read_trace
 from tests.reference import ReferenceTable, assert_same_lines, lines_of
 
@@ -119,7 +119,7 @@ class Stepper:
         return pooled[: len(bags)]
 
     def lines(self):
-        stored = self.table.scan(0, len(self.table))
+        stored = self.table.scan(0, len(self.table)).rows
         return lines_of(self.table.layout, stored.keys, stored.rows)
 
 

@@ -15,7 +15,7 @@ from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.embedding.plan import Planner
 from psgpu.native.threads import ONE_THREAD
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.embedding.steps import batch_samples, device_batch, device_plan, samples_of
 from tests.making import table_config
 from tests.running import DEVICE

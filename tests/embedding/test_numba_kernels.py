@@ -12,7 +12,7 @@ from psgpu.embedding.cpu.numba_kernels import NumbaKernels
 from psgpu.embedding.lookup import Lookup
 from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD, OpenMpTeam, Pool
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from tests.embedding.steps import (
     check_against_paddle,
     check_against_reference,

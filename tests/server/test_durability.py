@@ -61,7 +61,7 @@ def test_no_push_is_lost_or_doubled_over_twenty_kills(fleet_desc, tmp_path):
         assert (shows == acknowledged.sum(axis=0)).all()
     logged_bytes = 80 * acknowledged.sum()  # a key, its row and its history
     assert max(directory_sizes) < 50e6 < logged_bytes
-    assert not (tmp_path / "000001").exists()
+    assert not (tmp_path / "segment-000001").exists()
 
 
 def test_a_repeated_push_is_applied_once_across_a_restart_and_a_reshard(fleet_desc, tmp_path):
@@ -111,7 +111,7 @@ def test_whole_table_operations_survive_and_the_directory_is_guarded(tmp_path):
 def test_a_push_that_cannot_be_logged_changes_nothing(fleet_desc, tmp_path):
     with started("serve", fleet_desc=fleet_desc, data_dir=tmp_path) as server, Client(address_of(server)) as client:
         resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
-        with pytest.raises(ServiceError, match="log-000001: cannot write"):
+        with pytest.raises(ServiceError, match="segment-000001: cannot write"):
             client.push(np.arange(1000), np.ones((1000, 9)))
         client.push([1], np.ones((1, 9)))
     with psgpu.serve(data_dir=tmp_path) as address, Client(address) as client:

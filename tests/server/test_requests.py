@@ -33,7 +33,7 @@ ODD_BYTES = [struct.pack("<f", number) for number in (math.nan, math.inf, -1, 3e
 
 
 def new_shard(descriptor, shards=1, leased=False, **options):
-    shard = Shard(ShardState(descriptor, position=(0, shards)), ServerConfig(**options), directory=None)
+    shard = Shard(ShardState(descriptor, position=(0, shards)), ServerConfig(**options))
     if leased:
         shard.AcquireLease(pb.AcquireLeaseRequest(lease=LEASE, fleet_desc=descriptor.text))
     return shard
@@ -65,7 +65,7 @@ def unpack(code, data, count=None):
 
 
 def contents(shard):
-    rows = shard.state.tables[0].scan(0, 1000)
+    rows = shard.state.tables[0].scan(0, 1000).rows
     return rows.keys.tobytes(), rows.rows.tobytes(), rows.history.tobytes()
 
 
@@ -193,7 +193,7 @@ def test_clearing_sizes_the_index_for_the_expected_keys_where_that_is_safe(expec
     shard = new_shard(CTR, leased=True, max_memory=max_memory)
     clear = pb.MaintainRequest(lease=LEASE, operation="CLEAR", seeds=[1], expected_keys=[expected_keys])
     shard.Maintain(clear)
-    assert (shard.state.tables[0].nbytes() > 8 * 10_000) == grows
+    assert (shard.state.tables[0].store.nbytes() > 8 * 10_000) == grows
 
 
 @pytest.fixture(scope="module")
@@ -215,6 +215,10 @@ def valid_requests():
         "ScanRows": pb.ScanRowsRequest(start=1, selection=pb.DELTA),
         "ScanDeleted": pb.ScanRowsRequest(start=2**64 - 1),
         "Maintain": pb.MaintainRequest(lease=LEASE, operation=pb.MaintainRequest.CLEAR, seeds=[2**64 - 1], selection=2),
+        "Locate": pb.LocateRequest(keys=keys),
+        "Freeze": pb.FreezeRequest(lease=LEASE),
+        "ScanFrozen": pb.ScanFrozenRequest(lease=LEASE),
+        "CountRanks": pb.CountRanksRequest(lease=LEASE, keys=1, bounds=keys),
     }
 
 
@@ -253,6 +257,8 @@ def test_any_message_is_answered_or_refused_without_a_change(valid_requests, met
     shard.WriteRows(valid_requests["WriteRows"])
     if method == "Push":
         shard.ReleaseLease(LEASE)
+    if method == "ScanFrozen":
+        shard.Freeze(valid_requests["Freeze"])
     before = contents(shard)
     try:
         with guarded_allocations():
@@ -265,6 +271,6 @@ def test_any_message_is_answered_or_refused_without_a_change(valid_requests, met
     reply_type.FromString(reply.SerializeToString())
     if method in wire.READS:
         assert contents(shard) == before
-    stored = shard.state.tables[0].scan(0, 1000)
+    stored = shard.state.tables[0].scan(0, 1000).rows
     assert np.isfinite(stored.rows).all()
     assert not shard_of(stored.keys, 2).any()

@@ -11,7 +11,7 @@ from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.row_source import LocalRows
 from psgpu.native.threads import ONE_THREAD
 from psgpu.schema import Feature, Schema, TableSchema, Target
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from psgpu.worker.feed.rows.admission import Admission
 from tests.making import table_config
 

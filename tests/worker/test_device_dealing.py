@@ -18,7 +18,7 @@ from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import ONE_THREAD
 from psgpu.schema import DenseFeature, Feature, Schema, TableSchema, Target
 from psgpu.system.timers import StageTimers
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from psgpu.worker.feed.dealing.deal import BatchShape, shuffled, slice_sizes
 from psgpu.worker.feed.dealing.host_dealing import HostDealing
 from psgpu.worker.feed.reading.collector import Collector

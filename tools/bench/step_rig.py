@@ -25,7 +25,7 @@ from psgpu.native.ragged import Ragged, offsets_of
 from psgpu.native.threads import Threads
 from psgpu.schema import DenseFeature, Feature, Schema, TableSchema, Target
 from psgpu.system.timers import StageTimers
-from psgpu.table.store.memory_table import Table
+from psgpu.table.sparse_table import Table
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.dense_step import DenseStep
 from psgpu.worker.feed.dealing.deal import BatchShape, shuffled

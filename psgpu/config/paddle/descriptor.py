@@ -106,6 +106,12 @@ def check_layouts(ours: Descriptor, theirs: Descriptor, our_name: str, their_nam
             raise InputError(f"table {table.id} of {our_name}: {difference} as in {their_name}")
 
 
+def check_same_layouts(ours: Descriptor, theirs: Descriptor, our_name: str, their_name: str) -> None:
+    """Like `check_layouts`, but neither may have a table that the other lacks."""
+    check_layouts(ours, theirs, our_name, their_name)
+    check_layouts(theirs, ours, their_name, our_name)
+
+
 def _distinct_tables(root: fleet_pb2.PSParameter, source: str) -> list[fleet_pb2.TableParameter]:
     """The servers' tables by rising id. A table may be listed twice, if both entries are equal."""
     tables: dict[int, fleet_pb2.TableParameter] = {}

@@ -56,6 +56,11 @@ def settings_block(rule: str) -> str:
     return rule
 
 
+def score_field(accessor_class: str) -> str:
+    """The name of the block that has the score's settings and the thresholds."""
+    return "downpour_accessor_param" if accessor_class.startswith("Downpour") else "ctr_accessor_param"
+
+
 def read_table(table: fleet_pb2.TableParameter, place: str) -> tuple[TableConfig, list[str]]:
     """The table's config, and the names of its settings that have no effect. Errors begin with `place`."""
     reader = _TableReader(table, place)
@@ -106,7 +111,12 @@ class _TableReader:
 
     def _note_unused(self, config: TableConfig) -> None:
         table_class = self._table.table_class
-        if "SSD" in table_class or "Geo" in table_class:
+        if "SSD" in table_class:
+            self.unused.append(
+                f"table_class {table_class} (rows stay in memory unless --cache-memory is given, with psgpu-train's "
+                "--table-dir or psgpu-serve's --data-dir)"
+            )
+        if "Geo" in table_class:
             self.unused.append(f"table_class {table_class} (rows stay in memory)")
         if any(save.converter or save.deconverter for save in self._accessor.table_accessor_save_param):
             self.unused.append("converters (never run)")
@@ -119,7 +129,7 @@ class _TableReader:
 
     def _with_score(self, config: TableConfig) -> TableConfig:
         """Add the settings of the show-click score, and the thresholds on it."""
-        field = "downpour_accessor_param" if config.accessor.startswith("Downpour") else "ctr_accessor_param"
+        field = score_field(config.accessor)
         block = self._use(field)
         self.unused += other_fields(block, *_SCORE_FIELDS)
         thresholds: dict[str, Any] = {name: self._number(block, field, name) for name in _THRESHOLDS}

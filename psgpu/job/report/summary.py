@@ -23,6 +23,11 @@ def make_summary(
 
     summary = {"version": _VERSION, **epochs[kept - 1]}
     summary["tables"] = {str(table.id): table_sizes[table.id] for table in plan.descriptor.tables}
+    for table in plan.descriptor.tables:
+        if plan.schedule.admit_after:
+            summary["tables"][str(table.id)]["keys_not_admitted"] = state.not_admitted[table.id]
+        if plan.schedule.max_keys:
+            summary["tables"][str(table.id)]["keys_evicted"] = state.evicted[table.id]
     if stops_early:
         summary["best_epoch"] = kept
         summary["early_stop_metric"] = deciding_metric(state.ended, plan.schedule.stop_metric)

@@ -18,6 +18,7 @@ from psgpu.config.paddle.descriptor import (
     plain_descriptor,
     read_descriptor,
 )
+from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.errors import InputError
 from psgpu.schema import Schema
@@ -80,12 +81,14 @@ def training_request(config: JobConfig) -> Request:
     elif trainer.fleet_desc:
         descriptor = parse_descriptor(trainer.fleet_desc, f"{config.trainer_desc}: fleet_desc")
     else:
-        changes_table = not options.changed_names().isdisjoint(options.names_inherited(Inherit.WITHOUT_DESCRIPTOR))
+        shaping_names = set(options.names_inherited(Inherit.WITHOUT_DESCRIPTOR)).difference(options.thresholds())
+        changes_table = not options.changed_names().isdisjoint(shaping_names)
         options = options.inheriting(_earlier_options(start), Inherit.WITHOUT_DESCRIPTOR)
         if start.checkpoint and not changes_table:
             descriptor = _stored_descriptor(start.checkpoint)
         else:
             descriptor = _descriptor_from_options(options)
+    descriptor = with_thresholds(descriptor, options)
     if checkpoint := start.source_of("tables"):
         check_layouts(checkpoint.descriptor(), descriptor, str(checkpoint.directory), config.fleet_desc or "this job")
 

@@ -150,6 +150,8 @@ def _schedule(options: JobOptions, data: DataPlan) -> Schedule:
         keep_checkpoints=options.keep_checkpoints,
         patience=options.early_stop or 0,
         stop_metric=options.early_stop_metric,
+        admit_after=options.admit_after or 0,
+        max_keys=options.max_keys or 0,
         end_of_day=options.end_of_day,
         publish_to=_absolute(options.publish) if options.publish else "",
         publish_every=options.publish_every or 0,
@@ -177,7 +179,11 @@ def _first_state(request: Request, schedule: Schedule, data: DataPlan) -> JobSta
     resumed = request.start.resumed
     if resumed and resumed.manifest.progress:
         return JobState.from_record(resumed.manifest.progress)
-    return JobState(place=schedule.first, data=describe_files(data.files))
+    state = JobState(place=schedule.first, data=describe_files(data.files))
+    origin = request.start.checkpoint
+    if origin and origin.manifest.progress:
+        state.earlier_passes = origin.manifest.progress.admission.earlier_passes + origin.manifest.progress.passes
+    return state
 
 
 def _prefetch(request: Request, workers: int) -> Literal["on", "off", "if a CPU is free"]:

@@ -22,6 +22,7 @@ from psgpu.worker.feed.preparation import Pass, Preparation, Prepared
 from psgpu.worker.feed.reading.pass_cache import PassCache
 from psgpu.worker.feed.reading.source import PassSource
 from psgpu.worker.feed.rows.admission import Admission
+from psgpu.worker.feed.rows.key_gate import KeyGate
 from psgpu.worker.feed.rows.resident import ResidentRows
 from psgpu.worker.feed.rows.write_back import WriteBack
 from psgpu.worker.job_plan import JobPlan, Rank
@@ -41,6 +42,7 @@ class Passes:
         temporary_directory: str,
         embeddings: Embeddings,
         write_back: WriteBack,
+        gate: KeyGate,
         groups: Groups,
         compute_threads: Threads,
         device: Device,
@@ -50,6 +52,7 @@ class Passes:
         self._plan = plan
         self._prefetch = prefetch
         self._write_back = write_back
+        self._gate = gate
         self._timers = timers
         self.resident = ResidentRows(embeddings.layouts, device, write_back, keeps_addresses=plan.step.cuda_graph)
 
@@ -98,7 +101,7 @@ class Passes:
             ends_phase = current.reading.ends_phase
             place = schedule.after(current.place, ends_phase)
             coming = None
-            if schedule.ends_day(current.place, ends_phase):  # its rows are about to change on the servers
+            if schedule.ends_day(current.place, ends_phase) or self._gate.may_evict:  # the servers will change rows
                 self._admission.forget()
             elif place and self._prefetch:
                 coming = self._start_preparing(place)
@@ -144,7 +147,11 @@ class Passes:
         with self._timers.time("wait"):
             prepared = coming.result()
         with self._timers.time("build"):
-            self.resident.begin_pass(prepared.take_arrivals(), trains=prepared.summary.place.phase is Phase.TRAIN)
+            arrivals = prepared.take_arrivals()
+            trains = prepared.summary.place.phase is Phase.TRAIN
+            self.resident.begin_pass(arrivals, trains)
+            if trains:
+                self._gate.begin_training_pass(self.resident, [arrival.rows for arrival in arrivals])
         return prepared.summary, prepared.windows
 
 

@@ -47,6 +47,11 @@ class ResidentRows:
         for unwritten in self._unwritten:
             unwritten.fill_(_NONE)
 
+    def reset(self, table: int, places: Tensor, initial_rows: Tensor) -> None:
+        """Undo the training of rows that the servers lack, so that they never get them."""
+        self.caches[table].rows.index_copy_(0, places, initial_rows)
+        self._unwritten[table].index_fill_(0, places, _NONE)
+
     def _evicted(self, table: int, arrival: Arrival) -> Tensor:
         """Return the table's unwritten passes, with none for the rows that stay."""
         if arrival.kept is None:

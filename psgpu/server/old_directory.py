@@ -1,0 +1,74 @@
+"""Reading a data directory of version 1: a snapshot, and logs of every write since it began.
+
+Snapshot N was written while the server went on, so it holds some of the writes in log N. That is harmless: a record
+holds the resulting rows, and replaying it twice changes nothing.
+"""
+
+import re
+
+import numpy as np
+
+from psgpu.checkpoint import manifest
+from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.records import RowsEntry, log_entry_from_json
+from psgpu.checkpoint.write_log import read_log
+from psgpu.config.paddle.descriptor import parse_descriptor
+from psgpu.errors import InputError
+from psgpu.protos import service_pb2 as pb
+from psgpu.server.maintainer import Maintainer
+from psgpu.server.shard_state import ShardState
+from psgpu.system.storage import Local
+from psgpu.table.layout import HISTORY_COLUMNS, StoredRows
+
+_OWN_NAME = re.compile(r"\.?(log-)?\d{6,}(\.partial)?")  # a snapshot or a log, whole or not
+
+
+def newest_snapshot(root: Local) -> Checkpoint | None:
+    if manifest.complete_numbers(root):
+        return manifest.open_checkpoint(root).require("snapshot")
+    if _log_numbers(root):
+        raise InputError(f"{root}: damaged: it has logs and no snapshot")
+    return None
+
+
+def replay(snapshot: Checkpoint, root: Local, state: ShardState) -> None:
+    """Load the snapshot into the state, and replay the logs from its number on. No file is changed."""
+    state.load(snapshot)
+    maintainer = Maintainer(state)
+    first = snapshot.manifest.sequence
+    last_without_logs = first if first > 1 else 0  # any snapshot but the first was begun after its log
+    last = max([last_without_logs, *_log_numbers(root)])
+    for number in range(first, last + 1):
+        path = root / f"log-{number:06d}"
+        if not path.kind:
+            raise InputError(f"{path} is missing")
+        for content, data, _ in read_log(path, whole_bytes=0 if number == last else None):
+            entry = log_entry_from_json(content, path)
+            if isinstance(entry, RowsEntry):
+                _replay_rows(state, entry, bytes(data))
+            else:
+                settings = {table.id: table for table in parse_descriptor(entry.fleet_desc, str(path)).tables}
+                maintainer.run(pb.MaintainRequest.FromString(bytes(data)), settings)
+
+
+def remove_files(root: Local) -> None:
+    for name in root.names():
+        if _OWN_NAME.fullmatch(name):
+            manifest.discard(root / name)
+
+
+def _log_numbers(root: Local) -> list[int]:
+    endings = [name.removeprefix("log-") for name in root.names() if name.startswith("log-")]
+    return [int(ending) for ending in endings if ending.isdecimal()]
+
+
+def _replay_rows(state: ShardState, entry: RowsEntry, data: bytes) -> None:
+    table = state.tables[entry.table]
+    count = entry.keys
+    row_words = table.layout.words
+    keys = np.frombuffer(data, np.uint64, count)
+    floats = np.frombuffer(data, np.float32, offset=keys.nbytes)
+    rows = floats[: count * row_words].reshape(count, row_words)
+    history = floats[count * row_words :].reshape(count, HISTORY_COLUMNS)
+    table.restore(StoredRows(keys, rows, history))
+    state.note_write(entry.origin.writer, entry.origin.sender, entry.origin.sequence)
