@@ -5,12 +5,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.native.jit import at, inline, kernel, trailing_zeros
+from psgpu.native.jit import at, inline, kernel, prefetch, trailing_zeros
 
 Numbers = NDArray[np.int64]
 Words = NDArray[np.uint64]
 
 _WORD_BITS = 64
+_NUMBERS_AHEAD = 32  # how far ahead their words are prefetched
 
 
 class Bits:
@@ -107,6 +108,8 @@ def _assign(words: Words, first: int, numbers: Numbers, value: bool) -> int:
     """Returns how many bits have changed."""
     changed = 0
     for i in range(len(numbers)):
+        if i + _NUMBERS_AHEAD < len(numbers):
+            prefetch(at(words, (numbers[i + _NUMBERS_AHEAD] - first) // _WORD_BITS))
         changed += _set(words, numbers[i] - first, value)
     return changed
 

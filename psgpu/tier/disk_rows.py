@@ -5,12 +5,13 @@
 A record has the rows without embedx, and then those with it. So it is two *blocks* of rows of one size each.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, store
+from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
 from psgpu.table.layout import WORD_BYTES, Keys, Layout
 from psgpu.table.sharding import SPLITMIX_STEP, mix
 from psgpu.table.store import packed_rows
@@ -46,7 +47,8 @@ def encode(layout: Layout, keys: Keys, packed: Packed) -> Encoded:
     without_embedx = len(keys) - with_embedx
     data = np.empty(total_bytes(layout, without_embedx, with_embedx), np.uint8)
     places = np.empty(len(keys), np.int64)
-    _encode(np.require(keys, requirements=["C", "W"]), *packed, without_embedx, data, places)
+    run = _encode(packed_rows.head_words(layout), packed_rows.tail_words(layout))
+    run(np.require(keys, requirements=["C", "W"]), *packed, without_embedx, data, places)
     return Encoded(data.data, without_embedx, with_embedx, places)
 
 
@@ -68,31 +70,39 @@ def _checksum(row: Pointer, size: int) -> np.uint32:
     return np.uint32(mix(total ^ mix(load(row, np.uint64))))
 
 
-@kernel
-def _encode(
-    keys: Keys, heads: Floats, tails: Floats, found: Found, without_embedx: int, data: Bytes, places: Numbers
-) -> None:
-    head_size = heads.shape[1]
-    tail_size = tails.shape[1]
+@specialised
+def _encode(head_size: int, tail_size: int) -> Callable[..., None]:
     short_size = _CHECKSUM + WORD_BYTES * head_size
     long_size = short_size + WORD_BYTES * tail_size
-    short_rows = 0
-    long_rows = 0
-    for i in range(len(keys)):
-        head = at(heads, found[i] * head_size)
-        link = np.int64(load(head, np.uint32))
-        if link:
-            places[i] = without_embedx + long_rows
-            row = at(data, without_embedx * short_size + long_rows * long_size)
-            long_rows += 1
-            copy(at(row, short_size), at(tails, (link - 1) * tail_size), WORD_BYTES * tail_size)
-        else:
-            places[i] = short_rows
-            row = at(data, short_rows * short_size)
-            short_rows += 1
-        store(row, keys[i])
-        copy(at(row, _VALUES), at(head, 1), short_size - _VALUES)
-        store(at(row, _CHECKSUM), _checksum(row, long_size if link else short_size))
+
+    def run(
+        keys: Keys, heads: Floats, tails: Floats, found: Found, without_embedx: int, data: Bytes, places: Numbers
+    ) -> None:
+        short_rows = 0
+        long_rows = 0
+        for i in range(len(keys)):
+            head = at(heads, found[i] * head_size)
+            link = np.int64(load(head, np.uint32))
+            if link:
+                places[i] = without_embedx + long_rows
+                row = at(data, without_embedx * short_size + long_rows * long_size)
+                long_rows += 1
+                copy(at(row, short_size), at(tails, (link - 1) * tail_size), long_size - short_size)
+            else:
+                places[i] = short_rows
+                row = at(data, short_rows * short_size)
+                short_rows += 1
+            store(row, keys[i])
+            copy(at(row, _VALUES), at(head, 1), short_size - _VALUES)
+        # In a loop of their own, the checksums do not wait for the stores just before them.
+        for i in range(short_rows):
+            row = at(data, i * short_size)
+            store(at(row, _CHECKSUM), _checksum(row, short_size))
+        for i in range(long_rows):
+            row = at(data, short_rows * short_size + i * long_size)
+            store(at(row, _CHECKSUM), _checksum(row, long_size))
+
+    return run
 
 
 @kernel

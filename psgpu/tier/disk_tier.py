@@ -19,7 +19,7 @@ from psgpu.tier.segment_files import Segments
 from psgpu.tier.tiered_store import TieredStore
 
 # The segments' size, in multiples of the live rows', from which a thread compacts; and from which writers must too.
-_DUE_AT = 1.7
+DUE_AT = 1.7
 _BEHIND_AT = 2.0
 _LEAST_LIVE_BYTES = 4 << 20  # a smaller table counts as this large
 _MOVED_FOR_EACH_WRITTEN = 8  # bytes, by a writer. So the segments gain at most an eighth while all live rows move
@@ -97,7 +97,7 @@ class DiskTier:
 
     def _is_due(self) -> bool:
         has_slow_rows = any(store.blocks.operations_owed > _MOST_OPERATIONS_OWED for store in self.stores)
-        return self._is_over(_DUE_AT) or has_slow_rows
+        return self._is_over(DUE_AT) or has_slow_rows
 
     def _make_room(self, written_bytes: int) -> None:
         """Writers that outrun the thread do its work, which bounds the disk's use."""

@@ -1,8 +1,8 @@
 """Copies in memory of some of a table's rows, or of all. A row's number here is its *slot*.
 
-Each slot counts its hits, up to a small limit. For every row that had to be read from the disk, a hand moves on by one
-slot. If the count there is zero, the row takes that slot; if not, the count falls by one, and the row stays out. So a
-flood of keys that come once replaces few of those that come often.
+Each slot counts its hits, up to a small limit. For every row that is offered after a read from the disk, a hand moves
+on by one slot. If the count there is zero, the row takes that slot; if not, the count falls by one, and the row stays
+out. So a flood of keys that come once replaces few of those that come often.
 """
 
 import numpy as np

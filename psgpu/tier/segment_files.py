@@ -17,7 +17,7 @@ from psgpu.system.storage import Local, reading, writing
 NAME_START = "segment-"
 _LEAST_SEGMENT_BYTES = 2 << 20
 _SEGMENTS_OF_ALL = 32  # a segment is full at this fraction of all, so there are few, and none is much of the whole
-_CACHED_BYTES = 8 << 20  # the page cache is told to let go after this many new ones
+_CACHED_BYTES = 2 << 20  # the page cache is told to let go after this many new ones
 
 Syncing = Literal["always", "second", "never"]
 # It must record, whole or not at all, the number of the oldest segment and the sizes of all. It refuses by raising.

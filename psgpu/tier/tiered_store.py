@@ -1,5 +1,6 @@
 """A table's rows on disk, with some or all of them in memory too."""
 
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ from psgpu.tier.row_cache import RowCache
 from psgpu.tier.segment_files import Segment, Segments, Stored
 
 _MOST_OFFERED = 1 << 13  # of one read's rows, to the cache. Readers wait while it takes them
+_READS_PER_OFFER = 4  # once the cache is full. A frequent key soon comes again, and the other reads are quicker
 
 
 class TieredStore(RowStore):
@@ -54,6 +56,7 @@ class TieredStore(RowStore):
         self._lock = SharedLock()
         self._index = AddressIndex()
         self._cache = RowCache(layout, cache_bytes)
+        self._turns_to_offer = itertools.cycle(range(_READS_PER_OFFER))
         self._is_applying = False
         self._live = Bits()  # the addresses of the rows that are not stale
         self._changed: Bits | None = None  # those among them that were written since `track_changes`
@@ -228,7 +231,7 @@ class TieredStore(RowStore):
         found = np.full(len(keys), -1, np.int32)
         found[np.concatenate([cached, missed])] = rows
         packed = Packed(heads, tails, found)
-        if is_for_reader:
+        if is_for_reader and (self._cache.free_slots or next(self._turns_to_offer) == 0):
             offered = missed[np.flatnonzero(np.diff(addresses[missed], prepend=-1))]  # each key once
             offered = offered[:: len(offered) // _MOST_OFFERED + 1]
             self._offer(keys[offered], packed.chosen(offered), addresses[offered], blocks)

@@ -68,6 +68,20 @@ def cached_job(**arguments: Any) -> Figures:
         return job(**arguments, cache_dir=directory)
 
 
+def stored_table_job(dim: int, on_disk: bool) -> Figures:
+    """Train on W with a table that has all of its keys already. `on_disk` leaves a tenth of that in the cache."""
+    from tools.bench.disk_tables import live_bytes
+
+    table = {"fleet_desc": descriptor(dim), "checkpoint": False}
+    first_job = WORK / f"w-table-{dim}"
+    if not (first_job / "summary.json").exists():
+        job(fleet_desc=descriptor(dim), output=first_job, overwrite=True)
+    keys = json.loads((first_job / "summary.json").read_text())["tables"]["0"]["keys"]
+    if on_disk:
+        table |= {"table_dir": WORK, "cache_memory": live_bytes(keys, dim) // 10}
+    return job(**table, init_from=first_job, init_parts="tables")
+
+
 def gpu_job(from_text: bool, **options: Any) -> Figures:
     """A GPU needs a fraction of a second for W, so time as many later epochs as take a second or more.
 
@@ -93,7 +107,8 @@ def _data(source: Workload, form: Form | Literal["multislot"]) -> tuple[list[Pat
 
 def _run(paths: list[Path], options: dict[str, Any], code: Path) -> tuple[dict[str, Any], Figures]:
     """Run the `psgpu-train` of the package in the folder `code`. Return its summary, and its processes' times."""
-    with tempfile.TemporaryDirectory(dir=WORK) as output:
+    with tempfile.TemporaryDirectory(dir=WORK) as temporary:
+        output = options.get("output", temporary)
         # -P: the working directory holds today's code, and must not hide the release's.
         command = [sys.executable, "-Pm", "psgpu.cli.train", "--train", *paths]
         for name, value in ({"fleet_desc": descriptor(), "output": output} | options).items():
@@ -128,4 +143,4 @@ def import_torch() -> Figures:
 
 
 if __name__ == "__main__":
-    run_probe(job, cached_job, gpu_job, import_torch)
+    run_probe(job, cached_job, stored_table_job, gpu_job, import_torch)

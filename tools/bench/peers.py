@@ -18,6 +18,7 @@ _INSTALLS = {
         "--no-deps torchrec==1.8.0",
     ],
     "rechub": ["torch==2.13.0 numpy pandas scikit-learn tqdm", "--no-deps torch-rechub==0.9.0"],
+    "rocksdb": ["rocksdict==0.3.29 numpy"],
     "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
 

@@ -37,18 +37,26 @@ def timing_processes() -> Iterator[Figures]:
 
     `process_seconds` is the wall time, and `process_cpu_seconds` the user and system time of those processes and of
     all that they have waited for in turn. So both include imports, and whatever comes after the training.
+    `read_bytes` is what they have read from a disk, and not from the page cache.
     """
     spent: Figures = {}
+    blocks_before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
     cpu_before = _cpu_seconds_of_children()
     began = time.perf_counter()
     yield spent
     spent["process_seconds"] = time.perf_counter() - began
     spent["process_cpu_seconds"] = _cpu_seconds_of_children() - cpu_before
+    spent["read_bytes"] = 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - blocks_before)
 
 
 def _cpu_seconds_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def disk_bytes_read(pid: int) -> int:
+    """What that process has read from a disk so far, and not from the page cache."""
+    return int(Path(f"/proc/{pid}/io").read_text().partition("read_bytes:")[2].split()[0])
 
 
 def calls_per_second(work: Callable[[], object], finish: Callable[[], None], least_seconds: float = 1) -> float:

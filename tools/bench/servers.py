@@ -17,10 +17,9 @@ from psgpu.client.connection import Shards
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, write_rows
 from psgpu.rpc import wire
-from psgpu.table.layout import Keys
+from tools.bench.passes import some_keys
 from tools.bench.probe import Figures, run_probe
 
-KEY_FACTOR = np.uint64(0xD1342543DE82EF95)  # key i is (i + 1) times this; it is odd, so all keys differ
 _ROWS_PER_WRITE = 1 << 19
 _SHOW_WORD = 0  # of a row
 _HAS_EMBEDX_WORD = 3
@@ -32,11 +31,11 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def started(module: str, *words: Any) -> Iterator[Server]:
+def started(module: str, *words: Any, data_limit: int | None = None) -> Iterator[Server]:
     """Run a Python module that prints `listening on HOST:PORT`, and kill it at the end of the block."""
-    with subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, words)], stdout=subprocess.PIPE, text=True
-    ) as process:
+    limiting = ["prlimit", f"--data={data_limit}"] if data_limit else []
+    command = [*limiting, sys.executable, "-m", module, *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
             yield Server(address=process.stdout.readline().split()[-1], pid=process.pid)
@@ -44,8 +43,8 @@ def started(module: str, *words: Any) -> Iterator[Server]:
             process.kill()
 
 
-def psgpu_server(*words: Any) -> contextlib.AbstractContextManager[Server]:
-    return started("psgpu.cli.serve", *words)
+def psgpu_server(*words: Any, data_limit: int | None = None) -> contextlib.AbstractContextManager[Server]:
+    return started("psgpu.cli.serve", *words, data_limit=data_limit)
 
 
 def echo() -> Figures:
@@ -86,28 +85,24 @@ def bare_seconds(method: str, size: int) -> float:
         return seconds(messages=size // wire.MESSAGE_BYTES)
 
 
-def some_keys(start: int, stop: int) -> Keys:
-    return np.arange(start + 1, stop + 1, dtype=np.uint64) * KEY_FACTOR
-
-
-def _lease(shards: Shards) -> HeldLease:
+def lease(shards: Shards) -> HeldLease:
     return HeldLease(shards, job="bench", purpose="bench", fleet_desc=shards.descriptions[0].fleet_desc)
 
 
-def filling(address: str, count: int, embedx: bool = True) -> Iterator[int]:
-    """Write rows for the first `count` keys. Yields the number written so far after each write."""
-    with Shards(address, 600) as shards, _lease(shards) as held:
+def filling(address: str, count: int, embedx: bool = True, first: int = 0) -> Iterator[int]:
+    """Write rows for `count` keys from the `first` on. Yields the number written so far after each write."""
+    with Shards(address, 600) as shards, lease(shards) as held:
         rows = np.random.default_rng(0).random((_ROWS_PER_WRITE, shards.table(0).row_words), np.float32)
         rows[:, _SHOW_WORD] += 100  # so that every row is worth publishing
         rows[:, _HAS_EMBEDX_WORD] = embedx
         for start in range(0, count, _ROWS_PER_WRITE):
-            keys = some_keys(start, min(count, start + _ROWS_PER_WRITE))
+            keys = some_keys(first + start, first + min(count, start + _ROWS_PER_WRITE))
             write_rows(shards, held.lease, 0, keys, rows[: len(keys)])
             yield start + len(keys)
 
 
-def fill(address: str, count: int) -> None:
-    for _ in filling(address, count):
+def fill(address: str, count: int, first: int = 0) -> None:
+    for _ in filling(address, count, first=first):
         pass
 
 
@@ -116,7 +111,7 @@ def transfer(fleet: str, count: int = 1_200_000) -> Figures:
     rounds = 5
     with psgpu_server("--fleet-desc", fleet) as server:
         fill(server.address, count)
-        with Shards(server.address, 60) as shards, _lease(shards) as held:
+        with Shards(server.address, 60) as shards, lease(shards) as held:
             keys = np.random.default_rng(0).permutation(some_keys(0, count))
             rows = np.ones((count, shards.table(0).row_words), np.float32)
 
@@ -133,7 +128,7 @@ def transfer(fleet: str, count: int = 1_200_000) -> Figures:
     return {"bytes_per_second": 2 * size / seconds, "echo_bytes_per_second": 2 * size / bare_seconds("Echo", size)}
 
 
-def _status_bytes(pid: int, field: str) -> int:
+def status_bytes(pid: int, field: str) -> int:
     after_name = Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2]
     return 1024 * int(after_name.split()[0])
 
@@ -141,12 +136,12 @@ def _status_bytes(pid: int, field: str) -> int:
 def memory(fleet: str, embedx: bool, count: int = 20_000_000) -> Figures:
     """Measure resident bytes a key, beyond the empty server's. The peak counts from a quarter of the keys on."""
     with psgpu_server("--fleet-desc", fleet) as server:
-        empty = _status_bytes(server.pid, "VmRSS")
+        empty = status_bytes(server.pid, "VmRSS")
         peaks = []
         for keys in filling(server.address, count, embedx):
             if keys >= count // 4:
-                peaks.append((_status_bytes(server.pid, "VmHWM") - empty) / keys)
-        full = _status_bytes(server.pid, "VmRSS")
+                peaks.append((status_bytes(server.pid, "VmHWM") - empty) / keys)
+        full = status_bytes(server.pid, "VmRSS")
     return {"bytes_per_key": (full - empty) / count, "peak_bytes_per_key": max(peaks)}
 
 

@@ -1,4 +1,4 @@
-"""Pulls beside Redis, pulls during a snapshot and a delta, and checkpoints beside a plain Arrow file."""
+"""Pulls beside Redis, pulls during compaction and a delta, and checkpoints beside a plain Arrow file."""
 
 import contextlib
 import os
@@ -15,8 +15,11 @@ import pyarrow as pa
 
 import psgpu
 from psgpu.client.connection import Shards
+from psgpu.tier.disk_tier import DUE_AT
+from tools.bench.disk_tables import live_bytes
+from tools.bench.passes import KEY_FACTOR, some_keys
 from tools.bench.probe import ROOT, WORK, Figures, run_probe
-from tools.bench.servers import KEY_FACTOR, bare, bare_seconds, fill, filling, psgpu_server, some_keys
+from tools.bench.servers import bare, bare_seconds, fill, psgpu_server
 
 KEYS = 10_000_000
 _REDIS_PORT = 36379
@@ -94,18 +97,20 @@ def pulls(fleet: str) -> Figures:
 
 
 def busy_pulls(fleet: str) -> Figures:
-    """Time pulls of 100 keys while a server writes a snapshot, and while a replica applies a delta."""
+    """Time pulls of 100 keys while a server compacts, and while a replica applies a delta."""
     with tempfile.TemporaryDirectory(dir=WORK) as name:
         publications = Path(name, "source")
-        figures = _pulls_during_snapshot(fleet, data=Path(name, "data"), publications=publications)
+        figures = _pulls_during_compaction(fleet, data=Path(name, "data"), publications=publications)
         return figures | _pulls_during_delta(publications, followed=Path(name, "followed"))
 
 
-def _pulls_during_snapshot(fleet: str, data: Path, publications: Path) -> Figures:
+def _pulls_during_compaction(fleet: str, data: Path, publications: Path) -> Figures:
     """This also publishes a base, and a delta of a fifth of the keys."""
 
-    def is_saving() -> bool:
-        return any(entry.startswith(".0") for entry in os.listdir(data))  # an unfinished snapshot is hidden
+    def is_compacting() -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in data.iterdir()) > DUE_AT * live_bytes(KEYS)
+        return True  # it has just removed a segment
 
     with psgpu_server("--fleet-desc", fleet, "--data-dir", data) as server, psgpu.Client(server.address) as client:
         fill(server.address, KEYS)
@@ -113,11 +118,9 @@ def _pulls_during_snapshot(fleet: str, data: Path, publications: Path) -> Figure
             tables.publish_base(publications)
         figures = _percentiles("idle", _times(client.pull, size=100, count=5000))
 
-        while not is_saving():  # a snapshot begins when the log has outgrown the tables
-            for _ in filling(server.address, KEYS):
-                if is_saving():
-                    break
-        figures |= _percentiles("snapshot", _times_while(client.pull, size=100, goes_on=lambda _: is_saving()))
+        while not is_compacting():  # the oldest segments stay live, so it has much to move
+            fill(server.address, KEYS // 10, first=KEYS - KEYS // 10)
+        figures |= _percentiles("compaction", _times_while(client.pull, size=100, goes_on=lambda _: is_compacting()))
 
         client.push(some_keys(0, KEYS // 5), np.zeros((KEYS // 5, 9)), click=1)
         with psgpu.Tables(server.address) as tables:

@@ -43,6 +43,7 @@ def probes() -> dict[str, Probe]:
         | _step_probes()
         | _sequence_probes()
         | _service_probes()
+        | _disk_probes()
         | _dump_probes()
         | _pipeline_probes()
     )
@@ -146,6 +147,27 @@ def _service_probes() -> dict[str, Probe]:
     }
 
 
+def _disk_probes() -> dict[str, Probe]:
+    found = {}
+    for dim in (8, 63):
+        for place in ("memory", "disk"):
+            arguments = {"dim": dim, "on_disk": place == "disk"}
+            found[f"w{dim}_{place}"] = Probe("disk disk_jobs", "jobs:stored_table_job", arguments)
+    for place in ("memory", "disk"):
+        found[f"second_{place}"] = Probe("disk", "disk_tables:second_checkpoint", {"on_disk": place == "disk"})
+        found[f"growth_{place}"] = Probe("disk", "disk_tables:growth_pause", {"on_disk": place == "disk"}, slow=True)
+    return found | {
+        "bulk": Probe("disk", "disk_tables:bulk", {}),
+        "bulk_served": Probe("disk", "disk_tables:served_bulk", {}),
+        "bulk_rocksdb": Probe("disk", "rocks:bulk", {}, peer="rocksdb"),
+        "skewed": Probe("disk", "disk_tables:skewed_pulls", {}),
+        "overwriting": Probe("disk", "disk_tables:overwriting", {}, slow=True),
+        "day": Probe("disk", "disk_tables:restart_and_day", {"keys": 5_000_000}),
+        "day_10": Probe("disk", "disk_tables:restart_and_day", {"keys": 50_000_000}),
+        "capacity": Probe("disk", "disk_tables:capacity", {}, slow=True),
+    }
+
+
 def _dump_probes() -> dict[str, Probe]:
     return {"dump": Probe("dump", "reading:dump_metrics", {})}
 
@@ -196,6 +218,10 @@ def ratio(ours: str, *theirs: str) -> Formula:
 
 def figure(name: str, unit: float = 1) -> Formula:
     return lambda medians: medians[name] / unit
+
+
+def _percent(part: str, whole: str) -> Formula:
+    return lambda medians: 100 * medians[part] / medians[whole]
 
 
 def _over_few_columns(suffix: str) -> Callable[[Figures], float]:
@@ -283,8 +309,30 @@ TARGETS = [
     Target(
         "Pull of 100 keys, p50 / an empty call", ratio("pulls.psgpu_100_p50_ms", "pulls.empty_100_p50_ms"), most=1.5
     ),
-    Target("Its p99 during a snapshot / idle", ratio("busy.snapshot_p99_ms", "busy.idle_p99_ms"), most=5),
+    Target("Its p99 during compaction / idle", ratio("busy.compaction_p99_ms", "busy.idle_p99_ms"), most=5),
     Target("Its p99 during a delta / idle", ratio("busy.delta_p99_ms", "busy.replica_idle_p99_ms"), most=5),
+    Target("100 million keys, bytes of memory a key beside the cache", figure("capacity.bytes_per_key"), most=28),
+    Target("W on a table of 10 times its cache / in memory", ratio("w8_disk.rate", "w8_memory.rate"), least=0.8),
+    Target("The same at embedx_dim 63 ", ratio("w63_disk.rate", "w63_memory.rate"), least=0.8),
+    Target("Reading a pass's rows from disk / RocksDB", ratio("bulk.read_rate", "bulk_rocksdb.read_rate"), least=3),
+    Target("Writing them, likewise", ratio("bulk.write_rate", "bulk_rocksdb.write_rate"), least=3),
+    Target("Both through gRPC / RocksDB in its own process", ratio("bulk_served.rate", "bulk_rocksdb.rate"), least=3),
+    Target("Pull of 1,000 of W's keys, p50 / in memory", ratio("skewed.disk_p50_ms", "skewed.memory_p50_ms"), most=2.5),
+    *(
+        Target(
+            f"Checkpoint after 1% changed, rows in {place}, % of the first's {measure}",
+            _percent(f"second_{place}.{measure}", f"second_{place}.first_{measure}"),
+            most=most,
+        )
+        for place in ("memory", "disk")
+        for measure, most in (("bytes", 5), ("seconds", 15))
+    ),
+    Target("Disk under overwriting, publishing and kills / live rows", figure("overwriting.peak_over_live"), most=2.5),
+    Target("Ten times the keys, restart", ratio("day_10.restart", "day.restart"), most=11),
+    Target("The same without an empty start", ratio("day_10.restart_without_start", "day.restart_without_start")),
+    Target("Ten times the keys, end of day", ratio("day_10.day", "day.day"), most=11),
+    Target("Ten times the keys, longest pull, in memory", ratio("growth_memory.large_ms", "growth_memory.small_ms")),
+    Target("The same on disk", ratio("growth_disk.large_ms", "growth_disk.small_ms")),
     Target("Dump metrics / Python with scikit-learn", ratio("dump.plain_seconds", "dump.psgpu_seconds"), least=10),
     Target("Their peak memory, GB", figure("dump.psgpu_peak_bytes", unit=1e9), most=1),
     Target("1F1B, MB more at 16 micro-batches than at 4", _growth_in_mb("1f1b")),

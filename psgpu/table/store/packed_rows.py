@@ -78,8 +78,9 @@ class Packed(NamedTuple):
 
     def have_tails(self) -> NDArray[np.bool_]:
         """Which of the rows have embedx. None may be absent."""
-        links: NDArray[np.uint32] = self.heads.view(np.uint32)[self.found, 0]
-        return links > 0
+        flags = np.empty(len(self.found), np.bool_)
+        _have_tails(self.heads, self.found, flags)
+        return flags
 
     def whole_rows(self, layout: Layout, keys: Keys, settings: Floats, seed: int) -> Rows:
         """An absent key gives its initial row."""
@@ -342,6 +343,12 @@ def copy_rows(
             copy(_own_tail(head, at(tails, 0), tail_size, at(pool, 0)), source_tail, tail_size)
         else:
             _free_tail(head, at(tails, 0), tail_size, at(pool, 0))
+
+
+@kernel
+def _have_tails(heads: Floats, found: Found, flags: NDArray[np.bool_]) -> None:
+    for i in range(len(found)):
+        flags[i] = _link(at(heads, found[i] * heads.shape[1])) != 0
 
 
 @kernel
