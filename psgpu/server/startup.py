@@ -35,9 +35,10 @@ class Startup:
     def fill(self) -> None:
         state = self.state
         for table in state.tables.values():
-            Table(table.config, table.seed).warm_up(clients=not self._private)
             if state.tier:
-                state.tier.warm_up(table.config)
+                state.tier.warm_up(table.config, clients=not self._private)
+            else:
+                Table(table.config, table.seed).warm_up(clients=not self._private)
         if self.directory and self._resumes:
             self.directory.resume(state)
         elif self.directory:

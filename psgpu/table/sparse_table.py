@@ -24,6 +24,7 @@ from psgpu.table.layout import (
     settings,
 )
 from psgpu.table.pushes import merge_pushes
+from psgpu.table.row_operation import RowOperation
 from psgpu.table.rules import apply_pushes
 from psgpu.table.store import packed_rows
 from psgpu.table.store.memory_store import MemoryStore
@@ -34,6 +35,7 @@ Flags = NDArray[np.bool_]
 
 _NO_PUSHED_COUNTS = np.empty((0, COUNT_COLUMNS), np.float32)
 _SCANNED_WORDS = 1 << 19  # of the rows that a walk over the whole table takes at once
+_KEYS_THAT_GROW_AN_INDEX = 1000
 
 
 class Page(NamedTuple):
@@ -184,8 +186,12 @@ class Table:
             self.push(keys, counts, grads=rows[:, : self.layout.width].copy())
             self.pull(keys)
             self.pull(keys, counts=True)
+            self.store.expect(_KEYS_THAT_GROW_AN_INDEX)
             self.store.track_changes()
+            frozen = self.store.freeze(changed_only=False)
             self.restore(self.scan(0, len(keys)).rows)
+            frozen.take(len(keys))
+            self.store.apply(RowOperation(kind="age"))
             self.store.remove(keys)
 
     def _walk(self, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:

@@ -68,11 +68,11 @@ class DiskTier:
         with self.writing:
             self._closed.set()
 
-    def warm_up(self, config: TableConfig) -> None:
-        """Compile or load the kernels, so that no first call is slow. That is left to the calls if the disk is full."""
+    def warm_up(self, config: TableConfig, clients: bool) -> None:
+        """Like `Table.warm_up`. It is left to the first calls if the disk is full."""
         spare = DiskTier(Segments(self.segments.root, fsync=None), cache_bytes=_WARM_UP_CACHE_BYTES)
         with contextlib.closing(spare.segments), contextlib.suppress(JobError):
-            Table(config, seed=0, store=spare.new_store(config)).warm_up(clients=False)
+            Table(config, seed=0, store=spare.new_store(config)).warm_up(clients)
 
     def compact(self, most_bytes: int) -> int:
         """Move up to that many bytes out of the oldest segment, or remove it if none is live. Returns how many."""

@@ -85,7 +85,7 @@ class RowCache:
         self.arena.copy_in(rows, slots)
         if self.is_bounded:
             self._keys.array[slots] = keys
-            self._hits.array[slots] = 1
+            self._hits.array[slots] = 0
 
     def release(self, slots: Found) -> None:
         self.arena.free_tails(slots)

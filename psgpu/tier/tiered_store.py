@@ -26,7 +26,7 @@ from psgpu.tier.row_cache import RowCache
 from psgpu.tier.segment_files import Segment, Segments, Stored
 
 _MOST_OFFERED = 1 << 13  # of one read's rows, to the cache. Readers wait while it takes them
-_READS_PER_OFFER = 4  # once the cache is full. A frequent key soon comes again, and the other reads are quicker
+_READS_PER_OFFER = 2  # once the cache is full. A frequent key soon comes again, and the other reads are quicker
 
 
 class TieredStore(RowStore):

@@ -281,7 +281,9 @@ def growth_pause(on_disk: bool, keys: int = 48_000_000) -> Figures:
 
             def pull() -> None:
                 while not done.wait(0.002):
-                    longest[stage[0]] = max(longest[stage[0]], _seconds(lambda: client.pull(some_keys(0, 100))))
+                    seconds = _seconds(lambda: client.pull(some_keys(0, 100)))
+                    now = stage[0]
+                    longest[now] = max(longest[now], seconds)
 
             client.pull(some_keys(0, 100))
             puller = threading.Thread(target=pull)
