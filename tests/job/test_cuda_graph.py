@@ -47,6 +47,14 @@ def test_replayed_steps_give_the_cpus_model_dumps_and_metrics(options, baseline,
     assert all(worker["graphs"] >= 2 for worker in summary["workers"])
 
 
+def test_replayed_steps_admit_and_evict_the_cpus_keys_and_save_meanwhile(options, tmp_path):
+    options = options | {"admit_after": 3, "max_keys": 45, "checkpoint_every": 1, "prefetch": True}
+    table = train_on_gpus(**options, cuda_graph=True, output=tmp_path / "cuda")["tables"]["0"]
+    train_here(**options, output=tmp_path / "cpu")
+    assert_same_job(tmp_path / "cuda", tmp_path / "cpu")
+    assert table["keys_not_admitted"] > 0 and table["keys_evicted"] > 0
+
+
 def test_replayed_steps_measure_each_label_its_groups_and_its_sampled_negatives(tmp_path):
     options = job_options(tmp_path, rows=100) | {"negative_rate": 0.5}
     summary = train_on_gpus(**options, cuda_graph=True, output=tmp_path / "cuda")

@@ -29,6 +29,7 @@ from tests.running import (
     pausing_config,
     program,
     published,
+    saved_lines,
     train_here,
     wait_for_pause,
     wait_until,
@@ -185,6 +186,18 @@ def test_data_checkpoints_dumps_and_publications_on_s3(options, bucket, tmp_path
     assert found.all()
     with pytest.raises(psgpu.InputError, match="must not hold a password"):
         locate("s3://test:test-secret@bucket/data")
+
+
+def test_a_checkpoint_of_changes_on_s3_outlives_the_one_before(bucket, fleet_desc):
+    with psgpu.serve(fleet_desc) as address, psgpu.Client(address) as client:
+        for count in (5000, 50):
+            client.push(range(count), [[1] * 9] * count)
+            with psgpu.Tables(address) as tables:
+                tables.save("s3://bucket/saved")
+    (bucket / "saved/000001").remove()
+    assert (bucket / "saved/000002/table-0-shard-0-change-1.arrow").status().size < 10_000
+    shows = {key: line[1] for key, line in saved_lines("s3://bucket/saved").items()}
+    assert shows == {key: 2 if key < 50 else 1 for key in range(5000)}
 
 
 def test_globs_partitions_and_logged_tables_on_s3(bucket, tmp_path):

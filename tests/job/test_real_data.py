@@ -37,6 +37,15 @@ def test_criteo_reaches_the_reference_quality_on_any_layout(shared, tmp_path):
     assert counts_and_lengths(tmp_path / "one") == counts_and_lengths(tmp_path / "two")
 
 
+@pytest.mark.slow
+def test_admission_halves_criteos_keys_at_no_cost_in_auc(shared, tmp_path):
+    options = {"train": shared / "data/criteo/train", "eval": shared / "data/criteo/eval", "checkpoint": False}
+    plain = train_here(**options, output=tmp_path / "plain")
+    admitting = train_here(**options, admit_after=3, output=tmp_path / "admitting")
+    assert admitting["tables"]["0"]["keys"] <= 0.55 * plain["tables"]["0"]["keys"]
+    assert admitting["eval"]["auc"] >= plain["eval"]["auc"] - 0.001
+
+
 def test_paddles_job_gives_paddles_keys_and_counts(shared, tmp_path):
     job = shared / "paddle-golden/ctr_job"
     data = {"train": job / "input.txt", "data_feed": job / "data_feed_desc.prototxt", "parse_ins_id": True}

@@ -1,0 +1,173 @@
+"""A data directory that is damaged, or whose disk is full."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import urllib.request
+
+import numpy as np
+import pytest
+
+import psgpu
+from psgpu import Client, InputError, ServiceError
+from psgpu.config.paddle.descriptor import plain_descriptor
+from psgpu.config.server_options import ServerConfig
+from psgpu.server.data_directory import DataDirectory
+from psgpu.server.server import Server
+from tests.running import address_of, command, in_background, isolated, refusal, run, started, wait_until
+
+pytestmark = pytest.mark.xdist_group("disk troubles")
+
+VECTORS = plain_descriptor(32, "naive", rate=1, vector=True, spread=0)  # a weight is minus the sum of its gradients
+KEYS = np.arange(40_000)
+
+
+@contextlib.contextmanager
+def client_of(directory, **options):
+    server = Server(ServerConfig(data_dir=directory, **options), VECTORS)
+    try:
+        with Client(server.address) as client:
+            yield client
+    finally:
+        server.stop()
+
+
+def push_all(client, keys=KEYS):
+    for some in np.array_split(keys, 10):
+        client.push(some, -np.ones((len(some), 32)))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("original")
+    with client_of(directory) as client:
+        push_all(client)
+    assert len(list(directory.glob("segment-*"))) == 3
+    return directory
+
+
+def flip(path, place):
+    with path.open("r+b") as file:
+        file.seek(place)
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ 16]))
+
+
+def zero_end(path):
+    size = path.stat().st_size
+    os.truncate(path, size - 8192)
+    os.truncate(path, size)
+
+
+DAMAGES = {
+    "missing": lambda path: path.unlink(),
+    "empty": lambda path: os.truncate(path, 0),
+    "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "flipped": lambda path: flip(path, path.stat().st_size // 2),
+    "zeroed": zero_end,
+    "another's": lambda path: shutil.copy(path.with_name("segment-000002"), path),
+}
+
+
+@pytest.mark.parametrize("name", ["segment-000001", "segment-000003"])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_missing_or_damaged_segment_is_named_and_nothing_is_changed(original, tmp_path, name, damage):
+    directory = shutil.copytree(original, tmp_path / "data")
+    DAMAGES[damage](directory / name)
+    before = {path: path.read_bytes() for path in directory.iterdir()}
+    with pytest.raises(InputError, match=f"{directory / name}(: damaged| is missing)"), client_of(directory):
+        pass
+    assert {path: path.read_bytes() for path in directory.iterdir()} == before
+
+
+@pytest.mark.parametrize("damage", ["missing", "empty", "cut", "flipped"])
+def test_a_missing_or_damaged_catalog_is_named(original, tmp_path, damage):
+    directory = shutil.copytree(original, tmp_path / "data")
+    DAMAGES[damage](directory / "catalog.json")
+    with pytest.raises(InputError, match=f"{directory}/catalog.json"):
+        DataDirectory(str(directory))
+
+
+def test_an_outdated_catalog_is_refused(original, tmp_path):
+    directory = shutil.copytree(original, tmp_path / "data")
+    with client_of(directory) as client:
+        push_all(client, KEYS + len(KEYS))
+    shutil.copy(original / "catalog.json", directory)
+    with pytest.raises(InputError, match="catalog.json: damaged or outdated: it does not list segment-"):
+        DataDirectory(str(directory))
+
+
+def test_verify_reads_a_data_directory(original, tmp_path):
+    directory = shutil.copytree(original, tmp_path / "data")
+    assert "a sound data directory of 3 segments" in run("table", "verify", directory).stdout
+    flip(directory / "segment-000002", 5000)
+    assert "segment-000002: damaged at byte" in refusal("table", "verify", directory)
+
+
+@pytest.mark.parametrize(("damage", "message"), [("flipped", "a row's checksum is wrong"), ("cut", "it was cut short")])
+def test_damage_under_a_running_server_fails_only_the_calls_that_meet_it(original, tmp_path, damage, message):
+    directory = shutil.copytree(original, tmp_path / "data")
+    with client_of(directory, cache_memory="0") as client:
+        DAMAGES[damage](directory / "segment-000001")
+        with pytest.raises(ServiceError, match=f"segment-000001: damaged: {message}, at byte"):
+            client.pull(KEYS)
+        assert (client.pull(KEYS[-20_000:]) == 1).all()
+
+
+def test_on_a_full_disk_pulls_go_on_also_after_a_restart_and_writes_resume_with_room(tmp_path):
+    (tmp_path / "fleet").write_text(VECTORS.text)
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mounting = f"mount -t tmpfs -o size=24m tmpfs {disk} && echo mounted && exec sleep 600"
+    with in_background([*isolated("mount"), "sh", "-c", mounting]) as holder:
+        assert holder.stdout.readline() == "mounted\n"
+        disk = f"/proc/{holder.pid}/root{disk}"  # as that namespace sees it
+        options = {"fleet_desc": tmp_path / "fleet", "data_dir": f"{disk}/data", "cache_memory": "100K"}
+        refused = pytest.raises(ServiceError, match="cannot write: No space left on device")
+        with started("serve", **options) as server, Client(address_of(server)) as client:
+            push_all(client)
+            subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
+            with refused:
+                push_all(client)
+            assert (client.pull(KEYS) == 1).all()
+        with started("serve", **options) as server, Client(address_of(server)) as client:
+            assert (client.pull(KEYS) == 1).all()
+            with refused:
+                push_all(client)
+            os.unlink(f"{disk}/filler")
+            for _ in range(8):  # twice the disk's size
+                push_all(client)
+        with psgpu.serve(**options) as address, Client(address) as client:
+            assert (client.pull(KEYS) == 9).all()
+
+
+def test_the_metrics_tell_of_the_cache_the_disk_and_compaction(tmp_path):
+    (tmp_path / "fleet").write_text(VECTORS.text)
+    options = {"data_dir": tmp_path / "data", "cache_memory": "1M", "metrics_listen": "127.0.0.1:0"}
+    with in_background(command("serve", fleet_desc=tmp_path / "fleet", **options)) as server:
+        address = address_of(server)
+        url = server.stdout.readline().split()[-1]
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def metric(name):
+            lines = opener.open(url, timeout=10).read().decode().splitlines()
+            return next(float(line.split()[1]) for line in lines if line.startswith(f"psgpu_{name}"))
+
+        with Client(address) as client:
+            push_all(client)
+            for _ in range(4):
+                push_all(client, KEYS[20_000:])
+            wait_until(lambda: metric("disk_bytes") < 1.7 * metric("disk_live_bytes"))
+            cold = KEYS[-50:]
+            client.pull(np.append(cold, -1))
+            assert (metric("cache_hits_total"), metric("cache_misses_total")) == (0, 50)
+            for _ in range(20):
+                client.pull(cold)
+            assert metric("cache_hits_total") > 800
+        assert metric("disk_live_bytes") == len(KEYS) * (32 + 4 * 32)
+        assert 0.9 * 2**20 < metric("cache_bytes") <= 2**20
+        assert metric("compaction_moved_bytes_total") > 0 and metric("compacted_segments_total") > 0
+        assert metric("disk_written_bytes_total") > metric("disk_bytes")
+        assert metric("compaction_failing") == 0

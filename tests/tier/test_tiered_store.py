@@ -1,0 +1,107 @@
+import threading
+
+import numpy as np
+import pytest
+
+from psgpu import InputError
+from psgpu.system.storage import Local
+from psgpu.table.layout import StoredRows
+from psgpu.table.row_operation import RowOperation
+from psgpu.table.sparse_table import Table
+from psgpu.tier.disk_tier import DiskTier
+from psgpu.tier.segment_files import Segments
+from tests.making import table_config
+
+
+@pytest.fixture
+def tier(tmp_path):
+    tier = DiskTier(Segments(Local(str(tmp_path)), fsync=None), cache_bytes=20_000)
+    yield tier
+    tier.segments.close()
+
+
+def new_table(tier, dim=8):
+    config = table_config(dim=dim)
+    return Table(config, seed=0, store=tier.new_store(config))
+
+
+def put(table, keys, value):
+    """Give the keys that value as their show and as every weight."""
+    rows = np.full((len(keys), table.layout.words), value, np.float32)
+    table.restore(StoredRows(keys, rows, np.zeros((len(keys), 2), np.float32)))
+
+
+def test_readers_never_see_an_older_or_a_torn_row_while_the_cache_turns_over(tier):
+    table = new_table(tier)
+    keys = np.arange(3000, dtype=np.uint64)
+    put(table, keys, 1)
+    written = [1]
+    done = threading.Event()
+    faults = []
+
+    def read(seed):
+        rng = np.random.default_rng(seed)
+        while not done.is_set():
+            least = written[0]
+            rows, _ = table.pull(keys[(3000 * rng.random(300) ** 4).astype(int)], counts=True)
+            shows_fit = np.isin(rows[:, 0], [rows[0, 2], rows[0, 2] / 2]).all()  # a write's, with one decay at most
+            faults.append(not (np.ptp(rows[:, 2:]) == 0 and rows[0, 2] >= least and shows_fit))
+
+    readers = [threading.Thread(target=read, args=[seed]) for seed in range(3)]
+    for reader in readers:
+        reader.start()
+    for value in range(2, 120):
+        put(table, keys, value)
+        written[0] = value
+        table.store.apply(RowOperation(kind="decay", rate=0.5))
+        faults.append((table.pull(keys, counts=True)[0][:, 0] != value / 2).any())
+        tier.compact(50_000)
+    done.set()
+    for reader in readers:
+        reader.join()
+    assert len(faults) > 200 and not any(faults)
+    assert table.store.hits > 0 and tier.segments_removed > 0
+
+
+def test_a_scan_gives_each_row_once_although_compaction_moves_them(tier):
+    table = new_table(tier)
+    put(table, np.arange(5000, dtype=np.uint64), 1)
+    rows, cursor = table.scan(0, 700)
+    seen = rows.keys.tolist()
+    while cursor:
+        ended = cursor
+        for _ in range(3):
+            tier.compact(100_000)
+        rows, cursor = table.scan(cursor, 700)
+        seen += rows.keys.tolist()
+    assert sorted(seen) == list(range(5000)) and tier.segments_removed > 1
+    with pytest.raises(InputError, match="this scan has ended"):
+        table.scan(ended, 700)
+
+
+def test_frequent_keys_stay_in_the_cache_through_a_flood_of_rare_ones(tier):
+    table = new_table(tier)
+    put(table, np.arange(50_000, dtype=np.uint64), 1)
+    frequent = np.arange(49_900, 50_000, dtype=np.uint64)  # the cache has room for 273 rows
+    for start in range(0, 20_000, 100):
+        table.pull(np.append(frequent, np.arange(start, start + 100, dtype=np.uint64)))
+    misses = table.store.misses
+    table.pull(frequent)
+    assert table.store.misses - misses < 5
+
+
+def test_many_publications_leave_one_operation_to_apply(tier):
+    table = new_table(tier)
+    for key in range(300):
+        put(table, np.uint64([key]), 1)
+        table.store.apply(RowOperation.publishing(table.config, is_delta=True))
+    assert table.store.blocks.operations_owed == 1
+
+
+def test_the_widest_rows_are_read_in_several_rounds(tier):
+    table = new_table(tier, dim=4096)
+    keys = np.arange(900, dtype=np.uint64)
+    for key in keys:
+        put(table, keys[key : key + 1], key + 1)
+    for wanted in (keys[::-1], keys[::3]):  # more bytes than a reader has, and more requests
+        assert (table.pull(wanted.copy())[0] == wanted[:, None] + 1).all()
