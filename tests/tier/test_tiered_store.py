@@ -44,7 +44,7 @@ def test_readers_never_see_an_older_or_a_torn_row_while_the_cache_turns_over(tie
         while not done.is_set():
             least = written[0]
             rows, _ = table.pull(keys[(3000 * rng.random(300) ** 4).astype(int)], counts=True)
-            shows_fit = np.isin(rows[:, 0], [rows[0, 2], rows[0, 2] / 2]).all()  # a write's, with one decay at most
+            shows_fit = np.isin(rows[:, 0], [rows[0, 2], rows[0, 2] / 2]).all()  # a write's, or half of it
             faults.append(not (np.ptp(rows[:, 2:]) == 0 and rows[0, 2] >= least and shows_fit))
 
     readers = [threading.Thread(target=read, args=[seed]) for seed in range(3)]
@@ -53,7 +53,8 @@ def test_readers_never_see_an_older_or_a_torn_row_while_the_cache_turns_over(tie
     for value in range(2, 120):
         put(table, keys, value)
         written[0] = value
-        table.store.apply(RowOperation(kind="decay", rate=0.5))
+        for rate in (0.5, 2) * 10 + (0.5,):
+            table.store.apply(RowOperation(kind="decay", rate=rate))
         faults.append((table.pull(keys, counts=True)[0][:, 0] != value / 2).any())
         tier.compact(50_000)
     done.set()
