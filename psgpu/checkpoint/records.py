@@ -184,7 +184,7 @@ class ProgressRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardRecord:
-    """What a server knew, beside its rows, when it began a snapshot or a segment."""
+    """What a server knew, beside its rows, when it began a snapshot of version 1."""
 
     shard: tuple[int, int]  # its number, and the number of shards
     checkpoint: str = ""  # the id of the checkpoint that its tables equal
@@ -265,19 +265,27 @@ class MaintenanceEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Catalog:
-    """What a data directory consists of, and what its server knew when it began the newest segment."""
+class StateEntry:
+    """In a segment: what the server knew beside its rows. Its data is a JSON object of each sender's last sequence."""
 
-    first: int  # the number of the oldest segment
-    sizes: tuple[int, ...]  # of the segments from there on. The newest may have grown since
-    fleet_desc: str
     seeds: tuple[tuple[int, int], ...]  # each table's id and seed
-    shard: ShardRecord
+    checkpoint: str = ""  # as in a ShardRecord
+    writer: str = ""
     publication: str = ""  # the id of the one that a delta may follow
 
 
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    """What a data directory consists of."""
+
+    shard: tuple[int, int]  # its number, and the number of shards
+    fleet_desc: str
+    first: int  # the number of the oldest segment
+    sizes: tuple[int, ...]  # of the segments from there on. The newest may have grown since
+
+
 LogEntry = RowsEntry | OperationEntry
-SegmentEntry = PackedRowsEntry | MaintenanceEntry
+SegmentEntry = PackedRowsEntry | MaintenanceEntry | StateEntry
 
 
 def manifest_to_json(manifest: Manifest) -> Json:
@@ -318,6 +326,8 @@ def log_entry_from_json(content: Json, source: object) -> LogEntry:
 
 
 def segment_entry_from_json(content: Json, source: object) -> SegmentEntry:
+    if "seeds" in content:
+        return _from_json(StateEntry, content, source)
     if "kind" in content:
         return _from_json(MaintenanceEntry, content, source)
     return _from_json(PackedRowsEntry, content, source)

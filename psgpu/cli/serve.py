@@ -17,7 +17,7 @@ def main() -> None:
 
 
 def _serve() -> None:
-    usage = "--fleet-desc FILE --listen HOST:PORT"
+    usage = "(--fleet-desc FILE | --load DIR | --follow DIR | --data-dir DIR) --listen HOST:PORT"
     config = parse_options(ServerConfig, "Serve one shard of the descriptor's sparse tables over gRPC.", usage)
     keep_freed_memory()
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from psgpu.checkpoint.manifest import CATALOG, open_checkpoint
+from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.cli.command import Parser, run_command
 from psgpu.cli.printer import print_json, print_table
 from psgpu.config.life_cycle import Shrinking
@@ -128,10 +128,10 @@ def _print_survey(table_id: str, table: dict[str, Any]) -> None:
 
 def _verify(checkpoint: str) -> None:
     """Read every file, and compare it with its checksum."""
-    root = locate(checkpoint)
-    if isinstance(root, Local) and (root / CATALOG).kind:
-        from psgpu.server.data_directory import verify
+    from psgpu.server.data_directory import is_data_directory, verify
 
+    root = locate(checkpoint)
+    if isinstance(root, Local) and is_data_directory(root):
         print(f"{root}: a sound data directory of {verify(root)}")
         return
     stored = open_checkpoint(checkpoint)

@@ -229,5 +229,6 @@ class Shards:
             same_seeds = [table.seed for table in reply.tables] == [table.seed for table in first.tables]
             if reply.fleet_desc != first.fleet_desc or not same_seeds:
                 raise InputError(
-                    f"servers {self.connections[0].address} and {connection.address} differ in descriptor or --seed"
+                    f"servers {self.connections[0].address} and {connection.address} differ in descriptor or --seed, "
+                    "or in an option that sets a threshold"
                 )

@@ -50,7 +50,7 @@ class HeldTables:
         self._lease = lease
         self._descriptor = descriptor
         self._team = team or Alone()
-        self._loaded: Checkpoint | None = None
+        self._last: Checkpoint | None = None  # that the tables were loaded from or saved as
 
     def shrink(self, dry_run: bool = False) -> dict[int, int]:
         """Decay show and click, and delete the stale keys. Returns their number by table id."""
@@ -81,7 +81,7 @@ class HeldTables:
 
     def load(self, checkpoint: Checkpoint | None) -> bool:
         """Make the tables the checkpoint's, or empty. Returns False if they hold it already."""
-        self._loaded = checkpoint
+        self._last = checkpoint
         descriptions = self._describe()
         has_rows = any(table.keys for reply in descriptions for table in reply.tables)
         seeds = {table.id: table.seed for table in descriptions[0].tables}
@@ -203,7 +203,7 @@ class HeldTables:
         has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
         parent = "" if has_deleted else _common_publication(descriptions)
         metadata = replace(metadata, sequence=manifest.next_number(root), parent=parent)
-        base = choose_base(root, self._loaded, self._descriptor, descriptions)
+        base = choose_base(root, self._last, self._descriptor, descriptions)
         self._writer(root, metadata.sequence).begin("changes" if base else "all", extra_files)
         frozen = []
         if all(reply.revision for reply in descriptions):
@@ -226,6 +226,7 @@ class HeldTables:
             lease=self._lease, operation=Operation.SAVED, checkpoint=saved.manifest.id, frozen=bool(begun.frozen)
         )
         run_once(team, partial(self._shards.call_all, "Maintain", request))
+        self._last = saved
         return saved
 
     def _describe(self) -> list[pb.DescribeReply]:

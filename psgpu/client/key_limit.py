@@ -28,7 +28,10 @@ def evict_down_to(shards: Shards, lease: pb.Lease, table: int, most_keys: int) -
 
 
 def _find_cut(shards: Shards, request: pb.CountRanksRequest, excess: int) -> int:
-    """The lowest rank that evicts `excess` keys, or all that one shard has ranked, as it may have others below more."""
+    """Return the lowest rank that evicts `excess` keys.
+
+    It stops lower at the last rank that one of the shards has counted, as that shard's further ranks are unknown.
+    """
     cut = 0
     for low_bits in range(_RANK_BITS - _BITS_AT_ONCE, -1, -_BITS_AT_ONCE):
         starts = [cut + (digit << low_bits) for digit in range(1 << _BITS_AT_ONCE)]

@@ -15,12 +15,12 @@ _MOST_CHANGES = 32
 
 
 def choose_base(
-    root: Location, loaded: Checkpoint | None, descriptor: Descriptor, servers: Sequence[pb.DescribeReply]
+    root: Location, last: Checkpoint | None, descriptor: Descriptor, servers: Sequence[pb.DescribeReply]
 ) -> Checkpoint | None:
-    """Return the newest checkpoint under `root`, or the one that was `loaded`, if it will do."""
+    """Return the newest checkpoint under `root`, or the `last` that was loaded or saved, if it will do."""
     known_since = {server.changes_since for server in servers}
     try:
-        candidates = [manifest.open_checkpoint(root) if manifest.complete_numbers(root) else None, loaded]
+        candidates = [manifest.open_checkpoint(root) if manifest.complete_numbers(root) else None, last]
         for base in filter(None, candidates):
             if known_since == {base.manifest.id} and _is_worth_it(base, descriptor, servers) and _is_intact(base):
                 return base

@@ -38,7 +38,6 @@ class LifeCycle(Shrinking):
     section = "life_cycle"
     embedx_threshold: int | None = option(
         None,
-        metavar="SCORE",
         minimum=0,
         maximum=2**32 - 1,
         help="a key has one weight until it reaches this score, and then its embedx (default: 0)",

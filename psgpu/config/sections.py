@@ -476,12 +476,12 @@ class Servers(Options):
     shards: int | None = option(None, minimum=1, maximum=256, help="servers to start (default: one per worker)")
     server_threads: int | None = option(None, minimum=2, maximum=1024, help="threads of each (default: 8 to 32)")
     table_dir: str | None = option(
-        None, metavar="DIR", help="local directory for the rows that do not fit into --cache-memory, while the job runs"
+        None, metavar="DIR", help="local directory that holds all rows while the job runs; needs --cache-memory"
     )
     cache_memory: str | None = option(
         None,
         metavar="SIZE",
-        help="of this machine's servers together for rows, such as 8G (default: all that it takes)",
+        help="of those rows, this machine's servers hold this much in memory, such as 8G",
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from psgpu.config.life_cycle import LifeCycle
-from psgpu.config.options import Options, option, size_bytes
+from psgpu.config.options import Options, flag, option, size_bytes
 from psgpu.config.sections import MAX_SEED
 from psgpu.errors import InputError
 
@@ -50,7 +50,7 @@ class _Access(Options):
 class _Server(Options):
     section = "server"
     fleet_desc: str | None = option(
-        None, metavar="FILE", help="Paddle fleet descriptor (default: that of the checkpoint)"
+        None, metavar="FILE", help="Paddle fleet descriptor (default: that of the checkpoint or data directory)"
     )
     listen: str = option("127.0.0.1:0", metavar="HOST:PORT", help="address; port 0 picks a free one")
     shard: str = option("0/1", metavar="I/N", help="this server is shard I of N, counted from 0")
@@ -62,7 +62,7 @@ class _Server(Options):
     follow: str | None = option(None, metavar="DIR", help="apply the publications that appear here; read-only")
     data_dir: str | None = option(None, metavar="DIR", help="keep the tables here, so that they outlive the process")
     cache_memory: str | None = option(
-        None, metavar="SIZE", help="hold only this much of the rows in memory, such as 8G, and the rest in --data-dir"
+        None, metavar="SIZE", help="of the rows in --data-dir, hold only this much in memory too, such as 8G"
     )
     fsync: Literal["always", "second", "never"] = option(
         "second", help="a power cut loses no acknowledged write, the last second's, or any that the system still held"
@@ -95,6 +95,8 @@ class ServerConfig(_Server, LifeCycle, _Access):
                 "--data-dir keeps writes, and with --read-only or --follow there are none. "
                 "With --cache-memory, it takes the rows that do not fit there."
             )
+        if self.refuses_writes and self.thresholds():
+            raise InputError(f"{flag(min(self.thresholds()))} has no effect with --read-only or --follow")
         if self.fsync != "second" and self.refuses_writes:
             raise InputError("--fsync has no effect with --read-only or --follow")
         if self.fsync != "second" and not self.data_dir:

@@ -26,7 +26,7 @@ from psgpu.job.output import Output
 from psgpu.job.own_server import Listening, Serve
 from psgpu.job.report.display import Display
 from psgpu.job.report.history import History
-from psgpu.job.report.summary import make_summary, warn_of_unused_settings
+from psgpu.job.report.summary import make_summary, warn_of_other_thresholds, warn_of_unused_settings
 from psgpu.job.resolve.data_source import Files
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
@@ -141,6 +141,7 @@ class Run:
                 )
                 self._output.prepare(plan, start)
                 warn_of_unused_settings(plan, self._request)
+                warn_of_other_thresholds(plan, shards.descriptor())
                 self._from_leader(replace(start, credentials=Credentials()))  # each launcher has its own
                 with self._reporting(plan) as on_event:
                     reports = self._run_workers(plan, start, on_event, check=held.check)

@@ -1,7 +1,8 @@
 """A server's data directory: the segments that hold its rows, and a catalog of them.
 
 A directory holds tables from the moment at which it has a catalog. Until then a mark says that it is being filled,
-from a checkpoint or from the files of version 1, and the next start begins that again.
+from a checkpoint or from the files of version 1, and the next start begins that again. The mark names those files,
+which are removed once there is a catalog.
 """
 
 import contextlib
@@ -9,23 +10,22 @@ import fcntl
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 
 import numpy as np
 
 from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.checked_json import read_json, write_json
 from psgpu.checkpoint.manifest import CATALOG
-from psgpu.checkpoint.records import Catalog, MaintenanceEntry, catalog_from_json
+from psgpu.checkpoint.records import Catalog, MaintenanceEntry, StateEntry, catalog_from_json
 from psgpu.checkpoint.versions import DIRECTORY_FORMAT
 from psgpu.checkpoint.write_log import FIRST_LINE
 from psgpu.config.paddle.descriptor import Descriptor, check_same_layouts, parse_descriptor
 from psgpu.errors import InputError, JobError, warn
 from psgpu.server import old_directory
 from psgpu.server.shard_state import ShardState
-from psgpu.system.storage import Local, locate, writing
+from psgpu.system.storage import Local, locate, reading, writing
 from psgpu.tier.segment_files import NAME_START, Segments, Stored, Syncing
 from psgpu.tier.tiered_store import TieredStore
 
@@ -45,17 +45,43 @@ def local_directory(path: str) -> Local:
     return root
 
 
-def holds_tables(root: Local) -> bool:
-    return bool((root / CATALOG).kind or old_directory.newest_snapshot(root))
+def is_data_directory(root: Local) -> bool:
+    """Of either version, even if it is damaged."""
+    with reading(root):
+        names = root.names()
+    return any(name == CATALOG or _SEGMENT_NAME.fullmatch(name) or name.startswith("log-0") for name in names)
 
 
 def verify(root: Local) -> str:
-    """Read all segments, and raise at any damage. Returns a description of them."""
+    """Read all files, and raise at any damage. Returns a description of them."""
     catalog = _read_catalog(root)
-    assert catalog
-    segments = Segments(root, fsync="never")
-    records = sum(1 for _ in segments.read_stored(catalog.first, catalog.sizes))
-    return f"{len(catalog.sizes):,} segments with {records:,} records in {segments.size:,} bytes"
+    if catalog:
+        segments = Segments(root, fsync="never")
+        records = sum(1 for _ in segments.read_stored(catalog.first, catalog.sizes))
+        return f"{len(catalog.sizes):,} segments with {records:,} records in {segments.size:,} bytes"
+    snapshot = old_directory.newest_snapshot(root)
+    if snapshot is None:
+        raise _catalog_missing(root)
+    snapshot.verify()
+    return f"version 1, with {sum(1 for _ in old_directory.records(snapshot, root)):,} records after its snapshot"
+
+
+def _catalog_missing(root: Local) -> InputError:
+    return InputError(f"{root / CATALOG} is missing. Restore it, or start from a checkpoint.")
+
+
+class _StateKeeper:
+    def __init__(self, root: Local, state: ShardState) -> None:
+        self._root = root
+        self._state = state
+
+    def save_catalog(self, first: int, sizes: Sequence[int]) -> None:
+        state = self._state
+        catalog = Catalog(shard=state.position, fleet_desc=state.descriptor.text, first=first, sizes=tuple(sizes))
+        write_json(self._root / CATALOG, _FORMAT, DIRECTORY_FORMAT.version, asdict(catalog))
+
+    def state_record(self) -> tuple[StateEntry, memoryview]:
+        return self._state.to_record()
 
 
 def _read_catalog(root: Local) -> Catalog | None:
@@ -94,9 +120,10 @@ class DataDirectory:
     @property
     def position(self) -> tuple[int, int]:
         """The number of the shard whose tables it has, and the number of shards."""
-        shard = self._old_snapshot.manifest.shard if self._old_snapshot else self._catalog and self._catalog.shard
-        assert shard
-        return shard.shard
+        if self._catalog:
+            return self._catalog.shard
+        assert self._old_snapshot and self._old_snapshot.manifest.shard
+        return self._old_snapshot.manifest.shard.shard
 
     def descriptor(self) -> Descriptor:
         """That of the tables that it has."""
@@ -116,8 +143,10 @@ class DataDirectory:
         check_same_layouts(state.descriptor, self.descriptor(), "the descriptor", str(self.root))
         if self._old_snapshot:
             old_directory.replay(self._old_snapshot, self.root, state)
-        else:
-            self._replay(state)
+            return
+        assert self._catalog
+        for record in self.segments.read_stored(self._catalog.first, self._catalog.sizes):
+            _replay(state, record)
 
     def resume(self, state: ShardState) -> None:
         """Give a new state the tables, and keep what is written to it. Only an upgrade needs room on the disk."""
@@ -129,13 +158,16 @@ class DataDirectory:
         assert state.tier
         state.tier.fill_caches()
         self.segments.continue_newest()
-        self.segments.save_catalog = partial(self._save_catalog, state)
+        self.segments.keeper = _StateKeeper(self.root, state)
         self._begin_serving()
+        if state.descriptor.text != self.descriptor().text:  # it has other rates or thresholds from now on
+            self._update_catalog()
 
     @contextlib.contextmanager
     def filling(self, state: ShardState) -> Iterator[None]:
         """The state's tables at the end of the block become the directory's, and what is written later is kept."""
-        replace_file(self.root / _FILLING_MARK, b"")
+        old_names = old_directory.own_names(self._old_snapshot, self.root) if self._old_snapshot else []
+        replace_file(self.root / _FILLING_MARK, " ".join(old_names).encode())
         self._remove_unlisted()
         try:
             yield
@@ -147,13 +179,15 @@ class DataDirectory:
 
     def commit(self, state: ShardState) -> None:
         """Write the first catalog, for the segments so far."""
-        self.segments.save_catalog = partial(self._save_catalog, state)
-        self.segments.begin_next()
+        self.segments.append(*state.to_record())
+        self.segments.keeper = _StateKeeper(self.root, state)
+        self.segments.list_all()
 
     def abandon(self) -> None:
         """Remove the segments, unless a catalog has been written."""
         if not (self.root / CATALOG).kind:
-            self.segments.save_catalog = None
+            self.segments.keeper = None
+            self.segments.files = []
             self._remove_unlisted()
             with writing(self.root):
                 (self.root / _FILLING_MARK).remove()
@@ -161,13 +195,17 @@ class DataDirectory:
     def close(self) -> None:
         """Nothing may be written any more."""
         self._closed.set()
-        if self.segments.save_catalog:
-            try:
-                self.segments.list_all()  # so that even a loss at the very end is noticed
-            except JobError as error:
-                warn(str(error))
+        if self.segments.keeper:
+            self._update_catalog()  # so that even a loss at the very end is noticed
         self.segments.close()
         os.close(self._lock_handle)
+
+    def _update_catalog(self) -> None:
+        """The one that is there would do too, so a full disk is no error."""
+        try:
+            self.segments.list_all()
+        except JobError as error:
+            warn(str(error))
 
     def _check_names(self) -> None:
         """Raise if it has segments that no catalog accounts for, or if it is new and has somebody else's files."""
@@ -180,7 +218,7 @@ class DataDirectory:
                 if number >= after_newest and status and status.size > len(FIRST_LINE):
                     raise InputError(f"{self.root / CATALOG}: damaged or outdated: it does not list {path.name}")
         elif segments and _FILLING_MARK not in names:
-            raise InputError(f"{self.root / CATALOG} is missing. Restore it, or start from a checkpoint.")
+            raise _catalog_missing(self.root)
         elif not self._old_snapshot:
             harmless = {"lost+found", _FILLING_MARK, *(path.name for path in segments.values())}
             foreign = [name for name in names if name not in harmless and not _UNFINISHED_NAME.fullmatch(name)]
@@ -193,51 +231,20 @@ class DataDirectory:
         matches = filter(None, map(_SEGMENT_NAME.fullmatch, self.root.names()))
         return {int(match["number"]): self.root / match[0] for match in matches}
 
-    def _replay(self, state: ShardState) -> None:
-        catalog = self._catalog
-        assert catalog
-        for table_id, seed in catalog.seeds:
-            state.tables[table_id].seed = seed
-        newest = catalog.first + len(catalog.sizes) - 1
-        has_reached_newest = False
-        for record in self.segments.read_stored(catalog.first, catalog.sizes):
-            if record.segment.number == newest and not has_reached_newest:
-                state.take_on(catalog.shard, catalog.publication)
-                has_reached_newest = True
-            _replay_record(state, record)
-        if not has_reached_newest:
-            state.take_on(catalog.shard, catalog.publication)
-
-    def _save_catalog(self, state: ShardState, first: int, sizes: Sequence[int]) -> None:
-        """The state is recorded as it is when a segment begins, because that segment's records are replayed onto it."""
-        catalog = self._catalog
-        if catalog and catalog.first + len(catalog.sizes) == first + len(sizes):
-            catalog = replace(catalog, first=first, sizes=tuple(sizes))
-        else:
-            shard, publication = state.record()
-            catalog = Catalog(
-                first=first,
-                sizes=tuple(sizes),
-                fleet_desc=state.descriptor.text,
-                seeds=tuple((table_id, table.seed) for table_id, table in state.tables.items()),
-                shard=shard,
-                publication=publication,
-            )
-        write_json(self.root / CATALOG, _FORMAT, DIRECTORY_FORMAT.version, asdict(catalog))
-        self._catalog = catalog
-
     def _begin_serving(self) -> None:
         self._remove_unlisted()
-        old_directory.remove_files(self.root)
         self._old_snapshot = None
+        mark = self.root / _FILLING_MARK
         with writing(self.root):
-            (self.root / _FILLING_MARK).remove()
+            if mark.kind:
+                old_directory.remove_files(self.root, mark.read().decode().split())
+                mark.remove()
         if self._fsync == "second":
             threading.Thread(target=self._sync_every_second, name="fsync", daemon=True).start()
 
     def _remove_unlisted(self) -> None:
         """Remove what a crash has left of files that were being made, or removed."""
-        listed = range(self._catalog.first, self._catalog.first + len(self._catalog.sizes)) if self._catalog else ()
+        listed = {segment.number for segment in self.segments.files}
         unlisted = [path for number, path in self._segment_paths().items() if number not in listed]
         unfinished = [self.root / name for name in self.root.names() if _UNFINISHED_NAME.fullmatch(name)]
         for path in (*unlisted, *unfinished):
@@ -250,21 +257,30 @@ class DataDirectory:
                 self.segments.sync()
             except JobError as error:
                 warn(str(error))
+                return  # the segment refuses writes from now on
 
 
-def _replay_record(state: ShardState, record: Stored) -> None:
+def _replay(state: ShardState, record: Stored) -> None:
+    """Records before the first one of the state meet a state that is not yet right. That one then replaces it."""
     entry = record.entry
-    table_ids = [step.id for step in entry.tables] if isinstance(entry, MaintenanceEntry) else [entry.table]
-    if not state.tables.keys() >= set(table_ids):
-        raise InputError(f"{record.segment.path}: damaged: it has a record for a table that the catalog lacks")
-    if isinstance(entry, MaintenanceEntry):
+
+    def check_tables(table_ids: Iterable[int]) -> None:
+        if not state.tables.keys() >= set(table_ids):
+            raise InputError(f"{record.segment.path}: damaged: it has a record for a table that the catalog lacks")
+
+    if isinstance(entry, StateEntry):
+        check_tables(dict(entry.seeds))
+        state.take_record(entry, record.data)
+    elif isinstance(entry, MaintenanceEntry):
+        check_tables(step.id for step in entry.tables)
         state.carry_out(entry, removed=np.frombuffer(record.data, np.uint64).copy())
-        return
-    store = state.tables[entry.table].store
-    assert isinstance(store, TieredStore)
-    store.replay(record)
-    if entry.origin:
-        state.note_write(entry.origin.writer, entry.origin.sender, entry.origin.sequence)
+    else:
+        check_tables([entry.table])
+        store = state.tables[entry.table].store
+        assert isinstance(store, TieredStore)
+        store.replay(record)
+        if entry.origin:
+            state.note_write(entry.origin.writer, entry.origin.sender, entry.origin.sequence)
 
 
 def _lock(root: Local) -> int:

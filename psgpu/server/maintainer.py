@@ -12,14 +12,11 @@ from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.server.shard_state import ShardState
 from psgpu.table.eviction import Ranked, lowest_ranked
-from psgpu.table.layout import Keys
 from psgpu.table.lifecycle import Selection
 from psgpu.table.row_operation import RowOperation
 
 Operation = pb.MaintainRequest
 Settings = Mapping[int, TableConfig]  # the lease holder's tables by id, with its thresholds
-
-_NO_KEYS = np.empty(0, np.uint64)
 
 
 def selection_of(number: int) -> Selection:
@@ -48,14 +45,14 @@ class Maintainer:
                 if len(request.seeds) != len(settings):
                     raise InputError(f"CLEAR needs a seed for each of {len(settings)} tables")
                 steps = [TableMaintenance(id=i, new_seed=seed) for i, seed in zip(settings, request.seeds, strict=True)]
-                self._maintain(
+                self._state.maintain(
                     MaintenanceEntry(kind="CLEAR", job=job, tables=tuple(steps), publication=request.publication)
                 )
             case Operation.SHRINK | Operation.COUNT_STALE:
                 return self._shrink(job, settings, only_counts=request.operation == Operation.COUNT_STALE)
             case Operation.AGE:
                 steps = [TableMaintenance(id=table_id, operation=RowOperation(kind="age")) for table_id in settings]
-                self._maintain(MaintenanceEntry(kind="AGE", job=job, tables=tuple(steps)))
+                self._state.maintain(MaintenanceEntry(kind="AGE", job=job, tables=tuple(steps)))
             case Operation.PUBLISHED:
                 self._mark_published(job, settings, selection, request.publication)
             case Operation.SAVED:
@@ -83,9 +80,6 @@ class Maintainer:
             self._ranked = (question, lowest_ranked(self._state.tables[table_id], settings[table_id], count))
         return self._ranked[1]
 
-    def _maintain(self, entry: MaintenanceEntry, removed: Keys = _NO_KEYS) -> None:
-        self._state.maintain(entry, removed)
-
     def _shrink(self, job: str, settings: Settings, only_counts: bool) -> list[int]:
         stale = [self._state.tables[table_id].stale_keys(config) for table_id, config in settings.items()]
         if not only_counts:
@@ -97,7 +91,7 @@ class Maintainer:
                 )
                 for config, keys in zip(settings.values(), stale, strict=True)
             ]
-            self._maintain(MaintenanceEntry(kind="SHRINK", job=job, tables=tuple(steps)), np.concatenate(stale))
+            self._state.maintain(MaintenanceEntry(kind="SHRINK", job=job, tables=tuple(steps)), np.concatenate(stale))
         return [len(keys) for keys in stale]
 
     def _mark_published(self, job: str, settings: Settings, selection: Selection, publication: str) -> None:
@@ -107,12 +101,12 @@ class Maintainer:
                 TableMaintenance(id=table_id, operation=RowOperation.publishing(config, is_delta=selection == "delta"))
                 for table_id, config in settings.items()
             ]
-        self._maintain(MaintenanceEntry(kind="PUBLISHED", job=job, tables=tuple(steps), publication=publication))
+        self._state.maintain(MaintenanceEntry(kind="PUBLISHED", job=job, tables=tuple(steps), publication=publication))
 
     def _mark_saved(self, request: pb.MaintainRequest) -> None:
         state = self._state
         if not request.frozen or state.writes == self._writes_when_frozen:
-            self._maintain(
+            self._state.maintain(
                 MaintenanceEntry(
                     kind="SAVED", job=request.lease.job, checkpoint=request.checkpoint, publication=request.publication
                 )
@@ -128,7 +122,7 @@ class Maintainer:
         evicted = keys[ranks <= np.uint64(cut)]
         self._ranked = None
         step = TableMaintenance(id=table_id, removed=len(evicted))
-        self._maintain(MaintenanceEntry(kind="EVICT", job=job, tables=(step,)), evicted)
+        self._state.maintain(MaintenanceEntry(kind="EVICT", job=job, tables=(step,)), evicted)
         self.evicted[table_id] += len(evicted)
         return len(evicted)
 

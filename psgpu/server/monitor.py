@@ -89,7 +89,9 @@ def _disk_metrics(tier: "DiskTier") -> Iterator[Metric]:
         misses.add_metric(labels, store.misses)
         cached.add_metric(labels, store.cache_bytes)
     yield from (hits, misses, cached)
-    yield GaugeMetricFamily("psgpu_disk_bytes", "Size of the segments", tier.segments.size)
+    yield GaugeMetricFamily(
+        "psgpu_disk_bytes", "Size of the segments", tier.segments.size + tier.segments.removed_bytes
+    )
     yield GaugeMetricFamily("psgpu_disk_live_bytes", "Of their rows that are not stale", tier.live_bytes)
     yield GaugeMetricFamily("psgpu_segments", "Their number", len(tier.segments.files))
     yield CounterMetricFamily("psgpu_disk_written_bytes", "Appended to them", tier.segments.bytes_written)

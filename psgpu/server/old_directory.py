@@ -5,15 +5,16 @@ holds the resulting rows, and replaying it twice changes nothing.
 """
 
 import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.records import RowsEntry, log_entry_from_json
+from psgpu.checkpoint.records import LogEntry, RowsEntry, log_entry_from_json
 from psgpu.checkpoint.write_log import read_log
 from psgpu.config.paddle.descriptor import parse_descriptor
-from psgpu.errors import InputError
+from psgpu.errors import InputError, warn
 from psgpu.protos import service_pb2 as pb
 from psgpu.server.maintainer import Maintainer
 from psgpu.server.shard_state import ShardState
@@ -31,30 +32,42 @@ def newest_snapshot(root: Local) -> Checkpoint | None:
     return None
 
 
-def replay(snapshot: Checkpoint, root: Local, state: ShardState) -> None:
-    """Load the snapshot into the state, and replay the logs from its number on. No file is changed."""
-    state.load(snapshot)
-    maintainer = Maintainer(state)
+def records(snapshot: Checkpoint, root: Local) -> Iterator[tuple[LogEntry, memoryview]]:
+    """Yield the entries and the data of the logs from the snapshot's number on."""
     first = snapshot.manifest.sequence
-    last_without_logs = first if first > 1 else 0  # any snapshot but the first was begun after its log
-    last = max([last_without_logs, *_log_numbers(root)])
+    last = max([first, *_log_numbers(root)])
     for number in range(first, last + 1):
         path = root / f"log-{number:06d}"
-        if not path.kind:
+        if path.kind:
+            for record in read_log(path, whole_bytes=0 if number == last else None):
+                yield log_entry_from_json(record.entry, path), record.data
+        elif last == 1:  # only the first snapshot comes before its log
+            warn(f"{path} is missing. If a server has ever run on this directory, its writes are lost.")
+        else:
             raise InputError(f"{path} is missing")
-        for content, data, _ in read_log(path, whole_bytes=0 if number == last else None):
-            entry = log_entry_from_json(content, path)
-            if isinstance(entry, RowsEntry):
-                _replay_rows(state, entry, bytes(data))
-            else:
-                settings = {table.id: table for table in parse_descriptor(entry.fleet_desc, str(path)).tables}
-                maintainer.run(pb.MaintainRequest.FromString(bytes(data)), settings)
 
 
-def remove_files(root: Local) -> None:
-    for name in root.names():
-        if _OWN_NAME.fullmatch(name):
-            manifest.discard(root / name)
+def replay(snapshot: Checkpoint, root: Local, state: ShardState) -> None:
+    """Load the snapshot into the state, and replay the logs. No file is changed."""
+    state.load(snapshot)
+    maintainer = Maintainer(state)
+    for entry, data in records(snapshot, root):
+        if isinstance(entry, RowsEntry):
+            _replay_rows(state, entry, bytes(data))
+        else:
+            settings = {table.id: table for table in parse_descriptor(entry.fleet_desc, "the log").tables}
+            maintainer.run(pb.MaintainRequest.FromString(bytes(data)), settings)
+
+
+def own_names(snapshot: Checkpoint, root: Local) -> list[str]:
+    """Those of its snapshots and logs, whole or not. A directory with a number above the snapshot's is not one."""
+    names = filter(_OWN_NAME.fullmatch, root.names())
+    return [name for name in names if not name.isdecimal() or int(name) <= snapshot.manifest.sequence]
+
+
+def remove_files(root: Local, names: Iterable[str]) -> None:
+    for name in filter(_OWN_NAME.fullmatch, names):
+        manifest.discard(root / name)
 
 
 def _log_numbers(root: Local) -> list[int]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from psgpu.checkpoint.copies import check_new
-from psgpu.checkpoint.records import PackedRowsEntry, ShardRecord
 from psgpu.config.paddle.descriptor import check_same_layouts
 from psgpu.errors import InputError
 from psgpu.server.data_directory import DataDirectory
@@ -58,7 +57,8 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
             empty = ShardState(old_shards[0].descriptor(), position=(shard, len(new_shards)))
             for table_id, table in empty.tables.items():
                 table.seed = seeds[table_id]
-            empty.take_on(ShardRecord(shard=empty.position, writer=CLIENT, senders=tuple(senders.items())), "")
+            empty.writer = CLIENT
+            empty.senders.update(senders)
             new.commit(empty)
         return keys
 
@@ -103,9 +103,6 @@ def _copy_rows(table: Table, new_shards: Sequence[DataDirectory]) -> int:
         packed = Packed.of(table.layout, batch)
         order, sizes = group_by(shard_of(batch.keys, len(new_shards)), len(new_shards))
         for new, places in zip(new_shards, np.split(order, np.cumsum(sizes)[:-1]), strict=True):
-            data, without_embedx, with_embedx, _ = disk_rows.encode(
-                table.layout, batch.keys[places], packed.chosen(places)
-            )
-            entry = PackedRowsEntry(table=table.config.id, without_embedx=without_embedx, with_embedx=with_embedx)
-            new.segments.append(entry, data)
+            encoded = disk_rows.encode(table.config.id, table.layout, batch.keys[places], packed.chosen(places))
+            new.segments.append(encoded.entry, encoded.data)
     return len(table)

@@ -1,5 +1,6 @@
 """All that one server holds: its tables, and what it knows of where they come from."""
 
+import json
 import threading
 from collections import OrderedDict
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.records import MaintenanceEntry, ShardRecord
+from psgpu.checkpoint.records import MaintenanceEntry, ShardRecord, StateEntry
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.server.changes import Changes, RemovedKeys
@@ -20,6 +21,8 @@ if TYPE_CHECKING:  # a server without a disk does not load it
 
 MAX_SENDERS = 100_000
 CLIENT = "client"  # the writer's name after a push, where a job would have its id
+
+_NO_KEYS = np.empty(0, np.uint64)
 
 
 class ShardState:
@@ -62,24 +65,29 @@ class ShardState:
 
         manifest = stored.manifest
         shard = manifest.shard or ShardRecord(shard=self.position)
-        self.take_on(shard, publication=manifest.id if manifest.kind == "base" else manifest.parent)
-        if manifest.kind == "checkpoint":
-            self.checkpoint = manifest.id
-
-    def record(self) -> tuple[ShardRecord, str]:
-        """What must outlive the process beside the rows, and the publication that a delta could follow after that."""
-        shard = ShardRecord(
-            shard=self.position, checkpoint=self.checkpoint, writer=self.writer, senders=tuple(self.senders.items())
-        )
-        has_deleted = any(map(len, self.deleted.values()))  # they are not kept, and a delta would need them
-        return shard, "" if has_deleted else self.publication
-
-    def take_on(self, shard: ShardRecord, publication: str) -> None:
-        """The inverse of `record`."""
-        self.checkpoint = shard.checkpoint
+        self.checkpoint = manifest.id if manifest.kind == "checkpoint" else shard.checkpoint
         self.writer = shard.writer
         self.senders = OrderedDict(shard.senders)
-        self._set_publication(publication)
+        self._set_publication(manifest.id if manifest.kind == "base" else manifest.parent)
+
+    def to_record(self) -> tuple[StateEntry, memoryview]:
+        """All that must outlive the process beside the rows, as a segment's entry and its data."""
+        has_deleted = any(map(len, self.deleted.values()))  # they are not kept, and a delta would need them
+        entry = StateEntry(
+            seeds=tuple((table_id, table.seed) for table_id, table in self.tables.items()),
+            checkpoint=self.checkpoint,
+            writer=self.writer,
+            publication="" if has_deleted else self.publication,
+        )
+        return entry, memoryview(json.dumps(self.senders).encode())
+
+    def take_record(self, entry: StateEntry, data: memoryview) -> None:
+        for table_id, seed in entry.seeds:
+            self.tables[table_id].seed = seed
+        self.checkpoint = entry.checkpoint
+        self.writer = entry.writer
+        self.senders = OrderedDict(json.loads(bytes(data)))
+        self._set_publication(entry.publication)
 
     def note_write(self, writer: str, sender: str = "", sequence: int = 0) -> None:
         """Record that rows have changed, and for a push, that its sender has come up to this sequence."""
@@ -92,10 +100,10 @@ class ShardState:
             if len(self.senders) > MAX_SENDERS:
                 self.senders.popitem(last=False)
 
-    def maintain(self, entry: MaintenanceEntry, removed: Keys) -> None:
+    def maintain(self, entry: MaintenanceEntry, removed: Keys = _NO_KEYS) -> None:
         """Record it if the tier is durable, and carry it out. A crash leaves all of it or none."""
         if self.tier and self.tier.segments.is_durable:
-            self.tier.segments.append(entry, removed.view(np.uint8).data)
+            self.tier.record(entry, removed.view(np.uint8).data)
         self.carry_out(entry, removed)
 
     def carry_out(self, entry: MaintenanceEntry, removed: Keys) -> None:

@@ -30,6 +30,8 @@ class Startup:
             warn(f"{config.data_dir} holds tables already, so --load and --seed have no effect")
         self.stored = None if self._resumes else _stored_tables(config)
         descriptor = with_thresholds(descriptor or self._descriptor(), config)
+        if not (private or config.cache_memory):
+            warn(descriptor.ssd_warning("--cache-memory with --data-dir"))
         self.state = ShardState(descriptor, config.position, config.seed or 0, self._tier(descriptor))
 
     def fill(self) -> None:
@@ -79,7 +81,7 @@ class Startup:
         config = self._config
         if not config.data_dir:
             return None
-        from psgpu.server.data_directory import holds_tables, local_directory
+        from psgpu.server.data_directory import is_data_directory, local_directory
         from psgpu.tier.disk_tier import DiskTier
         from psgpu.tier.segment_files import Segments
 
@@ -87,7 +89,7 @@ class Startup:
             segments = self.directory.segments
         else:
             segments = Segments(local_directory(config.data_dir), fsync=None)
-            if not self._private and holds_tables(segments.root):
+            if not self._private and is_data_directory(segments.root):
                 raise InputError(
                     f"{segments.root} holds a server's tables, which --read-only and --follow do not serve. "
                     "They need --data-dir only for room, so give another."

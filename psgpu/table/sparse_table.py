@@ -195,13 +195,7 @@ class Table:
             self.store.remove(keys)
 
     def _walk(self, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
-        """Yield what `use` makes of each batch of rows. An empty table has one empty batch."""
-        limit = _SCANNED_WORDS // self.layout.words
-        result, cursor = self.store.scan(0, limit, use)
-        yield result
-        while cursor:
-            result, cursor = self.store.scan(cursor, limit, use)
-            yield result
+        return self.store.walk(_SCANNED_WORDS // self.layout.words, use)
 
     def _facts(self, packed: Packed) -> tuple[lifecycle.Counts, lifecycle.History]:
         """Copies of the counts and of the history."""

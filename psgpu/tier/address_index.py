@@ -12,7 +12,7 @@ still in their old places.
 """
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -100,6 +100,13 @@ class AddressIndex:
         self._count -= removed
         self.keys_with_embedx -= with_embedx
         return before
+
+    def keys_below(self, address: int) -> Iterator[Keys]:
+        """Yield in batches the keys with a lower address. It reads all entries. Meanwhile only those may be put."""
+        for start in range(0, len(self._entries.array), _ENTRIES_PER_STEP):
+            entries = self._entries.array[start : start + _ENTRIES_PER_STEP].copy()
+            keys = entries[entries[:, 1] != 0, 0]
+            yield keys[self.find(keys).addresses < address]
 
     def forget_addresses_below(self, address: int) -> None:
         """No key has such an address any more."""

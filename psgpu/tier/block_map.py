@@ -36,7 +36,8 @@ class BlockMap:
 
     layout: Layout
     next_address: int
-    operations: Floats  # encoded, in order
+    operations: Floats  # encoded, in order, and without those that only repeat the one before
+    operations_applied: int  # with those
     _last_operation: RowOperation | None
     _segments: Mapping[int, Segment]  # by number
     _room: Numbers  # the blocks by rising address, and room for more, which only the newest map fills
@@ -48,6 +49,7 @@ class BlockMap:
             layout=layout,
             next_address=0,
             operations=operation_kernel.encode([]),
+            operations_applied=0,
             _last_operation=None,
             _segments={},
             _room=np.empty((0, _BLOCK_COLUMNS), np.int64),
@@ -99,9 +101,11 @@ class BlockMap:
             # Only the rows that were written since the last one need it. So deltas do not add up to a long list.
             room = self._room.copy()
             room[:, _OPERATIONS_HAD] = np.minimum(room[:, _OPERATIONS_HAD], len(self.operations) - 1)
-            return replace(self, operations=self.operations.copy(), _room=room)
+            return replace(self, operations_applied=self.operations_applied + 1, _room=room)
         operations = np.concatenate([self.operations, operation_kernel.encode([operation])])
-        return replace(self, operations=operations, _last_operation=operation)
+        return replace(
+            self, operations=operations, operations_applied=self.operations_applied + 1, _last_operation=operation
+        )
 
     def without(self, oldest: Segment) -> "BlockMap":
         room = self._blocks[self._first_block_after(oldest) :].copy()
@@ -149,7 +153,9 @@ class BlockMap:
     def _error(self, block_number: int, address: int, problem: str) -> JobError:
         block = self._room[block_number]
         offset = block[_FILE_OFFSET] + (address - block[_FIRST_ADDRESS]) * block[_ROW_BYTES]
-        return JobError(f"{self._segments[block[_SEGMENT]].path}: {problem}, at byte {offset}")
+        segment = self._segments[block[_SEGMENT]]
+        segment.is_damaged = True
+        return JobError(f"{segment.path}: {problem}, at byte {offset}")
 
 
 @inline

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.checkpoint.records import PackedRowsEntry, WriteOrigin
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
 from psgpu.table.layout import WORD_BYTES, Keys, Layout
 from psgpu.table.sharding import SPLITMIX_STEP, mix
@@ -28,9 +29,8 @@ _FACTOR_STEP = 0x85EBCA6A  # even
 
 
 class Encoded(NamedTuple):
+    entry: PackedRowsEntry
     data: memoryview
-    without_embedx: int  # rows
-    with_embedx: int
     places: Numbers  # of each given row among the record's
 
 
@@ -42,14 +42,15 @@ def total_bytes(layout: Layout, without_embedx: int, with_embedx: int) -> int:
     return without_embedx * row_bytes(layout, False) + with_embedx * row_bytes(layout, True)
 
 
-def encode(layout: Layout, keys: Keys, packed: Packed) -> Encoded:
+def encode(table_id: int, layout: Layout, keys: Keys, packed: Packed, origin: WriteOrigin | None = None) -> Encoded:
     with_embedx = int(np.count_nonzero(packed.have_tails()))
     without_embedx = len(keys) - with_embedx
     data = np.empty(total_bytes(layout, without_embedx, with_embedx), np.uint8)
     places = np.empty(len(keys), np.int64)
     run = _encode(packed_rows.head_words(layout), packed_rows.tail_words(layout))
     run(np.require(keys, requirements=["C", "W"]), *packed, without_embedx, data, places)
-    return Encoded(data.data, without_embedx, with_embedx, places)
+    entry = PackedRowsEntry(table=table_id, without_embedx=without_embedx, with_embedx=with_embedx, origin=origin)
+    return Encoded(entry, data.data, places)
 
 
 def keys_in(layout: Layout, data: memoryview, without_embedx: int, with_embedx: int) -> Keys:

@@ -1,8 +1,10 @@
 """Walking through a table's rows in the order in which they lie on disk."""
 
-import itertools
+import secrets
 import threading
 import time
+from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from psgpu.errors import InputError
@@ -13,9 +15,11 @@ from psgpu.table.store.row_store import FrozenRows
 from psgpu.tier.block_map import BlockMap
 
 _ADDRESS_BITS = 48  # of a cursor. The others are the number of its scan
-_SCAN_NUMBERS = 1 << 15
+_SCAN_NUMBERS = (1 << 15) - 1
 _MOST_SCANS = 32
+_MOST_LAST_PAGES = 2
 _IDLE_SECONDS = 600
+_IDLE_SECONDS_IN_THE_WAY = 2
 
 
 class DiskView(NamedTuple):
@@ -46,40 +50,64 @@ class FrozenOnDisk(FrozenRows):
         return packed.unpacked(self._view.blocks.layout, keys)
 
 
+@dataclass(kw_only=True)
+class _Scan:
+    view: DiskView
+    used: float  # on the monotonic clock
+    is_outdated: bool = False  # rows have been written since it began
+
+
 class OpenScans:
     """The views of the scans that are under way. Without them, compaction would move rows past a cursor."""
 
     def __init__(self) -> None:
-        self._views: dict[int, tuple[DiskView, float]] = {}  # with the time of their last use, the oldest first
-        self._numbers = itertools.cycle(range(1, _SCAN_NUMBERS))
+        self._scans: dict[int, _Scan] = {}  # by number
+        self._last_pages: deque[tuple[int, Keys, Packed]] = deque(maxlen=_MOST_LAST_PAGES)  # with their cursors
         self._lock = threading.Lock()
 
     def begin(self, view: DiskView) -> int:
         """Return the cursor of its first row."""
+        number = 1 + secrets.randbelow(_SCAN_NUMBERS)  # a cursor from before a restart must not mean another scan
         with self._lock:
-            if len(self._views) == _MOST_SCANS:
-                del self._views[next(iter(self._views))]
-            number = next(self._numbers)
-            self._views[number] = (view, time.monotonic())
+            if len(self._scans) == _MOST_SCANS:
+                del self._scans[min(self._scans, key=lambda other: self._scans[other].used)]
+            while number in self._scans:
+                number = 1 + number % _SCAN_NUMBERS
+            self._scans[number] = _Scan(view=view, used=time.monotonic())
         return number << _ADDRESS_BITS
 
     def read(self, cursor: int, limit: int) -> tuple[Keys, Packed, int]:
-        """Return up to `limit` rows, and the next cursor, or 0 at the end."""
+        """Return up to `limit` rows, and the next cursor, or 0 at the end. Any call may be repeated."""
         number, address = divmod(cursor, 1 << _ADDRESS_BITS)
         with self._lock:
-            if number not in self._views:
-                raise InputError(f"this scan has ended, or was idle for {_IDLE_SECONDS} s. Begin again at 0.")
-            view, _ = self._views.pop(number)
-            self._views[number] = (view, time.monotonic())
-        keys, packed, next_address = view.read(address, limit)
+            scan = self._scans.get(number)
+            if scan is None:
+                return self._repeat_last_page(cursor)
+            scan.used = time.monotonic()
+        keys, packed, next_address = scan.view.read(address, limit)
         if next_address:
             return keys, packed, number << _ADDRESS_BITS | next_address
         with self._lock:
-            self._views.pop(number, None)
+            self._scans.pop(number, None)
+            self._last_pages.append((cursor, keys, packed))
         return keys, packed, 0
 
-    def end_idle(self) -> None:
-        """A scan that was given up would keep its segments on the disk."""
+    def note_write(self) -> None:
         with self._lock:
-            since = time.monotonic() - _IDLE_SECONDS
-            self._views = {number: (view, used) for number, (view, used) in self._views.items() if used > since}
+            for scan in self._scans.values():
+                scan.is_outdated = True
+
+    def end_idle(self, is_short_of_room: bool) -> None:
+        """A scan that was given up would keep its segments on the disk."""
+        now = time.monotonic()
+        with self._lock:
+            for number, scan in list(self._scans.items()):
+                is_in_the_way = is_short_of_room and scan.is_outdated
+                if now - scan.used > (_IDLE_SECONDS_IN_THE_WAY if is_in_the_way else _IDLE_SECONDS):
+                    del self._scans[number]
+
+    def _repeat_last_page(self, cursor: int) -> tuple[Keys, Packed, int]:
+        for own_cursor, keys, packed in self._last_pages:
+            if own_cursor == cursor:
+                return keys, packed, 0
+        raise InputError("this scan has ended, or was idle for too long. Begin again at 0.")

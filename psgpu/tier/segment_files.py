@@ -3,14 +3,14 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from psgpu.checkpoint.checked_files import replace_file
-from psgpu.checkpoint.records import PackedRowsEntry, SegmentEntry, segment_entry_from_json
+from psgpu.checkpoint.records import PackedRowsEntry, SegmentEntry, StateEntry, segment_entry_from_json
 from psgpu.checkpoint.write_log import FIRST_LINE, Log, read_log
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError, JobError
 from psgpu.system.direct_reads import open_direct, release_page_cache
 from psgpu.system.storage import Local, reading, writing
 
@@ -20,18 +20,28 @@ _SEGMENTS_OF_ALL = 32  # a segment is full at this fraction of all, so there are
 _CACHED_BYTES = 2 << 20  # the page cache is told to let go after this many new ones
 
 Syncing = Literal["always", "second", "never"]
-# It must record, whole or not at all, the number of the oldest segment and the sizes of all. It refuses by raising.
-SaveCatalog = Callable[[int, Sequence[int]], None]
+
+
+class Keeper(Protocol):
+    """What durable segments need from their directory."""
+
+    def save_catalog(self, first: int, sizes: Sequence[int]) -> None:
+        """Record, whole or not at all, the number of the oldest segment and the sizes of all."""
+
+    def state_record(self) -> tuple[StateEntry, memoryview]:
+        """What the records so far have left of the server's state, apart from the rows."""
 
 
 class Segment:
     """It stays readable for as long as something refers to it, even after it has been removed."""
 
-    def __init__(self, path: Local, number: int, size: int) -> None:
+    def __init__(self, path: Local, number: int, handle: int) -> None:
+        """`path` names it in messages, and `handle` is for direct reads."""
         self.path = path
         self.number = number
-        self.size = size  # up to its last whole record
-        self.handle = open_direct(path.path)
+        self.size = len(FIRST_LINE)  # up to its last whole record
+        self.is_damaged = False  # a read has found that
+        self.handle = handle
         weakref.finalize(self, os.close, self.handle)
 
 
@@ -58,11 +68,21 @@ class Segments:
         self.files: list[Segment] = []  # the oldest first
         self.size = 0  # of all
         self.bytes_written = 0  # by this process
-        self.save_catalog: SaveCatalog | None = None  # until it is set, nothing is promised and no record is synced
+        self.state_bytes = 0  # of the newest record of the state, which is not stale
+        self.keeper: Keeper | None = None  # until it is set, nothing is promised and no record is synced
         self._fsync = fsync
         self._newest: tuple[Segment, Log] | None = None  # None until something is to be written
         self._is_sealed = False  # whether the catalog may say that the newest segment is complete
+        self._is_closed = False
+        self._state_number = 0  # of the segment that has that record
+        self._removed: list[weakref.ref[Segment]] = []
         self._released_at = 0
+
+    @property
+    def removed_bytes(self) -> int:
+        """Of removed segments that are still on the disk, as a scan or a save is reading them."""
+        still_open = [reference() for reference in self._removed]
+        return sum(segment.size for segment in still_open if segment)
 
     def read_stored(self, first: int, sizes: Sequence[int]) -> Iterator[Stored]:
         """Open the segments that a catalog lists, and yield their records. The newest may be longer than it says."""
@@ -75,17 +95,17 @@ class Segments:
             if status.size < listed_size or (status.size > listed_size and not is_newest):
                 raise InputError(f"{path}: damaged: it has {status.size:,} bytes, and was written with {listed_size:,}")
             with reading(path):
-                segment = Segment(path, number, size=len(FIRST_LINE))
+                segment = Segment(path, number, open_direct(path.path))
             self.files.append(segment)
-            for entry, data, end in read_log(path, whole_bytes=listed_size if is_newest else None):
+            for entry, data, offset, end in read_log(path, whole_bytes=listed_size if is_newest else None):
                 if entry.get("segment") != number:
                     raise InputError(f"{path}: damaged: it has a record of segment {entry.get('segment')}")
                 segment.size = end
-                yield Stored(segment_entry_from_json(entry, path), data, segment, offset=end - len(data))
-            if segment.size < status.size:
-                warn(f"{path}: passing over an unfinished write in its last {status.size - segment.size:,} bytes")
+                yield self._noted(Stored(segment_entry_from_json(entry, path), data, segment, offset))
             self.size += segment.size
             release_page_cache(segment.handle)
+        if not self._state_number:
+            raise InputError(f"{self.root}: damaged: no segment has the server's state")
 
     def continue_newest(self) -> None:
         """Go on appending where `read_stored` has ended. This needs no room on the disk."""
@@ -98,12 +118,14 @@ class Segments:
 
     def append(self, entry: SegmentEntry, data: memoryview) -> Stored:
         """Add a record. If this raises, there is none."""
+        if self._is_closed:
+            raise JobError("the server is stopping; nothing was changed")
         full_size = max(_LEAST_SEGMENT_BYTES, self.size // _SEGMENTS_OF_ALL)
         if self._newest is None or self._is_sealed or self.files[-1].size >= full_size:
             self.begin_next()
         assert self._newest
         segment, log = self._newest
-        log.append({"segment": segment.number} | asdict(entry), data, sync=self._syncs_at_once(entry))
+        offset = log.append({"segment": segment.number} | asdict(entry), data, sync=self._syncs_at_once(entry))
         self.size += log.size - segment.size
         self.bytes_written += log.size - segment.size
         segment.size = log.size
@@ -111,7 +133,7 @@ class Segments:
             self._released_at = self.bytes_written
             for recent in self.files[-2:]:
                 release_page_cache(recent.handle)
-        return Stored(entry, data, segment, offset=segment.size - len(data))
+        return self._noted(Stored(entry, data, segment, offset))
 
     def begin_next(self) -> None:
         """Complete the newest segment, and begin another."""
@@ -135,8 +157,11 @@ class Segments:
     def remove_oldest(self) -> None:
         """All that is needed of it must have been appended again. It must not be the only one."""
         oldest = self.files[0]
+        if self.keeper and self._state_number <= oldest.number:
+            self.append(*self.keeper.state_record())
         self.sync()
         self._list(self.files[1:])
+        self._removed = [reference for reference in self._removed if reference()] + [weakref.ref(oldest)]
         self.size -= oldest.size
         if self.is_durable:
             with writing(oldest.path):
@@ -146,11 +171,8 @@ class Segments:
         """Make all records so far survive a power cut."""
         if self.is_durable and self._newest:
             segment, log = self._newest
-            size = log.size
-            if log.synced < size:
-                with writing(segment.path):
-                    os.fsync(segment.handle)  # the log's own handle may be closed meanwhile
-                log.synced = size
+            with writing(segment.path):
+                log.sync(segment.handle)  # the log's own handle may be closed meanwhile
 
     def list_all(self) -> None:
         """Sync the segments, and save their present sizes in the catalog."""
@@ -158,39 +180,46 @@ class Segments:
         self._list(self.files)
 
     def close(self) -> None:
+        self._is_closed = True
         if self._newest:
             self._newest[1].close()
             self._newest = None
 
+    def _noted(self, record: Stored) -> Stored:
+        if isinstance(record.entry, StateEntry):
+            self._state_number = record.segment.number
+            self.state_bytes = len(record.data)
+        return record
+
     def _syncs_at_once(self, entry: SegmentEntry) -> bool:
-        if self.save_catalog is None:
+        if self.keeper is None:
             return False
         if isinstance(entry, PackedRowsEntry):  # rows that have only moved are still in their old place
             return self._fsync == "always" and entry.origin is not None
         return self._fsync != "never"
 
     def _list(self, files: list[Segment]) -> None:
-        if self.save_catalog:
-            self.save_catalog(files[0].number, [segment.size for segment in files])
+        if self.keeper:
+            self.keeper.save_catalog(files[0].number, [segment.size for segment in files])
         self.files = files
 
     def _create(self, number: int) -> tuple[Segment, Log]:
         if self.is_durable:
             path = self._path(number)
             replace_file(path, FIRST_LINE)
-            return _open_new(path, number)
+            return _open_new(path.path, number, shown_as=path)
         with (
             writing(self.root),
             tempfile.NamedTemporaryFile(prefix=f".{NAME_START}", suffix=".partial", dir=self.root.path) as file,
         ):
             file.write(FIRST_LINE)
             file.flush()
-            return _open_new(Local(file.name), number)
+            return _open_new(file.name, number, shown_as=self.root)
 
     def _path(self, number: int) -> Local:
         return self.root / f"{NAME_START}{number:06d}"
 
 
-def _open_new(path: Local, number: int) -> tuple[Segment, Log]:
-    with writing(path):
-        return Segment(path, number, len(FIRST_LINE)), Log(path, os.open(path.path, os.O_WRONLY), len(FIRST_LINE))
+def _open_new(path: str, number: int, shown_as: Local) -> tuple[Segment, Log]:
+    with writing(shown_as):
+        return Segment(shown_as, number, open_direct(path)), Log(shown_as, os.open(path, os.O_WRONLY), len(FIRST_LINE))

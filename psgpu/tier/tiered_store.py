@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,9 +43,9 @@ class TieredStore(RowStore):
         layout: Layout,
         segments: Segments,
         cache_bytes: int | None,
-        make_room: Callable[[int], None],
+        room_for: Callable[[int], AbstractContextManager[None]],
     ) -> None:
-        """`make_room` is told the size of each write before it is made, and may compact."""
+        """Each write is appended within the context that `room_for` gives for its size, which may compact first."""
         super().__init__(layout)
         self.hits = 0  # rows that reads have found in the cache
         self.misses = 0  # and that they have taken from the disk
@@ -52,7 +53,7 @@ class TieredStore(RowStore):
         self.blocks = BlockMap.empty(layout)
         self.table_id = table_id
         self._segments = segments
-        self._make_room = make_room
+        self._room_for = room_for
         self._lock = SharedLock()
         self._index = AddressIndex()
         self._cache = RowCache(layout, cache_bytes)
@@ -104,18 +105,27 @@ class TieredStore(RowStore):
         keys, packed, next_cursor = self.scans.read(cursor or self.scans.begin(self._view(self._live)), limit)
         return use(keys, packed), next_cursor
 
+    def walk(self, limit: int, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
+        view = self._view(self._live)
+        keys, packed, address = view.read(0, limit)
+        yield use(keys, packed)
+        while address:
+            keys, packed, address = view.read(address, limit)
+            yield use(keys, packed)
+
     def put(self, stored: StoredRows, write: Write) -> None:
         if write.check:
             with self._lock.shared():
                 new_keys = int(np.count_nonzero(self._index.find(stored.keys).addresses < 0))
             write.check(stored, new_keys)
         keys, packed = _without_outdated(stored.keys, Packed.of(self.layout, stored))
-        self._make_room(disk_rows.total_bytes(self.layout, 0, len(keys)))
         self._index.reserve(len(self) + len(keys), self._lock.exclusive)
         with self._lock.exclusive():
             self._cache.reserve(len(keys))
         origin = WriteOrigin(writer=write.writer, sender=write.sender, sequence=write.sequence)
-        record, addresses = self._append(keys, packed, origin)
+        with self._room_for(disk_rows.total_bytes(self.layout, 0, len(keys))):
+            record, addresses = self._append(keys, packed, origin)
+        self.scans.note_write()
         self._enter(record, keys, addresses, packed.have_tails(), new_values=packed)
 
     def update(self, keys: Keys, change: Callable[[Packed], StoredRows], write: Write, *, may_fail: bool) -> None:
@@ -179,19 +189,18 @@ class TieredStore(RowStore):
             self._cache_in_free_slots(*self.blocks.read(wanted))
 
     def move_out_of(self, oldest: Segment, most_bytes: int) -> int:
-        """Append up to that many bytes of the live rows in the oldest segment again. Returns their size."""
+        """Append up to that many bytes of the live rows in the oldest segment again. Returns their size.
+
+        If it is damaged and the cache has every row, all are taken from there.
+        """
         limit = max(1, most_bytes // disk_rows.row_bytes(self.layout, has_embedx=True))
         addresses = self._live.members(0, limit)
         addresses = addresses[addresses < self.blocks.address_after(oldest)]
         if not len(addresses):
             return 0
-        keys, packed = self.blocks.read(addresses)
-        were_changed = None if self._changed is None else self._changed.has(addresses)
-        record, new_addresses = self._append(keys, packed, origin=None)
-        self._enter(record, keys, new_addresses, packed.have_tails(), new_values=None)
-        if self._changed is not None and were_changed is not None:
-            self._changed.add(new_addresses[were_changed])
-        return len(record.data)
+        if oldest.is_damaged and not self._cache.is_bounded:
+            return sum(map(self._move_from_cache, self._index.keys_below(self.blocks.address_after(oldest))))
+        return self._move(addresses, *self.blocks.read(addresses))
 
     def forget(self, oldest: Segment) -> None:
         """None of its rows is live any more."""
@@ -203,6 +212,19 @@ class TieredStore(RowStore):
             self._live.forget_below(blocks.first_address)
             if self._changed is not None:
                 self._changed.forget_below(blocks.first_address)
+
+    def _move_from_cache(self, keys: Keys) -> int:
+        addresses, slots = self._index.find(keys)
+        return self._move(addresses, keys, self._cache.arena.packed(slots)) if len(keys) else 0
+
+    def _move(self, addresses: Numbers, keys: Keys, rows: Packed) -> int:
+        """Append the rows that are at these addresses again. Returns their size."""
+        were_changed = None if self._changed is None else self._changed.has(addresses)
+        record, new_addresses = self._append(keys, rows, origin=None)
+        self._enter(record, keys, new_addresses, rows.have_tails(), new_values=None)
+        if self._changed is not None:
+            self._changed.add(new_addresses[were_changed])
+        return len(record.data)
 
     def _view(self, addresses: Bits) -> DiskView:
         with self._view_lock:
@@ -240,7 +262,7 @@ class TieredStore(RowStore):
     def _offer(self, keys: Keys, rows: Packed, addresses: Numbers, read_from: BlockMap) -> None:
         """Let the cache take rows that were read from the disk, unless they have been outdated or cached since."""
         with self._lock.exclusive():
-            if self._is_applying or read_from.operations is not self.blocks.operations:
+            if self._is_applying or read_from.operations_applied != self.blocks.operations_applied:
                 return
             now = self._index.find(keys)
             current = np.flatnonzero((now.addresses == addresses) & (now.slots < 0))
@@ -265,10 +287,7 @@ class TieredStore(RowStore):
         """Write a record, and return it with the addresses of its rows. Compaction's records have no origin."""
         if self.blocks.next_address + len(keys) - self.blocks.first_address >= ADDRESS_SPAN:
             raise MemoryError(f"a shard keeps fewer than {ADDRESS_SPAN:,} rows of a table on disk, with the stale ones")
-        data, without_embedx, with_embedx, places = disk_rows.encode(self.layout, keys, packed)
-        entry = PackedRowsEntry(
-            table=self.table_id, without_embedx=without_embedx, with_embedx=with_embedx, origin=origin
-        )
+        entry, data, places = disk_rows.encode(self.table_id, self.layout, keys, packed, origin)
         with self._view_lock:
             for bits in (self._live, self._changed):
                 if bits is not None:
@@ -284,13 +303,13 @@ class TieredStore(RowStore):
         blocks = self.blocks.with_record(record.segment, record.offset, entry.without_embedx, entry.with_embedx)
         with self._view_lock:
             self._live.add(addresses)
-            if new_values and self._changed is not None:
+            if new_values is not None and self._changed is not None:
                 self._changed.add(addresses)
             with self._lock.exclusive():
                 self.blocks = blocks
                 before = self._index.put(keys, addresses, have_embedx)
                 self._make_stale(before.addresses)  # which may be new ones, if a key comes twice
-                if new_values:
+                if new_values is not None:
                     self._write_through(keys, new_values, addresses, before.slots)
 
     def _write_through(self, keys: Keys, rows: Packed, addresses: Numbers, slots: Found) -> None:

@@ -10,7 +10,7 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psgpu import InputError
+from psgpu import InputError, JobError
 from psgpu.checkpoint.records import log_entry_from_json, segment_entry_from_json
 from psgpu.checkpoint.write_log import Log, read_log
 from psgpu.system.storage import locate
@@ -36,7 +36,7 @@ def head_of(body, size=None):
 
 
 def plain_log(records):
-    bodies = [json.dumps(entry).encode() + b"\n" + data for entry, data in records]
+    bodies = [json.dumps(entry).encode() + b"\n" + data + b"\n" for entry, data in records]
     return FIRST_LINE + b"".join(head_of(body) + body for body in bodies)
 
 
@@ -50,7 +50,7 @@ def plain_reading(log):
         if log[end : end + HEAD_BYTES] != head_of(body):
             return found, end
         entry, data = body.split(b"\n", 1)
-        found.append((json.loads(entry), data))
+        found.append((json.loads(entry), data[:-1] if log.startswith(FIRST_LINE) else data))
         end += HEAD_BYTES + size
 
 
@@ -62,12 +62,14 @@ def looks_unfinished(log, start):
         length += int.from_bytes(tail[:8], "little")
     if len(tail) < length:
         return True
+    if not log.startswith(FIRST_LINE):
+        return not any(tail[max(0, length - SECTOR) :])
     sectors = range(start // SECTOR * SECTOR, start + length, SECTOR)
-    return not any(tail[length - 4 :]) or not all(any(log[max(start, at) : at + SECTOR]) for at in sectors)
+    return not any(tail[length - 1 :]) or not all(any(log[max(start, at) : at + SECTOR]) for at in sectors)
 
 
 def read(path, last=True):
-    return [(entry, bytes(data)) for entry, data, _ in read_log(locate(path), whole_bytes=0 if last else None)]
+    return [(entry, bytes(data)) for entry, data, _, _ in read_log(locate(path), whole_bytes=0 if last else None)]
 
 
 def new_log(path):
@@ -131,7 +133,7 @@ def test_any_body_under_a_right_checksum_is_read_as_it_is_or_refused(path, to_en
         assert body != valid and str(error).startswith(f"{path}: damaged: ")
         return
     stored_json, _, stored_data = body.partition(b"\n")
-    assert found_data == stored_data
+    assert found_data == stored_data[:-1]
     assert content == json.loads(stored_json)
     assert entry.table == content["table"]
 
@@ -179,3 +181,33 @@ def test_a_lost_sector_ends_the_log_only_where_a_power_cut_can_have_taken_it(pat
             assert len(read(path)) == whole_records
         with pytest.raises(InputError, match="damaged at byte"):
             list(read_log(locate(path), whole_bytes=len(whole)))
+
+
+def test_zeros_of_a_records_own_do_not_make_its_damage_an_unfinished_write(path):
+    write_three(path, b"rows" + bytes(100), sync=True)
+    path.write_bytes(b"ROWS".join(path.read_bytes().rsplit(b"rows", 1)))
+    with pytest.raises(InputError, match="damaged at byte"):
+        read(path)
+
+
+def test_a_log_of_version_1_is_forgiven_only_at_its_very_end(path, caplog):
+    body = b"{}\n" + b"rows" + bytes(2000) + b"x" * 2000 + bytes(4)
+    record = head_of(body) + body
+    for damaged in (record.replace(b"rows", b"ROWS"), record.replace(b"x" * SECTOR, bytes(SECTOR), 1)):
+        for records in ([damaged, record], [record, damaged]):
+            path.write_bytes(FIRST_LINES[0] + b"".join(records))
+            with pytest.raises(InputError, match="damaged at byte"):
+                read(path)
+    path.write_bytes(FIRST_LINES[0] + record + record[:-1000] + bytes(1000))
+    assert len(read(path)) == 1 and "passing over an unfinished write" in caplog.text
+
+
+def test_a_failed_sync_is_never_forgotten(path):
+    reading_end, not_a_file = os.pipe()
+    with new_log(path) as log, open(reading_end), open(not_a_file, "w"), path.open() as file:
+        with pytest.raises(OSError):
+            log.sync(not_a_file)
+        with pytest.raises(OSError, match="an earlier sync has failed"):
+            log.sync(file.fileno())
+        with pytest.raises(JobError, match="an earlier sync has failed"):
+            log.append({}, b"", sync=False)

@@ -27,7 +27,8 @@ def test_every_published_descriptor_loads_but_two(shared):
 
 
 def test_unused_settings_are_named_in_one_warning(shared):
-    warning = read_descriptor(str(shared / "descriptors/feed_reqi_ssd.prototxt")).warning
+    descriptor = read_descriptor(str(shared / "descriptors/feed_reqi_ssd.prototxt"))
+    warning = f"{descriptor.warning} {descriptor.ssd_warning('--cache-memory')}"
     assert "\n" not in warning
     assert all(words in warning for words in ("dense table 1", "converters", "DownpourSparseSSDTable", "fs_client"))
 

@@ -11,7 +11,6 @@ import pytest
 import psgpu
 from psgpu import InputError
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.table.sharding import SPLITMIX_STEP
 from psgpu.worker.feed.rows.key_gate import are_admitted
@@ -152,7 +151,7 @@ def test_the_next_day_draws_anew(options, tmp_path):
     assert saved_lines(tmp_path / "2").keys() > saved_lines(tmp_path / "1").keys()
 
 
-def test_evictions_reach_a_replica_and_the_servers_metrics(options, log, fleet_desc, tmp_path):
+def test_evictions_reach_a_replica_and_the_servers_metrics(options, log, fleet_desc, tmp_path, caplog):
     rules = {"admit_after": 2, "max_keys": 60}
     expected, not_admitted, evicted = plain_counts(log, **rules)
     publishing = {"publish": tmp_path / "published", "publish_every": 1, "base_threshold": 0, "delta_threshold": 0}
@@ -160,6 +159,7 @@ def test_evictions_reach_a_replica_and_the_servers_metrics(options, log, fleet_d
         train_here(**options, **rules, **publishing, servers=address_of(server), output=tmp_path / "out")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         metrics = opener.open(server.stdout.readline().split()[-1], timeout=10).read().decode()
+    assert "the job's thresholds apply, and not the servers': --base-threshold 0, not 1.5;" in caplog.text
     assert f'psgpu_evicted_keys_total{{table="0"}} {evicted}.0' in metrics
     assert f'psgpu_not_admitted_keys_total{{table="0"}} {not_admitted}.0' in metrics
     assert [open_checkpoint(path).manifest.kind for path in (tmp_path / "published").iterdir()].count("base") == 1
@@ -243,8 +243,24 @@ def test_wrong_options_of_a_job_are_named(wrong, message):
         psgpu.JobConfig(train="data", output="out", **wrong)
 
 
-def test_a_cache_needs_a_directory_and_an_ssd_table_points_to_both():
-    with pytest.raises(InputError, match="--cache-memory needs --data-dir"):
-        ServerConfig(cache_memory="1G")
-    text = table_text().replace("table_id: 0", 'table_id: 0 table_class: "SSDSparseTable"')
-    assert all(flag in parse_descriptor(text, "x").warning for flag in ("--cache-memory", "--table-dir", "--data-dir"))
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"cache_memory": "1G"}, "--cache-memory needs --data-dir"),
+        ({"follow": "models", "data_dir": "rows"}, "With --cache-memory, it takes the rows"),
+        ({"follow": "models", "delete_threshold": 1}, "--delete-threshold has no effect"),
+    ],
+)
+def test_wrong_options_of_a_server_are_named(wrong, message):
+    with pytest.raises(InputError, match=message):
+        ServerConfig(**wrong)
+
+
+def test_an_ssd_table_class_points_to_the_options_until_they_are_given(log, tmp_path):
+    (tmp_path / "fleet").write_text(table_text().replace("table_id: 0", 'table_id: 0 table_class: "SSDSparseTable"'))
+    job = log.options | {"fleet_desc": tmp_path / "fleet", "dry_run": True, "output": tmp_path / "out"}
+    assert "--cache-memory with --table-dir keeps them on disk" in run("train", **job).stderr
+    done = run("train", **job, table_dir=tmp_path, cache_memory="2G", max_keys=5000)
+    assert "SSD" not in done.stderr and f"rows in {tmp_path}, 2G of them" in done.stdout and "5,000 keys" in done.stdout
+    with started("serve", fleet_desc=tmp_path / "fleet") as server:
+        assert "--cache-memory with --data-dir keeps them on disk" in server.stderr.readline()

@@ -4,18 +4,33 @@ import contextlib
 import os
 import shutil
 import subprocess
+import tarfile
 import urllib.request
+from functools import partial
 
 import numpy as np
 import pytest
 
 import psgpu
-from psgpu import Client, InputError, ServiceError
+from psgpu import Client, InputError, ServiceError, Tables
+from psgpu.client.connection import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.server.data_directory import DataDirectory
 from psgpu.server.server import Server
-from tests.running import address_of, command, in_background, isolated, refusal, run, started, wait_until
+from tests.making import table_text
+from tests.running import (
+    ROOT,
+    address_of,
+    command,
+    in_background,
+    isolated,
+    refusal,
+    run,
+    saved_lines,
+    started,
+    wait_until,
+)
 
 pytestmark = pytest.mark.xdist_group("disk troubles")
 
@@ -116,31 +131,103 @@ def test_damage_under_a_running_server_fails_only_the_calls_that_meet_it(origina
         assert (client.pull(KEYS[-20_000:]) == 1).all()
 
 
-def test_on_a_full_disk_pulls_go_on_also_after_a_restart_and_writes_resume_with_room(tmp_path):
-    (tmp_path / "fleet").write_text(VECTORS.text)
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mounting = f"mount -t tmpfs -o size=24m tmpfs {disk} && echo mounted && exec sleep 600"
+def test_rows_that_are_all_in_memory_heal_a_damaged_segment(original, tmp_path):
+    directory = shutil.copytree(original, tmp_path / "data")
+    with psgpu.serve(data_dir=directory) as address:
+        flip(directory / "segment-000002", 5000)
+        with Tables(address) as tables:
+            with pytest.raises(ServiceError, match="segment-000002: damaged"):
+                tables.save(tmp_path / "saved")
+            wait_until(lambda: not (directory / "segment-000002").exists())
+            tables.save(tmp_path / "saved")
+    assert len(saved_lines(tmp_path / "saved")) == len(KEYS)
+    with client_of(directory) as client:
+        assert (client.pull(KEYS) == 1).all()
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A data directory of version 1."""
+    with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "server"
+
+
+def test_a_damaged_directory_of_version_1_is_named_and_not_upgraded(released):
+    assert "a sound data directory of version 1" in run("table", "verify", released).stdout
+    flip(released / "log-000001", 500)
+    assert "log-000001: damaged at byte" in refusal("table", "verify", released)
+    assert "log-000001: damaged at byte" in refusal("serve", data_dir=released)
+    assert sorted(os.listdir(released)) == ["000001", "log-000001"]
+
+
+def test_a_server_removes_only_its_own_files_and_keeps_the_last_thresholds(released):
+    (released / "20270102").mkdir()
+    for options in ({}, {"delete_threshold": 0.25}, {}):
+        with psgpu.serve(data_dir=released, **options) as address, Shards(address, 60) as shards:
+            threshold = shards.descriptor().tables[0].delete_threshold
+    assert threshold == 0.25
+    assert sorted(os.listdir(released)) == ["20270102", "catalog.json", "segment-000001"]
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """The path of a file system of 24 MiB."""
+    (tmp_path / "disk").mkdir()
+    mounting = f"mount -t tmpfs -o size=24m tmpfs {tmp_path}/disk && echo mounted && exec sleep 600"
     with in_background([*isolated("mount"), "sh", "-c", mounting]) as holder:
         assert holder.stdout.readline() == "mounted\n"
-        disk = f"/proc/{holder.pid}/root{disk}"  # as that namespace sees it
-        options = {"fleet_desc": tmp_path / "fleet", "data_dir": f"{disk}/data", "cache_memory": "100K"}
-        refused = pytest.raises(ServiceError, match="cannot write: No space left on device")
-        with started("serve", **options) as server, Client(address_of(server)) as client:
+        yield f"/proc/{holder.pid}/root{tmp_path}/disk"  # as its namespace sees it
+
+
+def test_a_shrink_frees_a_disk_that_the_rows_have_filled(disk, tmp_path):
+    (tmp_path / "fleet").write_text(table_text(dim=31))
+    with psgpu.serve(tmp_path / "fleet", data_dir=disk, cache_memory="100K") as address, Client(address) as client:
+        client.push(KEYS[:100], np.ones((100, 32)), show=1000)
+        with pytest.raises(ServiceError, match="No space left on device"):
+            for start in range(100, 10**6, 1000):
+                client.push(start + KEYS[:1000], np.ones((1000, 32)))
+        with Tables(address) as tables:
+            assert tables.shrink() == {0: start - 100}
+        wait_until(lambda: shutil.disk_usage(disk).free > 12 << 20)
+        push_all(client)
+        assert (client.pull(KEYS[:100], counts=True)[:, 0] == 981).all()
+
+
+def test_a_disk_with_little_room_for_stale_rows_frees_itself(disk):
+    keys = np.arange(95_000)  # 15 MB
+
+    def is_accepted(some):
+        with contextlib.suppress(ServiceError):
+            client.push(some, -np.ones((len(some), 32)))
+            return True
+
+    with client_of(disk, cache_memory="100K") as client:
+        for some in np.array_split(keys, 30) * 3:
+            wait_until(partial(is_accepted, some), 30)
+        assert (client.pull(keys) == 3).all()
+
+
+def test_on_a_full_disk_pulls_go_on_also_after_a_restart_and_writes_resume_with_room(disk, tmp_path):
+    (tmp_path / "fleet").write_text(VECTORS.text)
+    options = {"fleet_desc": tmp_path / "fleet", "data_dir": f"{disk}/data", "cache_memory": "100K"}
+    refused = pytest.raises(ServiceError, match="cannot write: No space left on device")
+    with started("serve", **options) as server, Client(address_of(server)) as client:
+        push_all(client)
+        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
+        with refused:
             push_all(client)
-            subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
-            with refused:
-                push_all(client)
-            assert (client.pull(KEYS) == 1).all()
-        with started("serve", **options) as server, Client(address_of(server)) as client:
-            assert (client.pull(KEYS) == 1).all()
-            with refused:
-                push_all(client)
-            os.unlink(f"{disk}/filler")
-            for _ in range(8):  # twice the disk's size
-                push_all(client)
-        with psgpu.serve(**options) as address, Client(address) as client:
-            assert (client.pull(KEYS) == 9).all()
+        assert (client.pull(KEYS) == 1).all()
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)  # what the server had kept back
+    with started("serve", **options) as server, Client(address_of(server)) as client:
+        assert (client.pull(KEYS) == 1).all()
+        with refused:
+            push_all(client)
+        os.unlink(f"{disk}/filler")
+        for _ in range(8):  # twice the disk's size
+            push_all(client)
+    with psgpu.serve(**options) as address, Client(address) as client:
+        assert (client.pull(KEYS) == 9).all()
 
 
 def test_the_metrics_tell_of_the_cache_the_disk_and_compaction(tmp_path):

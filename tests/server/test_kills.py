@@ -115,7 +115,7 @@ class Trial:
         catalog = json.loads((self.data / "catalog.json").read_text())
         path = self.data / f"segment-{catalog['first'] + len(catalog['sizes']) - 1:06d}"
         safe = catalog["sizes"][-1]
-        for entry, _, end in read_log(locate(path), whole_bytes=0):
+        for entry, _, _, end in read_log(locate(path), whole_bytes=0):
             is_earlier_push = entry.get("origin") and entry["origin"]["sequence"] < first_unsynced
             safe = max(safe, entry["synced"], end if is_earlier_push else 0)
         size = path.stat().st_size
@@ -178,7 +178,7 @@ def test_an_upgrade_that_is_killed_at_any_of_its_steps_loses_nothing(tmp_path):
             assert (client.pull(expected["keys"], counts=True) == expected["data_dir"]).all()
         second.kill()
         second.join()
-        assert sorted(os.listdir(tmp_path / "data")) == ["catalog.json", "segment-000001", "segment-000002"]
+        assert sorted(os.listdir(tmp_path / "data")) == ["catalog.json", "segment-000001"]
         if has_finished:
             break
     assert has_finished and step >= 20

@@ -11,6 +11,7 @@ from psgpu.table.sparse_table import Table
 from psgpu.tier.disk_tier import DiskTier
 from psgpu.tier.segment_files import Segments
 from tests.making import table_config
+from tests.running import wait_until
 
 
 @pytest.fixture
@@ -76,8 +77,22 @@ def test_a_scan_gives_each_row_once_although_compaction_moves_them(tier):
         rows, cursor = table.scan(cursor, 700)
         seen += rows.keys.tolist()
     assert sorted(seen) == list(range(5000)) and tier.segments_removed > 1
-    with pytest.raises(InputError, match="this scan has ended"):
-        table.scan(ended, 700)
+    assert table.scan(ended, 700).rows.keys.tolist() == rows.keys.tolist()  # its reply may have been lost
+
+
+def test_a_scan_that_was_given_up_soon_frees_the_segments_that_writes_have_outdated(tier):
+    table = new_table(tier)
+    keys = np.arange(50_000, dtype=np.uint64)
+    put(table, keys, 1)
+    cursor = table.scan(0, 10).next
+    for _ in range(5):
+        put(table, keys, 2)
+    assert tier.segments.removed_bytes >= tier.live_bytes
+    tier.start_compacting()
+    wait_until(lambda: tier.segments.removed_bytes == 0, 30)
+    tier.stop_compacting()
+    with pytest.raises(InputError, match="idle for too long"):
+        table.scan(cursor, 10)
 
 
 def test_frequent_keys_stay_in_the_cache_through_a_flood_of_rare_ones(tier):

@@ -17,6 +17,13 @@ class Descriptor:
     tables: tuple[TableConfig, ...]  # the sparse ones, by rising id
     text: str  # a descriptor of those tables alone, safe to store and send: it has no password and no converter
     warning: str | None  # names every setting that has no effect
+    ssd_classes: tuple[str, ...] = ()  # its table classes that keep rows on disk in Paddle
+
+    def ssd_warning(self, options: str) -> str | None:
+        """For a program whose rows stay in memory, as these `options` were not given."""
+        if not self.ssd_classes:
+            return None
+        return f"table_class {self.ssd_classes[0]} alone leaves the rows in memory. {options} keeps them on disk."
 
 
 def read_descriptor(path: str) -> Descriptor:
@@ -49,7 +56,13 @@ def parse_descriptor(text: str, source: str) -> Descriptor:
 
     unused += [f"the slot_key list of absent table {table_id}" for table_id in slots_by_table]
     warning = f"{source}: psgpu does not use: {'; '.join(dict.fromkeys(unused))}" if unused else None
-    return Descriptor(tables=tuple(tables), text=text_format.MessageToString(kept), warning=warning)
+    classes = [table.table_class for table in kept.server_param.downpour_server_param.downpour_table_param]
+    return Descriptor(
+        tables=tuple(tables),
+        text=text_format.MessageToString(kept),
+        warning=warning,
+        ssd_classes=tuple(name for name in classes if "SSD" in name),
+    )
 
 
 def plain_descriptor(

@@ -111,11 +111,6 @@ class _TableReader:
 
     def _note_unused(self, config: TableConfig) -> None:
         table_class = self._table.table_class
-        if "SSD" in table_class:
-            self.unused.append(
-                f"table_class {table_class} (rows stay in memory unless --cache-memory is given, with psgpu-train's "
-                "--table-dir or psgpu-serve's --data-dir)"
-            )
         if "Geo" in table_class:
             self.unused.append(f"table_class {table_class} (rows stay in memory)")
         if any(save.converter or save.deconverter for save in self._accessor.table_accessor_save_param):

@@ -153,6 +153,7 @@ def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> I
         parts = [*plan.start.parts, "progress"] if plan.start.resumes else plan.start.parts
         yield f"from {plan.start.checkpoint.directory}: {', '.join(parts)}"
     yield from _table_lines(plan)
+    yield from _storage_lines(options)
     yield from _process_lines(placement, options)
 
 
@@ -165,6 +166,17 @@ def _table_lines(plan: JobPlan) -> Iterator[str]:
             f"table {table.id}: {table.accessor}, embedx_dim {table.embedx_dim}, threshold {table.embedx_threshold:g}, "
             f"{', '.join(rules)}; slots {listing(slots, 12) or 'none'}"
         )
+
+
+def _storage_lines(options: JobOptions) -> Iterator[str]:
+    if options.table_dir:
+        yield f"rows in {options.table_dir}, {options.cache_memory} of them in memory too"
+    if options.admit_after:
+        yield f"a new key is stored with {options.admit_after:,} shows in a pass, and by chance with fewer"
+    if options.max_keys:
+        yield f"each table keeps at most {options.max_keys:,} keys"
+    if thresholds := options.thresholds():
+        yield f"thresholds: {', '.join(f'{name} {value:g}' for name, value in thresholds.items())}"
 
 
 def _process_lines(placement: Placement, options: JobOptions) -> Iterator[str]:

@@ -1,8 +1,12 @@
 """The content of summary.json, and the settings that have no part in it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from psgpu.config.life_cycle import LifeCycle
+from psgpu.config.options import flag
+from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.errors import warn
 from psgpu.job.resolve.request import Request
 from psgpu.worker.job_plan import JobPlan
@@ -46,8 +50,26 @@ def _with_labels(metrics: dict[str, Any], label: str) -> dict[str, Any]:
     return metrics | {"labels": {label: own}}
 
 
+def warn_of_other_thresholds(plan: JobPlan, servers: Descriptor) -> None:
+    """A job shrinks and publishes by its own thresholds, and what it deletes is gone."""
+    if not (plan.schedule.end_of_day or plan.schedule.publish_to):
+        return
+    served = {table.id: table for table in servers.tables}
+    names = [field.name for field in dataclasses.fields(LifeCycle)]
+    differences = [
+        f"{flag(name)} {getattr(table, name):g}, not {getattr(served[table.id], name):g}"
+        for table in plan.descriptor.tables
+        for name in names
+        if getattr(table, name) != getattr(served[table.id], name)
+    ]
+    if differences:
+        warn(f"the job's thresholds apply, and not the servers': {'; '.join(dict.fromkeys(differences))}")
+
+
 def warn_of_unused_settings(plan: JobPlan, request: Request) -> None:
     warn(plan.descriptor.warning)
+    if not (request.options.table_dir or plan.uses_running_servers):
+        warn(plan.descriptor.ssd_warning("--cache-memory with --table-dir"))
     warn(request.trainer_warning)
     if plan.data.columns.group and not any(plan.measures_groups(phase) for phase in plan.schedule.phases):
         warn("--group has no effect, as the data has no binary label")

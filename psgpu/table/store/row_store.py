@@ -1,7 +1,7 @@
 """What a table asks of the place where its rows lie: memory, or memory in front of a disk."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -86,6 +86,14 @@ class RowStore(abc.ABC):
 
         The first cursor is 0, and so is the one after the last row. If nothing is written, each row comes once.
         """
+
+    def walk(self, limit: int, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
+        """Yield the results of a whole scan. An empty table has one empty batch."""
+        result, cursor = self.scan(0, limit, use)
+        yield result
+        while cursor:
+            result, cursor = self.scan(cursor, limit, use)
+            yield result
 
     @abc.abstractmethod
     def put(self, stored: StoredRows, write: Write) -> None:
