@@ -17,19 +17,17 @@ _NUMBERS_AHEAD = 32  # how far ahead their words are prefetched
 class Bits:
     """One thread at a time may use it. A negative number is never a member, and adding it does nothing."""
 
-    def __init__(self) -> None:
-        self._words = np.zeros(0, np.uint64)
-        self._first = 0  # the number that the first bit stands for
-        self._count = 0
+    def __init__(self, words: Words | None = None, first: int = 0) -> None:
+        """It is empty, unless it is given `words`, whose first bit stands for the number `first`."""
+        self._words = np.zeros(0, np.uint64) if words is None else words
+        self._first = first
+        self._count = int(np.bitwise_count(self._words).sum())
 
     @classmethod
     def below(cls, count: int) -> Self:
         """The numbers from 0 to `count - 1`."""
-        bits = cls()
-        whole_words = count // _WORD_BITS
-        bits._words = np.full(whole_words, np.iinfo(np.uint64).max, np.uint64)
-        bits._count = whole_words * _WORD_BITS
-        bits.add(np.arange(bits._count, count))
+        bits = cls(np.full(count // _WORD_BITS, np.iinfo(np.uint64).max, np.uint64))
+        bits.add(np.arange(len(bits), count))
         return bits
 
     def __len__(self) -> int:
@@ -40,11 +38,7 @@ class Bits:
         return self._words.nbytes
 
     def copy(self) -> Self:
-        other = type(self)()
-        other._words = self._words.copy()
-        other._first = self._first
-        other._count = self._count
-        return other
+        return type(self)(self._words.copy(), self._first)
 
     def reserve(self, stop: int) -> None:
         """Make room for the numbers below `stop`."""
@@ -73,7 +67,7 @@ class Bits:
 
     def forget_below(self, number: int) -> None:
         """Free the memory for lower numbers. None of them is a member, or will be added."""
-        dropped = (number - self._first) // _WORD_BITS
+        dropped = max(0, number - self._first) // _WORD_BITS
         self._words = self._words[dropped:].copy()
         self._first += dropped * _WORD_BITS
 

@@ -30,6 +30,10 @@ _MERGED_GAP = 32 << 10  # reading this many needless bytes costs about as much a
 _LARGEST_REQUEST = 1 << 20
 
 
+class UnreadableRow(JobError):
+    """Its segment is damaged."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockMap:
     """It never changes, and keeps its segments open. So it can be read from while the table moves on."""
@@ -150,12 +154,12 @@ class BlockMap:
     def _first_block_after(self, segment: Segment) -> int:
         return bisect.bisect_right(self._blocks[:, _SEGMENT], segment.number)
 
-    def _error(self, block_number: int, address: int, problem: str) -> JobError:
+    def _error(self, block_number: int, address: int, problem: str) -> UnreadableRow:
         block = self._room[block_number]
         offset = block[_FILE_OFFSET] + (address - block[_FIRST_ADDRESS]) * block[_ROW_BYTES]
         segment = self._segments[block[_SEGMENT]]
         segment.is_damaged = True
-        return JobError(f"{segment.path}: {problem}, at byte {offset}")
+        return UnreadableRow(f"{segment.path}: {problem}, at byte {offset}")
 
 
 @inline

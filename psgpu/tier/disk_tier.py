@@ -17,6 +17,7 @@ from psgpu.table.layout import WORD_BYTES, Layout
 from psgpu.table.sparse_table import Table
 from psgpu.table.store.row_store import Result, RowStore
 from psgpu.tier.address_index import ADDRESS_SPAN
+from psgpu.tier.block_map import UnreadableRow
 from psgpu.tier.reserve import Reserve
 from psgpu.tier.segment_files import Segments
 from psgpu.tier.tiered_store import TieredStore
@@ -24,9 +25,10 @@ from psgpu.tier.tiered_store import TieredStore
 # The segments' size, in multiples of the live rows', from which a thread compacts; and from which writers must too.
 DUE_AT = 1.7
 _BEHIND_AT = 2.0
-_DUE_ON_FULL_DISK = 1.1
+_DUE_ON_FULL_DISK = 1.02
 _MOST_KEPT_BY_SCANS = 0.2  # likewise, of removed segments
-_LEAST_RESERVE_BYTES = 1 << 20
+_RESERVE_STEP_BYTES = 1 << 20
+_KEY_BYTES = 8
 _LEAST_LIVE_BYTES = 4 << 20  # a smaller table counts as this large
 _MOVED_FOR_EACH_WRITTEN = 8  # bytes, by a writer. So the segments gain at most an eighth while all live rows move
 _MOST_OPERATIONS_OWED = 256  # by a row, which makes it slow to read
@@ -75,8 +77,14 @@ class DiskTier:
         threading.Thread(target=self._compact_in_background, name="compaction", daemon=True).start()
 
     def stop_compacting(self) -> None:
+        """It first finishes healing, as a server does not start on a damaged segment."""
         with self.writing:
             self._closed.set()
+            try:
+                while self._can_heal():
+                    self.compact(WORD_BYTES * FULL_SPEED.turn_words)
+            except JobError as error:
+                warn(f"a damaged segment is left: {error}")
             self._reserve.release()
 
     def warm_up(self, config: TableConfig, clients: bool) -> None:
@@ -105,6 +113,8 @@ class DiskTier:
             store.forget(oldest)
         self.segments.remove_oldest()
         self.segments_removed += 1
+        if oldest.is_damaged:
+            warn(f"{oldest.path} was damaged, and has been replaced. No row is lost.")
         return 0
 
     def _is_over(self, factor: float) -> bool:
@@ -118,8 +128,10 @@ class DiskTier:
 
     def _is_due(self) -> bool:
         has_slow_rows = any(store.blocks.operations_owed > _MOST_OPERATIONS_OWED for store in self.stores)
-        can_heal = self._cache_bytes is None and any(segment.is_damaged for segment in self.segments.files)
-        return self._is_over(_DUE_ON_FULL_DISK if self._is_full else DUE_AT) or has_slow_rows or can_heal
+        return self._is_over(_DUE_ON_FULL_DISK if self._is_full else DUE_AT) or has_slow_rows or self._can_heal()
+
+    def _can_heal(self) -> bool:
+        return self._cache_bytes is None and any(segment.is_damaged for segment in self.segments.files)
 
     @contextlib.contextmanager
     def _room_for(self, written_bytes: int) -> Iterator[None]:
@@ -136,12 +148,13 @@ class DiskTier:
         self._is_full = False
 
     def _keep_reserve(self) -> None:
-        """It takes the copy of any one segment. Raises if there is none, and no room for one."""
+        """It takes the deletion of all keys, and then the copy of any one segment. Raises if there can be none."""
         if not self.segments.keeper:  # nothing that is there has to last
             return
         complete_sizes = [segment.size for segment in self.segments.files[:-1]]
+        needed = _KEY_BYTES * sum(map(len, self.stores)) + max(complete_sizes, default=0) + self.segments.state_bytes
         try:
-            self._reserve.grow_to(max(complete_sizes, default=0) + self.segments.state_bytes + _LEAST_RESERVE_BYTES)
+            self._reserve.grow_to((needed // _RESERVE_STEP_BYTES + 2) * _RESERVE_STEP_BYTES)  # with a step to spare
         except JobError:
             if not self._reserve.size:
                 raise
@@ -150,8 +163,8 @@ class DiskTier:
         """Try again with the room that was kept back. Rows are then refused until that can be taken anew."""
         try:
             return action()
-        except JobError:
-            if not self._reserve.size:
+        except JobError as error:
+            if isinstance(error, UnreadableRow) or not self._reserve.size:
                 raise
         self._reserve.release()
         self._is_full = True

@@ -20,7 +20,7 @@ from psgpu.table.store.row_store import REGIONS, ROWS_PER_LOCK, FrozenRows, Resu
 from psgpu.table.store.shared_lock import SharedLock
 from psgpu.tier import disk_rows
 from psgpu.tier.address_index import ADDRESS_SPAN, AddressIndex, Flags
-from psgpu.tier.block_map import BlockMap
+from psgpu.tier.block_map import BlockMap, UnreadableRow
 from psgpu.tier.disk_rows import Numbers
 from psgpu.tier.disk_scans import DiskView, FrozenOnDisk, OpenScans
 from psgpu.tier.row_cache import RowCache
@@ -132,6 +132,8 @@ class TieredStore(RowStore):
         self.put(self._read(keys, change, is_for_reader=False), write)
 
     def remove(self, keys: Keys) -> None:
+        if len(keys):
+            self.scans.note_write()
         for start in range(0, len(keys), ROWS_PER_LOCK):
             with self._view_lock:
                 with self._lock.exclusive():
@@ -157,8 +159,7 @@ class TieredStore(RowStore):
 
     def track_changes(self) -> None:
         with self._view_lock:
-            self._changed = Bits()
-            self._changed.forget_below(self.blocks.first_address)
+            self._changed = Bits(first=self.blocks.first_address)
 
     def freeze(self, changed_only: bool) -> FrozenRows:
         addresses = self._changed if changed_only else self._live
@@ -198,9 +199,13 @@ class TieredStore(RowStore):
         addresses = addresses[addresses < self.blocks.address_after(oldest)]
         if not len(addresses):
             return 0
-        if oldest.is_damaged and not self._cache.is_bounded:
+        try:
+            keys, rows = self.blocks.read(addresses)
+        except UnreadableRow:
+            if self._cache.is_bounded:
+                raise
             return sum(map(self._move_from_cache, self._index.keys_below(self.blocks.address_after(oldest))))
-        return self._move(addresses, *self.blocks.read(addresses))
+        return self._move(addresses, keys, rows)
 
     def forget(self, oldest: Segment) -> None:
         """None of its rows is live any more."""

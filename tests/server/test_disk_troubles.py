@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import psgpu
-from psgpu import Client, InputError, ServiceError, Tables
+from psgpu import Client, InputError, JobError, ServiceError, Tables
 from psgpu.client.connection import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
+from psgpu.protos import service_pb2 as pb
 from psgpu.server.data_directory import DataDirectory
 from psgpu.server.server import Server
-from tests.making import table_text
 from tests.running import (
     ROOT,
     address_of,
@@ -145,6 +145,17 @@ def test_rows_that_are_all_in_memory_heal_a_damaged_segment(original, tmp_path):
         assert (client.pull(KEYS) == 1).all()
 
 
+def test_a_stop_finishes_the_healing(original, tmp_path):
+    directory = shutil.copytree(original, tmp_path / "data")
+    server = Server(ServerConfig(data_dir=directory))
+    flip(directory / "segment-000003", 5000)
+    with pytest.raises(JobError, match="segment-000003: damaged"):
+        list(server._shard.state.tables[0].batches())
+    server.stop()
+    with client_of(directory) as client:
+        assert (client.pull(KEYS) == 1).all()
+
+
 @pytest.fixture
 def released(tmp_path):
     """A data directory of version 1."""
@@ -180,18 +191,27 @@ def disk(tmp_path):
         yield f"/proc/{holder.pid}/root{tmp_path}/disk"  # as its namespace sees it
 
 
-def test_a_shrink_frees_a_disk_that_the_rows_have_filled(disk, tmp_path):
-    (tmp_path / "fleet").write_text(table_text(dim=31))
-    with psgpu.serve(tmp_path / "fleet", data_dir=disk, cache_memory="100K") as address, Client(address) as client:
-        client.push(KEYS[:100], np.ones((100, 32)), show=1000)
+@pytest.mark.parametrize("kept", [(0, 100), (0, 60_000), (20_000, 10**6)], ids=["nearly all", "the newer", "few"])
+def test_a_shrink_frees_a_disk_that_the_rows_have_filled(disk, fleet_desc, kept):
+    def push(start):
+        keys = start + KEYS[:2000]
+        client.push(keys, np.ones((2000, 9)), show=np.where((kept[0] <= keys) & (keys < kept[1]), 1000, 1))
+
+    def is_accepted():
+        with contextlib.suppress(ServiceError):
+            push(10**6)
+            return True
+
+    with psgpu.serve(fleet_desc, data_dir=disk, cache_memory="100K") as address, Client(address) as client:
         with pytest.raises(ServiceError, match="No space left on device"):
-            for start in range(100, 10**6, 1000):
-                client.push(start + KEYS[:1000], np.ones((1000, 32)))
+            for start in range(0, 10**6, 2000):
+                push(start)
+        with Shards(address, 60) as shards:  # a scan that is given up
+            assert shards.connections[0].call("ScanRows", pb.ScanRowsRequest()).next
         with Tables(address) as tables:
-            assert tables.shrink() == {0: start - 100}
-        wait_until(lambda: shutil.disk_usage(disk).free > 12 << 20)
-        push_all(client)
-        assert (client.pull(KEYS[:100], counts=True)[:, 0] == 981).all()
+            assert tables.shrink() == {0: start - (min(start, kept[1]) - kept[0])}
+        wait_until(is_accepted, 30)
+        assert client.pull([kept[0]], counts=True)[0, 0] == 980
 
 
 def test_a_disk_with_little_room_for_stale_rows_frees_itself(disk):

@@ -69,6 +69,18 @@ def _size_of(directory: Path, only_own: bool = False) -> int:
     return size
 
 
+def _nameless_bytes(pid: int) -> int:
+    """The size of the files without a name that a process has open: its reserve, and segments that it has removed."""
+    sizes = {}
+    with contextlib.suppress(OSError):  # it has ended
+        for handle in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                status = handle.stat()
+                if status.st_nlink == 0:
+                    sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
 def capacity(keys: int = 100_000_000, cache_mb: int = 256, bytes_per_key: int = 28) -> Figures:
     """Fill, train on, save and load a table, in servers whose data may be `bytes_per_key` more than an empty one's.
 
@@ -219,6 +231,7 @@ def overwriting(keys: int = 2_000_000, lives: int = 12) -> Figures:
     rng = np.random.default_rng(0)
     sizes = []
     done = threading.Event()
+    pids: list[int] = []
     written = 0
     with _scratch() as scratch:
         data = scratch / "data"
@@ -226,12 +239,13 @@ def overwriting(keys: int = 2_000_000, lives: int = 12) -> Figures:
 
         def watch() -> None:
             while not done.wait(0.005):
-                sizes.append(_size_of(data))
+                sizes.append(_size_of(data) + sum(map(_nameless_bytes, pids[-1:])))
 
         watcher = threading.Thread(target=watch)
         watcher.start()
         for life in range(lives):
             with _tiered(data, live_bytes(keys) // 10) as server:  # it ends with SIGKILL
+                pids.append(server.pid)
                 if life == 0:
                     fill(server.address, keys)
                 overwritten = keys if life % 2 else keys // 20
