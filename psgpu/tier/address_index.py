@@ -101,12 +101,13 @@ class AddressIndex:
         self.keys_with_embedx -= with_embedx
         return before
 
-    def keys_below(self, address: int) -> Iterator[Keys]:
-        """Yield in batches the keys with a lower address. It reads all entries. Meanwhile only those may be put."""
-        for start in range(0, len(self._entries.array), _ENTRIES_PER_STEP):
-            entries = self._entries.array[start : start + _ENTRIES_PER_STEP].copy()
-            keys = entries[entries[:, 1] != 0, 0]
-            yield keys[self.find(keys).addresses < address]
+    def batches(self, limit: int) -> Iterator[tuple[Keys, Places]]:
+        """Yield all keys, up to `limit` at a time. Meanwhile no key may be added or removed."""
+        for start in range(0, len(self._entries.array), limit):
+            keys = np.empty(limit, np.uint64)
+            addresses, slots = _new_places(keys)
+            count = _list(self._entries.array[start : start + limit], self._shape, keys, addresses, slots)
+            yield keys[:count], Places(addresses[:count], slots[:count])
 
     def forget_addresses_below(self, address: int) -> None:
         """No key has such an address any more."""
@@ -187,6 +188,18 @@ def _find(entries: Entries, shape: Keys, keys: Keys, addresses: Numbers, slots: 
         value = _prefetched_entry_of(entries, at(shape, 0), keys, i)[1]
         addresses[i] = _address(at(shape, 0), value)
         slots[i] = _slot(value)
+
+
+@kernel
+def _list(entries: Entries, shape: Keys, keys: Keys, addresses: Numbers, slots: Found) -> int:
+    """Returns how many of the entries have a key."""
+    count = 0
+    for i in range(len(entries)):
+        keys[count] = entries[i, 0]  # it stays there only if it is counted
+        addresses[count] = _address(at(shape, 0), entries[i, 1])
+        slots[count] = _slot(entries[i, 1])
+        count += entries[i, 1] != 0
+    return count
 
 
 @kernel

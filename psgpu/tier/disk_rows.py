@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.checkpoint.records import PackedRowsEntry, WriteOrigin
-from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, prefetch, specialised, store
+from psgpu.native.jit import Pointer, at, copy, inline, load, prefetch, specialised, store
 from psgpu.table.layout import WORD_BYTES, Keys, Layout
 from psgpu.table.sharding import SPLITMIX_STEP, mix
 from psgpu.table.store import packed_rows
@@ -106,7 +106,6 @@ def _encode(head_size: int, tail_size: int) -> Callable[..., None]:
     return run
 
 
-@kernel
 def decode(
     data: Bytes, offsets: Numbers, sizes: Numbers, keys: Keys, heads: Floats, tails: Floats, first_row: int
 ) -> int:
@@ -114,22 +113,33 @@ def decode(
 
     Returns the first i whose checksum is wrong, or -1.
     """
-    head_size = heads.shape[1]
-    tail_size = tails.shape[1]
+    return _decode(heads.shape[1], tails.shape[1])(data, offsets, sizes, keys, heads, tails, first_row)
+
+
+@specialised
+def _decode(head_size: int, tail_size: int) -> Callable[..., int]:
     short_size = _CHECKSUM + WORD_BYTES * head_size
-    for i in range(len(offsets)):
-        if i + _ROWS_AHEAD < len(offsets):
-            prefetch(at(data, offsets[i + _ROWS_AHEAD]))
-            prefetch(at(data, offsets[i + _ROWS_AHEAD] + short_size))
-        row = at(data, offsets[i])
-        if load(at(row, _CHECKSUM), np.uint32) != _checksum(row, sizes[i]):
-            return i
-        number = first_row + i
-        head = at(heads, number * head_size)
-        keys[i] = load(row, np.uint64)
-        copy(at(head, 1), at(row, _VALUES), head_size - 1)
-        has_tail = sizes[i] > short_size
-        store(head, np.uint32(number + 1 if has_tail else 0))
-        if has_tail:
-            copy(at(tails, number * tail_size), at(row, short_size), tail_size)
-    return -1
+    long_size = short_size + WORD_BYTES * tail_size
+
+    def run(
+        data: Bytes, offsets: Numbers, sizes: Numbers, keys: Keys, heads: Floats, tails: Floats, first_row: int
+    ) -> int:
+        for i in range(len(offsets)):
+            if i + _ROWS_AHEAD < len(offsets):
+                prefetch(at(data, offsets[i + _ROWS_AHEAD]))
+                prefetch(at(data, offsets[i + _ROWS_AHEAD] + short_size))
+            row = at(data, offsets[i])
+            has_tail = sizes[i] > short_size
+            checksum = _checksum(row, long_size) if has_tail else _checksum(row, short_size)
+            if load(at(row, _CHECKSUM), np.uint32) != checksum:
+                return i
+            number = first_row + i
+            head = at(heads, number * head_size)
+            keys[i] = load(row, np.uint64)
+            copy(at(head, 1), at(row, _VALUES), head_size - 1)
+            store(head, np.uint32(number + 1 if has_tail else 0))
+            if has_tail:
+                copy(at(tails, number * tail_size), at(row, short_size), tail_size)
+        return -1
+
+    return run

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Literal, NamedTuple, Protocol
 
-from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.records import PackedRowsEntry, SegmentEntry, StateEntry, segment_entry_from_json
 from psgpu.checkpoint.write_log import FIRST_LINE, Log, read_log
 from psgpu.errors import InputError, JobError
@@ -206,15 +205,18 @@ class Segments:
     def _create(self, number: int) -> tuple[Segment, Log]:
         if self.is_durable:
             path = self._path(number)
-            replace_file(path, FIRST_LINE)
+            with writing(path):  # until the catalog lists it, it means nothing
+                with path.create() as file:
+                    file.write(FIRST_LINE)
+                self.root.sync()
             return _open_new(path.path, number, shown_as=path)
         with (
             writing(self.root),
-            tempfile.NamedTemporaryFile(prefix=f".{NAME_START}", suffix=".partial", dir=self.root.path) as file,
+            tempfile.NamedTemporaryFile(prefix=f".{NAME_START}", suffix=".partial", dir=self.root.path) as temporary,
         ):
-            file.write(FIRST_LINE)
-            file.flush()
-            return _open_new(file.name, number, shown_as=self.root)
+            temporary.write(FIRST_LINE)
+            temporary.flush()
+            return _open_new(temporary.name, number, shown_as=self.root)
 
     def _path(self, number: int) -> Local:
         return self.root / f"{NAME_START}{number:06d}"

@@ -106,6 +106,10 @@ class TieredStore(RowStore):
         return use(keys, packed), next_cursor
 
     def walk(self, limit: int, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
+        if not self._cache.is_bounded:  # only the writer changes such a cache
+            for keys, places in self._index.batches(limit):
+                yield use(keys, self._cache.arena.packed(places.slots))
+            return
         view = self._view(self._live)
         keys, packed, address = view.read(0, limit)
         yield use(keys, packed)
@@ -204,7 +208,7 @@ class TieredStore(RowStore):
         except UnreadableRow:
             if self._cache.is_bounded:
                 raise
-            return sum(map(self._move_from_cache, self._index.keys_below(self.blocks.address_after(oldest))))
+            return self._move_from_cache(self.blocks.address_after(oldest))
         return self._move(addresses, keys, rows)
 
     def forget(self, oldest: Segment) -> None:
@@ -218,9 +222,14 @@ class TieredStore(RowStore):
             if self._changed is not None:
                 self._changed.forget_below(blocks.first_address)
 
-    def _move_from_cache(self, keys: Keys) -> int:
-        addresses, slots = self._index.find(keys)
-        return self._move(addresses, keys, self._cache.arena.packed(slots)) if len(keys) else 0
+    def _move_from_cache(self, address_after: int) -> int:
+        """Move all rows with a lower address. Their keys may be damaged too, so it goes through the whole index."""
+        moved = 0
+        for keys, (addresses, slots) in self._index.batches(ROWS_PER_LOCK):
+            chosen = np.flatnonzero(addresses < address_after)
+            if len(chosen):
+                moved += self._move(addresses[chosen], keys[chosen], self._cache.arena.packed(slots[chosen]))
+        return moved
 
     def _move(self, addresses: Numbers, keys: Keys, rows: Packed) -> int:
         """Append the rows that are at these addresses again. Returns their size."""

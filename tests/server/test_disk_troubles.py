@@ -150,7 +150,7 @@ def test_a_stop_finishes_the_healing(original, tmp_path):
     server = Server(ServerConfig(data_dir=directory))
     flip(directory / "segment-000003", 5000)
     with pytest.raises(JobError, match="segment-000003: damaged"):
-        list(server._shard.state.tables[0].batches())
+        server._shard.state.tables[0].scan(0, len(KEYS))
     server.stop()
     with client_of(directory) as client:
         assert (client.pull(KEYS) == 1).all()

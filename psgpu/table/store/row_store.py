@@ -88,7 +88,7 @@ class RowStore(abc.ABC):
         """
 
     def walk(self, limit: int, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
-        """Yield the results of a whole scan. An empty table has one empty batch."""
+        """For the writer: yield the results of a whole scan. An empty table has an empty batch too."""
         result, cursor = self.scan(0, limit, use)
         yield result
         while cursor:
