@@ -114,6 +114,21 @@ def test_an_outdated_catalog_is_refused(original, tmp_path):
         DataDirectory(str(directory))
 
 
+def test_a_restart_gives_the_index_its_size_at_once(tmp_path):
+    options = {"data_dir": tmp_path / "data", "cache_memory": "0"}
+    (tmp_path / "fleet").write_text(VECTORS.text)
+    with (
+        psgpu.serve(tmp_path / "fleet", **options) as address,
+        Client(address) as client,
+        Shards(address, 10) as shards,
+    ):
+        push_all(client)
+        grown_in_steps = shards.sizes()[0]["bytes"]
+    with psgpu.serve(**options) as address, Client(address) as client, Shards(address, 10) as shards:
+        assert shards.sizes()[0]["bytes"] < 0.9 * grown_in_steps
+        assert (client.pull(KEYS) == 1).all()
+
+
 def test_verify_reads_a_data_directory(original, tmp_path):
     directory = shutil.copytree(original, tmp_path / "data")
     assert "a sound data directory of 3 segments" in run("table", "verify", directory).stdout
