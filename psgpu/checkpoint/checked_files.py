@@ -31,6 +31,10 @@ class ChecksumWriter:
         self._size += written
         return written
 
+    def fileno(self) -> int:
+        """Only a local file has one."""
+        return int(self._file.fileno())
+
     def record(self) -> FileRecord:
         """The manifest's entry for what has been written so far."""
         return FileRecord(name=self._name, size=self._size, xxh3=self._hash.hexdigest())

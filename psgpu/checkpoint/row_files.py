@@ -12,7 +12,8 @@ from psgpu.checkpoint.checked_files import create_checked, open_checked
 from psgpu.checkpoint.records import FileRecord
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.errors import InputError
-from psgpu.system.storage import Location
+from psgpu.system.direct_reads import release_page_cache
+from psgpu.system.storage import Local, Location
 from psgpu.table.layout import Keys, Layout, Rows, StoredRows
 
 _KEY_SCHEMA = pa.schema({"key": pa.uint64()})
@@ -25,27 +26,39 @@ class Written(NamedTuple):
     keys: int
 
 
-def write_row_file(path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False) -> Written:
-    """Write a row file. One for `serving` lacks what only training needs: the history and the optimizer state."""
-    return _write(path, row_schema(layout, serving), (to_arrow(layout, batch, serving) for batch in batches))
+def write_row_file(
+    path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False, keep_cached: bool = True
+) -> Written:
+    """Write a row file. One for `serving` lacks what only training needs: the history and the optimizer state.
+
+    Without `keep_cached`, what has been written leaves the page cache as soon as it is on the disk.
+    """
+    arrow_batches = (to_arrow(layout, batch, serving) for batch in batches)
+    return _write(path, row_schema(layout, serving), arrow_batches, keep_cached)
 
 
 def write_key_file(path: Location, batches: Iterable[Keys]) -> Written:
     arrow_batches = (pa.RecordBatch.from_arrays([to_array(keys)], schema=_KEY_SCHEMA) for keys in batches)
-    return _write(path, _KEY_SCHEMA, arrow_batches)
+    return _write(path, _KEY_SCHEMA, arrow_batches, keep_cached=True)
 
 
-def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
+def _write(path: Location, schema: pa.Schema, batches: Iterable[pa.RecordBatch], keep_cached: bool) -> Written:
     """Write each batch on another thread, while this one makes the next."""
     keys = 0
     in_flight: Future[None] | None = None
     with create_checked(path) as file, pa.ipc.new_stream(file, schema) as writer, ThreadPoolExecutor(1, "save") as pool:
+
+        def write(batch: pa.RecordBatch) -> None:
+            writer.write_batch(batch)
+            if not keep_cached and isinstance(path, Local):
+                release_page_cache(file.fileno())
+
         for batch in batches:
             if len(batch) == 0:
                 continue
             if in_flight:
                 in_flight.result()
-            in_flight = pool.submit(writer.write_batch, batch)
+            in_flight = pool.submit(write, batch)
             keys += len(batch)
         if in_flight:
             in_flight.result()

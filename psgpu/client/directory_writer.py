@@ -1,7 +1,7 @@
 """Writing a checkpoint's or a publication's directory from what running servers send."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
@@ -10,7 +10,7 @@ from psgpu.checkpoint.checked_files import check_space, share_file
 from psgpu.checkpoint.contents import ShardFiles
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ChangeRecord
-from psgpu.checkpoint.row_files import write_key_file, write_row_file
+from psgpu.checkpoint.row_files import Written, write_key_file, write_row_file
 from psgpu.checkpoint.stored_rows import changes_of
 from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import scan_deleted, scan_frozen, scan_frozen_removed, scan_rows
@@ -20,7 +20,7 @@ from psgpu.config.table_config import TableConfig
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.system.storage import Location
-from psgpu.table.layout import Layout
+from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.lifecycle import Selection
 from psgpu.table.row_operation import RowOperation
 
@@ -71,7 +71,7 @@ class DirectoryWriter:
         """Write the rows as they are, so nothing may change them meanwhile. All but "all" make a publication."""
         serving = selection != "all"
         batches = scan_rows(self._shards, shard, table.id, selection)
-        rows = write_row_file(self._staging / contents.rows_name(table.id, shard), Layout.of(table), batches, serving)
+        rows = self._write_rows(contents.rows_name(table.id, shard), table, batches, serving)
         if not serving:
             return ShardFiles(keys=rows.keys, rows=rows.file)
         keys = scan_deleted(self._shards, shard, table.id)
@@ -80,7 +80,7 @@ class DirectoryWriter:
 
     def frozen_rows(self, table: TableConfig, shard: int) -> ShardFiles:
         batches = scan_frozen(self._shards, self._lease, shard, table.id)
-        rows = write_row_file(self._staging / contents.rows_name(table.id, shard), Layout.of(table), batches)
+        rows = self._write_rows(contents.rows_name(table.id, shard), table, batches)
         return ShardFiles(keys=rows.keys, rows=rows.file)
 
     def frozen_changes(
@@ -91,7 +91,7 @@ class DirectoryWriter:
         earlier = changes_of(base_table, shard)
         rows_name, removed_name = contents.change_names(table.id, shard, number=len(earlier) + 1)
         batches = scan_frozen(self._shards, self._lease, shard, table.id)
-        rows = write_row_file(self._staging / rows_name, Layout.of(table), batches)
+        rows = self._write_rows(rows_name, table, batches)
         keys = scan_frozen_removed(self._shards, self._lease, shard, table.id)
         removed = write_key_file(self._staging / removed_name, keys)
         frozen_table = frozen[shard].tables[self._descriptor.tables.index(table)]
@@ -112,6 +112,13 @@ class DirectoryWriter:
             changes=(*earlier, change),
             change_files=(*earlier_files, rows.file, removed.file),
         )
+
+    def _write_rows(
+        self, name: str, table: TableConfig, batches: Iterable[StoredRows], serving: bool = False
+    ) -> Written:
+        """The file of a table that does not fit into memory would only push everything else out of the page cache."""
+        fits_memory = not self._shards.table(table.id).reads_disk
+        return write_row_file(self._staging / name, Layout.of(table), batches, serving, keep_cached=fits_memory)
 
     def _estimate_bytes(self, content: Selection | Literal["changes"]) -> int:
         """The size of the row files. A delta's rows count as nothing, as their number is not known beforehand."""

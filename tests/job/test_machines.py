@@ -188,8 +188,10 @@ def test_data_checkpoints_dumps_and_publications_on_s3(options, bucket, tmp_path
         locate("s3://test:test-secret@bucket/data")
 
 
-def test_a_checkpoint_of_changes_on_s3_outlives_the_one_before(bucket, fleet_desc):
-    with psgpu.serve(fleet_desc) as address, psgpu.Client(address) as client:
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_checkpoint_of_changes_on_s3_outlives_the_one_before(bucket, fleet_desc, tmp_path, on_disk):
+    options = {"data_dir": tmp_path / "rows", "cache_memory": "10K"} if on_disk else {}
+    with psgpu.serve(fleet_desc, **options) as address, psgpu.Client(address) as client:
         for count in (5000, 50):
             client.push(range(count), [[1] * 9] * count)
             with psgpu.Tables(address) as tables:
