@@ -282,7 +282,7 @@ class Catalog:
     fleet_desc: str
     first: int  # the number of the oldest segment
     sizes: tuple[int, ...]  # of the segments from there on. The newest may have grown since
-    keys: tuple[tuple[int, int], ...]  # each table's id and number of keys. It only spares a restart growing the index
+    room: tuple[tuple[int, int], ...] = ()  # tables' ids, and the keys that a restart makes room for in their indexes
 
 
 LogEntry = RowsEntry | OperationEntry

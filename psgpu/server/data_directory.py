@@ -77,12 +77,13 @@ class _StateKeeper:
 
     def save_catalog(self, first: int, sizes: Sequence[int]) -> None:
         state = self._state
+        stores = state.tier.stores if state.tier else []
         catalog = Catalog(
             shard=state.position,
             fleet_desc=state.descriptor.text,
             first=first,
             sizes=tuple(sizes),
-            keys=tuple((table_id, len(table)) for table_id, table in state.tables.items()),
+            room=tuple((store.table_id, store.useful_room) for store in stores),
         )
         write_json(self._root / CATALOG, _FORMAT, DIRECTORY_FORMAT.version, asdict(catalog))
 
@@ -151,9 +152,9 @@ class DataDirectory:
             old_directory.replay(self._old_snapshot, self.root, state)
             return
         assert self._catalog
-        expected_keys = dict(self._catalog.keys)
+        room = dict(self._catalog.room)
         for table_id, table in state.tables.items():
-            table.store.expect(expected_keys.get(table_id, 0))
+            table.store.expect(room.get(table_id, 0))
         for record in self.segments.read_stored(self._catalog.first, self._catalog.sizes):
             _replay(state, record)
 

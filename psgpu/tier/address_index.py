@@ -72,6 +72,16 @@ class AddressIndex:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def room(self) -> int:
+        """The number of keys that it takes without growing."""
+        return min(int(_MAX_LOAD * int(self._shape[_SIZE])), MAX_KEYS)
+
+    @property
+    def useful_room(self) -> int:
+        """The same, without what only removed keys have needed."""
+        return min(self.room, int(_GROWTH * self._count))
+
     def bytes_for(self, count: int) -> int:
         """The memory that it would use if it held that many keys."""
         return _ENTRY_BYTES * (self._size_for(count) + _SPARE_ENTRIES)
@@ -133,7 +143,7 @@ class AddressIndex:
 
     def _size_for(self, count: int) -> int:
         size = int(self._shape[_SIZE])
-        return size if count <= _MAX_LOAD * size else int(max(_GROWTH * size, count / _MAX_LOAD + 1))
+        return size if count <= self.room else int(max(_GROWTH * size, count / _MAX_LOAD + 1))
 
 
 def _new_places(keys: Keys) -> Places:

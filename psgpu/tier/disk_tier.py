@@ -113,6 +113,7 @@ class DiskTier:
             store.forget(oldest)
         self.segments.remove_oldest()
         self.segments_removed += 1
+        self._reserve.cut_to(self._reserve_needed())
         if oldest.is_damaged:
             warn(f"{oldest.path} was damaged, and has been replaced. No row is lost.")
         return 0
@@ -147,14 +148,18 @@ class DiskTier:
             raise
         self._is_full = False
 
-    def _keep_reserve(self) -> None:
-        """It takes the deletion of all keys, and then the copy of any one segment. Raises if there can be none."""
-        if not self.segments.keeper:  # nothing that is there has to last
-            return
+    def _reserve_needed(self) -> int:
+        """It takes the deletion of all keys, and then the copy of any one segment."""
         complete_sizes = [segment.size for segment in self.segments.files[:-1]]
         needed = _KEY_BYTES * sum(map(len, self.stores)) + max(complete_sizes, default=0) + self.segments.state_bytes
+        return (needed // _RESERVE_STEP_BYTES + 2) * _RESERVE_STEP_BYTES  # with a step to spare
+
+    def _keep_reserve(self) -> None:
+        """Raises if there can be none."""
+        if not self.segments.keeper:  # nothing that is there has to last
+            return
         try:
-            self._reserve.grow_to((needed // _RESERVE_STEP_BYTES + 2) * _RESERVE_STEP_BYTES)  # with a step to spare
+            self._reserve.grow_to(self._reserve_needed())
         except JobError:
             if not self._reserve.size:
                 raise

@@ -28,6 +28,12 @@ class Reserve:
                 raise
         self.size = size
 
+    def cut_to(self, size: int) -> None:
+        if self._file and size < self.size:
+            with writing(self._root):
+                self._file.truncate(size)
+            self.size = size
+
     def release(self) -> None:
         if self._file:
             self._file.close()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Literal, NamedTuple, Protocol
 
+from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.records import PackedRowsEntry, SegmentEntry, StateEntry, segment_entry_from_json
 from psgpu.checkpoint.write_log import FIRST_LINE, Log, read_log
 from psgpu.errors import InputError, JobError
@@ -205,10 +206,7 @@ class Segments:
     def _create(self, number: int) -> tuple[Segment, Log]:
         if self.is_durable:
             path = self._path(number)
-            with writing(path):  # until the catalog lists it, it means nothing
-                with path.create() as file:
-                    file.write(FIRST_LINE)
-                self.root.sync()
+            replace_file(path, FIRST_LINE)  # after a failed attempt, the catalog may list it already
             return _open_new(path.path, number, shown_as=path)
         with (
             writing(self.root),

@@ -87,6 +87,11 @@ class TieredStore(RowStore):
         """The size on disk of the rows that are not stale."""
         return disk_rows.total_bytes(self.layout, len(self) - self.keys_with_embedx, self.keys_with_embedx)
 
+    @property
+    def useful_room(self) -> int:
+        """The number of keys to `expect` after a restart, so that the index gets its present size back."""
+        return self._index.useful_room
+
     def nbytes(self, new_keys: int = 0, with_embedx: int = 0) -> int:
         index_bytes = self._index.bytes_for(len(self) + new_keys) + self._live.nbytes + self.blocks.nbytes
         return index_bytes + self._cache.nbytes(new_keys, with_embedx)
@@ -119,11 +124,9 @@ class TieredStore(RowStore):
 
     def put(self, stored: StoredRows, write: Write) -> None:
         if write.check:
-            with self._lock.shared():
-                new_keys = int(np.count_nonzero(self._index.find(stored.keys).addresses < 0))
-            write.check(stored, new_keys)
+            write.check(stored, self._count_absent(stored.keys))
         keys, packed = _without_outdated(stored.keys, Packed.of(self.layout, stored))
-        self._index.reserve(len(self) + len(keys), self._lock.exclusive)
+        self._make_index_room(keys)
         with self._lock.exclusive():
             self._cache.reserve(len(keys))
         origin = WriteOrigin(writer=write.writer, sender=write.sender, sequence=write.sequence)
@@ -179,7 +182,7 @@ class TieredStore(RowStore):
             raise InputError(f"{record.segment.path}: damaged: its rows at byte {record.offset} are not of this table")
         keys = disk_rows.keys_in(self.layout, record.data, *counts)
         places = np.arange(len(keys))
-        self._index.reserve(len(self) + len(keys), self._lock.exclusive)
+        self._make_index_room(keys)
         self._enter(record, keys, self.blocks.next_address + places, places >= entry.without_embedx, new_values=None)
 
     def fill_cache(self, rows_at_once: int) -> None:
@@ -221,6 +224,15 @@ class TieredStore(RowStore):
             self._live.forget_below(blocks.first_address)
             if self._changed is not None:
                 self._changed.forget_below(blocks.first_address)
+
+    def _count_absent(self, keys: Keys) -> int:
+        with self._lock.shared():
+            return int(np.count_nonzero(self._index.find(keys).addresses < 0))
+
+    def _make_index_room(self, keys: Keys) -> None:
+        """Keys that are there already do not make the index grow."""
+        if len(self) + len(keys) > self._index.room:
+            self._index.reserve(len(self) + self._count_absent(keys), self._lock.exclusive)
 
     def _move_from_cache(self, address_after: int) -> int:
         """Move all rows with a lower address. Their keys may be damaged too, so it goes through the whole index."""

@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 import urllib.request
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,19 +115,41 @@ def test_an_outdated_catalog_is_refused(original, tmp_path):
         DataDirectory(str(directory))
 
 
-def test_a_restart_gives_the_index_its_size_at_once(tmp_path):
+def test_a_restart_gives_the_index_its_size_back(tmp_path):
+    """Compaction has joined the writes, so replaying them would grow the index in other steps."""
     options = {"data_dir": tmp_path / "data", "cache_memory": "0"}
     (tmp_path / "fleet").write_text(VECTORS.text)
-    with (
-        psgpu.serve(tmp_path / "fleet", **options) as address,
-        Client(address) as client,
-        Shards(address, 10) as shards,
-    ):
+    with psgpu.serve(tmp_path / "fleet", **options) as address, Client(address) as client, Shards(address, 9) as shards:
+        client.push(KEYS[:1000], np.zeros((1000, 32)))
         push_all(client)
-        grown_in_steps = shards.sizes()[0]["bytes"]
-    with psgpu.serve(**options) as address, Client(address) as client, Shards(address, 10) as shards:
-        assert shards.sizes()[0]["bytes"] < 0.9 * grown_in_steps
+        for _ in range(3):
+            client.push(KEYS, np.zeros((len(KEYS), 32)))
+        wait_until(lambda: not (tmp_path / "data/segment-000003").exists())
+        size = shards.sizes()[0]["bytes"]
+    with psgpu.serve(**options) as address, Client(address) as client, Shards(address, 9) as shards:
+        assert shards.sizes()[0]["bytes"] == pytest.approx(size, rel=0.03)
+        client.push([len(KEYS)], np.zeros((1, 32)))
+        assert shards.sizes()[0]["bytes"] == pytest.approx(size, rel=0.03)
         assert (client.pull(KEYS) == 1).all()
+
+
+def test_the_room_that_is_kept_back_falls_with_the_table(tmp_path, fleet_desc):
+    def bytes_without_a_name():
+        size = 0
+        for handle in Path(f"/proc/{server.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # it has just been closed
+                status = handle.stat()
+                size += status.st_size if status.st_nlink == 0 else 0
+        return size
+
+    options = {"fleet_desc": fleet_desc, "data_dir": tmp_path / "data", "cache_memory": "100K"}
+    with started("serve", **options) as server, Client(address := address_of(server)) as client:
+        for start in range(0, 10**6, len(KEYS)):
+            client.push(start + KEYS, np.ones((len(KEYS), 9)))
+        assert bytes_without_a_name() > 10 << 20
+        with Tables(address) as tables:
+            assert tables.shrink() == {0: 10**6}
+        wait_until(lambda: bytes_without_a_name() < 6 << 20, 30)
 
 
 def test_verify_reads_a_data_directory(original, tmp_path):

@@ -32,6 +32,17 @@ def put(table, keys, value):
     table.restore(StoredRows(keys, rows, np.zeros((len(keys), 2), np.float32)))
 
 
+def test_only_new_keys_make_the_index_grow(tier):
+    table = new_table(tier)
+    keys = np.arange(101_000, dtype=np.uint64)
+    put(table, keys[:100_000], 1)  # the index is now as full as it may be
+    size = table.store.nbytes()
+    put(table, keys[:1000], 2)
+    assert table.store.nbytes() < 1.01 * size
+    put(table, keys[100_000:], 2)
+    assert table.store.nbytes() > 1.2 * size
+
+
 def test_readers_never_see_an_older_or_a_torn_row_while_the_cache_turns_over(tier):
     table = new_table(tier)
     keys = np.arange(3000, dtype=np.uint64)

@@ -262,7 +262,7 @@ def overwriting(keys: int = 2_000_000, lives: int = 12) -> Figures:
 
 
 def restart_and_day(keys: int) -> Figures:
-    """Time a restart after SIGKILL, less that of an empty server, and then the end of a day with its base."""
+    """Time a restart after SIGKILL, with and without what an empty server takes, and then a day's end with its base."""
 
     def start_seconds(data: Path) -> float:
         began = time.perf_counter()
