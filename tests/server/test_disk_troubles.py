@@ -7,7 +7,6 @@ import subprocess
 import tarfile
 import urllib.request
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +31,7 @@ from tests.running import (
     started,
     wait_until,
 )
+from tools.bench.probe import nameless_bytes
 
 pytestmark = pytest.mark.xdist_group("disk troubles")
 
@@ -134,22 +134,14 @@ def test_a_restart_gives_the_index_its_size_back(tmp_path):
 
 
 def test_the_room_that_is_kept_back_falls_with_the_table(tmp_path, fleet_desc):
-    def bytes_without_a_name():
-        size = 0
-        for handle in Path(f"/proc/{server.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):  # it has just been closed
-                status = handle.stat()
-                size += status.st_size if status.st_nlink == 0 else 0
-        return size
-
     options = {"fleet_desc": fleet_desc, "data_dir": tmp_path / "data", "cache_memory": "100K"}
     with started("serve", **options) as server, Client(address := address_of(server)) as client:
         for start in range(0, 10**6, len(KEYS)):
             client.push(start + KEYS, np.ones((len(KEYS), 9)))
-        assert bytes_without_a_name() > 10 << 20
+        assert nameless_bytes(server.pid) > 10 << 20
         with Tables(address) as tables:
             assert tables.shrink() == {0: 10**6}
-        wait_until(lambda: bytes_without_a_name() < 6 << 20, 30)
+        wait_until(lambda: nameless_bytes(server.pid) < 6 << 20, 30)
 
 
 def test_verify_reads_a_data_directory(original, tmp_path):

@@ -28,7 +28,7 @@ from psgpu.tier.disk_rows import row_bytes
 from psgpu.tier.disk_tier import DiskTier
 from psgpu.tier.segment_files import Segments
 from tools.bench.passes import BATCH_ROWS, PASS_ROWS, bulk_rates, some_keys
-from tools.bench.probe import WORK, Figures, disk_bytes_read, run_probe
+from tools.bench.probe import WORK, Figures, disk_bytes_read, nameless_bytes, run_probe
 from tools.bench.servers import Server, fill, filling, lease, psgpu_server, status_bytes
 from tools.bench.workloads import W, descriptor
 
@@ -67,18 +67,6 @@ def _size_of(directory: Path, only_own: bool = False) -> int:
             status = path.stat()
             size += 0 if only_own and status.st_nlink > 1 else status.st_size
     return size
-
-
-def _nameless_bytes(pid: int) -> int:
-    """The size of the files without a name that a process has open: its reserve, and segments that it has removed."""
-    sizes = {}
-    with contextlib.suppress(OSError):  # it has ended
-        for handle in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                status = handle.stat()
-                if status.st_nlink == 0:
-                    sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
 
 
 def capacity(keys: int = 100_000_000, cache_mb: int = 256, bytes_per_key: int = 28) -> Figures:
@@ -239,7 +227,7 @@ def overwriting(keys: int = 2_000_000, lives: int = 12) -> Figures:
 
         def watch() -> None:
             while not done.wait(0.005):
-                sizes.append(_size_of(data) + sum(map(_nameless_bytes, pids[-1:])))
+                sizes.append(_size_of(data) + sum(map(nameless_bytes, pids[-1:])))
 
         watcher = threading.Thread(target=watch)
         watcher.start()

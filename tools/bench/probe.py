@@ -54,6 +54,18 @@ def _cpu_seconds_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def nameless_bytes(pid: int) -> int:
+    """The size of the files without a name that a process has open: its reserve, and segments that it has removed."""
+    sizes = {}
+    with contextlib.suppress(OSError):  # it has ended
+        for handle in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                status = handle.stat()
+                if status.st_nlink == 0:
+                    sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
 def disk_bytes_read(pid: int) -> int:
     """What that process has read from a disk so far, and not from the page cache."""
     return int(Path(f"/proc/{pid}/io").read_text().partition("read_bytes:")[2].split()[0])
