@@ -183,6 +183,15 @@ def test_a_lost_sector_ends_the_log_only_where_a_power_cut_can_have_taken_it(pat
             list(read_log(locate(path), whole_bytes=len(whole)))
 
 
+def test_an_unfinished_record_too_shows_that_zeros_before_it_are_damage(path):
+    ends = write_three(path, b"x" * 2000, sync=True)
+    killed = path.read_bytes()[: ends[2] - 2001]  # between the last record's line and its data
+    zeroed = (ends[0] // SECTOR + 1) * SECTOR
+    path.write_bytes(killed[:zeroed] + bytes(SECTOR) + killed[zeroed + SECTOR :])
+    with pytest.raises(InputError, match=f"damaged at byte {ends[0]}"):
+        read(path)
+
+
 def test_zeros_of_a_records_own_do_not_make_its_damage_an_unfinished_write(path):
     write_three(path, b"rows" + bytes(100), sync=True)
     path.write_bytes(b"ROWS".join(path.read_bytes().rsplit(b"rows", 1)))

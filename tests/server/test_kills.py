@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import tarfile
@@ -71,8 +72,9 @@ class Trial:
         for sequence in self.in_doubt:
             self.push(shards, sequence)
         self.in_doubt = []
-        with Client(self.address, timeout=1) as client:
-            rows = client.pull(np.arange(KEYS), counts=True)
+        request = pb.PullRequest(keys=np.arange(KEYS, dtype=np.uint64).tobytes(), counts=True)
+        reply = shards.connections[0].call("Pull", request)  # a Client would wait for a killed server to return
+        rows = np.frombuffer(reply.values, np.float32).reshape(KEYS, 2 + WIDTH)
         assert (rows[:, 0] == self.shows).all()
         assert (rows[:, 2] == -GRADIENT * self.shows).all()
         assert (rows[:, -1] == -GRADIENT * np.maximum(self.shows - 1, 0)).all()  # the first push creates embedx
@@ -114,10 +116,12 @@ class Trial:
         """Cut or zero the newest segment, within those pushes and beyond what is known to be on the disk."""
         catalog = json.loads((self.data / "catalog.json").read_text())
         path = self.data / f"segment-{catalog['first'] + len(catalog['sizes']) - 1:06d}"
-        safe = catalog["sizes"][-1]
+        # Each record says how much was synced before it, and so does one that the kill has left unfinished.
+        synced = [int(size) for size in re.findall(rb'"synced": (\d+)', path.read_bytes())]
+        safe = max([catalog["sizes"][-1], *synced])
         for entry, _, _, end in read_log(locate(path), whole_bytes=0):
-            is_earlier_push = entry.get("origin") and entry["origin"]["sequence"] < first_unsynced
-            safe = max(safe, entry["synced"], end if is_earlier_push else 0)
+            if entry.get("origin") and entry["origin"]["sequence"] < first_unsynced:
+                safe = max(safe, end)
         size = path.stat().st_size
         if safe >= size:
             return
