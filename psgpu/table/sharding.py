@@ -7,14 +7,32 @@ from psgpu.native.jit import at, inline, kernel
 from psgpu.table.layout import Keys
 
 SPLITMIX_STEP = 0x9E3779B97F4A7C15  # what SplitMix64 adds to its state for each draw
+_FIRST_FACTOR = 0xBF58476D1CE4E5B9  # of its finaliser
+_SECOND_FACTOR = 0x94D049BB133111EB
+_FIRST_INVERSE = pow(_FIRST_FACTOR, -1, 2**64)
+_SECOND_INVERSE = pow(_SECOND_FACTOR, -1, 2**64)
 
 
 @inline
 def mix(word: np.uint64) -> np.uint64:
     """The finaliser of SplitMix64. Stored data and the wire protocol depend on it."""
-    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(_FIRST_FACTOR)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(_SECOND_FACTOR)
     return word ^ (word >> np.uint64(31))
+
+
+@inline
+def unmix(word: np.uint64) -> np.uint64:
+    """The word that `mix` turns into this one."""
+    word = _undo_shift(word, np.uint64(31)) * np.uint64(_SECOND_INVERSE)
+    word = _undo_shift(word, np.uint64(27)) * np.uint64(_FIRST_INVERSE)
+    return _undo_shift(word, np.uint64(30))
+
+
+@inline
+def _undo_shift(word: np.uint64, bits: np.uint64) -> np.uint64:
+    """The inverse of `word ^ (word >> bits)`, for more than a third of the 64 bits."""
+    return word ^ (word >> bits) ^ (word >> bits >> bits)
 
 
 def table_seed(seed: int, table: int) -> int:

@@ -2,13 +2,16 @@
 
 It is all that a key costs in memory, so it is kept between 64% and 80% full: 20 to 25 bytes a key. An entry is
 
-    the key        the address's low 32 bits  |  1 bit: has embedx  |  31 bits: the slot plus two
+    the key's hash        the address's low 32 bits  |  1 bit: has embedx  |  31 bits: the slot plus two
 
-and is empty if its second word is 0. Probing is linear, and runs on into spare entries behind the table, not around.
+and is empty if its second word is 0. The hash can be undone, so it stands for the key.
 
-A key's *home* is its hash scaled to the table's size, so growing moves entries only upwards. The table therefore grows
-in place, from the top down, a few entries at a time. Meanwhile the keys whose old home is below the *boundary* are
-still in their old places.
+A key's *home* is its hash scaled to the table's size. Probing is linear from there, and runs on into spare entries
+behind the table, not around. The entries are kept in the order of their hashes, so a search for an absent key ends as
+soon as one for a stored key, however long the run of full entries is.
+
+Growing moves entries only upwards, and keeps their order. The table therefore grows in place, from the top down, a few
+entries at a time. Meanwhile the keys whose old home is below the *boundary* are still in their old places.
 """
 
 import secrets
@@ -19,10 +22,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.native.jit import Pointer, at, inline, kernel, prefetch, signed
+from psgpu.native.jit import Pointer, at, copy, inline, kernel, prefetch, signed
 from psgpu.native.pages import Pages
 from psgpu.table.layout import Keys
-from psgpu.table.sharding import mix
+from psgpu.table.sharding import mix, unmix
 from psgpu.table.store.packed_rows import Found
 from psgpu.tier.disk_rows import Numbers
 
@@ -37,8 +40,12 @@ _GROWTH = 1.25
 _LEAST_SIZE = 1024
 _SPARE_ENTRIES = 4096  # with a salted hash, a run of full entries is that long with a chance below 1e-40
 _ENTRIES_PER_STEP = 1 << 16  # of growing, between which finds go on
+_ENTRY_WORDS = 2
 _ENTRY_BYTES = 16
 _KEYS_AHEAD = 16
+_WORDS_PER_LINE = 8  # of the processor's cache
+_LINES_OF_SEARCH = 2  # most searches end within this many
+_LINES_OF_RUN = 6  # likewise, the runs that an insertion moves
 
 # The numbers in a *shape*, which tell the kernels where a key's home is and what an address means.
 _SHAPE_NUMBERS = 5
@@ -156,29 +163,60 @@ def _writable(keys: Keys) -> Keys:
 
 
 @inline
-def _home(shape: Pointer, key: np.uint64) -> np.int64:
-    hashed = mix(key ^ shape[_SALT]) >> _HALF
-    old_home = (hashed * shape[_OLD_SIZE]) >> _HALF
-    return np.int64(old_home if old_home < shape[_BOUNDARY] else (hashed * shape[_SIZE]) >> _HALF)
+def _hash(shape: Pointer, key: np.uint64) -> np.uint64:
+    return mix(key ^ shape[_SALT])
 
 
 @inline
-def _entry_of(entries: Entries, shape: Pointer, key: np.uint64) -> Pointer:
-    """The key's entry, or the empty one where it would go."""
-    entry = at(entries, 2 * _home(shape, key))
-    while (entry[1] != 0) & (entry[0] != key):
-        entry = at(entry, 2)
-    return entry
+def _home(shape: Pointer, hashed: np.uint64) -> np.int64:
+    high_half = hashed >> _HALF
+    old_home = (high_half * shape[_OLD_SIZE]) >> _HALF
+    return np.int64(old_home if old_home < shape[_BOUNDARY] else (high_half * shape[_SIZE]) >> _HALF)
 
 
 @inline
-def _prefetched_entry_of(entries: Entries, shape: Pointer, keys: Keys, i: int) -> Pointer:
-    """The entry of `keys[i]`. It prefetches that of a later key, and the next cache line, where a search often ends."""
+def _search(entries: Entries, shape: Pointer, keys: Keys, i: int, lines: int) -> tuple[np.int64, np.uint64]:
+    """The position that `keys[i]` has or would get, and its entry's second word, which is 0 if it is absent.
+
+    It prefetches that many cache lines from the home of a later key.
+    """
     if i + _KEYS_AHEAD < len(keys):
-        later = at(entries, 2 * _home(shape, keys[i + _KEYS_AHEAD]))
-        prefetch(later)
-        prefetch(at(later, 8))
-    return _entry_of(entries, shape, keys[i])
+        later = at(entries, 2 * _home(shape, _hash(shape, keys[i + _KEYS_AHEAD])))
+        for line in range(lines):
+            prefetch(at(later, _WORDS_PER_LINE * line))
+    hashed = _hash(shape, keys[i])
+    position = _home(shape, hashed)
+    entry = at(entries, 2 * position)
+    while (entry[1] != 0) & (entry[0] < hashed):
+        position += 1
+        entry = at(entry, 2)
+    return position, entry[1] if entry[0] == hashed else np.uint64(0)
+
+
+@inline
+def _insert(entry: Pointer, hashed: np.uint64, value: np.uint64) -> None:
+    """The entries from this one to the next empty one move up."""
+    while value:
+        displaced_hash = entry[0]
+        displaced_value = entry[1]
+        entry[0] = hashed
+        entry[1] = value
+        hashed = displaced_hash
+        value = displaced_value
+        entry = at(entry, 2)
+
+
+@inline
+def _erase(entries: Entries, shape: Pointer, position: np.int64) -> None:
+    """A search stops at an empty entry, so the following ones move down, up to the first that is at its home."""
+    entry = at(entries, 2 * position)
+    following = at(entry, 2)
+    while following[1] and _home(shape, following[0]) <= position:
+        copy(entry, following, _ENTRY_WORDS)
+        position += 1
+        entry = following
+        following = at(entry, 2)
+    entry[1] = 0
 
 
 @inline
@@ -195,7 +233,7 @@ def _slot(value: np.uint64) -> np.int64:
 @kernel
 def _find(entries: Entries, shape: Keys, keys: Keys, addresses: Numbers, slots: Found) -> None:
     for i in range(len(keys)):
-        value = _prefetched_entry_of(entries, at(shape, 0), keys, i)[1]
+        _, value = _search(entries, at(shape, 0), keys, i, _LINES_OF_SEARCH)
         addresses[i] = _address(at(shape, 0), value)
         slots[i] = _slot(value)
 
@@ -205,7 +243,7 @@ def _list(entries: Entries, shape: Keys, keys: Keys, addresses: Numbers, slots: 
     """Returns how many of the entries have a key."""
     count = 0
     for i in range(len(entries)):
-        keys[count] = entries[i, 0]  # it stays there only if it is counted
+        keys[count] = unmix(entries[i, 0]) ^ shape[_SALT]  # it stays there only if it is counted
         addresses[count] = _address(at(shape, 0), entries[i, 1])
         slots[count] = _slot(entries[i, 1])
         count += entries[i, 1] != 0
@@ -220,23 +258,26 @@ def _put(
     new_keys = 0
     more_embedx = 0
     for i in range(len(keys)):
-        entry = _prefetched_entry_of(entries, at(shape, 0), keys, i)
-        old = entry[1]
+        position, old = _search(entries, at(shape, 0), keys, i, _LINES_OF_RUN)
         before[i] = _address(at(shape, 0), old)
         slots[i] = _slot(old)
-        new_keys += old == 0
         more_embedx += signed(have_embedx[i]) - signed(old & _HAS_EMBEDX != 0)
         flag = _HAS_EMBEDX if have_embedx[i] else np.uint64(0)
-        entry[0] = keys[i]
-        entry[1] = (np.uint64(addresses[i]) << _HALF) | flag | max(old & _SLOT_BITS, _NO_SLOT)
+        value = (np.uint64(addresses[i]) << _HALF) | flag | max(old & _SLOT_BITS, _NO_SLOT)
+        entry = at(entries, 2 * position)
+        if old:
+            entry[1] = value
+        else:
+            _insert(entry, _hash(at(shape, 0), keys[i]), value)
+            new_keys += 1
     return new_keys, more_embedx
 
 
 @kernel
 def _set_slots(entries: Entries, shape: Keys, keys: Keys, slots: Found) -> None:
     for i in range(len(keys)):
-        entry = _prefetched_entry_of(entries, at(shape, 0), keys, i)
-        entry[1] = (entry[1] & ~_SLOT_BITS) | np.uint64(slots[i] + 2)
+        position, value = _search(entries, at(shape, 0), keys, i, _LINES_OF_SEARCH)
+        at(entries, 2 * position)[1] = (value & ~_SLOT_BITS) | np.uint64(slots[i] + 2)
 
 
 @kernel
@@ -245,47 +286,36 @@ def _remove(entries: Entries, shape: Keys, keys: Keys, addresses: Numbers, slots
     removed = 0
     with_embedx = 0
     for i in range(len(keys)):
-        value = _prefetched_entry_of(entries, at(shape, 0), keys, i)[1]
+        position, value = _search(entries, at(shape, 0), keys, i, _LINES_OF_SEARCH)
         addresses[i] = _address(at(shape, 0), value)
         slots[i] = _slot(value)
         if value:
             removed += 1
             with_embedx += value & _HAS_EMBEDX != 0
-            _erase(entries, at(shape, 0), keys[i])
+            _erase(entries, at(shape, 0), position)
     return removed, with_embedx
-
-
-@inline
-def _erase(entries: Entries, shape: Pointer, key: np.uint64) -> None:
-    """A search stops at an empty entry, so later entries whose search passes the hole move back."""
-    hole = _home(shape, key)
-    while entries[hole, 0] != key:
-        hole += 1
-    position = hole + 1
-    while entries[position, 1]:
-        if _home(shape, entries[position, 0]) <= hole:
-            entries[hole, 0] = entries[position, 0]
-            entries[hole, 1] = entries[position, 1]
-            hole = position
-        position += 1
-    entries[hole, 1] = 0
 
 
 @kernel
 def _lower_boundary(entries: Entries, shape: Keys, spare: Entries) -> None:
-    """Move the entries just below the boundary to their new places, none of which is below the new boundary."""
+    """Move the entries just below the boundary to their new places, none of which is below the new boundary.
+
+    They are in order, so this needs no search. Nor can they reach those that have moved already: an empty entry lay
+    between the two, and growing only draws homes apart.
+    """
     stop = signed(shape[_BOUNDARY])
     start = max(stop - _ENTRIES_PER_STEP, 0)
     while start > 0 and entries[start - 1, 1]:  # no search may cross the boundary
         start -= 1
     count = 0
     for position in range(start, stop):
-        spare[count, 0] = entries[position, 0]
-        spare[count, 1] = entries[position, 1]
-        count += entries[position, 1] != 0
-        entries[position, 1] = 0
+        entry = at(entries, 2 * position)
+        copy(at(spare, 2 * count), entry, _ENTRY_WORDS)  # it stays there only if it is counted
+        count += entry[1] != 0
+        entry[1] = 0
     shape[_BOUNDARY] = start
+    target = np.int64(start - 1)
     for i in range(count):
-        entry = _entry_of(entries, at(shape, 0), spare[i, 0])
-        entry[0] = spare[i, 0]
-        entry[1] = spare[i, 1]
+        moved = at(spare, 2 * i)
+        target = max(_home(at(shape, 0), moved[0]), target + 1)
+        copy(at(entries, 2 * target), moved, _ENTRY_WORDS)

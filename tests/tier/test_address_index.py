@@ -13,6 +13,11 @@ def put(index, keys, addresses):
     return index.put(keys, addresses, have_embedx=addresses % 2 == 1)
 
 
+def listed(index):
+    batches = [zip(keys.tolist(), places.addresses.tolist(), strict=True) for keys, places in index.batches(999)]
+    return sorted(pair for batch in batches for pair in batch)
+
+
 @settings(max_examples=20)
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0, 2**32 - 3000, 2**40]))
 def test_it_holds_what_a_dict_holds_also_past_32_bits_of_address(seed, next_address):
@@ -20,7 +25,7 @@ def test_it_holds_what_a_dict_holds_also_past_32_bits_of_address(seed, next_addr
     index = AddressIndex()
     index.forget_addresses_below(next_address)
     expected = {}
-    all_keys = np.arange(4000, dtype=np.uint64) << np.uint64(rng.integers(0, 52))
+    all_keys = np.append(np.arange(4000, dtype=np.uint64) << np.uint64(rng.integers(0, 52)), np.uint64(2**64 - 1))
     for _ in range(10):
         keys = rng.choice(all_keys, 700)
         addresses = next_address + np.arange(700)
@@ -31,6 +36,7 @@ def test_it_holds_what_a_dict_holds_also_past_32_bits_of_address(seed, next_addr
         removed = rng.choice(all_keys, 300)
         assert index.remove(removed).addresses.tolist() == [expected.pop(key, -1) for key in removed.tolist()]
         assert index.find(all_keys).addresses.tolist() == [expected.get(key, -1) for key in all_keys.tolist()]
+        assert listed(index) == sorted(expected.items())
         assert (len(index), index.keys_with_embedx) == (len(expected), sum(value % 2 for value in expected.values()))
 
 
@@ -53,6 +59,15 @@ def test_every_key_is_found_and_may_get_a_slot_between_the_steps_of_growing():
 
     index.reserve(len(keys) + 1000, looking_afterwards)
     assert len(steps) > 7
+
+
+def test_no_key_is_lost_over_hundreds_of_steps_of_growing():
+    index = AddressIndex()
+    keys = np.random.default_rng(0).integers(0, 2**64, 8_000_000, np.uint64)
+    for start in range(0, len(keys), 100_000):
+        put(index, keys[start : start + 100_000], np.arange(start, start + 100_000))
+    assert (index.remove(keys[::2]).addresses == np.arange(0, len(keys), 2)).all()
+    assert (index.find(keys).addresses == np.where(np.arange(len(keys)) % 2, np.arange(len(keys)), -1)).all()
 
 
 def test_a_key_takes_20_to_25_bytes_at_any_size():
