@@ -28,6 +28,7 @@ ROOT_SCOPE = "root_scope.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
+_KEY_BYTES = 8
 _OWN_SUFFIXES = (".arrow", ".safetensors", ".prototxt", ".partial")
 
 
@@ -63,6 +64,16 @@ class Checkpoint:
 
     def descriptor(self) -> Descriptor:
         return parse_descriptor(self.read(DESCRIPTOR).decode(), str(self.directory / DESCRIPTOR))
+
+    def expected_keys(self) -> dict[int, int]:
+        """The number of keys that the manifest gives for each table, by id, if its files could hold that many."""
+        expected = {}
+        for table in self.manifest.tables:
+            names = [*table.shards, *(change.rows for changes in table.changes for change in changes)]
+            file_bytes = sum(self.file(name).size for name in names)
+            if 0 < _KEY_BYTES * table.keys < file_bytes < 2**63:
+                expected[table.id] = table.keys
+        return expected
 
     def verify(self) -> None:
         for file in self.manifest.files:

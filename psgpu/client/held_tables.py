@@ -19,7 +19,6 @@ from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.protos import service_pb2 as pb
-from psgpu.rpc import wire
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout
 from psgpu.table.lifecycle import Selection
@@ -92,7 +91,7 @@ class HeldTables:
                 files = checkpoint.manifest.files
                 run_shared(self._team, [partial(verify_file, checkpoint.directory, file) for file in files])
             stored_seeds = {table.id: table.seed for table in checkpoint.manifest.tables}
-            self._clear(seeds | stored_seeds, _expected_keys(checkpoint))
+            self._clear(seeds | stored_seeds, checkpoint.expected_keys())
             self._load_rows(checkpoint)
         elif has_rows:
             self._clear(seeds, expected_keys={})
@@ -243,17 +242,6 @@ def newest_publication(root: Location) -> Checkpoint | None:
     if not manifest.complete_numbers(root):
         return None
     return manifest.open_checkpoint(root).require("base", "delta")
-
-
-def _expected_keys(checkpoint: Checkpoint) -> dict[int, int]:
-    """The number of keys that the manifest gives for each table, by id, if the table's files could hold that many."""
-    expected = {}
-    for table in checkpoint.manifest.tables:
-        names = [*table.shards, *(change.rows for changes in table.changes for change in changes)]
-        file_bytes = sum(checkpoint.file(name).size for name in names)
-        if 0 < wire.KEY_BYTES * table.keys < file_bytes < 2**63:
-            expected[table.id] = table.keys
-    return expected
 
 
 def _common_publication(descriptions: Sequence[pb.DescribeReply]) -> str:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from psgpu.tier.disk_rows import row_bytes
 from psgpu.tier.disk_tier import DiskTier
 from psgpu.tier.segment_files import Segments
 from tools.bench.passes import BATCH_ROWS, PASS_ROWS, bulk_rates, some_keys
-from tools.bench.probe import WORK, Figures, disk_bytes_read, nameless_bytes, run_probe
+from tools.bench.probe import WORK, Figures, disk_bytes_read, nameless_bytes, run_probe, seconds_of
 from tools.bench.servers import Server, fill, filling, lease, psgpu_server, status_bytes
 from tools.bench.workloads import W, descriptor
 
@@ -51,12 +51,6 @@ def _tiered(
 ) -> contextlib.AbstractContextManager[Server]:
     options = ["--fleet-desc", descriptor(), "--data-dir", data, "--cache-memory", cache_bytes]
     return psgpu_server(*options, *words, data_limit=data_limit)
-
-
-def _seconds(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
 
 
 def _size_of(directory: Path, only_own: bool = False) -> int:
@@ -89,12 +83,12 @@ def capacity(keys: int = 100_000_000, cache_mb: int = 256, bytes_per_key: int = 
     def life(count: int, data_limit: int | None) -> Figures:
         with _scratch() as scratch:
             with _tiered(scratch / "data", cache, data_limit=data_limit) as server:
-                figures = {"fill_seconds": _seconds(lambda: fill(server.address, count))}
+                figures = {"fill_seconds": seconds_of(lambda: fill(server.address, count))}
                 words = [*job, "--servers", server.address, "--output", scratch / "out"]
                 subprocess.run(list(map(str, words)), check=True, stdout=sys.stderr)
                 figures["keys"] = json.loads((scratch / "out/summary.json").read_text())["tables"]["0"]["keys"]
                 with psgpu.Tables(server.address) as tables:
-                    figures["save_seconds"] = _seconds(lambda: tables.save(scratch / "saved"))
+                    figures["save_seconds"] = seconds_of(lambda: tables.save(scratch / "saved"))
                 figures["peak_bytes"] = status_bytes(server.pid, "VmHWM")
                 figures["data_bytes"] = status_bytes(server.pid, "VmData")
                 figures["read_bytes"] = disk_bytes_read(server.pid)
@@ -185,7 +179,7 @@ def skewed_pulls() -> Figures:
         for _ in range(30):  # they take turns, so a slow spell of the machine hits both
             turn = [next(pulls) for _ in range(100)]
             for name, client in clients.items():
-                times[name] += [_seconds(partial(client.pull, keys)) for keys in turn]
+                times[name] += [seconds_of(partial(client.pull, keys)) for keys in turn]
         figures = {"read_bytes_per_pull": (disk_bytes_read(on_disk.pid) - before) / len(times["disk"])}
     for name, own in times.items():
         figures |= {f"{name}_p{share}_ms": 1e3 * float(np.percentile(own, share)) for share in (50, 99)}
@@ -201,12 +195,12 @@ def second_checkpoint(on_disk: bool, keys: int = 20_000_000) -> Figures:
         with starting as server, psgpu.Client(server.address) as client:
             fill(server.address, keys)
             with psgpu.Tables(server.address) as tables:
-                first_seconds = _seconds(lambda: tables.save(scratch / "saved"))
+                first_seconds = seconds_of(lambda: tables.save(scratch / "saved"))
             first_bytes = _size_of(scratch / "saved/000001")
             changed = np.random.default_rng(0).choice(some_keys(0, keys), keys // 100, replace=False)
             client.push(changed, np.ones((len(changed), 9), np.float32))
             with psgpu.Tables(server.address) as tables:
-                seconds = _seconds(lambda: tables.save(scratch / "saved"))
+                seconds = seconds_of(lambda: tables.save(scratch / "saved"))
         size = _size_of(scratch / "saved/000002", only_own=True)
     return {"first_seconds": first_seconds, "seconds": seconds, "first_bytes": first_bytes, "bytes": size}
 
@@ -267,7 +261,7 @@ def restart_and_day(keys: int) -> Figures:
         restart = start_seconds(scratch / "data")
         empty_start = start_seconds(scratch / "empty")
         with _tiered(scratch / "data", live_bytes(keys) // 10) as server, psgpu.Tables(server.address) as tables:
-            day = _seconds(lambda: (tables.shrink(), tables.publish_base(scratch / "published"), tables.age()))
+            day = seconds_of(lambda: (tables.shrink(), tables.publish_base(scratch / "published"), tables.age()))
             read_bytes = disk_bytes_read(server.pid)
     return {"restart": restart, "restart_without_start": restart - empty_start, "day": day, "read_bytes": read_bytes}
 
@@ -283,7 +277,7 @@ def growth_pause(on_disk: bool, keys: int = 48_000_000) -> Figures:
 
             def pull() -> None:
                 while not done.wait(0.002):
-                    seconds = _seconds(lambda: client.pull(some_keys(0, 100)))
+                    seconds = seconds_of(lambda: client.pull(some_keys(0, 100)))
                     now = stage[0]
                     longest[now] = max(longest[now], seconds)
 

@@ -71,6 +71,12 @@ def disk_bytes_read(pid: int) -> int:
     return int(Path(f"/proc/{pid}/io").read_text().partition("read_bytes:")[2].split()[0])
 
 
+def seconds_of(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
 def calls_per_second(work: Callable[[], object], finish: Callable[[], None], least_seconds: float = 1) -> float:
     """Call `work` again and again, for at least that long. `finish` waits for what it has queued on a device."""
     finish()

@@ -18,7 +18,7 @@ from psgpu.client.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, write_rows
 from psgpu.rpc import wire
 from tools.bench.passes import some_keys
-from tools.bench.probe import Figures, run_probe
+from tools.bench.probe import ROOT, Figures, run_probe
 
 _ROWS_PER_WRITE = 1 << 19
 _SHOW_WORD = 0  # of a row
@@ -31,11 +31,11 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def started(module: str, *words: Any, data_limit: int | None = None) -> Iterator[Server]:
-    """Run a Python module that prints `listening on HOST:PORT`, and kill it at the end of the block."""
+def started(module: str, *words: Any, data_limit: int | None = None, code: Path = ROOT) -> Iterator[Server]:
+    """Run a Python module from `code` that prints `listening on HOST:PORT`, and kill it at the end of the block."""
     limiting = ["prlimit", f"--data={data_limit}"] if data_limit else []
     command = [*limiting, sys.executable, "-m", module, *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, cwd=code, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
             yield Server(address=process.stdout.readline().split()[-1], pid=process.pid)
@@ -43,8 +43,10 @@ def started(module: str, *words: Any, data_limit: int | None = None) -> Iterator
             process.kill()
 
 
-def psgpu_server(*words: Any, data_limit: int | None = None) -> contextlib.AbstractContextManager[Server]:
-    return started("psgpu.cli.serve", *words, data_limit=data_limit)
+def psgpu_server(
+    *words: Any, data_limit: int | None = None, code: Path = ROOT
+) -> contextlib.AbstractContextManager[Server]:
+    return started("psgpu.cli.serve", *words, data_limit=data_limit, code=code)
 
 
 def echo() -> Figures:
