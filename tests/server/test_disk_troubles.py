@@ -13,15 +13,19 @@ import pytest
 
 import psgpu
 from psgpu import Client, InputError, JobError, ServiceError, Tables
+from psgpu.checkpoint.manifest import complete_numbers
 from psgpu.client.connection import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.protos import service_pb2 as pb
 from psgpu.server.data_directory import DataDirectory
 from psgpu.server.server import Server
+from psgpu.system.storage import locate
+from tests.making import write_log
 from tests.running import (
     ROOT,
     address_of,
+    assert_same_model,
     command,
     in_background,
     isolated,
@@ -29,6 +33,7 @@ from tests.running import (
     run,
     saved_lines,
     started,
+    train_here,
     wait_until,
 )
 from tools.bench.probe import nameless_bytes
@@ -278,6 +283,22 @@ def test_on_a_full_disk_pulls_go_on_also_after_a_restart_and_writes_resume_with_
             push_all(client)
     with psgpu.serve(**options) as address, Client(address) as client:
         assert (client.pull(KEYS) == 9).all()
+
+
+def test_a_job_that_fills_its_table_directory_fails_and_resumes_to_the_same_bits(disk, tmp_path):
+    log = write_log(tmp_path, [1500])
+    job = log.options | {"model": "lr", "embedding_dim": 256, "batch_size": 32, "pass_size": 96, "checkpoint_every": 1}
+    train_here(**job, output=tmp_path / "plain")
+
+    job |= {"table_dir": disk, "cache_memory": "100K", "output": tmp_path / "out"}
+    with open(f"{disk}/filler", "wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, 22 << 20)
+    with pytest.raises(JobError, match=f"{disk}: cannot write: No space left on device"):
+        train_here(**job)
+    assert complete_numbers(locate(tmp_path / "out/checkpoint"))
+    os.unlink(f"{disk}/filler")
+    train_here(**job, resume=True)
+    assert_same_model(tmp_path / "out", tmp_path / "plain", tolerance=0)
 
 
 def test_the_metrics_tell_of_the_cache_the_disk_and_compaction(tmp_path):
