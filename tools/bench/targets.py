@@ -157,6 +157,8 @@ def _disk_probes() -> dict[str, Probe]:
         found[f"second_{place}"] = Probe("disk", "disk_tables:second_checkpoint", {"on_disk": place == "disk"})
         found[f"growth_{place}"] = Probe("disk", "disk_tables:growth_pause", {"on_disk": place == "disk"}, slow=True)
     return found | {
+        "plain_life": Probe("disk in_memory", "memory_tables:life", {"durable": False}),
+        "durable_life": Probe("disk in_memory", "memory_tables:life", {"durable": True}),
         "bulk": Probe("disk", "disk_tables:bulk", {}),
         "bulk_served": Probe("disk", "disk_tables:served_bulk", {}),
         "bulk_rocksdb": Probe("disk", "rocks:bulk", {}, peer="rocksdb"),
@@ -241,6 +243,16 @@ def _over_fastest_peer(case: str) -> Formula:
 
 
 _TRANSFER = ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second")
+_LIFE_FIGURES = (
+    "bytes_per_key",
+    "fill_seconds",
+    "pull_100_ms",
+    "pull_10000_ms",
+    "push_100_ms",
+    "push_10000_ms",
+    "load_seconds",
+    "restart_seconds",
+)
 _LOADING = ratio("checkpoint.load", "checkpoint.plain_load")
 
 TARGETS = [
@@ -333,6 +345,11 @@ TARGETS = [
     Target("Ten times the keys, end of day", ratio("day_10.day", "day.day"), most=11),
     Target("Ten times the keys, longest pull, in memory", ratio("growth_memory.large_ms", "growth_memory.small_ms")),
     Target("The same on disk", ratio("growth_disk.large_ms", "growth_disk.small_ms")),
+    *(
+        Target(f"{kind}, {name} / {RELEASE}", ratio(f"{probe}.{name}", f"{probe}.released_{name}"), most=1)
+        for probe, kind in (("plain_life", "Table in memory"), ("durable_life", "The same with --data-dir"))
+        for name in _LIFE_FIGURES
+    ),
     Target("Dump metrics / Python with scikit-learn", ratio("dump.plain_seconds", "dump.psgpu_seconds"), least=10),
     Target("Their peak memory, GB", figure("dump.psgpu_peak_bytes", unit=1e9), most=1),
     Target("1F1B, MB more at 16 micro-batches than at 4", _growth_in_mb("1f1b")),
