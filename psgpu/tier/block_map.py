@@ -5,7 +5,9 @@ The rows that a table has ever appended are numbered in that order, and this num
 
 import bisect
 import os
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +30,7 @@ _FIRST_ADDRESS, _SEGMENT, _FILE_HANDLE, _FILE_OFFSET, _ROW_BYTES, _OPERATIONS_HA
 
 _MERGED_GAP = 32 << 10  # reading this many needless bytes costs about as much as one more request
 _LARGEST_REQUEST = 1 << 20
+_BATCHES_AHEAD = 2
 
 
 class UnreadableRow(JobError):
@@ -121,6 +124,17 @@ class BlockMap:
         heads, tails, _ = Packed.absent(self.layout, len(addresses))
         keys = self.read_into(addresses, heads, tails, first_row=0)
         return keys, Packed(heads, tails, found=np.arange(len(keys), dtype=np.int32))
+
+    def read_ahead(self, batches: Iterable[Numbers]) -> Iterator[tuple[Keys, Packed]]:
+        """Yield what `read` gives for each batch. Threads read the next ones while the caller uses it."""
+        with ThreadPoolExecutor(_BATCHES_AHEAD, "read ahead") as pool:
+            reads: deque[Future[tuple[Keys, Packed]]] = deque()
+            for addresses in batches:
+                reads.append(pool.submit(self.read, addresses))
+                if len(reads) > _BATCHES_AHEAD:
+                    yield reads.popleft().result()
+            while reads:
+                yield reads.popleft().result()
 
     def read_into(self, addresses: Numbers, heads: Floats, tails: Floats, first_row: int) -> Keys:
         """Like `read`, into the heads and the tails from `first_row` on."""

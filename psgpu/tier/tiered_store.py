@@ -187,14 +187,9 @@ class TieredStore(RowStore):
 
     def fill_cache(self, rows_at_once: int) -> None:
         """Fill an empty cache, with all rows or with those written last. Nobody else may use the store yet."""
-        skipped = len(self) - self._cache.free_slots
-        start = 0
-        while len(addresses := self._live.members(start, rows_at_once)):
-            start = int(addresses[-1]) + 1
-            wanted = addresses[max(0, skipped) :]
-            skipped -= len(addresses)
-            self._cache.reserve(len(wanted))
-            self._cache_in_free_slots(*self.blocks.read(wanted))
+        for keys, rows in self.blocks.read_ahead(self._last_addresses(self._cache.free_slots, rows_at_once)):
+            self._cache.reserve(len(keys))
+            self._cache_in_free_slots(keys, rows)
 
     def move_out_of(self, oldest: Segment, most_bytes: int) -> int:
         """Append up to that many bytes of the live rows in the oldest segment again. Returns their size.
@@ -224,6 +219,15 @@ class TieredStore(RowStore):
             self._live.forget_below(blocks.first_address)
             if self._changed is not None:
                 self._changed.forget_below(blocks.first_address)
+
+    def _last_addresses(self, count: int, limit: int) -> Iterator[Numbers]:
+        """Yield those of the `count` live rows that were written last, up to `limit` at a time."""
+        skipped = len(self) - count
+        start = 0
+        while len(addresses := self._live.members(start, limit)):
+            start = int(addresses[-1]) + 1
+            yield addresses[max(0, skipped) :]
+            skipped -= len(addresses)
 
     def _count_absent(self, keys: Keys) -> int:
         with self._lock.shared():
