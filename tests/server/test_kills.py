@@ -97,6 +97,8 @@ class Trial:
             self.repeat_and_check(shards)
             if moment == "saving":
                 self.save()
+            if moment.startswith("power cut"):  # so that it has something to damage, however slow the machine is
+                self.push_new(shards)
             if moment not in kills:
                 killer.start()
             while True:

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -49,30 +50,31 @@ def test_readers_never_see_an_older_or_a_torn_row_while_the_cache_turns_over(tie
     put(table, keys, 1)
     written = [1]
     done = threading.Event()
-    faults = []
 
     def read(seed):
         rng = np.random.default_rng(seed)
+        pulls = 0
         while not done.is_set():
             least = written[0]
             rows, _ = table.pull(keys[(3000 * rng.random(300) ** 4).astype(int)], counts=True)
-            shows_fit = np.isin(rows[:, 0], [rows[0, 2], rows[0, 2] / 2]).all()  # a write's, or half of it
-            faults.append(not (np.ptp(rows[:, 2:]) == 0 and rows[0, 2] >= least and shows_fit))
+            assert np.ptp(rows[:, 2:]) == 0 and rows[0, 2] >= least
+            assert np.isin(rows[:, 0], [rows[0, 2], rows[0, 2] / 2]).all()  # a write's show, or half of it
+            pulls += 1
+        return pulls
 
-    readers = [threading.Thread(target=read, args=[seed]) for seed in range(3)]
-    for reader in readers:
-        reader.start()
-    for value in range(2, 120):
-        put(table, keys, value)
-        written[0] = value
-        for rate in (0.5, 2) * 10 + (0.5,):
-            table.store.apply(RowOperation(kind="decay", rate=rate))
-        faults.append((table.pull(keys, counts=True)[0][:, 0] != value / 2).any())
-        tier.compact(50_000)
-    done.set()
-    for reader in readers:
-        reader.join()
-    assert len(faults) > 200 and not any(faults)
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read, seed) for seed in range(3)]
+        try:
+            for value in range(2, 120):
+                put(table, keys, value)
+                written[0] = value
+                for rate in (0.5, 2) * 10 + (0.5,):
+                    table.store.apply(RowOperation(kind="decay", rate=rate))
+                assert (table.pull(keys, counts=True)[0][:, 0] == value / 2).all()
+                tier.compact(50_000)
+        finally:
+            done.set()
+    assert sum(reader.result() for reader in readers) > 100
     assert table.store.hits > 0 and tier.segments_removed > 0
 
 
