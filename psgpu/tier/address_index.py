@@ -7,8 +7,8 @@ It is all that a key costs in memory, so it is kept between 64% and 80% full: 20
 and is empty if its second word is 0. The hash can be undone, so it stands for the key.
 
 A key's *home* is its hash scaled to the table's size. Probing is linear from there, and runs on into spare entries
-behind the table, not around. The entries are kept in the order of their hashes, so a search for an absent key ends as
-soon as one for a stored key, however long the run of full entries is.
+behind the table, not around. The entries are kept in the order of their hashes, so a search for an absent key stops at
+the first larger hash, however long the run of full entries is.
 
 Growing moves entries only upwards, and keeps their order. The table therefore grows in place, from the top down, a few
 entries at a time. Meanwhile the keys whose old home is below the *boundary* are still in their old places.
@@ -107,7 +107,7 @@ class AddressIndex:
         return before
 
     def set_slots(self, keys: Keys, slots: Found) -> None:
-        """All the keys must be present."""
+        """Absent keys stay absent."""
         _set_slots(self._entries.array, self._shape, _writable(keys), slots)
 
     def remove(self, keys: Keys) -> Places:
@@ -277,7 +277,8 @@ def _put(
 def _set_slots(entries: Entries, shape: Keys, keys: Keys, slots: Found) -> None:
     for i in range(len(keys)):
         position, value = _search(entries, at(shape, 0), keys, i, _LINES_OF_SEARCH)
-        at(entries, 2 * position)[1] = (value & ~_SLOT_BITS) | np.uint64(slots[i] + 2)
+        if value:
+            at(entries, 2 * position)[1] = (value & ~_SLOT_BITS) | np.uint64(slots[i] + 2)
 
 
 @kernel
@@ -301,7 +302,7 @@ def _lower_boundary(entries: Entries, shape: Keys, spare: Entries) -> None:
     """Move the entries just below the boundary to their new places, none of which is below the new boundary.
 
     They are in order, so this needs no search. Nor can they reach those that have moved already: an empty entry lay
-    between the two, and growing only draws homes apart.
+    between the two, and growing brings two homes at most one entry closer, by rounding.
     """
     stop = signed(shape[_BOUNDARY])
     start = max(stop - _ENTRIES_PER_STEP, 0)

@@ -226,7 +226,8 @@ class TieredStore(RowStore):
         start = 0
         while len(addresses := self._live.members(start, limit)):
             start = int(addresses[-1]) + 1
-            yield addresses[max(0, skipped) :]
+            if skipped < len(addresses):
+                yield addresses[max(0, skipped) :]
             skipped -= len(addresses)
 
     def _count_absent(self, keys: Keys) -> int:

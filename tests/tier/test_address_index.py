@@ -61,6 +61,15 @@ def test_every_key_is_found_and_may_get_a_slot_between_the_steps_of_growing():
     assert len(steps) > 7
 
 
+def test_slots_for_absent_keys_change_nothing():
+    index = AddressIndex()
+    keys = np.arange(1600, dtype=np.uint64)
+    put(index, keys[:800], np.arange(800))
+    index.set_slots(keys[800:], np.full(800, 7, np.int32))
+    assert listed(index) == [(key, key) for key in range(800)]
+    assert (index.find(keys).slots == -1).all()
+
+
 def test_no_key_is_lost_over_hundreds_of_steps_of_growing():
     index = AddressIndex()
     keys = np.random.default_rng(0).integers(0, 2**64, 8_000_000, np.uint64)
