@@ -1,5 +1,6 @@
 """The manifest of a checkpoint, a publication or a snapshot of version 1. A directory that has one is complete."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ OPTIMIZER = "optimizer.safetensors"
 STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
 _KEY_BYTES = 8
+_DEVIATIONS = 4  # a shard's number of keys is very rarely more standard deviations above the mean
 _OWN_SUFFIXES = (".arrow", ".safetensors", ".prototxt", ".partial")
 
 
@@ -65,14 +67,20 @@ class Checkpoint:
     def descriptor(self) -> Descriptor:
         return parse_descriptor(self.read(DESCRIPTOR).decode(), str(self.directory / DESCRIPTOR))
 
-    def expected_keys(self) -> dict[int, int]:
-        """The number of keys that the manifest gives for each table, by id, if its files could hold that many."""
+    def expected_keys(self, shards: int) -> dict[int, int]:
+        """The number of keys that each of that many shards should make room for, by table id.
+
+        A table is left out if its files cannot hold as many keys as the manifest says.
+        """
+        if self.manifest.kind == "snapshot":  # it has the rows of one shard only
+            shards = 1
         expected = {}
         for table in self.manifest.tables:
             names = [*table.shards, *(change.rows for changes in table.changes for change in changes)]
             file_bytes = sum(self.file(name).size for name in names)
             if 0 < _KEY_BYTES * table.keys < file_bytes < 2**63:
-                expected[table.id] = table.keys
+                mean = table.keys // shards
+                expected[table.id] = min(table.keys, mean + _DEVIATIONS * math.isqrt(mean))
         return expected
 
     def verify(self) -> None:

@@ -91,7 +91,7 @@ class HeldTables:
                 files = checkpoint.manifest.files
                 run_shared(self._team, [partial(verify_file, checkpoint.directory, file) for file in files])
             stored_seeds = {table.id: table.seed for table in checkpoint.manifest.tables}
-            self._clear(seeds | stored_seeds, checkpoint.expected_keys())
+            self._clear(seeds | stored_seeds, checkpoint.expected_keys(len(descriptions)))
             self._load_rows(checkpoint)
         elif has_rows:
             self._clear(seeds, expected_keys={})
@@ -156,11 +156,11 @@ class HeldTables:
         return published
 
     def _clear(self, seeds: Mapping[int, int], expected_keys: Mapping[int, int]) -> None:
-        """Both are by table id. `expected_keys` are those that all shards together are about to get."""
+        """Both are by table id. `expected_keys` are those that each shard should make room for."""
         request = pb.MaintainRequest(operation=Operation.CLEAR)
         for table in self._descriptor.tables:
             request.seeds.append(seeds[table.id])
-            request.expected_keys.append(expected_keys.get(table.id, 0) // len(self._shards.connections))
+            request.expected_keys.append(expected_keys.get(table.id, 0))
         self._maintain(request)
 
     def _load_rows(self, checkpoint: Checkpoint) -> None:

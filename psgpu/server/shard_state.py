@@ -51,16 +51,16 @@ class ShardState:
         from psgpu.checkpoint.contents import rows_of, seeds_of  # pyarrow is slow to import
 
         seeds = seeds_of(stored)
-        expected_keys = stored.expected_keys()
         _, shards = self.position
+        expected_keys = stored.expected_keys(shards)
         tables = self.tables
         try:
             loaded = {}
             for config in self.descriptor.tables:
                 with self.writing:
                     loaded[config.id] = self._new_table(config, seeds.get(config.id, config.id))
-                with contextlib.suppress(MemoryError):  # the manifest may be wrong, which the reading then says
-                    loaded[config.id].store.expect(expected_keys.get(config.id, 0) // shards)
+                with contextlib.suppress(MemoryError):  # it is only a hint, and the rows may fit all the same
+                    loaded[config.id].store.expect(expected_keys.get(config.id, 0))
                 for rows in rows_of(stored, config, self.position):
                     with self.writing:
                         loaded[config.id].restore(rows)

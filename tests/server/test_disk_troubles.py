@@ -138,6 +138,18 @@ def test_a_restart_gives_the_index_its_size_back(tmp_path):
         assert (client.pull(KEYS) == 1).all()
 
 
+def test_each_shard_that_loads_a_checkpoint_has_an_index_just_large_enough(tmp_path):
+    with psgpu.serve(width=32) as address, Client(address) as client:
+        push_all(client, np.arange(400_000))
+        with Tables(address) as tables:
+            saved = tables.save(tmp_path / "saved")
+    for shard in range(4):
+        server = Server(ServerConfig(load=saved, shard=f"{shard}/4", data_dir=tmp_path / str(shard), cache_memory="0"))
+        store = server._shard.state.tables[0].store
+        server.stop()
+        assert len(store) < store.useful_room < 1.03 * len(store)
+
+
 def test_the_room_that_is_kept_back_falls_with_the_table(tmp_path, fleet_desc):
     options = {"fleet_desc": fleet_desc, "data_dir": tmp_path / "data", "cache_memory": "100K"}
     with started("serve", **options) as server, Client(address := address_of(server)) as client:
