@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tools.bench.criteo_files import Form, criteo_files
-from tools.bench.peers import released_code
+from tools.bench.peers import RELEASE, earlier_code
 from tools.bench.probe import ROOT, WORK, Figures, environment_with, run_probe, timing_processes
 from tools.bench.workloads import WORKLOADS, Workload, descriptor
 
@@ -32,7 +32,8 @@ def job(
     source = WORKLOADS[workload]
     paths, data_options = _data(source, form)
     paths = paths[:files]
-    summary, spent = _run(paths, data_options | _DEFAULTS | options, code=released_code() if released else ROOT)
+    code = earlier_code(RELEASE) if released else ROOT
+    summary, spent = _run(paths, data_options | _DEFAULTS | options, code=code)
 
     epochs = [epoch["train"] for epoch in summary["epochs"]]
     samples = len(paths) * source.lines

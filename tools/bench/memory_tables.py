@@ -1,4 +1,4 @@
-"""A server whose rows are all in memory, beside the release's. Today's client calls both.
+"""A server whose rows are all in memory, beside one from before there were segments. Today's client calls both.
 
 The two take turns at everything, so a slow spell of the machine hits both, and so does the cost of fresh pages.
 """
@@ -17,12 +17,12 @@ import numpy as np
 
 import psgpu
 from tools.bench.passes import some_keys
-from tools.bench.peers import released_code
+from tools.bench.peers import BEFORE_SEGMENTS, earlier_code
 from tools.bench.probe import ROOT, WORK, Figures, run_probe, seconds_of
 from tools.bench.servers import Server, fill, psgpu_server, status_bytes
 from tools.bench.workloads import descriptor
 
-_TURNS_AT_TABLES = 3  # of filling, loading and restarting
+_OVERWRITES = 2  # of the whole table, which is enough for a data directory to be compacted
 _TURNS_AT_CALLS = 20
 _CALLS_PER_TURN = {100: 100, 10_000: 10}  # by the number of keys in a call
 _SETTLING_SECONDS = 4  # for what a server does in the background after its writes
@@ -42,12 +42,18 @@ class _Version:
             shutil.rmtree(self._data, ignore_errors=True)
         return self._server(*words)
 
+    def time_overwriting(self, server: Server, keys: int) -> None:
+        seconds = sum(seconds_of(partial(fill, server.address, keys)) for _ in range(_OVERWRITES))
+        self.samples["overwrite_seconds"].append(seconds)
+        time.sleep(_SETTLING_SECONDS)
+
     def time_filling_and_restart(self, keys: int) -> None:
         with self.new_server() as server:  # it ends with SIGKILL
             empty = status_bytes(server.pid, "VmRSS")
             self.samples["fill_seconds"].append(seconds_of(partial(fill, server.address, keys)))
             time.sleep(_SETTLING_SECONDS)
             self.samples["bytes_per_key"].append((status_bytes(server.pid, "VmRSS") - empty) / keys)
+            self.samples["peak_bytes_per_key"].append((status_bytes(server.pid, "VmHWM") - empty) / keys)
         if self._data:
             self._time_start("restart_seconds", self._server())
 
@@ -68,23 +74,25 @@ class _Version:
 
 
 def life(durable: bool, keys: int = 10_000_000) -> Figures:
-    """Pull from a table and push to it, fill it, load it, and if it is `durable`, restart after a kill."""
+    """Pull from a table and push to it, overwrite, fill and load it, and if it is `durable`, restart after a kill."""
     with tempfile.TemporaryDirectory(dir=WORK) as name:
         scratch = Path(name)
         today = _Version(ROOT, scratch / "today" if durable else None)
-        released = _Version(released_code(), scratch / "released" if durable else None)
-        with today.new_server() as ours, released.new_server() as theirs:
+        old = _Version(earlier_code(BEFORE_SEGMENTS), scratch / "old" if durable else None)
+        with today.new_server() as ours, old.new_server() as theirs:
             for server in (ours, theirs):
                 fill(server.address, keys)
             time.sleep(_SETTLING_SECONDS)
             with psgpu.Client(ours.address) as our_client, psgpu.Client(theirs.address) as their_client:
-                _time_calls([(today, our_client), (released, their_client)], keys)
+                _time_calls([(today, our_client), (old, their_client)], keys)
             with psgpu.Tables(ours.address) as tables:
                 tables.save(scratch / "saved")
-        for version in (today, released) * _TURNS_AT_TABLES:
+            for version, server in ((today, ours), (old, theirs), (old, theirs), (today, ours)):
+                version.time_overwriting(server, keys)
+        for version in (today, old, old, today):
             version.time_filling_and_restart(keys)
             version.time_loading(scratch / "saved")
-    return today.medians(prefix="") | released.medians(prefix="released_")
+    return today.medians(prefix="") | old.medians(prefix="old_")
 
 
 def _time_calls(clients: Sequence[tuple[_Version, psgpu.Client]], count: int) -> None:

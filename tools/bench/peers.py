@@ -7,7 +7,11 @@ from pathlib import Path
 from tools.bench.probe import ROOT
 
 RELEASE = "ae14e70"  # psgpu's first release, which is a peer too
-_RELEASE_COMMIT = "ae14e709a76c5c91205654e46e8d2d7ab8338712"
+BEFORE_SEGMENTS = "efa9945"  # the last commit whose data directory was a log and snapshots
+_COMMITS = {
+    RELEASE: "ae14e709a76c5c91205654e46e8d2d7ab8338712",
+    BEFORE_SEGMENTS: "efa994583007cb5e5a9ece6c3ecd8a2b40383458",
+}
 _PEERS = ROOT / "build/peers"
 
 # The arguments of each `pip install`.
@@ -36,15 +40,15 @@ def python_of(peer: str | None) -> Path:
     return home / "bin/python"
 
 
-def released_code() -> Path:
-    """Return the PYTHONPATH of the release, which is installed from this repository's history on first use.
+def earlier_code(commit: str) -> Path:
+    """Return the PYTHONPATH of an earlier psgpu, which is installed from this repository's history on first use.
 
     It has no environment of its own. On the same libraries as today's code, only psgpu differs: a package that is
     merely installed, such as triton, can already change torch's memory and the time of its import.
     """
-    home = _PEERS / RELEASE
+    home = _PEERS / commit
     if not (home / "ready").exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", home]
-        subprocess.run([*pip, f"git+{ROOT.as_uri()}@{_RELEASE_COMMIT}"], check=True)
+        subprocess.run([*pip, f"git+{ROOT.as_uri()}@{_COMMITS[commit]}"], check=True)
         (home / "ready").touch()
     return home

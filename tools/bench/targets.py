@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tools.bench.beauty_samples import sequences_file
-from tools.bench.peers import RELEASE
+from tools.bench.peers import BEFORE_SEGMENTS, RELEASE
 from tools.bench.probe import Figures
 from tools.bench.workloads import W, descriptor
 
@@ -245,7 +245,9 @@ def _over_fastest_peer(case: str) -> Formula:
 _TRANSFER = ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second")
 _LIFE_FIGURES = (
     "bytes_per_key",
+    "peak_bytes_per_key",
     "fill_seconds",
+    "overwrite_seconds",
     "pull_100_ms",
     "pull_10000_ms",
     "push_100_ms",
@@ -346,7 +348,7 @@ TARGETS = [
     Target("Ten times the keys, longest pull, in memory", ratio("growth_memory.large_ms", "growth_memory.small_ms")),
     Target("The same on disk", ratio("growth_disk.large_ms", "growth_disk.small_ms")),
     *(
-        Target(f"{kind}, {name} / {RELEASE}", ratio(f"{probe}.{name}", f"{probe}.released_{name}"), most=1)
+        Target(f"{kind}, {name} / {BEFORE_SEGMENTS}", ratio(f"{probe}.{name}", f"{probe}.old_{name}"), most=1)
         for probe, kind in (("plain_life", "Table in memory"), ("durable_life", "The same with --data-dir"))
         for name in _LIFE_FIGURES
     ),
