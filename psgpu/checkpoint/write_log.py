@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import struct
+import threading
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -46,6 +47,7 @@ class Log:
         self.synced = 0  # this many bytes are known to be on the disk
         self._handle = handle
         self._sync_error: str | None = None
+        self._syncing = threading.Lock()  # of two syncs through one handle, only one would learn of a failure
         self._may_end_in_partial_record = True
 
     def append(self, entry: Json, data: bytes | memoryview, sync: bool) -> int:
@@ -79,10 +81,11 @@ class Log:
     def sync(self, handle: int) -> None:
         """Any thread may call this, with a handle of the file that stays open meanwhile."""
         size = self.size
-        self._check_sync_error()
-        if self.synced < size:
-            self._fsync(handle)
-            self.synced = size
+        with self._syncing:
+            self._check_sync_error()
+            if self.synced < size:
+                self._fsync(handle)
+                self.synced = size
 
     def cut_partial_record(self) -> None:
         if self._may_end_in_partial_record:

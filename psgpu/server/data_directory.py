@@ -105,7 +105,8 @@ class DataDirectory:
         self.root = local_directory(path)
         self.segments = Segments(self.root, fsync)
         self._fsync = fsync
-        self._closed = threading.Event()
+        self._is_closed = False
+        self._syncer = threading.Thread(target=self._sync_in_background, name="fsync", daemon=True)
         self._lock_handle = _lock(self.root)
         try:
             self._catalog = _read_catalog(self.root)
@@ -169,6 +170,7 @@ class DataDirectory:
         state.tier.fill_caches()
         self.segments.continue_newest()
         self.segments.keeper = _StateKeeper(self.root, state)
+        self._syncer.start()
         self._begin_serving()
         if state.descriptor.text != self.descriptor().text:  # it has other rates or thresholds from now on
             self._update_catalog()
@@ -179,6 +181,7 @@ class DataDirectory:
         old_names = old_directory.own_names(self._old_snapshot, self.root) if self._old_snapshot else []
         replace_file(self.root / _FILLING_MARK, " ".join(old_names).encode())
         self._remove_unlisted()
+        self._syncer.start()
         try:
             yield
             self.commit(state)
@@ -204,7 +207,8 @@ class DataDirectory:
 
     def close(self) -> None:
         """Nothing may be written any more."""
-        self._closed.set()
+        self._is_closed = True
+        self.segments.sync_wanted.set()  # so that the thread ends
         if self.segments.keeper:
             self._update_catalog()  # so that even a loss at the very end is noticed
         self.segments.close()
@@ -249,8 +253,6 @@ class DataDirectory:
             if mark.kind:
                 old_directory.remove_files(self.root, mark.read().decode().split())
                 mark.remove()
-        if self._fsync == "second":
-            threading.Thread(target=self._sync_every_second, name="fsync", daemon=True).start()
 
     def _remove_unlisted(self) -> None:
         """Remove what a crash has left of files that were being made, or removed."""
@@ -261,8 +263,11 @@ class DataDirectory:
             with writing(path):
                 path.remove()
 
-    def _sync_every_second(self) -> None:
-        while not self._closed.wait(1):
+    def _sync_in_background(self) -> None:
+        """Sync every second if that is promised, and each full segment while the writer is still indexing its rows."""
+        while not self._is_closed:
+            self.segments.sync_wanted.wait(1 if self._fsync == "second" else None)
+            self.segments.sync_wanted.clear()
             try:
                 self.segments.sync()
             except JobError as error:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -70,6 +71,7 @@ class Segments:
         self.bytes_written = 0  # by this process
         self.state_bytes = 0  # of the newest record of the state, which is not stale
         self.keeper: Keeper | None = None  # until it is set, nothing is promised and no record is synced
+        self.sync_wanted = threading.Event()  # set when a segment is full: the next append will wait for its sync
         self._fsync = fsync
         self._newest: tuple[Segment, Log] | None = None  # None until something is to be written
         self._is_sealed = False  # whether the catalog may say that the newest segment is complete
@@ -120,8 +122,7 @@ class Segments:
         """Add a record. If this raises, there is none."""
         if self._is_closed:
             raise JobError("the server is stopping; nothing was changed")
-        full_size = max(_LEAST_SEGMENT_BYTES, self.size // _SEGMENTS_OF_ALL)
-        if self._newest is None or self._is_sealed or self.files[-1].size >= full_size:
+        if self._newest is None or self._is_sealed or self._is_newest_full():
             self.begin_next()
         assert self._newest
         segment, log = self._newest
@@ -133,6 +134,8 @@ class Segments:
             self._released_at = self.bytes_written
             for recent in self.files[-2:]:
                 release_page_cache(recent.handle)
+        if self._is_newest_full():
+            self.sync_wanted.set()
         return self._noted(Stored(entry, data, segment, offset))
 
     def begin_next(self) -> None:
@@ -169,8 +172,9 @@ class Segments:
 
     def sync(self) -> None:
         """Make all records so far survive a power cut."""
-        if self.is_durable and self._newest:
-            segment, log = self._newest
+        newest = self._newest  # the writer may replace it meanwhile
+        if self.is_durable and newest:
+            segment, log = newest
             with writing(segment.path):
                 log.sync(segment.handle)  # the log's own handle may be closed meanwhile
 
@@ -184,6 +188,9 @@ class Segments:
         if self._newest:
             self._newest[1].close()
             self._newest = None
+
+    def _is_newest_full(self) -> bool:
+        return self.files[-1].size >= max(_LEAST_SEGMENT_BYTES, self.size // _SEGMENTS_OF_ALL)
 
     def _noted(self, record: Stored) -> Stored:
         if isinstance(record.entry, StateEntry):

@@ -120,6 +120,18 @@ def test_an_outdated_catalog_is_refused(original, tmp_path):
         DataDirectory(str(directory))
 
 
+@pytest.mark.parametrize(("fsync", "keys"), [("second", KEYS[:10]), ("never", KEYS[:16_000])], ids=["second", "full"])
+def test_a_segment_is_synced_in_the_background_after_a_second_or_when_it_is_full(tmp_path, fsync, keys):
+    server = Server(ServerConfig(data_dir=tmp_path, fsync=fsync), VECTORS)
+    try:
+        with Client(server.address) as client:
+            client.push(keys, np.ones((len(keys), 32)))
+        _, log = server._shard.state.tier.segments._newest
+        wait_until(lambda: log.synced == (tmp_path / "segment-000001").stat().st_size)
+    finally:
+        server.stop()
+
+
 def test_a_restart_gives_the_index_its_size_back(tmp_path):
     """Compaction has joined the writes, so replaying them would grow the index in other steps."""
     options = {"data_dir": tmp_path / "data", "cache_memory": "0"}
