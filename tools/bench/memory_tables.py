@@ -1,6 +1,6 @@
 """A server whose rows are all in memory, beside one from before there were segments. Today's client calls both.
 
-The two take turns at everything, so a slow spell of the machine hits both, and so does the cost of fresh pages.
+The two take turns at everything, so a slow spell of the machine hits both.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from tools.bench.workloads import descriptor
 _OVERWRITES = 2  # of the whole table, which is enough for a data directory to be compacted
 _TURNS_AT_CALLS = 20
 _CALLS_PER_TURN = {100: 100, 10_000: 10}  # by the number of keys in a call
+_TOUCHED_BYTES = 3 << 30  # more than a server and its files take
 _SETTLING_SECONDS = 4  # for what a server does in the background after its writes
 
 
@@ -50,6 +51,7 @@ class _Version:
     def time_filling_and_restart(self, keys: int) -> None:
         with self.new_server() as server:  # it ends with SIGKILL
             empty = status_bytes(server.pid, "VmRSS")
+            _touch_free_memory()
             self.samples["fill_seconds"].append(seconds_of(partial(fill, server.address, keys)))
             time.sleep(_SETTLING_SECONDS)
             self.samples["bytes_per_key"].append((status_bytes(server.pid, "VmRSS") - empty) / keys)
@@ -68,6 +70,7 @@ class _Version:
         return psgpu_server("--fleet-desc", descriptor(), *keeping, *words, code=self._code)
 
     def _time_start(self, name: str, starting: contextlib.AbstractContextManager[Server]) -> None:
+        _touch_free_memory()
         began = time.perf_counter()
         with starting:
             self.samples[name].append(time.perf_counter() - began)
@@ -93,6 +96,11 @@ def life(durable: bool, keys: int = 10_000_000) -> Figures:
             version.time_filling_and_restart(keys)
             version.time_loading(scratch / "saved")
     return today.medians(prefix="") | old.medians(prefix="old_")
+
+
+def _touch_free_memory() -> None:
+    """A virtual machine returns idle pages to its host. Getting them back would cost whoever happens to come first."""
+    np.ones(_TOUCHED_BYTES, np.uint8)
 
 
 def _time_calls(clients: Sequence[tuple[_Version, psgpu.Client]], count: int) -> None:
