@@ -30,7 +30,7 @@ OPTIMIZER = "optimizer.safetensors"
 STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
 _KEY_BYTES = 8
-_DEVIATIONS = 4  # a shard's number of keys is very rarely more standard deviations above the mean
+_DEVIATIONS = 4  # a shard's number of keys is very rarely more than this many standard deviations above the mean
 _OWN_SUFFIXES = (".arrow", ".safetensors", ".prototxt", ".partial")
 
 
@@ -70,9 +70,10 @@ class Checkpoint:
     def expected_keys(self, shards: int) -> dict[int, int]:
         """The number of keys that each of that many shards should make room for, by table id.
 
-        A table is left out if its files cannot hold as many keys as the manifest says.
+        A table is left out if its files cannot hold as many keys as the manifest says. A snapshot has the rows of one
+        shard only, so its keys are not divided.
         """
-        if self.manifest.kind == "snapshot":  # it has the rows of one shard only
+        if self.manifest.kind == "snapshot":
             shards = 1
         expected = {}
         for table in self.manifest.tables:
@@ -80,7 +81,8 @@ class Checkpoint:
             file_bytes = sum(self.file(name).size for name in names)
             if 0 < _KEY_BYTES * table.keys < file_bytes < 2**63:
                 mean = table.keys // shards
-                expected[table.id] = min(table.keys, mean + _DEVIATIONS * math.isqrt(mean))
+                deviation = math.isqrt(mean)  # at most, as keys fall on the shards at random
+                expected[table.id] = min(table.keys, mean + _DEVIATIONS * deviation)
         return expected
 
     def verify(self) -> None:

@@ -105,7 +105,7 @@ class DataDirectory:
         self.root = local_directory(path)
         self.segments = Segments(self.root, fsync)
         self._fsync = fsync
-        self._is_closed = False
+        self._syncer_must_end = False
         self._syncer = threading.Thread(target=self._sync_in_background, name="fsync", daemon=True)
         self._lock_handle = _lock(self.root)
         try:
@@ -186,6 +186,7 @@ class DataDirectory:
             yield
             self.commit(state)
         except BaseException:
+            self._stop_syncer()
             self.abandon()
             raise
         self._begin_serving()
@@ -207,8 +208,7 @@ class DataDirectory:
 
     def close(self) -> None:
         """Nothing may be written any more."""
-        self._is_closed = True
-        self.segments.sync_wanted.set()  # so that the thread ends
+        self._stop_syncer()
         if self.segments.keeper:
             self._update_catalog()  # so that even a loss at the very end is noticed
         self.segments.close()
@@ -263,9 +263,15 @@ class DataDirectory:
             with writing(path):
                 path.remove()
 
+    def _stop_syncer(self) -> None:
+        self._syncer_must_end = True
+        self.segments.sync_wanted.set()  # this wakes it
+        if self._syncer.is_alive():
+            self._syncer.join()
+
     def _sync_in_background(self) -> None:
-        """Sync every second if that is promised, and each full segment while the writer is still indexing its rows."""
-        while not self._is_closed:
+        """Sync when a segment becomes full, so that the next append waits less. With "second", also every second."""
+        while not self._syncer_must_end:
             self.segments.sync_wanted.wait(1 if self._fsync == "second" else None)
             self.segments.sync_wanted.clear()
             try:

@@ -63,15 +63,18 @@ class Segments:
     """
 
     def __init__(self, root: Local, fsync: Syncing | None) -> None:
-        """Without `fsync` they are not durable. With "second", the owner calls `sync` that often."""
+        """Without `fsync` they are not durable. With "second", the owner calls `sync` that often.
+
+        The owner may also call it when `sync_wanted` is set, which saves the next append that wait.
+        """
         self.root = root
         self.is_durable = fsync is not None
         self.files: list[Segment] = []  # the oldest first
         self.size = 0  # of all
         self.bytes_written = 0  # by this process
         self.state_bytes = 0  # of the newest record of the state, which is not stale
-        self.keeper: Keeper | None = None  # until it is set, nothing is promised and no record is synced
-        self.sync_wanted = threading.Event()  # set when a segment is full: the next append will wait for its sync
+        self.keeper: Keeper | None = None  # until it is set, nothing is promised and no append syncs its record
+        self.sync_wanted = threading.Event()  # set when the newest segment becomes full
         self._fsync = fsync
         self._newest: tuple[Segment, Log] | None = None  # None until something is to be written
         self._is_sealed = False  # whether the catalog may say that the newest segment is complete

@@ -1,9 +1,13 @@
 """A server's log, against a plain reading of the format in docs/checkpoints.md."""
 
 import contextlib
+import errno
 import json
 import os
 import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import xxhash
@@ -209,6 +213,24 @@ def test_a_log_of_version_1_is_forgiven_only_at_its_very_end(path, caplog):
                 read(path)
     path.write_bytes(FIRST_LINES[0] + record + record[:-1000] + bytes(1000))
     assert len(read(path)) == 1 and "passing over an unfinished write" in caplog.text
+
+
+def test_a_sync_beside_one_that_fails_does_not_succeed(path, monkeypatch):
+    has_begun = threading.Event()
+
+    def fail_slowly_and_once(handle):  # Linux too reports a failure to one call only
+        if not has_begun.is_set():
+            has_begun.set()
+            time.sleep(0.2)
+            raise OSError(errno.EIO, "Input/output error")
+
+    with new_log(path) as log, path.open() as file, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(os, "fsync", fail_slowly_and_once)
+        pool.submit(log.sync, file.fileno())
+        assert has_begun.wait(60)
+        with pytest.raises(OSError, match="an earlier sync has failed"):
+            log.sync(file.fileno())
+        assert log.synced == 0
 
 
 def test_a_failed_sync_is_never_forgotten(path):

@@ -121,7 +121,10 @@ def test_an_outdated_catalog_is_refused(original, tmp_path):
 
 
 @pytest.mark.parametrize(("fsync", "keys"), [("second", KEYS[:10]), ("never", KEYS[:16_000])], ids=["second", "full"])
-def test_a_segment_is_synced_in_the_background_after_a_second_or_when_it_is_full(tmp_path, fsync, keys):
+@pytest.mark.parametrize("is_restart", [False, True])
+def test_a_segment_is_synced_in_the_background_after_a_second_or_when_it_is_full(tmp_path, fsync, keys, is_restart):
+    if is_restart:
+        Server(ServerConfig(data_dir=tmp_path), VECTORS).stop()
     server = Server(ServerConfig(data_dir=tmp_path, fsync=fsync), VECTORS)
     try:
         with Client(server.address) as client:
