@@ -26,7 +26,9 @@ _OVERWRITES = 2  # of the whole table, which is enough for a data directory to b
 _TURNS_AT_CALLS = 20
 _CALLS_PER_TURN = {100: 100, 10_000: 10}  # by the number of keys in a call
 _TOUCHED_BYTES = 3 << 30  # more than a server and its files take
-_SETTLING_SECONDS = 4  # for what a server does in the background after its writes
+_QUIET_SECONDS = 1.5  # longer than a server waits between its syncs
+_QUIET_TICKS = 2  # of CPU time, which an idle server may take in that time
+_TICK_FIELDS = slice(13, 15)  # in /proc/PID/stat
 
 
 class _Version:
@@ -44,16 +46,17 @@ class _Version:
         return self._server(*words)
 
     def time_overwriting(self, server: Server, keys: int) -> None:
+        _touch_free_memory()
         seconds = sum(seconds_of(partial(fill, server.address, keys)) for _ in range(_OVERWRITES))
         self.samples["overwrite_seconds"].append(seconds)
-        time.sleep(_SETTLING_SECONDS)
+        _wait_until_idle(server)
 
     def time_filling_and_restart(self, keys: int) -> None:
         with self.new_server() as server:  # it ends with SIGKILL
             empty = status_bytes(server.pid, "VmRSS")
             _touch_free_memory()
             self.samples["fill_seconds"].append(seconds_of(partial(fill, server.address, keys)))
-            time.sleep(_SETTLING_SECONDS)
+            _wait_until_idle(server)
             self.samples["bytes_per_key"].append((status_bytes(server.pid, "VmRSS") - empty) / keys)
             self.samples["peak_bytes_per_key"].append((status_bytes(server.pid, "VmHWM") - empty) / keys)
         if self._data:
@@ -85,17 +88,30 @@ def life(durable: bool, keys: int = 10_000_000) -> Figures:
         with today.new_server() as ours, old.new_server() as theirs:
             for server in (ours, theirs):
                 fill(server.address, keys)
-            time.sleep(_SETTLING_SECONDS)
+                _wait_until_idle(server)
             with psgpu.Client(ours.address) as our_client, psgpu.Client(theirs.address) as their_client:
                 _time_calls([(today, our_client), (old, their_client)], keys)
             with psgpu.Tables(ours.address) as tables:
                 tables.save(scratch / "saved")
             for version, server in ((today, ours), (old, theirs), (old, theirs), (today, ours)):
                 version.time_overwriting(server, keys)
-        for version in (today, old, old, today):
+        for version in (today, old, old, today) * 2:
             version.time_filling_and_restart(keys)
             version.time_loading(scratch / "saved")
     return today.medians(prefix="") | old.medians(prefix="old_")
+
+
+def _wait_until_idle(server: Server) -> None:
+    """What it does in the background after its writes is then timed for neither side."""
+
+    def ticks() -> int:
+        return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[_TICK_FIELDS]))
+
+    while True:
+        before = ticks()
+        time.sleep(_QUIET_SECONDS)
+        if ticks() - before <= _QUIET_TICKS:
+            return
 
 
 def _touch_free_memory() -> None:
