@@ -45,13 +45,18 @@ KEYS = np.arange(40_000)
 
 
 @contextlib.contextmanager
-def client_of(directory, **options):
-    server = Server(ServerConfig(data_dir=directory, **options), VECTORS)
+def server_of(directory, descriptor=VECTORS, **options):
+    server = Server(ServerConfig(data_dir=directory, **options), descriptor)
     try:
-        with Client(server.address) as client:
-            yield client
+        yield server
     finally:
         server.stop()
+
+
+@contextlib.contextmanager
+def client_of(directory, **options):
+    with server_of(directory, **options) as server, Client(server.address) as client:
+        yield client
 
 
 def push_all(client, keys=KEYS):
@@ -124,15 +129,12 @@ def test_an_outdated_catalog_is_refused(original, tmp_path):
 @pytest.mark.parametrize("is_restart", [False, True])
 def test_a_segment_is_synced_in_the_background_after_a_second_or_when_it_is_full(tmp_path, fsync, keys, is_restart):
     if is_restart:
-        Server(ServerConfig(data_dir=tmp_path), VECTORS).stop()
-    server = Server(ServerConfig(data_dir=tmp_path, fsync=fsync), VECTORS)
-    try:
-        with Client(server.address) as client:
-            client.push(keys, np.ones((len(keys), 32)))
+        with server_of(tmp_path):
+            pass
+    with server_of(tmp_path, fsync=fsync) as server, Client(server.address) as client:
+        client.push(keys, np.ones((len(keys), 32)))
         _, log = server._shard.state.tier.segments._newest
         wait_until(lambda: log.synced == (tmp_path / "segment-000001").stat().st_size)
-    finally:
-        server.stop()
 
 
 def test_a_restart_gives_the_index_its_size_back(tmp_path):
@@ -159,10 +161,10 @@ def test_each_shard_that_loads_a_checkpoint_has_an_index_just_large_enough(tmp_p
         with Tables(address) as tables:
             saved = tables.save(tmp_path / "saved")
     for shard in range(4):
-        server = Server(ServerConfig(load=saved, shard=f"{shard}/4", data_dir=tmp_path / str(shard), cache_memory="0"))
-        store = server._shard.state.tables[0].store
-        server.stop()
-        assert len(store) < store.useful_room < 1.03 * len(store)
+        options = {"load": saved, "shard": f"{shard}/4", "cache_memory": "0"}
+        with server_of(tmp_path / str(shard), descriptor=None, **options) as server:
+            store = server._shard.state.tables[0].store
+            assert len(store) < store.useful_room < 1.03 * len(store)
 
 
 def test_the_room_that_is_kept_back_falls_with_the_table(tmp_path, fleet_desc):
