@@ -18,7 +18,7 @@ from psgpu.process.children import Children
 from psgpu.system.gpus import check_triton_can_build, probe_gpus
 from psgpu.system.machine import cpu_allowance, memory_bytes
 from psgpu.system.shell import ending_commands
-from psgpu.system.storage import locate
+from psgpu.system.storage import locate, store_timeout
 from psgpu.worker.job_state import Phase
 
 
@@ -28,11 +28,13 @@ def train(config: JobConfig) -> JobResult:
     The result is empty after a dry run, and under torchrun on all ranks but the first.
     """
     cluster = Cluster.from_environment()
-    return _launch(training_request(cluster.allowing_restarts(config)), cluster)
+    with store_timeout(config.timeout):
+        return _launch(training_request(cluster.allowing_restarts(config)), cluster)
 
 
 def predict(config: PredictConfig) -> JobResult:
-    return _launch(prediction_request(config), Cluster.from_environment())
+    with store_timeout(config.timeout):
+        return _launch(prediction_request(config), Cluster.from_environment())
 
 
 def _launch(request: Request, cluster: Cluster) -> JobResult:

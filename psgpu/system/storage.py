@@ -18,6 +18,20 @@ from psgpu.errors import InputError, JobError
 _COPIED_AT_ONCE = 4 << 20  # bytes
 _LARGEST_OBJECT_COPY = 5 * 10**9  # that S3 makes in one call
 
+_timeout_seconds = 300.0
+
+
+@contextlib.contextmanager
+def store_timeout(seconds: float) -> Iterator[None]:
+    """Set how long this process waits for a remote store that fails or is silent."""
+    global _timeout_seconds
+    previous = _timeout_seconds
+    _timeout_seconds = seconds
+    try:
+        yield
+    finally:
+        _timeout_seconds = previous
+
 
 class Status(NamedTuple):
     kind: str  # "file", "directory" or "other"

@@ -133,7 +133,7 @@ class WorkerLoop:
             self._saver.wait_after_failure()
             raise
         self._launcher.doing = "saving or publishing"
-        self._saver.wait()
+        self._saver.finish()
         if self._plan.schedule.patience and self.state.place is None:
             return self._saver.return_to_checkpoint(self.state.best)
         return self._model.variables()

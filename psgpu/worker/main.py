@@ -18,6 +18,7 @@ from psgpu.distributed.cuda_device import open_device
 from psgpu.distributed.process_groups import Groups, join_groups
 from psgpu.distributed.rendezvous import Rendezvous, torchrun_store
 from psgpu.process.channel import Failed, LauncherChannel, SocketChannel
+from psgpu.system.storage import store_timeout
 from psgpu.system.timers import StageTimers
 from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.dense.dense_step import cuda_matmul_precision
@@ -79,6 +80,7 @@ class Worker:
     def _computing(self) -> Iterator[None]:
         """With `--workers 0` the process is the caller's, who gets torch's settings back."""
         with contextlib.ExitStack() as settings:
+            settings.enter_context(store_timeout(self._plan.timeout))
             settings.enter_context(self._device.on("compute"))
             if self._plan.topology.device == "cuda":
                 settings.enter_context(cuda_matmul_precision(tf32=self._plan.model.tf32))

@@ -60,6 +60,10 @@ class Saver:
         """Return once the last checkpoint is complete, or raise why it is not."""
         self._saving.result()
 
+    def finish(self) -> None:
+        """Like `wait`, at the end of the job, when no row has been written since the last `save`."""
+        self.wait()
+
     def wait_after_failure(self) -> None:
         """Give a checkpoint that is under way a little time, as it is from before the failure."""
         futures.wait([self._saving], _SECONDS_AFTER_FAILURE)
