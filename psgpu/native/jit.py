@@ -22,6 +22,7 @@ from numba.core import cgutils
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
+from psgpu.native.kernel_cache import guard_cache, warn_once
 from psgpu.native.source_digest import source_digest
 from psgpu.system.private_apis import numba_options_without_reference_counts
 
@@ -65,6 +66,10 @@ class _ContextForLoading:
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, and cache it on disk if any place is writable."""
+
+    def without_cache() -> Function:
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+
     previous_directory = numba.config.CACHE_DIR
     try:
         numba.config.CACHE_DIR = _cache_directory(function)  # numba reads it while it decorates
@@ -72,9 +77,14 @@ def kernel(function: Function) -> Function:
         # numba does not document this attribute, so it is left alone whenever its private names are.
         if _PRIVATE_OPTIONS and hasattr(dispatcher, "targetctx"):
             dispatcher.targetctx = _ContextForLoading(dispatcher.targetctx)
+        if not numba.config.DISABLE_JIT:
+            guard_cache(dispatcher, without_cache)
         return cast(Function, dispatcher)
-    except (OSError, RuntimeError):  # there is no source file, or no writable place
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+    except OSError:  # there is no source file
+        return without_cache()
+    except RuntimeError:  # numba has also tried the package's own folder
+        warn_once(f"{numba.config.CACHE_DIR} cannot be written. Kernels cannot be cached")
+        return without_cache()
     finally:
         numba.config.CACHE_DIR = previous_directory
 

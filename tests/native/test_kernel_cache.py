@@ -1,12 +1,15 @@
-"""A cached kernel is used until a file that it can depend on is edited."""
+"""A cached kernel is used until a file that it can depend on is edited, and a faulty cache only costs time."""
 
 import ast
 import importlib.util
 import os
+import pickletools
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import psgpu
 from psgpu.native.source_digest import reachable_files
@@ -87,6 +90,36 @@ def test_a_cached_kernel_is_loaded_without_the_compiler_which_still_works_afterw
     copy_with_trial(tmp_path)
     printed_by(RUN_KERNELS, tmp_path)
     assert printed_by(LOAD_AND_COMPILE, tmp_path) == ["20 without the compiler", "22 with the compiler"]
+
+
+@pytest.mark.parametrize("private_names", ["1", pytest.param("0", marks=pytest.mark.slow)])
+def test_a_damaged_cache_is_mended(tmp_path, capfd, monkeypatch, private_names):
+    monkeypatch.setenv("PSGPU_PRIVATE_APIS", private_names)
+    copy_with_trial(tmp_path)
+    printed_by(RUN_KERNELS, tmp_path)
+    (index,) = tmp_path.glob("cache/**/kernels.plain-*.nbi")
+    index.write_bytes(b"")
+    (code,) = tmp_path.glob("cache/**/kernels.adding_*.nbc")
+    content = bytearray(code.read_bytes())
+    content[200:1200] = bytes(1000)  # within the machine code, so it is still a sound pickle
+    assert list(pickletools.genops(bytes(content)))
+    code.write_bytes(content)
+
+    assert printed_by(RUN_KERNELS, tmp_path) == ["20 compiled", "21 compiled"]
+    assert capfd.readouterr().err.count("is damaged") == 1
+    assert printed_by(RUN_KERNELS, tmp_path) == ["20 loaded", "21 loaded"]
+
+
+def test_kernels_run_if_their_cache_can_be_neither_written_nor_read(tmp_path, capfd):
+    copy_with_trial(tmp_path)
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    assert printed_by(no_room + RUN_KERNELS, tmp_path) == ["20 compiled", "21 compiled"]
+    assert capfd.readouterr().err.count("File too large. Kernels cannot be cached") == 1
+
+    (folder,) = tmp_path.glob("cache/psgpu/*/trial_*")
+    (folder / "kernels.plain-5.py311.9.nbc").mkdir()
+    assert printed_by(RUN_KERNELS, tmp_path) == ["20 compiled", "21 compiled"]
+    assert "Is a directory" in capfd.readouterr().err
 
 
 def module_name(path):
