@@ -15,6 +15,7 @@ from torch import Tensor
 
 from psgpu.distributed.graphs import between_graphs
 from psgpu.distributed.local_links import MOST_MEMBERS, LocalLinks
+from psgpu.distributed.value_codec import decode, encode
 from psgpu.errors import JobError, PeerError
 
 Value = TypeVar("Value")
@@ -91,20 +92,29 @@ class Group:
             dist.recv(tensor, group_src=source, group=self.process_group)
 
     def gather_objects(self, own: Value) -> list[Value]:
-        """Return every member's value."""
-        everyone = [own] * self.size
-        if self.size > 1:
-            with reaching_peers():
-                dist.all_gather_object(everyone, own, group=self.process_group)
-        return everyone
+        """Return every member's value. `value_codec.encode` says which values can travel."""
+        if self.size == 1:
+            return [own]
+        encoded = encode(own)
+        sizes = [size for (size,) in self.gather_integers([len(encoded)])]
+        everyone = [_padded(b"", max(sizes)) for _ in sizes]
+        with reaching_peers():
+            dist.all_gather(everyone, _padded(encoded, max(sizes)), group=self.process_group)
+        return [
+            own if member == self.rank else decode(everyone[member].numpy().data[:size])
+            for member, size in enumerate(sizes)
+        ]
 
     def broadcast_object(self, own: Any) -> Any:
         """Return the first member's value."""
-        held = [own]
-        if self.size > 1:
-            with reaching_peers():
-                dist.broadcast_object_list(held, group_src=0, group=self.process_group)
-        return held[0]
+        if self.size == 1:
+            return own
+        encoded = encode(own) if self.rank == 0 else b""
+        size = torch.tensor([len(encoded)])
+        self.broadcast(size)
+        content = _padded(encoded, int(size))
+        self.broadcast(content)
+        return own if self.rank == 0 else decode(content.numpy().data)
 
     def gather_integers(self, own: Sequence[int]) -> list[list[int]]:
         """Like `gather_objects`, in one collective instead of two. Every member gives as many integers."""
@@ -147,6 +157,12 @@ class Group:
             send_sizes=[int(rows) * row_bytes for rows in send_sizes],
         )
         return received
+
+
+def _padded(data: bytes, size: int) -> Tensor:
+    padded = np.zeros(size, np.uint8)
+    padded[: len(data)] = np.frombuffer(data, np.uint8)
+    return torch.from_numpy(padded)
 
 
 def _as_bytes(array: NDArray[Any]) -> Tensor:

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import os
-import pickle
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from psgpu.distributed.value_codec import decode, encode
 from psgpu.errors import JobError
 
 Value = TypeVar("Value")
@@ -41,11 +41,12 @@ class Rendezvous:
         self._round += 1
         key = f"{self.prefix}/{self._round}"
         with self._waiting_for("torchrun's store"):
-            self._store.set(f"{key}/{self._rank}", pickle.dumps(own))  # type: ignore[arg-type]
+            self._store.set(f"{key}/{self._rank}", encode(own))  # type: ignore[arg-type]
         values = []
         for rank in range(self._size):
             with self._waiting_for(f"the launcher of rank {rank}"):
-                values.append(pickle.loads(self._store.get(f"{key}/{rank}")))
+                encoded = self._store.get(f"{key}/{rank}")
+            values.append(decode(encoded))
         with self._waiting_for("the other launchers"):
             self._store.set(f"{key}/read/{self._rank}", "")
             if self._rank == 0:  # it may host the store, so it leaves last
@@ -80,7 +81,7 @@ class Rendezvous:
         try:
             yield
         except (RuntimeError, TimeoutError):
-            address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+            address = f"port {os.environ['MASTER_PORT']} of {os.environ['MASTER_ADDR']}"
             raise JobError(
                 f"lost touch with {peer}, or heard nothing in {self._timeout:g} s, through {address}"
             ) from None
