@@ -19,6 +19,7 @@ from torch import Tensor
 from psgpu.errors import InputError, JobError
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_PLAIN_TYPES: tuple[Any, ...] = (int, float, str, list, tuple)
 _NATIVE_INTEGERS = range(-(2**63), 2**64)
 
 
@@ -64,7 +65,7 @@ def _tagged(value: Any) -> Any:
     if isinstance(value, BaseException):
         return _tagged(JobError(f"{kind.__name__}: {value}"))
     if not _is_own(kind.__module__):  # a caller's model_arg may hold a subclass
-        for base in (int, float, str, list, tuple):
+        for base in _PLAIN_TYPES:
             if isinstance(value, base):
                 return _tagged(base(value))
     if isinstance(value, enum.Enum):
