@@ -1,6 +1,7 @@
 """What this machine offers a process, found without importing torch."""
 
 import ctypes
+import itertools
 import math
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ def cpu_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
     cpus = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cpus = len(os.sched_getaffinity(0))
-    for group in _own_cgroups(membership):
+    for group in _own_cgroups(membership, "cpu"):
         quota = _cpu_quota(cgroups, group)
         if quota is not None:
             cpus = min(cpus, quota)
@@ -25,21 +26,26 @@ def cpu_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
 def memory_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """Bytes that this process may use: the machine's, capped by the limit of every cgroup above it."""
     allowed = memory_bytes()
-    for group in _own_cgroups(membership):
-        version_2 = cgroups / group / "memory.max"
-        version_1 = cgroups / "memory" / group / "memory.limit_in_bytes"
-        for limit in _words(version_2) + _words(version_1):
+    for group in _own_cgroups(membership, "memory"):
+        version_1 = cgroups / "memory" / group
+        limits = _words(cgroups / group / "memory.max") + _words(version_1 / "memory.limit_in_bytes")
+        for name, value in itertools.pairwise(_words(version_1 / "memory.stat")):
+            if name == "hierarchical_memory_limit":  # it includes the cgroups above a container, which are not mounted
+                limits.append(value)
+        for limit in limits:
             if limit.isdigit():  # else it is "max"
                 allowed = min(allowed, int(limit))
     return allowed
 
 
-def _own_cgroups(membership: Path) -> list[Path]:
-    """The cgroups that this process is in, and all above them."""
+def _own_cgroups(membership: Path, controller: str) -> list[Path]:
+    """The cgroups that this process is in under that controller, and all above them."""
     groups = []
-    for line in _words(membership):
-        own_group = Path(line.split(":", 2)[-1].lstrip("/"))  # a line is NUMBER:CONTROLLERS:PATH
-        groups += [own_group, *own_group.parents]
+    for line in _text(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # version 2 names none
+            own_group = Path(path.lstrip("/"))
+            groups += [own_group, *own_group.parents]
     return groups
 
 
@@ -58,10 +64,14 @@ def _cpu_quota(cgroups: Path, group: Path) -> int | None:
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""
 
 
 def keep_freed_memory() -> None:
