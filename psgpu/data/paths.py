@@ -45,6 +45,7 @@ class DataFile:
     command: str | None = None  # shell code that its text passes through
     command_timeout: float = 300  # the longest wait for that command, in seconds
     fingerprint: str = ""  # a hash of some pieces of its content
+    modified: int = 0  # when it was found, as in `Status`; 0 if that is unknown
 
     @property
     def own_columns(self) -> tuple[str, ...]:
@@ -180,6 +181,7 @@ def _describe(path: Location, root: str) -> DataFile:
         partitions=partitions_of(path),
         encoding=None if compression or container else encoding_of(head),
         fingerprint=fingerprint,
+        modified=status.modified if status else 0,
     )
 
 
