@@ -1,11 +1,12 @@
 """The token and the TLS files that a client connects with."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import grpc
 
-from psgpu.rpc.access import TOKEN_HEADER, FilePath, bearer, check_token, find_token, read_tls_files
+from psgpu.rpc.access import TOKEN_HEADER, FilePath, TlsFiles, bearer, check_token, find_token, read_tls_files
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,19 @@ class Credentials:
         return (header,)
 
     def channel(self, address: str, options: list[tuple[str, Any]]) -> grpc.Channel:
-        """Open a channel, which uses TLS if any TLS file is given."""
+        """Open a channel, which uses TLS if any TLS file is given. Only the first call reads and checks those."""
         if not (self.tls_ca or self.tls_cert or self.tls_key):
             return grpc.insecure_channel(address, options)
-        files = read_tls_files(ca=self.tls_ca, cert=self.tls_cert, key=self.tls_key)
+        files = self._tls_files
         tls = grpc.ssl_channel_credentials(
             root_certificates=files.ca, private_key=files.key, certificate_chain=files.cert
         )
         return grpc.secure_channel(address, tls, options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the files' paths, and never the private key."""
+        return asdict(self)
+
+    @cached_property
+    def _tls_files(self) -> TlsFiles:
+        return read_tls_files(ca=self.tls_ca, cert=self.tls_cert, key=self.tls_key)

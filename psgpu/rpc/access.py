@@ -1,10 +1,15 @@
 """The tokens and TLS files that both ends of a connection read."""
 
+import contextlib
 import os
+import re
 import ssl
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from psgpu.errors import InputError
+from psgpu.rpc.certificates import Certificate, parse_certificates
 from psgpu.system.decoding import decoded
 from psgpu.system.storage import reading
 
@@ -12,6 +17,20 @@ FilePath = str | os.PathLike[str]
 
 TOKEN_HEADER = "authorization"
 _MOST_FILE_BYTES = 1 << 20
+
+# Those with which gRPC completes a handshake. A test tries each type.
+_OWN_KEY_TYPES = ("RSA", "P-256", "P-384")
+_AUTHORITY_KEY_TYPES = (*_OWN_KEY_TYPES, "P-224", "P-521", "Ed25519")
+_ENCRYPTED_KEY = re.compile(rb"BEGIN ENCRYPTED PRIVATE KEY|Proc-Type: 4,ENCRYPTED")
+_PAIR_REASONS = {  # by OpenSSL's names
+    "KEY_VALUES_MISMATCH": "the key is another certificate's",
+    "KEY_TYPE_MISMATCH": "the key is of another type",
+    "NO_CERTIFICATE_ASSIGNED": "the key is of another type",
+    "EE_KEY_TOO_SMALL": "the key is too short to be safe",
+    "CA_KEY_TOO_SMALL": "an authority's key is too short to be safe",
+    "CA_MD_TOO_WEAK": "the certificate's signature is too weak to be safe",
+}
+_TIME = "%Y-%m-%d %H:%M:%S UTC"
 
 
 def find_token(file: FilePath | None, variable: str) -> str | None:
@@ -44,7 +63,7 @@ class TlsFiles(NamedTuple):
 
 
 def read_tls_files(*, ca: FilePath | None, cert: FilePath | None, key: FilePath | None) -> TlsFiles:
-    """Read the files, and check them with Python's ssl, as gRPC would report a bad one only as a failed connection."""
+    """Read the files, and raise if gRPC could not use one. It would report that only as a failed connection."""
     files = TlsFiles(
         ca=None if ca is None else _read(ca),
         cert=None if cert is None else _read(cert),
@@ -52,18 +71,57 @@ def read_tls_files(*, ca: FilePath | None, cert: FilePath | None, key: FilePath 
     )
     if (cert is None) != (key is None):
         raise InputError("a TLS certificate and its key must be given together")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    if ca:
-        try:
-            context.load_verify_locations(ca)
-        except ssl.SSLError:
-            raise InputError(f"{ca}: not a PEM certificate") from None
-    if cert:
-        try:
-            context.load_cert_chain(cert, key, password="")  # without a password, OpenSSL would prompt for one
-        except ssl.SSLError:
-            raise InputError(f"{cert} and {key}: not a PEM certificate with its unencrypted key") from None
+    if ca is not None and files.ca is not None:
+        _check_authorities(ca, files.ca)
+    if cert is not None and key is not None and files.cert is not None and files.key is not None:
+        own, *_ = _certificates(cert, files.cert)
+        if problem := _problem(own, _OWN_KEY_TYPES):
+            raise InputError(f"{cert}: {problem}")
+        _check_pair(cert, key, files.key, own.key_type)
     return files
+
+
+def _certificates(path: FilePath, pem: bytes) -> list[Certificate]:
+    """There is at least one."""
+    with contextlib.suppress(ValueError):
+        if certificates := parse_certificates(pem):
+            return certificates
+    raise InputError(f"{path}: not a PEM certificate")
+
+
+def _problem(certificate: Certificate, key_types: Sequence[str]) -> str | None:
+    if certificate.key_type not in key_types:
+        return f"its key type is {certificate.key_type}, which gRPC cannot use. Choose from {', '.join(key_types)}."
+    now = datetime.now(UTC)
+    if now > certificate.valid_until:
+        return f"the {certificate.key_type} certificate expired on {certificate.valid_until:{_TIME}}. Renew it."
+    if now < certificate.valid_from:
+        return (
+            f"the {certificate.key_type} certificate is not valid before {certificate.valid_from:{_TIME}}, "
+            f"and this machine's clock says {now:{_TIME}}."
+        )
+    return None
+
+
+def _check_authorities(path: FilePath, pem: bytes) -> None:
+    """One that can be used is enough, as a bundle often has old ones too."""
+    problems = [_problem(authority, _AUTHORITY_KEY_TYPES) for authority in _certificates(path, pem)]
+    if all(problems):
+        raise InputError(f"{path}: {problems[0]}")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)
+    except ssl.SSLError:
+        raise InputError(f"{path}: not a PEM certificate") from None
+
+
+def _check_pair(cert: FilePath, key: FilePath, key_pem: bytes, key_type: str) -> None:
+    if _ENCRYPTED_KEY.search(key_pem):
+        raise InputError(f"{key}: the key is encrypted, and gRPC cannot read that. `openssl pkey` decrypts it.")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")  # so that it never prompts
+    except ssl.SSLError as error:
+        reason = _PAIR_REASONS.get(error.reason, "one of them cannot be read")
+        raise InputError(f"{cert} and {key}: not a PEM certificate with its {key_type} key: {reason}") from None
 
 
 def _read(path: FilePath) -> bytes:
