@@ -9,13 +9,15 @@ from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.row_files import read_key_file
 from psgpu.config.paddle.descriptor import check_layouts
-from psgpu.errors import InputError, JobError, warn
+from psgpu.errors import InputError, warn
 from psgpu.server.shard_state import ShardState
 from psgpu.system.pace import BACKGROUND, FULL_SPEED, Pace
-from psgpu.system.storage import Location
+from psgpu.system.storage import Location, reading
 
 POLL_SECONDS = 0.5
 _RETRY_FACTOR = 10  # a damaged publication is read again after this many times the time that reading it took
+_LONGEST_RETRY_SECONDS = 300  # as the reading may have waited through an outage
+_SILENCE_SECONDS = 10  # a look at the directory that takes longer counts as failing
 
 
 class _Refusal(NamedTuple):
@@ -37,20 +39,35 @@ def newest_base(root: Location, after: int = -1) -> Checkpoint | None:
 
 
 class Follower:
-    """Applies publications in order. At a gap or a damaged one it warns, keeps the last good state, and tries again."""
+    """Applies publications in order. At any failure it warns, keeps the last good state, and tries again.
+
+    A number alone does not name a publication, as the directory may have been cleared and filled again.
+    """
 
     def __init__(self, root: Location, state: ShardState, loaded: Checkpoint) -> None:
         """`loaded` is what the state holds already: a base, or a checkpoint that may follow a publication."""
         self._root = root
         self._state = state
-        if loaded.manifest.kind == "base":
-            self.served = loaded.manifest.sequence  # the number of the publication that the tables hold
-        else:
-            self.served = self._number_of(state.publication)
+        self.served = 0  # the number of the publication that the tables hold, if they hold one
+        self._served_created = 0.0
+        self._served_manifest = b""  # its file, as it was seen last
+        publication = loaded if loaded.manifest.kind == "base" else self._find(state.publication)
+        if publication:
+            self._note_served(publication)
         self.newest = self.served  # the highest number in the directory
-        self.error = ""  # why the last poll failed, if it did
+        self._error = ""
+        self._looking_since: float | None = None
+        self._stopped = threading.Event()
         self._behind_since: float | None = None
         self._last_refusal: _Refusal | None = None
+
+    @property
+    def error(self) -> str:
+        """Why it fails to follow, if it does."""
+        since = self._looking_since
+        if since is not None and time.monotonic() - since > _SILENCE_SECONDS:
+            return f"{self._root} does not answer"
+        return self._error
 
     @property
     def lag_seconds(self) -> float:
@@ -62,48 +79,101 @@ class Follower:
         self._poll(FULL_SPEED)
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
+    def stop(self) -> None:
+        """The thread ends once it has applied what it is at."""
+        self._stopped.set()
+
     def _open(self, number: int) -> Checkpoint:
         return manifest.open_checkpoint(manifest.numbered(self._root, number))
 
-    def _number_of(self, publication: str) -> int:
-        """The number of the publication with that id, or 0 if the directory lacks it."""
-        for number in reversed(manifest.complete_numbers(self._root)):
-            if self._open(number).manifest.id == publication:
-                return number
-        return 0
+    def _find(self, publication_id: str) -> Checkpoint | None:
+        publications = map(self._open, reversed(manifest.complete_numbers(self._root)))
+        return next((found for found in publications if found.manifest.id == publication_id), None)
+
+    def _note_served(self, publication: Checkpoint) -> None:
+        name = publication.directory.name
+        is_in_root = name.isdecimal() and publication.directory == manifest.numbered(self._root, int(name))
+        self.served = int(name) if is_in_root else publication.manifest.sequence
+        self._served_created = publication.manifest.created
+        self._served_manifest = b""
 
     def _run(self) -> None:
-        while True:
-            time.sleep(POLL_SECONDS)
+        while not self._stopped.wait(POLL_SECONDS):
             self._poll(BACKGROUND)
 
     def _poll(self, pace: Pace) -> None:
         try:
             self._catch_up(pace)
-            self.error = ""
-        except (InputError, JobError, MemoryError) as error:
-            if str(error) != self.error:
-                warn(f"still serving publication {self.served}: {error}")
-            self.error = str(error)
+            self._error = ""
+        except Exception as error:  # whatever the storage does, the next poll may succeed
+            reason = str(error) or type(error).__name__
+            if reason != self._error:
+                warn(f"still serving publication {self.served}: {reason}")
+            self._error = reason
 
     def _catch_up(self, pace: Pace) -> None:
-        numbers = manifest.complete_numbers(self._root, after=self.served)
-        self.newest = max(numbers, default=self.served)
-        if numbers and self._behind_since is None:
-            self._behind_since = time.monotonic()
-        base = newest_base(self._root, after=self.served)
+        self._looking_since = time.monotonic()
+        try:
+            numbers = self._waiting_numbers()
+            base = newest_base(self._root, after=self.served) if numbers else None
+            has_begun_again = base is None and not self._is_continued(numbers)
+            if has_begun_again:
+                base = self._base_of_new_beginning()
+        finally:
+            self._looking_since = None
         if base:
             self._verify(base)
             self._state.load(base)
-            self.served = base.manifest.sequence
+            self._note_served(base)
+            if has_begun_again:
+                warn(f"{self._root} has begun again; now serving its base {self.served}")
+                numbers = self._waiting_numbers()
         for number in numbers:
             if number <= self.served:  # the base has replaced it
                 continue
             if number != self.served + 1:
                 raise InputError(f"{manifest.numbered(self._root, self.served + 1)} is missing, and {number} exists")
-            self._apply(self._open(number).require("delta"), pace)
-            self.served = number
+            delta = self._open(number).require("delta")
+            self._apply(delta, pace)
+            self._note_served(delta)
         self._behind_since = None
+
+    def _waiting_numbers(self) -> list[int]:
+        """List those above the served one, and note the lag."""
+        numbers = manifest.complete_numbers(self._root, after=self.served)
+        self.newest = max(numbers, default=self.served)
+        if numbers:
+            self._note_behind()
+        return numbers
+
+    def _note_behind(self) -> None:
+        if self._behind_since is None:
+            self._behind_since = time.monotonic()
+
+    def _is_continued(self, waiting: list[int]) -> bool:
+        """Whether the directory has the served publication, or the one that follows it."""
+        if not self.served:
+            return True
+        if self.served + 1 in waiting and self._open(self.served + 1).manifest.parent == self._state.publication:
+            return True
+        file = manifest.numbered(self._root, self.served) / manifest.MANIFEST
+        with reading(file):
+            if not file.kind:
+                return False
+            text = file.read()
+        if text != self._served_manifest:  # parsing it at every poll would hold up pulls
+            if self._open(self.served).manifest.id != self._state.publication:
+                return False
+            self._served_manifest = text
+        return True
+
+    def _base_of_new_beginning(self) -> Checkpoint:
+        """An older base will not do: it may be what is left of a directory that is being cleared."""
+        self._note_behind()
+        base = newest_base(self._root)
+        if base is None or base.manifest.created <= self._served_created:
+            raise InputError(f"{self._root} no longer has it, and has no base that was published after it")
+        return base
 
     def _verify(self, publication: Checkpoint) -> None:
         """Raise if it is damaged or does not fit. It is then read again only now and then, in case it was mended."""
@@ -115,7 +185,8 @@ class Follower:
             publication.verify()
             check_layouts(publication.descriptor(), self._state.descriptor, str(publication.directory), "the server")
         except InputError as error:
-            retry_at = began + _RETRY_FACTOR * (time.monotonic() - began)
+            now = time.monotonic()
+            retry_at = now + min(_RETRY_FACTOR * (now - began), _LONGEST_RETRY_SECONDS)
             self._last_refusal = _Refusal(publication=publication.manifest.id, reason=str(error), retry_at=retry_at)
             raise
 
