@@ -11,6 +11,7 @@ from psgpu.checkpoint.row_files import write_row_file
 from psgpu.checkpoint.stored_rows import read_shard
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
+from psgpu.system.locks.directory_lock import lock_output
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.sparse_table import Table
@@ -119,16 +120,17 @@ def write_checkpoint(
     metadata: Metadata | None = None,
 ) -> Checkpoint:
     """Write a whole directory with one row file for each table, or nothing. `seeds` and `rows` are by table id."""
-    staging = manifest.begin(directory)
-    try:
-        tables = []
-        for table in descriptor.tables:
-            written = write_row_file(staging / rows_name(table.id, shard=0), Layout.of(table), rows[table.id])
-            shard = ShardFiles(keys=written.keys, rows=written.file)
-            tables.append(TableFiles(id=table.id, seed=seeds[table.id], shards=[shard]))
-        return finish(
-            directory, descriptor, tables=tables, extra_files=extra_files or {}, metadata=metadata or Metadata()
-        )
-    except BaseException:
-        manifest.discard(staging)
-        raise
+    with lock_output(directory):
+        staging = manifest.begin(directory)
+        try:
+            tables = []
+            for table in descriptor.tables:
+                written = write_row_file(staging / rows_name(table.id, shard=0), Layout.of(table), rows[table.id])
+                shard = ShardFiles(keys=written.keys, rows=written.file)
+                tables.append(TableFiles(id=table.id, seed=seeds[table.id], shards=[shard]))
+            return finish(
+                directory, descriptor, tables=tables, extra_files=extra_files or {}, metadata=metadata or Metadata()
+            )
+        except BaseException:
+            manifest.discard(staging)
+            raise

@@ -12,6 +12,7 @@ from psgpu.checkpoint.row_files import row_schema, to_arrow
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
+from psgpu.system.locks.directory_lock import lock_output
 from psgpu.system.storage import Location, reading, writing
 from psgpu.table import lifecycle
 from psgpu.table.layout import Layout, StoredRows
@@ -27,9 +28,8 @@ def check_new(output: Location) -> None:
 @contextlib.contextmanager
 def atomic_output(output: Location) -> Iterator[Location]:
     """Yield a staging location, which becomes the output when the block ends without an error."""
-    check_new(output)
-    with writing(output):
-        output.parent.make_directory()
+    with lock_output(output), writing(output):
+        check_new(output)
         output.staging().remove()
         try:
             yield output.staging()

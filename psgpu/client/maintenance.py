@@ -1,8 +1,9 @@
 """The life cycle of served tables, for programs that train through a client."""
 
+import contextlib
 import uuid
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.client.connection import Shards
@@ -12,12 +13,28 @@ from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.rpc.access import FilePath
-from psgpu.system.storage import locate
+from psgpu.system.locks.directory_lock import lock_directory
+from psgpu.system.locks.holder import Lock
+from psgpu.system.storage import Location, locate
 from psgpu.table.lifecycle import Selection
 
 
+class _AloneUnderLock(Alone):
+    """A team meets before each step of a save or a publication, the commit too. This one confirms its lock then."""
+
+    lock: Lock | None = None
+
+    def gather_objects(self, own: Any) -> list[Any]:
+        if self.lock:
+            self.lock.confirm()
+        return super().gather_objects(own)
+
+
 class Tables:
-    """Holds the writer lease until it is closed, so pushes are refused meanwhile. Pulls go on."""
+    """Holds the writer lease until it is closed, so pushes are refused meanwhile. Pulls go on.
+
+    A save or a publication waits up to `timeout` for any other writer of its directory.
+    """
 
     def __init__(
         self,
@@ -42,7 +59,9 @@ class Tables:
         except BaseException:
             self._shards.close()
             raise
-        self._tables = HeldTables(self._shards, self._held.lease, self._descriptor)
+        self._timeout = timeout
+        self._team = _AloneUnderLock()
+        self._tables = HeldTables(self._shards, self._held.lease, self._descriptor, self._team)
 
     def __enter__(self) -> Self:
         return self
@@ -78,8 +97,10 @@ class Tables:
 
         If the directory's newest is these tables' last, it shares that one's files, and adds only what has changed.
         """
-        finish = self._tables.begin_save(locate(directory), extra_files={})
-        return str(finish(Alone()).directory)
+        root = locate(directory)
+        with self._locking(root, role="Tables.save"):
+            finish = self._tables.begin_save(root, extra_files={})
+            return str(finish(self._team).directory)
 
     def load(self, checkpoint: FilePath) -> None:
         """Replace all rows by the checkpoint's."""
@@ -90,10 +111,19 @@ class Tables:
     def _publish(self, directory: FilePath, selection: Selection) -> str:
         """Publish the tables together with the dense model of the previous publication, if that has one."""
         root = locate(directory)
-        previous = newest_publication(root)
-        extra_files = {}
-        model = None
-        if previous and previous.has(ROOT_SCOPE):
-            extra_files[ROOT_SCOPE] = previous.read(ROOT_SCOPE)
-            model = previous.manifest.model
-        return str(self._tables.publish(root, selection, extra_files, model=model).directory)
+        with self._locking(root, role=f"Tables.publish_{selection}"):
+            previous = newest_publication(root)
+            extra_files = {}
+            model = None
+            if previous and previous.has(ROOT_SCOPE):
+                extra_files[ROOT_SCOPE] = previous.read(ROOT_SCOPE)
+                model = previous.manifest.model
+            return str(self._tables.publish(root, selection, extra_files, model=model).directory)
+
+    @contextlib.contextmanager
+    def _locking(self, root: Location, role: str) -> Iterator[None]:
+        with lock_directory(root, role, wait_seconds=self._timeout) as self._team.lock:
+            try:
+                yield
+            finally:
+                self._team.lock = None

@@ -1,8 +1,9 @@
-"""A job's output directory."""
+"""A job's output directory, and its locks on that and on the directory that it publishes to."""
 
-import fcntl
 import json
 import os
+import re
+import socket
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 from psgpu.checkpoint.checked_files import replace_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
+from psgpu.config.server_options import is_loopback
 from psgpu.config.toml import format_options
 from psgpu.data.paths import DataFile
 from psgpu.dump.dump_writer import truncate_to_checkpoint
-from psgpu.errors import InputError
+from psgpu.errors import InputError, warn
 from psgpu.job.directories import check_writable
 from psgpu.job.resolve.request import Request
-from psgpu.system.storage import Local, locate, reading, writing
+from psgpu.system.locks.directory_lock import lock_directory
+from psgpu.system.locks.holder import Lock
+from psgpu.system.storage import locate, reading, writing
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 from psgpu.worker.messages import Start
@@ -26,6 +30,7 @@ _JOB_ID = "job.id"
 _JOB_OPTIONS = "job.toml"
 # A new job removes these in this order. The summary marks success, so it goes first.
 _RESULTS = (_SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
+_LEASES_PER_TIMEOUT = 3  # the other launchers wait while the leader sits out a killed run's two leases
 
 
 class Output:
@@ -35,25 +40,36 @@ class Output:
         self.path = locate(request.options.output)
         self._request = request
         self._options = request.options
-        self._lock: int | None = None
+        self._locks: list[Lock] = []  # the output's comes first
         self._own_names = {*_RESULTS, _JOB_ID, _JOB_OPTIONS}
         if not request.fleet_desc:  # the job then writes the descriptor that it has made
             self._own_names.add(DESCRIPTOR)
         self.own_paths = {(self.path / name).real() for name in self._own_names}
 
     def job_id(self) -> str:
-        """Return the id of the job that is there, or a new one."""
+        """Return the id of the job that is there, or a new one. A checkpoint has its job's id too."""
         path = self.path / _JOB_ID
-        with reading(self.path):
-            return path.read().decode().partition("\n")[0] if path.kind else uuid.uuid4().hex
+        with reading(path):
+            if not path.kind:
+                return uuid.uuid4().hex
+            first_line, _, _ = path.read().partition(b"\n")
+        if re.fullmatch(rb"[0-9a-f]{32}", first_line):
+            return first_line.decode()
+        warn(f"{path} is damaged, so the job gets a new id")
+        return uuid.uuid4().hex
 
     def summary(self) -> dict[str, Any] | None:
-        """Return the summary of the job that has finished there, if one has."""
+        """Return the summary of the job that has finished there, if one has. A checkpoint can replace a damaged one."""
         path = self.path / _SUMMARY
-        try:
-            return json.loads(path.read()) if path.kind else None
-        except (OSError, ValueError) as error:
-            raise InputError(f"{path}: damaged or unreadable: {error}") from None
+        with reading(path):
+            if not path.kind:
+                return None
+            summary = _parse_summary(path.read())
+        if summary is None and not self._request.start.resumes:
+            raise InputError(f"{path} is damaged, and the job has no checkpoint. Remove the file to run the job again.")
+        if summary is None:
+            warn(f"{path} is damaged, and is written anew from the checkpoint")
+        return summary
 
     def check_before_start(self, files: Mapping[Phase, Sequence[DataFile]]) -> None:
         """Raise if the output cannot be written, holds one of the inputs, or holds a result that must stay."""
@@ -73,15 +89,14 @@ class Output:
     def prepare(self, plan: JobPlan, start: Start) -> None:
         """Remove what an earlier job has left, or what this one has written since its checkpoint; record this one."""
         settings = self.settings_texts(plan)  # first, as it may refuse an option
+        self._take_locks(plan, start)
         with writing(self.path):
-            self.path.make_directory()
-            if not plan.uses_running_servers:  # with those, the lease keeps two runs of one job apart
-                self._take_lock()
             self._check_no_result()  # again, now that no other job can write one
             replace_file(self.path / _JOB_ID, start.job_file)  # from now on an older run adds nothing to the dumps
             if resumed := plan.start.resumed:
                 if complete_numbers(self.path / "checkpoint", after=resumed.manifest.sequence):
                     raise InputError(f"{self.path} has gained a checkpoint while this job started. Run it again.")
+                (self.path / _SUMMARY).remove()  # a damaged one
                 truncate_to_checkpoint(self.path / "dump", plan.state.dumps)
             else:
                 for name in _RESULTS:
@@ -89,12 +104,18 @@ class Output:
         for name, text in settings.items():
             replace_file(self.path / name, text.encode())
 
+    def check(self) -> None:
+        """Raise if another writer is known to have taken one of the directories. This never waits."""
+        for lock in self._locks:
+            lock.check()
+
     def finish(self, summary: dict[str, Any]) -> None:
+        self._locks[0].confirm()
         replace_file(self.path / _SUMMARY, (json.dumps(summary, indent=1) + "\n").encode())
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
+        while self._locks:
+            self._locks.pop().release()
 
     def settings_texts(self, plan: JobPlan) -> dict[str, str]:
         """Return the texts that let a user repeat a training job."""
@@ -127,13 +148,31 @@ class Output:
             ways = "--resume or --overwrite" if has_checkpoints and self._options.checkpoint else "--overwrite"
             raise InputError(f"{self.path} already holds a result. Choose another --output, or pass {ways}.")
 
-    def _take_lock(self) -> None:
-        if not isinstance(self.path, Local):
-            return
-        self._lock = os.open(self.path.path, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{self.path} is in use by a job that is still running") from None
-        except OSError:
-            pass  # some network file systems have no locks
+    def _take_locks(self, plan: JobPlan, start: Start) -> None:
+        """The job has its servers' lease by now. So it may replace a run that hangs, and had that lease before."""
+        directories = [self.path]
+        if plan.schedule.publish_to and locate(plan.schedule.publish_to).real() != self.path.real():
+            directories.append(locate(plan.schedule.publish_to))
+        servers = _names_for_all_machines(start.servers) if plan.uses_running_servers else ""
+        lease_seconds = plan.timeout / _LEASES_PER_TIMEOUT
+        for directory in directories:
+            lock = lock_directory(
+                directory, "a job that is still running", servers=servers, lease_seconds=lease_seconds
+            )
+            self._locks.append(lock)
+
+
+def _names_for_all_machines(addresses: Sequence[str]) -> str:
+    """A loopback address names another server on each machine."""
+    return ",".join(
+        f"{address} of {socket.gethostname()}" if is_loopback(address) else address for address in addresses
+    )
+
+
+def _parse_summary(text: bytes) -> dict[str, Any] | None:
+    """Return None if it is damaged."""
+    try:
+        summary = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return summary if isinstance(summary, dict) and "version" in summary else None

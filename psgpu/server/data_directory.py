@@ -6,8 +6,6 @@ which are removed once there is a catalog.
 """
 
 import contextlib
-import fcntl
-import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +23,8 @@ from psgpu.config.paddle.descriptor import Descriptor, check_same_layouts, parse
 from psgpu.errors import InputError, JobError, warn
 from psgpu.server import old_directory
 from psgpu.server.shard_state import ShardState
+from psgpu.system.locks.directory_lock import LOCK_NAME, lock_directory
+from psgpu.system.locks.holder import Lock
 from psgpu.system.storage import Local, locate, reading, writing
 from psgpu.tier.segment_files import NAME_START, Segments, Stored, Syncing
 from psgpu.tier.tiered_store import TieredStore
@@ -71,8 +71,9 @@ def _catalog_missing(root: Local) -> InputError:
 
 
 class _StateKeeper:
-    def __init__(self, root: Local, state: ShardState) -> None:
+    def __init__(self, root: Local, lock: Lock, state: ShardState) -> None:
         self._root = root
+        self._lock = lock
         self._state = state
 
     def save_catalog(self, first: int, sizes: Sequence[int]) -> None:
@@ -85,6 +86,7 @@ class _StateKeeper:
             sizes=tuple(sizes),
             room=tuple((store.table_id, store.useful_room) for store in stores),
         )
+        self._lock.confirm()
         write_json(self._root / CATALOG, _FORMAT, DIRECTORY_FORMAT.version, asdict(catalog))
 
     def state_record(self) -> tuple[StateEntry, memoryview]:
@@ -99,21 +101,22 @@ def _read_catalog(root: Local) -> Catalog | None:
 
 
 class DataDirectory:
-    """It is locked against other processes while it is open. Opening it changes nothing in it."""
+    """It is locked against other processes while it is open. Opening and closing it changes nothing in it."""
 
-    def __init__(self, path: str, fsync: Syncing = "always") -> None:
+    def __init__(self, path: str, fsync: Syncing = "always", role: str = "a running server") -> None:
+        """Those whom the lock refuses are told the `role`."""
         self.root = local_directory(path)
         self.segments = Segments(self.root, fsync)
         self._fsync = fsync
         self._syncer_must_end = False
         self._syncer = threading.Thread(target=self._sync_in_background, name="fsync", daemon=True)
-        self._lock_handle = _lock(self.root)
+        self._lock = lock_directory(self.root, role)
         try:
             self._catalog = _read_catalog(self.root)
             self._old_snapshot = None if self._catalog else old_directory.newest_snapshot(self.root)
             self._check_names()
         except BaseException:
-            os.close(self._lock_handle)
+            self._lock.release()
             raise
 
     @property
@@ -155,7 +158,8 @@ class DataDirectory:
         assert self._catalog
         room = dict(self._catalog.room)
         for table_id, table in state.tables.items():
-            table.store.expect(room.get(table_id, 0))
+            with contextlib.suppress(MemoryError):  # it is only a hint, and the rows may fit all the same
+                table.store.expect(room.get(table_id, 0))
         for record in self.segments.read_stored(self._catalog.first, self._catalog.sizes):
             _replay(state, record)
 
@@ -169,7 +173,7 @@ class DataDirectory:
         assert state.tier
         state.tier.fill_caches()
         self.segments.continue_newest()
-        self.segments.keeper = _StateKeeper(self.root, state)
+        self.segments.keeper = _StateKeeper(self.root, self._lock, state)
         self._syncer.start()
         self._begin_serving()
         if state.descriptor.text != self.descriptor().text:  # it has other rates or thresholds from now on
@@ -194,7 +198,7 @@ class DataDirectory:
     def commit(self, state: ShardState) -> None:
         """Write the first catalog, for the segments so far."""
         self.segments.append(*state.to_record())
-        self.segments.keeper = _StateKeeper(self.root, state)
+        self.segments.keeper = _StateKeeper(self.root, self._lock, state)
         self.segments.list_all()
 
     def abandon(self) -> None:
@@ -207,12 +211,13 @@ class DataDirectory:
                 (self.root / _FILLING_MARK).remove()
 
     def close(self) -> None:
-        """Nothing may be written any more."""
-        self._stop_syncer()
-        if self.segments.keeper:
-            self._update_catalog()  # so that even a loss at the very end is noticed
-        self.segments.close()
-        os.close(self._lock_handle)
+        """Nothing may be written any more. Closing it again does nothing."""
+        with self._lock:
+            self._stop_syncer()
+            if self.segments.keeper:
+                self._update_catalog()  # so that even a loss at the very end is noticed
+                self.segments.keeper = None
+            self.segments.close()
 
     def _update_catalog(self) -> None:
         """The one that is there would do too, so a full disk is no error."""
@@ -234,7 +239,7 @@ class DataDirectory:
         elif segments and _FILLING_MARK not in names:
             raise _catalog_missing(self.root)
         elif not self._old_snapshot:
-            harmless = {"lost+found", _FILLING_MARK, *(path.name for path in segments.values())}
+            harmless = {"lost+found", LOCK_NAME, _FILLING_MARK, *(path.name for path in segments.values())}
             foreign = [name for name in names if name not in harmless and not _UNFINISHED_NAME.fullmatch(name)]
             if foreign:
                 raise InputError(
@@ -251,7 +256,7 @@ class DataDirectory:
         mark = self.root / _FILLING_MARK
         with writing(self.root):
             if mark.kind:
-                old_directory.remove_files(self.root, mark.read().decode().split())
+                old_directory.remove_files(self.root, mark.read().decode(errors="replace").split())
                 mark.remove()
 
     def _remove_unlisted(self) -> None:
@@ -302,15 +307,3 @@ def _replay(state: ShardState, record: Stored) -> None:
         store.replay(record)
         if entry.origin:
             state.note_write(entry.origin.writer, entry.origin.sender, entry.origin.sequence)
-
-
-def _lock(root: Local) -> int:
-    """Lock the directory until the returned handle is closed."""
-    with writing(root):
-        handle = os.open(root.path, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(handle)
-        raise InputError(f"{root} is in use by a running server") from None
-    return handle

@@ -4,6 +4,7 @@ Snapshot N was written while the server went on, so it holds some of the writes 
 holds the resulting rows, and replaying it twice changes nothing.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 
@@ -66,8 +67,13 @@ def own_names(snapshot: Checkpoint, root: Local) -> list[str]:
 
 
 def remove_files(root: Local, names: Iterable[str]) -> None:
+    """Only names of snapshots and logs count, and a link is removed without what it leads to."""
     for name in filter(_OWN_NAME.fullmatch, names):
-        manifest.discard(root / name)
+        path = root / name
+        if os.path.islink(path.path):
+            path.remove()
+        else:
+            manifest.discard(path)
 
 
 def _log_numbers(root: Local) -> list[int]:

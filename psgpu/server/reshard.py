@@ -33,6 +33,8 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
         old_shards = _open_old_shards(sources, stack)
         new_shards = [_lock(path, stack) for path in targets]
         for new in new_shards:
+            if new.has_tables:  # another process has filled it since the first look
+                raise InputError(f"{new.root} exists already; choose another --output")
             stack.callback(new.abandon)
         seeds: dict[int, int] = {}
         senders: dict[str, int] = {}  # the last push that any shard applied from each
@@ -65,7 +67,7 @@ def reshard(sources: Sequence[str], targets: Sequence[str]) -> int:
 
 def _lock(path: str, stack: contextlib.ExitStack) -> DataDirectory:
     """Open a data directory, which keeps servers out of it until the stack closes."""
-    return stack.enter_context(contextlib.closing(DataDirectory(path)))
+    return stack.enter_context(contextlib.closing(DataDirectory(path, role="psgpu-table reshard")))
 
 
 def _open_old_shards(paths: Sequence[str], stack: contextlib.ExitStack) -> list[DataDirectory]:

@@ -1,5 +1,7 @@
 """Where a server's rows lie, and what its tables start from."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
@@ -17,7 +19,10 @@ if TYPE_CHECKING:  # the optional parts are imported when they are used, as a jo
 
 
 class Startup:
-    """Making it checks what can be checked quickly. `fill` then does the slow part."""
+    """Making it checks what can be checked quickly. `fill` then does the slow part.
+
+    If either fails, the data directory is free again. After any other failure of a start, `close` frees it.
+    """
 
     def __init__(self, config: ServerConfig, descriptor: Descriptor | None, private: bool) -> None:
         """`descriptor` stands in for the file that `config` names. A job's `private` server keeps nothing."""
@@ -26,15 +31,39 @@ class Startup:
         is_durable = bool(config.data_dir) and not (private or config.refuses_writes)
         self.directory = _data_directory(config) if is_durable else None
         self._resumes = self.directory is not None and self.directory.has_tables
-        if self._resumes and (config.load or config.seed is not None):
-            warn(f"{config.data_dir} holds tables already, so --load and --seed have no effect")
-        self.stored = None if self._resumes else _stored_tables(config)
-        descriptor = with_thresholds(descriptor or self._descriptor(), config)
-        if not (private or config.cache_memory):
-            warn(descriptor.ssd_warning("--cache-memory with --data-dir"))
-        self.state = ShardState(descriptor, config.position, config.seed or 0, self._tier(descriptor))
+        self._is_compacting = False
+        with self._closing_on_failure():
+            if self._resumes and (config.load or config.seed is not None):
+                warn(f"{config.data_dir} holds tables already, so --load and --seed have no effect")
+            self.stored = None if self._resumes else _stored_tables(config)
+            descriptor = with_thresholds(descriptor or self._descriptor(), config)
+            if not (private or config.cache_memory):
+                warn(descriptor.ssd_warning("--cache-memory with --data-dir"))
+            self.state = ShardState(descriptor, config.position, config.seed or 0, self._tier(descriptor))
 
     def fill(self) -> None:
+        with self._closing_on_failure():
+            self._fill()
+
+    def close(self) -> None:
+        """It may be called at any stage, and more than once."""
+        with self.state.writing:
+            if self.state.tier and self._is_compacting:
+                self._is_compacting = False
+                self.state.tier.stop_compacting()
+            if self.directory:
+                self.directory.close()
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.directory:
+                self.directory.close()
+            raise
+
+    def _fill(self) -> None:
         state = self.state
         for table in state.tables.values():
             if state.tier:
@@ -52,13 +81,7 @@ class Startup:
             state.changes.follow(state.tables, state.checkpoint)
         if state.tier:
             state.tier.start_compacting()
-
-    def close(self) -> None:
-        with self.state.writing:
-            if self.state.tier:
-                self.state.tier.stop_compacting()
-            if self.directory:
-                self.directory.close()
+            self._is_compacting = True
 
     def _load(self) -> None:
         if self.stored:

@@ -242,7 +242,7 @@ def test_a_server_removes_only_its_own_files_and_keeps_the_last_thresholds(relea
         with psgpu.serve(data_dir=released, **options) as address, Shards(address, 60) as shards:
             threshold = shards.descriptor().tables[0].delete_threshold
     assert threshold == 0.25
-    assert sorted(os.listdir(released)) == ["20270102", "catalog.json", "segment-000001"]
+    assert sorted(os.listdir(released)) == [".psgpu-lock", "20270102", "catalog.json", "segment-000001"]
 
 
 @pytest.fixture

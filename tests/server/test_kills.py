@@ -184,7 +184,7 @@ def test_an_upgrade_that_is_killed_at_any_of_its_steps_loses_nothing(tmp_path):
             assert (client.pull(expected["keys"], counts=True) == expected["data_dir"]).all()
         second.kill()
         second.join()
-        assert sorted(os.listdir(tmp_path / "data")) == ["catalog.json", "segment-000001"]
+        assert sorted(os.listdir(tmp_path / "data")) == [".psgpu-lock", "catalog.json", "segment-000001"]
         if has_finished:
             break
     assert has_finished and step >= 20
