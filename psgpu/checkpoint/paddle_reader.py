@@ -10,16 +10,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from psgpu.checkpoint.paddle_columns import field_order, field_views
+from psgpu.checkpoint.paddle_parts import SavedParts, shard_of_file
 from psgpu.config.table_config import TableConfig
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import BadLine, NotText, Text, read_blocks
 from psgpu.errors import InputError, warn
 from psgpu.native.key_index import KeyIndex
+from psgpu.system.storage import locate
 from psgpu.table.layout import Keys, Layout, StoredRows
 from psgpu.table.sparse_table import Table
 
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # half a step above the largest float32: from here on, a number rounds to Inf
+_GZIP_MARK_BYTES = 2  # with these, the decompressor notices any cut
 _TOKEN = re.compile(r"\S+", re.ASCII)  # as Arrow splits a line
 _KEY = re.compile(r"0*(?P<digits>\d{1,20})", re.ASCII)  # int() refuses thousands of digits
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -57,13 +60,39 @@ class PaddleTableReader:
         self._skipped = 0
         self._fields_by_length = {self._line_length(fields): fields for fields in _line_forms(table)}
         self._length_without_embedx = self._line_length(field_order(table).always)
+        self._never_negative = _never_negative(table)
+        self._odd_clicks = 0  # rows
 
-    def read(self, files: list[DataFile]) -> Iterator[StoredRows]:
-        """Yield the rows in batches. A fault raises an InputError that names the file and the line."""
+    def read(self, files: list[DataFile], are_all: bool = False) -> Iterator[StoredRows]:
+        """Yield the rows in batches. A fault raises an InputError that names the file and the line.
+
+        If the files `are_all` of a directory, a missing one is a fault too. Otherwise the user may have left it out.
+        """
+        parts = SavedParts(files)
+        self._report_missing(parts.gap(), files, are_all)
         for file in files:
-            yield from self._read_file(file)
+            for batch in self._read_file(file):
+                parts.note_keys(file, batch.keys)
+                yield batch
+        self._report_missing(parts.lost_end(self._table.shard_num), files, are_all)
+        if self._odd_clicks:
+            warn(
+                f"table {self._table.id}: {self._odd_clicks:,} rows have clicks below 0 or above their shows. "
+                f"Was it saved by {self._table.accessor}?"
+            )
         if self._skipped:
             warn(f"table {self._table.id}: skipped {self._skipped:,} rows whose mf_dim is not {self._table.embedx_dim}")
+
+    def _report_missing(self, problem: str | None, files: list[DataFile], are_all: bool) -> None:
+        if problem is None:
+            return
+        message = f"{locate(files[0].path).parent}: table {self._table.id} is not whole: {problem}"
+        if are_all:
+            raise InputError(
+                f"{message}. Paddle writes one for each shard, even if it is empty. "
+                "To do without them, create empty ones, or give a single table's files as a glob in quotes."
+            )
+        warn(message)
 
     def _parse(self, text: Text) -> tuple[StoredRows, int]:
         """Return the rows of a block of whole lines, and its number of lines. A fault raises BadLine."""
@@ -74,14 +103,20 @@ class PaddleTableReader:
         if "Dymf" in self._table.accessor:
             lines = self._of_own_width(lines)
         self._check_new_keys(lines)
-        return self._to_rows(lines), len(texts)
+        batch = self._to_rows(lines)
+        self._check_values(batch, lines)
+        return batch, len(texts)
 
     def _read_file(self, file: DataFile) -> Iterator[StoredRows]:
+        if file.path.endswith(".gz") and file.size < _GZIP_MARK_BYTES:
+            raise InputError(f"{file.path}: the gzip data is truncated: the file has {file.size} bytes")
         lines_before = 0
+        last_block_has_row = False
         try:
             for text in read_blocks(file, 0, None):
                 batch, line_count = self._parse(text)
                 lines_before += line_count
+                last_block_has_row = line_count == 1 and bool(text.tobytes().strip())
                 yield batch
         except NotText:
             raise InputError(
@@ -89,6 +124,8 @@ class PaddleTableReader:
             ) from None
         except BadLine as bad:
             raise bad.at(file, lines_before) from None
+        if last_block_has_row:  # that block is what follows the last newline
+            _report_open_end(file, lines_before)
 
     def _line_length(self, fields: list[str]) -> int:
         """The number of columns in a line with the key and these fields."""
@@ -120,6 +157,22 @@ class PaddleTableReader:
             first = out_of_sequence.argmax()
             raise BadLine(lines.line_numbers[first], f"key {lines.keys[first]} comes twice")
 
+    def _check_values(self, batch: StoredRows, lines: _Lines) -> None:
+        """Key 0 is passed over: Paddle's GPU tables save a meaningless row for it."""
+        views = field_views(self._layout, batch)
+        is_real = batch.keys != 0
+        for name, meaning in self._never_negative.items():
+            is_negative = (views[name] < 0).any(axis=1) & is_real
+            if is_negative.any():
+                first = is_negative.argmax()
+                raise BadLine(
+                    lines.line_numbers[first],
+                    f"key {lines.keys[first]} has {views[name][first].min():g} as {meaning}, which cannot be negative. "
+                    f"Was the table saved by {self._table.accessor} with these rules?",
+                )
+        clicks = views["click"][:, 0]
+        self._odd_clicks += int((((clicks < 0) | (clicks > views["show"][:, 0])) & is_real).sum())
+
     def _to_rows(self, lines: _Lines) -> StoredRows:
         layout = self._layout
         history = np.zeros((len(lines.keys), 2), np.float32)
@@ -141,6 +194,24 @@ class PaddleTableReader:
                 column += width
             batch.rows[places, layout.has_embedx] = "embedx" in fields and layout.embedx_dim > 0
         return batch
+
+
+def _never_negative(table: TableConfig) -> dict[str, str]:
+    """Such fields, with their names in messages. Adagrad takes the root of its sums, so the row would become NaN."""
+    fields = {"unseen_days": "unseen_days", "show": "show"}
+    if table.embed and "adagrad" in table.embed.name:
+        fields["embed_state"] = "embed_w's g2sum"
+    if "adagrad" in table.embedx.name:
+        fields["embedx_state"] = "embedx's g2sum"
+    return fields
+
+
+def _report_open_end(file: DataFile, line: int) -> None:
+    """Paddle ends every line. An editor may not, so a file that somebody else has named gets only a warning."""
+    message = f"{file.path}:{line}: the last line has no end, so the file may be cut within its last number"
+    if shard_of_file(file) is not None:
+        raise InputError(f"{message}. Copy it again, or if it is whole, add a newline.")
+    warn(message)
 
 
 def _line_forms(table: TableConfig) -> list[list[str]]:

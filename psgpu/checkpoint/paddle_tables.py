@@ -103,8 +103,11 @@ def import_tables(source: Location, descriptor: Descriptor, output: Location, sk
     for table in descriptor.tables:
         if table.id not in folders:
             raise InputError(f"{source} has no directory {table.id:03d} for the descriptor's sparse table {table.id}")
-        files = find_files([str(folders[table.id])])
-        rows[table.id] = PaddleTableReader(table, skip_other_widths).read(files)
+        folder = folders[table.id]
+        files = find_files([str(folder)])
+        with reading(folder):
+            is_directory = folder.kind == "directory"
+        rows[table.id] = PaddleTableReader(table, skip_other_widths).read(files, are_all=is_directory)
     seeds = {table.id: table_seed(0, table.id) for table in descriptor.tables}
     imported = write_checkpoint(output, descriptor, seeds=seeds, rows=rows)
     skipped = [str(folder) for table_id, folder in folders.items() if table_id not in rows]

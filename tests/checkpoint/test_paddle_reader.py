@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.checkpoint.contents import rows_of, write_checkpoint
+from psgpu.checkpoint.paddle_columns import field_views
 from psgpu.checkpoint.paddle_reader import PaddleTableReader
 from psgpu.checkpoint.paddle_tables import export_tables, import_tables
 from psgpu.checkpoint.row_files import to_arrow
@@ -37,6 +38,7 @@ LINE_FORMS = {
     "CtrDymfAccessor": [f"{COMMON} slot mf_dim", f"{COMMON} slot mf_dim embedx_state embedx embedx"],
     "DownpourSparseValueAccessor": ["embedx embedx", "embedx embedx embedx_state"],
 }
+NEVER_NEGATIVE = ("unseen_days", "show", "embed_state", "embedx_state")
 ODD_TEXT = [b" ", b"\t", b"\r", b"\n", b"\n\n", b"-", b"+", b".", b"e", b"e39", b"0x", b"nan", b"inf", b"9" * 20]
 ODD_TEXT += [b"9" * 5000, b"\x1c", "\N{NO-BREAK SPACE}".encode()]
 accessors = st.sampled_from(list(LINE_FORMS))
@@ -86,6 +88,8 @@ def plain_line(line, accessor):
             raise ValueError("not a float32")
         is_double = accessor == "CtrDoubleAccessor" and name in ("show", "click")
         fields.setdefault(name, []).append(number if is_double or name == "mf_dim" else rounded)
+        if name in NEVER_NEGATIVE and fields[name][-1] < 0 and int(key) != 0:
+            raise ValueError("impossible")
     if fields.pop("mf_dim", [2]) != [2] and "embedx" in fields:
         raise ValueError("another width")
     return int(key), {"embedx": []} | fields
@@ -140,6 +144,8 @@ def valid_text(draw, accessor):
     for key in draw(st.lists(KEYS, min_size=1, max_size=4, unique=True)):
         form = draw(st.sampled_from(LINE_FORMS[accessor]))
         tokens = ["2" if name == "mf_dim" else draw(numbers) for name in form.split()]
+        pairs = zip(form.split(), tokens, strict=True)
+        tokens = [token.removeprefix("-") if name in NEVER_NEGATIVE else token for name, token in pairs]
         separator = draw(st.sampled_from([" ", "  ", "\t"]))
         ending = draw(st.sampled_from(["\n", " \n", "\r\n", "\n\n"]))
         lines.append(separator.join([str(key), *tokens]) + ending)
@@ -174,6 +180,9 @@ def test_any_rows_come_back_from_an_export(accessor, data):
     descriptor = descriptor_of(accessor)
     (table,) = descriptor.tables
     rows = data.draw(stored_rows(Layout.of(table), min_size=1))
+    views = field_views(Layout.of(table), rows)
+    for name in NEVER_NEGATIVE:
+        np.abs(views[name], out=views[name])
     with tempfile.TemporaryDirectory() as directory:
         root = locate(directory)
         export_tables(write_checkpoint(root / "a", descriptor, seeds={0: 0}, rows={0: [rows]}), root / "text")
