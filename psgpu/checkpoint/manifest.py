@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from psgpu.checkpoint.checked_files import read_file, verify_file
 from psgpu.checkpoint.checked_json import read_json, write_json
+from psgpu.checkpoint.manifest_checks import check_manifest
 from psgpu.checkpoint.records import (
     FileRecord,
     Kind,
@@ -29,7 +30,6 @@ ROOT_SCOPE = "root_scope.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATISTICS = "statistics.safetensors"
 _FORMAT = "psgpu-checkpoint"
-_KEY_BYTES = 8
 _DEVIATIONS = 4  # a shard's number of keys is very rarely more than this many standard deviations above the mean
 _OWN_SUFFIXES = (".arrow", ".safetensors", ".prototxt", ".partial")
 
@@ -64,22 +64,32 @@ class Checkpoint:
     def read(self, name: str) -> bytes:
         return read_file(self.directory, self.file(name))
 
+    def text(self, name: str) -> str:
+        try:
+            return self.read(name).decode()
+        except UnicodeDecodeError:
+            raise InputError(f"{self.directory / name}: damaged: it is not UTF-8") from None
+
     def descriptor(self) -> Descriptor:
-        return parse_descriptor(self.read(DESCRIPTOR).decode(), str(self.directory / DESCRIPTOR))
+        descriptor = parse_descriptor(self.text(DESCRIPTOR), str(self.directory / DESCRIPTOR))
+        described = sorted(table.id for table in descriptor.tables)
+        listed = sorted(table.id for table in self.manifest.tables)
+        if listed != described:
+            raise InputError(
+                f"{self.directory / MANIFEST}: damaged: it lists the tables {listed}, and {DESCRIPTOR} has {described}"
+            )
+        return descriptor
 
     def expected_keys(self, shards: int) -> dict[int, int]:
         """The number of keys that each of that many shards should make room for, by table id.
 
-        A table is left out if its files cannot hold as many keys as the manifest says. A snapshot has the rows of one
-        shard only, so its keys are not divided.
+        A snapshot has the rows of one shard only, so its keys are not divided.
         """
         if self.manifest.kind == "snapshot":
             shards = 1
         expected = {}
         for table in self.manifest.tables:
-            names = [*table.shards, *(change.rows for changes in table.changes for change in changes)]
-            file_bytes = sum(self.file(name).size for name in names)
-            if 0 < _KEY_BYTES * table.keys < file_bytes < 2**63:
+            if table.keys:
                 mean = table.keys // shards
                 deviation = math.isqrt(mean)  # at most, as keys fall on the shards at random
                 expected[table.id] = min(table.keys, mean + _DEVIATIONS * deviation)
@@ -158,4 +168,6 @@ def open_checkpoint(path: str | os.PathLike[str] | Location) -> Checkpoint:
 def _open(directory: Location) -> Checkpoint:
     file = directory / MANIFEST
     content = read_json(file, _FORMAT, MANIFEST_FORMAT, what="the manifest of a psgpu checkpoint")
-    return Checkpoint(directory, manifest_from_json(content, file))
+    manifest = manifest_from_json(content, file)
+    check_manifest(manifest, file)
+    return Checkpoint(directory, manifest)

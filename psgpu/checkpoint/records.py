@@ -6,25 +6,37 @@ that an older psgpu must not overlook is a new version, with a step in `versions
 The named tuples are stored as arrays, whose length is checked, so lengthening one is a new version too.
 """
 
+import sys
 import time
 import uuid
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from psgpu.config.sections import MAX_SEQUENCE_LENGTH
+from psgpu.config.table_config import MAX_EMBEDX_DIM
 from psgpu.errors import InputError
+from psgpu.schema import CVM_COLUMNS
 from psgpu.table.row_operation import RowOperation
 
 Json = dict[str, Any]
 Kind = Literal["checkpoint", "base", "delta", "snapshot"]
 Record = TypeVar("Record")
 
+# A reader refuses a number outside these bounds. `manifest_checks.py` has the rules that take more than one field.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Epoch = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+Width = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+Text = Annotated[str, msgspec.Meta(min_length=1)]
+Unsigned = Annotated[int, msgspec.Meta(ge=0)]  # of 64 bits, a bound that msgspec cannot express
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileRecord:
     name: str
-    size: int
+    size: Count
     xxh3: str
 
 
@@ -35,26 +47,29 @@ class ChangeRecord:
     operations: tuple[RowOperation, ...]  # on the rows of the earlier files
     removed: str  # the name of a file of keys, whose rows in the earlier files are void
     rows: str  # the name of a file of rows, which replace any earlier ones
-    keys: int  # in these two files
+    keys: Count  # in these two files
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableRecord:
-    id: int
-    seed: int
-    keys: int
+    id: Unsigned
+    seed: Unsigned
+    keys: Count
     shards: tuple[str, ...]  # file names; file i holds the keys of shard i
     deleted: tuple[str, ...] = ()  # likewise, the keys that a publication deletes
     changes: tuple[tuple[ChangeRecord, ...], ...] = ()  # likewise, what came after each file, the oldest first
+
+    def __post_init__(self) -> None:
+        _check_64_bits("seed", self.seed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSchemaRecord:
     id: int
     slots: tuple[str, ...]
-    width: int
-    embed_w: int | None
-    embedx: int
+    width: Annotated[int, msgspec.Meta(ge=1, le=CVM_COLUMNS + 1 + MAX_EMBEDX_DIM)]
+    embed_w: Count | None
+    embedx: Count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +78,7 @@ class SchemaRecord:
     show: str | None = None
     weight: str | None = None
     dense: tuple[str, ...]
-    dense_widths: tuple[int, ...]  # one for each of `dense`
+    dense_widths: tuple[Width, ...]  # one for each of `dense`
     sparse: tuple[str, ...]
     key_modes: tuple[
         Literal["raw", "hashed", "bucket", "quantile", "hour", "weekday", "cross"], ...
@@ -71,7 +86,7 @@ class SchemaRecord:
     tables: tuple[TableSchemaRecord, ...]
     bucketized: tuple[str, ...] = ()
     dense_transform: Literal["log1p", "none"] = "none"
-    list_separator: str | None = None
+    list_separator: Text | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,15 +97,18 @@ class FeatureRecord:
     table: int
     shares: str | None = None
     pooling: Literal["sum", "mean"] = "sum"
-    length: int = 0
-    padding_key: int | None = None
+    length: Annotated[int, msgspec.Meta(ge=0, le=MAX_SEQUENCE_LENGTH)] = 0
+    padding_key: Unsigned | None = None
     weights: str | None = None
-    separator: str | None = None
+    separator: Text | None = None
     sources: tuple[str, ...] = ()
     edges: tuple[float, ...] = ()
     spelling: Literal["original", "text", "number", "bytes"] = "original"
     printed_lists: bool = False
     coerced: bool = False
+
+    def __post_init__(self) -> None:
+        _check_64_bits("padding_key", self.padding_key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +116,8 @@ class DenseFeatureRecord:
     """`DenseFeature` explains the fields."""
 
     name: str
-    width: int
-    separator: str | None = None
+    width: Width
+    separator: Text | None = None
     coerced: bool = False
 
 
@@ -107,7 +125,7 @@ class DenseFeatureRecord:
 class TargetRecord:
     name: str
     loss: Literal["binary", "squared"] = "binary"
-    weight: float = 1.0
+    weight: Amount = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,27 +150,27 @@ class ModelRecord:
 
 class PlaceRecord(NamedTuple):
     phase: Literal["train", "eval"]
-    epoch: int
-    number: int
+    epoch: Epoch
+    number: Count
 
 
 class PositionRecord(NamedTuple):
-    file: int = 0
-    start: int = 0
-    lines: int = 0
-    bad_lines: int = 0
-    samples: int = 0
+    file: Count = 0
+    start: Count = 0
+    lines: Count = 0
+    bad_lines: Count = 0
+    samples: Count = 0
 
 
 class PhaseEndRecord(NamedTuple):
     phase: Literal["train", "eval"]
-    epoch: int
+    epoch: Epoch
     metrics: Json
 
 
 class DataFileRecord(NamedTuple):
     name: str
-    size: int
+    size: Count
     fingerprint: str
 
 
@@ -160,9 +178,9 @@ class DataFileRecord(NamedTuple):
 class AdmissionRecord:
     """`JobState` explains the fields. The counts are pairs of a table's id and a number of keys."""
 
-    earlier_passes: int = 0
-    not_admitted: tuple[tuple[int, int], ...] = ()
-    evicted: tuple[tuple[int, int], ...] = ()
+    earlier_passes: Count = 0
+    not_admitted: tuple[tuple[int, Count], ...] = ()
+    evicted: tuple[tuple[int, Count], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,12 +190,12 @@ class ProgressRecord:
     place: PlaceRecord | None
     job: str
     position: PositionRecord = field(default_factory=PositionRecord)
-    seconds: float = 0.0
-    passes: int = 0
+    seconds: Amount = 0.0
+    passes: Count = 0
     ended: tuple[PhaseEndRecord, ...] = ()
-    best: int = 0
-    keys_found: float | None = None
-    dumps: dict[str, int] = field(default_factory=dict)
+    best: Count = 0
+    keys_found: Amount | None = None
+    dumps: dict[str, Count] = field(default_factory=dict)
     data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)
     admission: AdmissionRecord = field(default_factory=AdmissionRecord)
 
@@ -189,7 +207,10 @@ class ShardRecord:
     shard: tuple[int, int]  # its number, and the number of shards
     checkpoint: str = ""  # the id of the checkpoint that its tables equal
     writer: str = ""  # the job that wrote last, or "client"
-    senders: tuple[tuple[str, int], ...] = ()  # the last push that was applied from each, most recent last
+    senders: tuple[tuple[str, Unsigned], ...] = ()  # the last push that was applied from each, most recent last
+
+    def __post_init__(self) -> None:
+        _check_shard(*self.shard)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +220,7 @@ class Manifest:
     tables: tuple[TableRecord, ...]
     files: tuple[FileRecord, ...]
     kind: Kind = "checkpoint"
-    sequence: int = 0  # the number in its directory's name
+    sequence: Count = 0  # the number in its directory's name
     parent: str = ""  # the id of the publication that it follows
     model: ModelRecord | None = None  # absent if there are tables only
     progress: ProgressRecord | None = None  # of a job's own checkpoint
@@ -222,7 +243,7 @@ class RowsEntry:
     """In a log of version 1. Its data are the keys, the resulting rows and their history."""
 
     table: int
-    keys: int
+    keys: Count
     origin: WriteOrigin
 
 
@@ -238,8 +259,8 @@ class PackedRowsEntry:
     """In a segment. Its data are that many rows, in the form of `tier/disk_rows.py`."""
 
     table: int
-    without_embedx: int
-    with_embedx: int
+    without_embedx: Count
+    with_embedx: Count
     origin: WriteOrigin | None = None  # None if the rows have only moved
 
 
@@ -248,9 +269,12 @@ class TableMaintenance:
     """What one table undergoes, in this order."""
 
     id: int
-    new_seed: int | None = None  # all rows are deleted, and the table takes this seed
-    removed: int = 0  # this many keys are deleted
+    new_seed: Unsigned | None = None  # all rows are deleted, and the table takes this seed
+    removed: Count = 0  # this many keys are deleted
     operation: RowOperation | None = None
+
+    def __post_init__(self) -> None:
+        _check_64_bits("seed", self.new_seed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,10 +292,14 @@ class MaintenanceEntry:
 class StateEntry:
     """In a segment: what the server knew beside its rows. Its data is a JSON object of each sender's last sequence."""
 
-    seeds: tuple[tuple[int, int], ...]  # each table's id and seed
+    seeds: tuple[tuple[int, Unsigned], ...]  # each table's id and seed
     checkpoint: str = ""  # as in a ShardRecord
     writer: str = ""
     publication: str = ""  # the id of the one that a delta may follow
+
+    def __post_init__(self) -> None:
+        for _, seed in self.seeds:
+            _check_64_bits("seed", seed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -280,9 +308,12 @@ class Catalog:
 
     shard: tuple[int, int]  # its number, and the number of shards
     fleet_desc: str
-    first: int  # the number of the oldest segment
-    sizes: tuple[int, ...]  # of the segments from there on. The newest may have grown since
-    room: tuple[tuple[int, int], ...] = ()  # tables' ids, and the keys that a restart makes room for in their indexes
+    first: Count  # the number of the oldest segment
+    sizes: tuple[Count, ...]  # of the segments from there on. The newest may have grown since
+    room: tuple[tuple[int, Count], ...] = ()  # tables' ids, and the keys that a restart makes room for in their indexes
+
+    def __post_init__(self) -> None:
+        _check_shard(*self.shard)
 
 
 LogEntry = RowsEntry | OperationEntry
@@ -314,10 +345,7 @@ def manifest_version(manifest: Manifest) -> int:
 
 def manifest_from_json(content: Json, source: object) -> Manifest:
     state_field = "shard" if content.get("kind") == "snapshot" else "progress"
-    manifest = _from_json(Manifest, content | {state_field: content.get("state")}, source)
-    if any(len(table.changes) not in (0, len(table.shards)) for table in manifest.tables):
-        raise InputError(f"{source}: damaged: a table has changes for another number of shards than it has files")
-    return manifest
+    return _from_json(Manifest, content | {state_field: content.get("state")}, source)
 
 
 def log_entry_from_json(content: Json, source: object) -> LogEntry:
@@ -338,11 +366,23 @@ def catalog_from_json(content: Json, source: object) -> Catalog:
     catalog = _from_json(Catalog, content, source)
     if not catalog.sizes:
         raise InputError(f"{source}: damaged: it lists no segment")
-    return catalog
+    # The room only saves time, so a number that the segments cannot fill is no reason to refuse the rows.
+    return replace(catalog, room=tuple((table, min(keys, sum(catalog.sizes))) for table, keys in catalog.room))
 
 
 def _from_json(kind: type[Record], content: Json, source: object) -> Record:
     try:
         return msgspec.convert(content, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{source}: damaged: {error}") from None
+
+
+def _check_shard(number: int, count: int) -> None:
+    """msgspec reports a record's ValueError with its place in the file."""
+    if not 0 <= number < count < 2**31:
+        raise ValueError(f"there is no shard {number} of {count}")
+
+
+def _check_64_bits(name: str, number: int | None) -> None:
+    if number is not None and number >= 2**64:
+        raise ValueError(f"a {name} has more than 64 bits")

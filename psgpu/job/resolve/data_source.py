@@ -173,7 +173,7 @@ def _feed(request: Request, name: FormatName) -> Feed | None:
         return read_feed(options.data_feed, options.allow_pipe_command)
     checkpoint = request.start.checkpoint
     if name == "multislot" and checkpoint and checkpoint.has(FEED):
-        return parse_feed(checkpoint.read(FEED).decode(), str(checkpoint.directory / FEED), options.allow_pipe_command)
+        return parse_feed(checkpoint.text(FEED), str(checkpoint.directory / FEED), options.allow_pipe_command)
     return None
 
 
