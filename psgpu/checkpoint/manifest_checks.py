@@ -90,6 +90,9 @@ def _schema_faults(schema: SchemaRecord, details: DetailsRecord | None) -> Itera
     yield from _repeats("dense feature", schema.dense)
     yield from _repeats("sparse feature", schema.sparse)
     yield from _repeats("model's table", (table.id for table in schema.tables))
+    for table in schema.tables:
+        if table.embedx > table.width or (table.embed_w or 0) >= table.width:
+            yield f"its model's table {table.id} has columns beyond its width"
     pooled = [name for table in schema.tables for name in table.slots]
     yield from _repeats("slot", pooled)
     yield from _unknown("sparse feature", pooled, schema.sparse)

@@ -62,7 +62,7 @@ def test_a_file_must_lie_beside_the_manifest(checkpoint, name):
         ("files", lambda files: files * 2, "more than once"),
         ("files.0.size", -1, "files[0].size"),
         ("tables", lambda tables: tables * 2, "the table 0 more than once"),
-        ("tables", [], "it lists the tables [], and fleet_desc.prototxt has [0]"),
+        ("tables", [], "its model refers to the table 0"),
         ("tables.0.shards", [], "table 0 has no file"),
         ("tables.0.shards", lambda names: names * 2, "more than once"),
         ("tables.0.shards.0", "../table", "'../table', which is not among the files"),
@@ -87,6 +87,12 @@ def test_a_file_must_lie_beside_the_manifest(checkpoint, name):
 def test_an_impossible_value_is_named(checkpoint, path, value, message):
     put(checkpoint, path, value)
     with pytest.raises(InputError, match=f"manifest.json: damaged: .*{re.escape(message)}"):
+        open_checkpoint(checkpoint).descriptor()
+
+
+def test_a_table_of_the_descriptor_cannot_be_left_out(checkpoint):
+    edit_manifest(checkpoint, lambda content: content.update(tables=[], model=None))
+    with pytest.raises(InputError, match=re.escape("it lists the tables [], and fleet_desc.prototxt has [0]")):
         open_checkpoint(checkpoint).descriptor()
 
 
