@@ -9,7 +9,7 @@ from psgpu.errors import InputError, listing, nearest
 from psgpu.schema import MAX_SLOTS, plain
 
 _MAX_RANGE = 100 * MAX_SLOTS  # slots may be numbered with gaps
-_RANGE = re.compile(r"(?P<prefix>\D*)(?P<first>[0-9]+)\.\.(?P=prefix)(?P<last>[0-9]+)")  # such as C1..C26
+_RANGE = re.compile(r"(?P<prefix>\D*)(?P<first>[0-9]{1,99})\.\.(?P=prefix)(?P<last>[0-9]{1,99})")  # such as C1..C26
 _GLOB_CHARACTER = re.compile(r"[*?[]")
 
 

@@ -21,12 +21,14 @@ from psgpu.data.formats.lines.slot_lookup import (
 from psgpu.data.formats.lines.tokens import ends_tokens, find_colon, is_qid, next_line
 from psgpu.data.paths import DataFile, no_samples
 from psgpu.data.text_blocks import Text
+from psgpu.errors import InputError
 from psgpu.native.jit import Pointer, at, inline, kernel, signed
 from psgpu.native.number_text import read_float, read_key, skip_space, skip_token
 from psgpu.schema import MAX_SLOTS
 
 _POINT, _ZERO = b".0"
 _NO_SLOT = -1
+_LONGEST_NAME = 4000  # characters. Slots are sorted by their numbers, and int() refuses 4,300 digits
 _SLOT_VALUE, _FEASIGN_SLOT, _LIBSVM, _POSITIONS, _LIBFFM = range(5)
 _SYNTAXES = {
     "slot-value": _SLOT_VALUE,
@@ -99,6 +101,11 @@ def survey(
                 break
     if not has_text:
         raise no_samples(files)
+    if too_long := next((slot for slot in names if len(slot) > _LONGEST_NAME), None):
+        raise InputError(
+            f"{files[0].path}: in the first rows, the slot {too_long[:20]!r}... has a name of {len(too_long):,} "
+            f"characters; the limit is {_LONGEST_NAME:,}. Is this {name} data?"
+        )
     if name == "libsvm-positions":
         names = [str(position + 1) for position in range(np.count_nonzero(counts[:, _VALUES]))]
     tallies = [Tally(*row) for row in counts[: len(names), : len(Tally._fields)].tolist()]
