@@ -13,6 +13,7 @@ from psgpu.checkpoint.paddle_columns import field_order, field_views
 from psgpu.checkpoint.paddle_parts import SavedParts, shard_of_file
 from psgpu.config.table_config import TableConfig
 from psgpu.data.arrow_arrays import to_array, to_numbers
+from psgpu.data.file_watch import FileWatch
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import BadLine, NotText, Text, read_blocks
 from psgpu.errors import InputError, warn
@@ -62,6 +63,7 @@ class PaddleTableReader:
         self._length_without_embedx = self._line_length(field_order(table).always)
         self._never_negative = _never_negative(table)
         self._odd_clicks = 0  # rows
+        self._watch = FileWatch()
 
     def read(self, files: list[DataFile], are_all: bool = False) -> Iterator[StoredRows]:
         """Yield the rows in batches. A fault raises an InputError that names the file and the line.
@@ -124,6 +126,7 @@ class PaddleTableReader:
             ) from None
         except BadLine as bad:
             raise bad.at(file, lines_before) from None
+        self._watch.check(file)  # Paddle may still be saving
         if last_block_has_row:  # that block is what follows the last newline
             _report_open_end(file, lines_before)
 

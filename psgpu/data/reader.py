@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from psgpu.data.formats.parser import Format, Parser
+from psgpu.data.file_watch import FileWatch
+from psgpu.data.formats.parser import Format, Parsed, Parser
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
 from psgpu.data.text_blocks import BLOCK_BYTES, BadLine
@@ -90,6 +91,7 @@ class Reader:
         self._files = files
         self._parser = parser
         self._timers = timers
+        self._watch = FileWatch()
         self._max_queues = _QUEUES_PER_THREAD * threads
         self._max_queued_samples = ahead // (2 * threads)  # halved, as finished queues wait beside those being filled
 
@@ -177,7 +179,7 @@ class Reader:
         # A byte range is one block. Of other units the end shows only afterwards, so an empty block marks it.
         is_byte_range = unit.stop is not None and not file.container
         try:
-            blocks = self._parser.read(file, unit.start, unit.stop)
+            blocks = self._read_unchanged(file, unit, is_byte_range)
             while True:
                 with self._timers.time("read"):
                     parsed = next(blocks, None)
@@ -189,6 +191,22 @@ class Reader:
                 yield self._last_block()
         except Exception as fault:
             yield self._last_block(fault)
+
+    def _read_unchanged(self, file: DataFile, unit: Unit, is_byte_range: bool) -> Iterator[Parsed]:
+        """Look at the file after each block is read, so that no block of a changed file is used."""
+        end_of_file = file.row_groups if file.container == "parquet" else file.size
+        more_follows = unit.stop is not None and unit.stop < end_of_file
+        try:
+            for parsed in self._parser.read(file, unit.start, unit.stop):
+                self._watch.check(file, more_follows=more_follows or not is_byte_range)
+                yield parsed
+        except JobError:  # such as a store's outage
+            raise
+        except Exception:
+            self._watch.check(file)  # a change is the true cause of what looks like damage
+            raise
+        if not is_byte_range:
+            self._watch.check(file, more_follows)
 
     def _last_block(self, fault: Exception | None = None) -> Block:
         return Block(self._parser.empty(), lines=0, bad=[], ends_unit=True, fault=fault)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from psgpu.data.file_watch import resized
 from psgpu.data.paths import HEAD_BYTES, DataFile, encoding_of
 from psgpu.errors import InputError
 from psgpu.native.jit import at, kernel
@@ -71,8 +72,8 @@ def read_blocks(
     """
     try:
         with locate(file.path).open() as stream:
-            if stream.seek(0, os.SEEK_END) != file.size:
-                raise InputError(f"{file.path}: its size changed after the job started")
+            if (size := stream.seek(0, os.SEEK_END)) != file.size:
+                raise resized(file, size)
             stream.seek(0)
             if stop is not None:
                 yield _read_range(stream, start, min(stop, file.size), get_buffer)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from psgpu.data.file_watch import FileWatch
 from psgpu.data.paths import DataFile, find_files
 from psgpu.data.text_blocks import BadLine, Text, read_blocks
 from psgpu.dump.block_parser import has_content, parse_block
@@ -32,6 +33,7 @@ class Dump:
         self.fields: dict[str, None] = {}  # the names seen so far, as an ordered set
         self._value_names = names
         self._warned_paths: set[str] = set()
+        self._watch = FileWatch()
 
         if any(os.path.basename(file.name) == "job.id" for file in self.files):
             raise InputError(f"{self.name} is a job's output directory. Its dumps are in dump/train and dump/eval.")
@@ -70,6 +72,7 @@ class Dump:
         """Each block in order, while the pool works on those that follow it."""
         pending: deque[tuple[DataFile, Future[DumpBlock]]] = deque()
         for file in self.files:
+            self._watch.check(file)
             submit = self._submit_table if file.container else self._submit_text
             for future in submit(file, wanted, pool):
                 pending.append((file, future))

@@ -10,9 +10,11 @@ from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.records import DataFileRecord
 from psgpu.config.job import JobOptions
 from psgpu.config.options import declaration_of, flag
+from psgpu.data.fingerprints import LOCAL_PIECES, REMOTE_PIECES, covers, pieces_for, read_fingerprint
 from psgpu.data.paths import DataFile
-from psgpu.errors import InputError
+from psgpu.errors import InputError, listing, warn
 from psgpu.schema import Schema, plain
+from psgpu.system.storage import locate, reading
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 
@@ -36,7 +38,7 @@ def check_fits_checkpoint(plan: JobPlan) -> None:
     earlier_options = stored_options(checkpoint.manifest.model)
     earlier_schema = stored_schema(checkpoint.manifest.model)
     if plan.start.resumes:
-        _check_same_data(describe_files(plan.data.files), plan.state.data)
+        _check_same_data(plan.data.files, plan.state.data, saved_at=checkpoint.manifest.created)
         _check_fixed_options(plan.options, earlier_options, source)
     if plan.start.source_of("tables"):
         _check_same_keys(plan.schema, earlier_schema, source)
@@ -49,22 +51,29 @@ def check_fits_checkpoint(plan: JobPlan) -> None:
 
 
 def _check_same_data(
-    ours: Mapping[str, Sequence[DataFileRecord]], theirs: Mapping[str, Sequence[DataFileRecord]]
+    files: Mapping[Phase, Sequence[DataFile]], theirs: Mapping[str, Sequence[DataFileRecord]], saved_at: float
 ) -> None:
+    ours = {phase.label: own for phase, own in files.items()}
     for phase in ("train", "eval"):
         if change := _first_change(ours.get(phase, ()), theirs.get(phase, ())):
             raise InputError(
                 f"--resume: the --{phase} data is not what the job began with: {change}. --init-from starts a new job."
             )
+    newer = [file for own in ours.values() for file in own if file.modified / 1e9 > saved_at]
+    if unsure := dict.fromkeys(file.name for file in newer if not covers(file.size, pieces_for(locate(file.path)))):
+        warn(
+            f"--resume: modified after the checkpoint: {listing(unsure, 12)}. They are taken for copies, as their "
+            "sizes and the pieces that were compared are the same."
+        )
 
 
-def _first_change(now: Sequence[DataFileRecord], before: Sequence[DataFileRecord]) -> str | None:
+def _first_change(now: Sequence[DataFile], before: Sequence[DataFileRecord]) -> str | None:
     files_now = {file.name: file for file in now}
     files_before = {file.name: file for file in before}
     for name, file in files_before.items():
         if name not in files_now:
             return f"{name} is missing"
-        if files_now[name] != file:
+        if not _has_same_content(files_now[name], file):
             return f"{name} is changed"
     for name in files_now:
         if name not in files_before:
@@ -72,6 +81,18 @@ def _first_change(now: Sequence[DataFileRecord], before: Sequence[DataFileRecord
     if list(files_now) != list(files_before):
         return "the files are in another order"
     return None
+
+
+def _has_same_content(file: DataFile, before: DataFileRecord) -> bool:
+    if file.size != before.size:
+        return False
+    if file.fingerprint == before.fingerprint:
+        return True
+    # It may have been copied to or from a remote store, where a fingerprint has fewer pieces.
+    path = locate(file.path)
+    other_pieces = REMOTE_PIECES if pieces_for(path) == LOCAL_PIECES else LOCAL_PIECES
+    with reading(path):
+        return read_fingerprint(path, file.size, other_pieces) == before.fingerprint
 
 
 def _check_fixed_options(ours: Mapping[str, Any], theirs: Mapping[str, Any], source: object) -> None:

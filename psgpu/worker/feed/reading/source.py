@@ -2,17 +2,20 @@
 
 import secrets
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from psgpu.data.file_watch import if_rewritten
 from psgpu.data.formats.parser import Parser
+from psgpu.data.paths import OPENING_THREADS
 from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.embedding.numbering import Numbering
-from psgpu.errors import InputError, JobError, warn
+from psgpu.errors import InputError, JobError, listing, warn
 from psgpu.native.threads import Threads
 from psgpu.system.timers import StageTimers
 from psgpu.worker.feed.reading.collector import Collector
@@ -59,6 +62,8 @@ class PassSource:
         timers.count("bytes", 0)  # the summary has that count even if all comes from the cache
 
     def take(self, place: Place) -> ParsedPass:
+        if place.number == 0 and place.epoch > 1:
+            self._take_rewritten_files(place)
         if place.number == 0 or place == self._plan.state.place:
             self._identity = self._identify(place)
         needed_again = place.epoch < self._plan.schedule.epochs
@@ -87,6 +92,20 @@ class PassSource:
         self._is_closed = True
         self._cache.close()
         self._stop_reading()
+
+    def _take_rewritten_files(self, place: Place) -> None:
+        """An epoch may read lines that differ from the last epoch's. A table's columns are known only as they were."""
+        if self._data.format.tabular:
+            return
+        files = self._data.files[place.phase]
+        with ThreadPoolExecutor(OPENING_THREADS) as pool:
+            rewritten = {file.path: file for file in pool.map(if_rewritten, files) if file}
+        if not rewritten:
+            return
+        if self._group.rank == 0:
+            warn(f"changed after the start, so epoch {place.epoch} reads other samples: {listing(rewritten, 12)}")
+        present = [rewritten.get(file.path, file) for file in files]
+        self._data = replace(self._data, files={**self._data.files, place.phase: present})
 
     def _stop_reading(self) -> None:
         cutter = self._cutter
