@@ -17,8 +17,10 @@ from psgpu.client.row_transfer import scan_deleted, scan_frozen, scan_frozen_rem
 from psgpu.client.team import Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
+from psgpu.errors import JobError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
+from psgpu.system.shared_storage import wait_until_seen
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.lifecycle import Selection
@@ -49,6 +51,7 @@ class DirectoryWriter:
         self, team: Team, write_shard: WriteShard, extra_files: Mapping[str, bytes], metadata: Metadata
     ) -> Checkpoint:
         """All members fill the directory, and the first commits it with its `extra_files` and `metadata`."""
+        _wait_until_all_see(team, self._staging)
         shards = len(self._shards.connections)
         tasks = [partial(write_shard, table, shard) for table in self._descriptor.tables for shard in range(shards)]
         written = run_shared(team, tasks)
@@ -65,7 +68,9 @@ class DirectoryWriter:
                 self._directory, self._descriptor, tables=tables, extra_files=extra_files, metadata=metadata
             )
 
-        return run_once(team, commit)
+        committed = run_once(team, commit)
+        _wait_until_all_see(team, self._directory / manifest.MANIFEST)  # any member may load it, or build on it
+        return committed
 
     def selected_rows(self, selection: Selection, table: TableConfig, shard: int) -> ShardFiles:
         """Write the rows as they are, so nothing may change them meanwhile. All but "all" make a publication."""
@@ -140,6 +145,17 @@ class DirectoryWriter:
             size = wire.WORD_BYTES * (info.keys * key_words + info.keys_with_embedx * embedx_words)
             total += size * info.changed // max(1, info.keys) if content == "changes" else size
         return total
+
+
+def _wait_until_all_see(team: Team, path: Location) -> None:
+    """The first member has made it."""
+
+    def wait() -> None:
+        if not wait_until_seen(path):
+            raise JobError(f"{path}: worker 0 has made it, and this machine does not see it. All must share it.")
+
+    if team.size > 1:
+        run_shared(team, [wait] * team.size)
 
 
 def _to_operation(message: pb.RowOperation) -> RowOperation:

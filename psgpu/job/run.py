@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from psgpu.checkpoint.manifest import ROOT_SCOPE
 from psgpu.client.connection import Shards
 from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.config.options import size_bytes
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
-from psgpu.errors import InputError, JobError
-from psgpu.job.cluster import Cluster, cluster_interface
+from psgpu.errors import InputError, JobError, LeaseError, warn
+from psgpu.job.cluster import Cluster
+from psgpu.job.interfaces import cluster_interface
 from psgpu.job.launchers import Launcher, check_same_plan, worker_ranks
 from psgpu.job.output import Output
 from psgpu.job.own_server import Listening, Serve
@@ -35,6 +35,7 @@ from psgpu.job.resolve.served_rows import keeps_rows
 from psgpu.job.result import JobResult
 from psgpu.job.worker_processes import Workers
 from psgpu.process.children import Child, Children
+from psgpu.system.shared_storage import LONGEST_DELAY_SECONDS, catch_up, wait_until_seen
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 from psgpu.worker.messages import Done, Event, Start
@@ -73,6 +74,8 @@ class Run:
             workers=sum(launcher.workers for launcher in launchers),
             readers=max(launcher.readers for launcher in launchers),
         )
+        if self._options.resume:
+            catch_up(plan.output / "summary.json")
         earlier_summary = self._output.summary() if self._options.resume else None
         check_same_plan(plan, finished=earlier_summary is not None, workers=self._workers)
         if earlier_summary is not None:
@@ -107,7 +110,7 @@ class Run:
             if self._cluster.one_machine:
                 listen = f"unix:{self._children.directory}/shard-{shard}"
             else:
-                listen = f"{cluster_interface().address}:0"
+                listen = f"{cluster_interface().host}:0"
             config = ServerConfig(
                 listen=listen,
                 shard=f"{shard}/{total}",
@@ -145,14 +148,16 @@ class Run:
                 self._from_leader(replace(start, credentials=Credentials()))  # each launcher has its own
                 with self._reporting(plan) as on_event:
                     reports = self._run_workers(plan, start, on_event, check=held.check)
-                summary = self._finish(plan, reports, shards)
-                if plan.uses_running_servers:
-                    shards.call_all("RenewLease", held.lease)  # a replaced run must not mark its successor's output
-                self._output.finish(summary)
+                with _after_training(plan):
+                    summary = self._finish(plan, reports, shards)
+                    if plan.uses_running_servers:
+                        shards.call_all("RenewLease", held.lease)  # a replaced run must not mark its successor's output
+                    self._output.finish(summary)
         return JobResult(reports[0].root_scope, summary)
 
     def _follow(self, plan: JobPlan, credentials: Credentials) -> None:
         leaders_start = self._from_leader(None)
+        wait_until_seen(plan.output / "job.id", leaders_start.job_file, min(plan.timeout, LONGEST_DELAY_SECONDS))
         if self._output.job_id() != leaders_start.job:
             raise InputError(
                 f"--output {self._options.output} is not the directory that rank 0 writes to. "
@@ -160,17 +165,13 @@ class Run:
             )
         start = replace(leaders_start, credentials=credentials)
         reports = self._run_workers(plan, start, on_event=lambda event: None, check=lambda: None)
-        self._gather_profiles(reports)
-        self._wait_for_other_launchers()  # this machine's servers stay until the leader has asked for their sizes
+        self._gather_profiles(reports)  # this machine's servers stay until the leader has asked for their sizes
 
     def _from_leader(self, start: Start | None) -> Start:
         """The leader gives the message that starts the workers, and every launcher gets it."""
         leaders_start = self._workers.gather(start)[0]
         assert leaders_start
         return leaders_start
-
-    def _wait_for_other_launchers(self) -> None:
-        self._workers.gather(None)
 
     def _run_workers(
         self, plan: JobPlan, start: Start, on_event: Callable[[Event], None], check: Callable[[], None]
@@ -190,13 +191,15 @@ class Run:
         """Let the other launchers go, complete the results, and return the summary."""
         state = reports[0].state
         assert state
-        summary = make_summary(plan, state, profiles=self._gather_profiles(reports), table_sizes=shards.sizes())
-        self._wait_for_other_launchers()
+        table_sizes = shards.sizes()
+        try:
+            profiles = self._gather_profiles(reports)
+        except JobError as error:
+            warn(f"the summary lacks the other machines' timings: {error}")
+            profiles = [report.profile for report in reports]
         if Phase.PREDICT in plan.schedule.phases:
-            from psgpu.dump.predictions import merge_parts  # pyarrow is slow to import
-
-            merge_parts(plan.output, plan.topology.workers, plan.schema.targets)
-        return summary
+            _merge_predictions(plan)
+        return make_summary(plan, state, profiles=profiles, table_sizes=table_sizes)
 
     @contextlib.contextmanager
     def _reporting(self, plan: JobPlan) -> Iterator[Callable[[Event], None]]:
@@ -229,7 +232,34 @@ class Run:
 
 
 def _stored_root_scope(plan: JobPlan) -> dict[str, Any]:
-    import safetensors.numpy
+    if not plan.start.resumed:
+        return {}
+    from psgpu.worker.root_scope_arrays import stored_arrays  # it takes torch to read all types of tensors
 
-    resumed = plan.start.resumed
-    return safetensors.numpy.load(resumed.read(ROOT_SCOPE)) if resumed else {}
+    return stored_arrays(plan.start.resumed)
+
+
+@contextlib.contextmanager
+def _after_training(plan: JobPlan) -> Iterator[None]:
+    """Have a failure say that it has not cost the model."""
+    try:
+        yield
+    except LeaseError:
+        raise  # the output is another run's now
+    except JobError as error:
+        if not plan.schedule.checkpoints:
+            raise
+        raise type(error)(
+            f"{str(error).rstrip('.')}. The trained model is in {plan.output / 'checkpoint'}, and --resume completes "
+            "the output."
+        ) from None
+
+
+def _merge_predictions(plan: JobPlan) -> None:
+    from psgpu.dump.predictions import PARTS, merge_parts  # pyarrow is slow to import
+
+    for worker in range(plan.topology.workers):
+        part = plan.output / PARTS / str(worker)
+        if not wait_until_seen(part):
+            raise JobError(f"{part}: worker {worker} has written it, and this machine does not see it")
+    merge_parts(plan.output, plan.topology.workers, plan.schema.targets)

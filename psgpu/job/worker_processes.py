@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from psgpu.job import programs
-from psgpu.job.cluster import Cluster, cluster_interface
+from psgpu.job.cluster import Cluster
+from psgpu.job.interfaces import cluster_interface
 from psgpu.job.resolve.placement import Placement
 from psgpu.process.children import Children
 from psgpu.worker.job_plan import JobPlan, Rank

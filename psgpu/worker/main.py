@@ -6,11 +6,9 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.client.connection import Shards
@@ -26,6 +24,7 @@ from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.loop import WorkerLoop
 from psgpu.worker.messages import Done, Gather, Gathered, Pause, Prepare, Ready, Start
 from psgpu.worker.record.profiler import profiling
+from psgpu.worker.root_scope_arrays import as_arrays
 
 _WEIGHTS_PER_SLOT = 1500  # a slot costs the feed about as much time as this many weights cost the model
 
@@ -110,7 +109,7 @@ class Worker:
         return Done(
             profile=profile | {"peak_bytes": _peak_bytes(), **timers.counts},
             state=state,
-            root_scope=_as_arrays(root_scope) if self._rank.process == 0 else {},
+            root_scope=as_arrays(root_scope) if self._rank.process == 0 else {},
         )
 
     def _loop(self, shards: Shards, start: Start, timers: StageTimers) -> WorkerLoop:
@@ -175,11 +174,3 @@ def _compute_threads(weights: int, slots: int, cpus: int) -> int:
 def _peak_bytes() -> int:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
-
-
-def _as_arrays(tensors: dict[str, Tensor]) -> dict[str, NDArray[Any]]:
-    """NumPy has no bfloat16, so such a tensor becomes float32."""
-    return {
-        name: tensor.float().numpy() if tensor.dtype == torch.bfloat16 else tensor.numpy()
-        for name, tensor in tensors.items()
-    }

@@ -1,11 +1,9 @@
 """Two machines under torchrun, each a network namespace; and an S3 server."""
 
-import contextlib
 import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 
 import pyarrow.fs
@@ -15,16 +13,15 @@ import psgpu
 from psgpu import InputError
 from psgpu.system.storage import locate, remote
 from tests.data.reading import parquet, read_paths
+from tests.job.namespaces import ip, torchrun, two_machines
 from tests.making import write_log
 from tests.running import (
     SMOOTH_SGD,
     assert_same_model,
     children_of,
-    command,
     dumped,
     free_ports,
     in_background,
-    isolated,
     pausing_config,
     program,
     published,
@@ -44,54 +41,10 @@ def options(fleet_desc, tmp_path):
     return log.options | SMOOTH_SGD | job | {"dump_fields": "label", "dump_file_num": 5}
 
 
-@contextlib.contextmanager
-def network_namespace(unshare):
-    """Give the id of an idle process that keeps a new namespace alive. `unshare` is the start of its command."""
-    with in_background([*unshare, "sh", "-c", "echo; exec sleep 600"]) as holder:
-        holder.stdout.readline()  # it is in its namespace once it prints
-        yield holder.pid
-
-
-def entering(pid):
-    """Return the start of a command that runs in that process's network."""
-    prefix = ["nsenter", "-t", str(pid), "--net"]
-    if os.geteuid() != 0:
-        prefix += ["--user", "--preserve-credentials"]
-    return prefix
-
-
-def ip(machine, words, check=True):
-    return subprocess.run([*machine, program("ip"), *words.split()], check=check)
-
-
 @pytest.fixture
 def machines():
-    """The start of a command on each of two machines, 10.0.0.1 and 10.0.0.2, that see only each other."""
-    with (
-        network_namespace(isolated("net")) as first,
-        network_namespace([*entering(first), "unshare", "--net"]) as second,  # in the first's user namespace
-    ):
-        machines = [entering(first), entering(second)]
-        if ip(machines[0], f"link add net0 type veth peer name net0 netns {second}", check=False).returncode:
-            pytest.skip("this machine has no veth links")
-        for number, machine in enumerate(machines, 1):
-            ip(machine, f"addr add 10.0.0.{number}/24 dev net0")
-            ip(machine, "link set net0 up")
-            ip(machine, "link set lo up")
-        yield machines
-
-
-@contextlib.contextmanager
-def torchrun(machines, *flags, **options):
-    """Run psgpu-train under torchrun on each machine, and give the processes."""
-    _python, *job = command("train", **options)
-    with contextlib.ExitStack() as stack:
-        nodes = []
-        for rank, machine in enumerate(machines):
-            place = f"--nnodes {len(machines)} --node-rank {rank} --master-addr 10.0.0.1 --master-port 29500".split()
-            words = [*machine, sys.executable, "-m", "torch.distributed.run", *place, *flags, *job]
-            nodes.append(stack.enter_context(in_background(words, stderr=subprocess.STDOUT)))
-        yield nodes
+    with two_machines() as both:
+        yield both
 
 
 def test_two_machines_give_one_machines_model(options, machines, tmp_path):

@@ -22,6 +22,7 @@ from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.errors import InputError
 from psgpu.schema import Schema
+from psgpu.system.shared_storage import catch_up
 from psgpu.system.storage import locate
 from psgpu.worker.job_plan import Part, StartingPoint
 from psgpu.worker.job_state import Phase
@@ -117,7 +118,7 @@ def training_request(config: JobConfig) -> Request:
 
 def prediction_request(config: PredictConfig) -> Request:
     options = config.job_options()
-    checkpoint = open_checkpoint(config.checkpoint).require("checkpoint", "base")
+    checkpoint = _open_given(config.checkpoint).require("checkpoint", "base")
     start = _start_from(checkpoint, ("tables", "dense"))
     occasions = Inherit.FOR_PREDICTION | Inherit.WITH_SAME_MODEL  # --model only says where the class has moved
     return Request(
@@ -130,14 +131,22 @@ def prediction_request(config: PredictConfig) -> Request:
 
 def _training_start(options: JobOptions) -> StartingPoint:
     own = locate(options.output) / "checkpoint"
+    if options.resume:
+        catch_up(own)  # an earlier attempt may have looked for it before another machine made it
     if options.resume and complete_numbers(own):
         checkpoint = open_checkpoint(own).require("checkpoint")
         if not checkpoint.manifest.progress:
             raise InputError(f"{checkpoint.directory} is not a job's own, and cannot be resumed. Use --init-from.")
         return StartingPoint(checkpoint=checkpoint, parts=("tables", "dense", "optimizer"), resumes=True)
     if options.init_from:
-        return _start_from(open_checkpoint(options.init_from).require("checkpoint"), options.init_parts or ())
+        return _start_from(_open_given(options.init_from).require("checkpoint"), options.init_parts or ())
     return StartingPoint()
+
+
+def _open_given(path: str) -> Checkpoint:
+    """Another machine may have written it a moment ago."""
+    catch_up(locate(path) / "checkpoint")
+    return open_checkpoint(path)
 
 
 def _start_from(checkpoint: Checkpoint, wanted: tuple[Part, ...]) -> StartingPoint:
