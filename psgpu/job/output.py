@@ -30,7 +30,7 @@ _JOB_ID = "job.id"
 _JOB_OPTIONS = "job.toml"
 # A new job removes these in this order. The summary marks success, so it goes first.
 _RESULTS = (_SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
-_LEASES_PER_TIMEOUT = 3  # the other launchers wait while the leader sits out a killed run's two leases
+_WAITS_PER_TIMEOUT = 3  # the leader may have to wait out a dead run's two locks, and the other launchers with it
 
 
 class Output:
@@ -154,10 +154,14 @@ class Output:
         if plan.schedule.publish_to and locate(plan.schedule.publish_to).real() != self.path.real():
             directories.append(locate(plan.schedule.publish_to))
         servers = _names_for_all_machines(start.servers) if plan.uses_running_servers else ""
-        lease_seconds = plan.timeout / _LEASES_PER_TIMEOUT
+        seconds = plan.timeout / _WAITS_PER_TIMEOUT
         for directory in directories:
             lock = lock_directory(
-                directory, "a job that is still running", servers=servers, lease_seconds=lease_seconds
+                directory,
+                "a job that is still running",
+                other_machine_seconds=seconds if self._options.resume else 0,  # it may be replacing that machine
+                servers=servers,
+                lease_seconds=seconds,
             )
             self._locks.append(lock)
 

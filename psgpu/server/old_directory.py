@@ -27,7 +27,10 @@ _OWN_NAME = re.compile(r"\.?(log-)?\d{6,}(\.partial)?")  # a snapshot or a log, 
 
 def newest_snapshot(root: Local) -> Checkpoint | None:
     if manifest.complete_numbers(root):
-        return manifest.open_checkpoint(root).require("snapshot")
+        snapshot = manifest.open_checkpoint(root).require("snapshot")
+        if snapshot.manifest.shard is None:
+            raise InputError(f"{snapshot.directory / manifest.MANIFEST}: damaged: it does not say which shard it holds")
+        return snapshot
     if _log_numbers(root):
         raise InputError(f"{root}: damaged: it has logs and no snapshot")
     return None

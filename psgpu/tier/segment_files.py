@@ -94,7 +94,8 @@ class Segments:
         for number, listed_size in enumerate(sizes, first):
             is_newest = number == first + len(sizes) - 1
             path = self._path(number)
-            status = path.status()
+            with reading(path):
+                status = path.status()
             if status is None:
                 raise InputError(f"{path} is missing. Restore it, or start from a checkpoint.")
             if status.size < listed_size or (status.size > listed_size and not is_newest):

@@ -1,13 +1,16 @@
 """A job's directories when others write there too, and when the files beside its checkpoint are damaged."""
 
+import fcntl
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import psgpu
 from psgpu import InputError
-from psgpu.system.locks.directory_lock import lock_directory
+from psgpu.system.locks.directory_lock import LOCK_NAME, lock_directory
+from psgpu.system.locks.holder import Holder
 from psgpu.system.storage import locate
 from tests.making import write_log
 from tests.running import (
@@ -18,6 +21,7 @@ from tests.running import (
     summary_of,
     train_here,
     wait_for_pause,
+    wait_until,
 )
 
 pytestmark = pytest.mark.xdist_group("output")
@@ -46,6 +50,22 @@ def test_a_directory_that_is_in_use_is_refused_before_anything_is_removed(option
                 train_here(**job, servers=servers)
     assert summary_of(output) == summary_of(finished)
     assert not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.slow
+def test_a_job_that_resumes_waits_for_the_lock_of_a_machine_that_may_be_dead(options, tmp_path, caplog):
+    with open(tmp_path / LOCK_NAME, "wb", buffering=0) as file, ThreadPoolExecutor(1) as pool:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(Holder(role="a job", host="lost", process=7).new_record())
+        with pytest.raises(InputError, match="in use by a job .process 7 on lost"):
+            train_here(**options, output=tmp_path)
+
+        def give_up_on_the_machine():
+            wait_until(lambda: "on lost). Waiting up to 100 s" in caplog.text)
+            file.close()
+
+        pool.submit(give_up_on_the_machine)
+        assert train_here(**options, output=tmp_path, resume=True)["train"]["samples"] == 100
 
 
 def test_a_job_may_publish_to_its_own_output(options, tmp_path):

@@ -1,3 +1,7 @@
+import contextlib
+import os
+from pathlib import Path
+
 import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -101,3 +105,22 @@ def test_keys_with_the_same_stored_hash_bits_stay_apart():
     index = KeyIndex()
     assert index.insert(keys[:400]).tolist() == list(range(400))
     assert index.find(keys).tolist() == list(range(400)) + [-1] * 100
+
+
+def test_a_growing_index_fills_its_new_entries_before_it_keeps_finds_out():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    @contextlib.contextmanager
+    def without_finds():
+        resident.append(resident_bytes())
+        yield
+
+    index = KeyIndex()
+    keys = np.arange(10**6, dtype=np.uint64)
+    rows = index.insert(keys)
+    resident = [resident_bytes()]
+    index.reserve(2 * len(keys), without_finds)
+    before, at_the_pause = resident
+    assert at_the_pause - before > 8 * len(keys)
+    assert (index.find(keys) == rows).all()

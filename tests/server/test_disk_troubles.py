@@ -1,6 +1,7 @@
 """A data directory that is damaged, or whose disk is full."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 import psgpu
 from psgpu import Client, InputError, JobError, ServiceError, Tables
+from psgpu.checkpoint.checked_json import write_json
 from psgpu.checkpoint.manifest import complete_numbers
 from psgpu.client.connection import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor
@@ -114,6 +116,50 @@ def test_a_missing_or_damaged_catalog_is_named(original, tmp_path, damage):
     DAMAGES[damage](directory / "catalog.json")
     with pytest.raises(InputError, match=f"{directory}/catalog.json"):
         DataDirectory(str(directory))
+
+
+@pytest.mark.parametrize("first", ["../../elsewhere", -1, 10**400], ids=["a path", "negative", "huge"])
+def test_a_catalog_with_a_right_checksum_cannot_name_other_files(original, tmp_path, first):
+    directory = shutil.copytree(original, tmp_path / "data")
+    content = json.loads((directory / "catalog.json").read_text())
+    fields = {name: content[name] for name in ("shard", "fleet_desc", "sizes")} | {"first": first}
+    write_json(locate(directory / "catalog.json"), content["format"], content["version"], fields)
+    with pytest.raises(InputError, match=f"^{directory}/"), server_of(directory):
+        pass
+
+
+def test_the_mark_of_an_upgrade_cannot_remove_files_outside_the_directory(original, tmp_path):
+    directory = shutil.copytree(original, tmp_path / "data")
+    (tmp_path / "000001").mkdir()
+    (tmp_path / "000001/manifest.json").touch()
+    (directory / "000002").symlink_to(tmp_path / "000001")
+    (directory / ".filling").write_bytes(f"../000001 {tmp_path}/000001 000002 ".encode() + b"\xff")
+    with server_of(directory):
+        assert (tmp_path / "000001/manifest.json").exists()
+
+
+def test_a_killed_servers_newest_segment_is_missed_and_its_torn_end_passed_over(tmp_path, caplog):
+    with client_of(tmp_path / "running") as client:
+        for _ in range(3):
+            client.push(KEYS[:1000], -np.ones((1000, 32)))
+        directory = shutil.copytree(tmp_path / "running", tmp_path / "killed")  # its catalog knows of no push
+    newest = (directory / "segment-000001").rename(tmp_path / "newest")
+    with pytest.raises(InputError, match="segment-000001 is missing"), server_of(directory):
+        pass
+    zero_end(newest.rename(directory / "segment-000001"))
+    with client_of(directory) as client:
+        assert (client.pull(KEYS[:1000]) == 2).all()
+    assert "passing over an unfinished write" in caplog.text
+
+
+def test_frequent_publications_do_not_keep_stale_rows_on_the_disk(tmp_path):
+    with server_of(tmp_path / "data", fsync="never") as server, Client(server.address) as client:
+        for _ in range(6):
+            push_all(client)
+            with Tables(server.address) as tables:
+                tables.publish_delta(tmp_path / "published")
+        size = server._shard.state.tier.segments.size
+    assert size < 2.5 * len(KEYS) * (32 + 4 * 32)
 
 
 def test_an_outdated_catalog_is_refused(original, tmp_path):

@@ -22,17 +22,21 @@ def lock_directory(
     role: str,
     *,
     wait_seconds: float = 0,
+    other_machine_seconds: float = 0,
     servers: str = "",
     lease_seconds: float = LONGEST_LEASE_SECONDS,
 ) -> Lock:
     """Make the directory if need be, and lock it. Those who are refused are told the `role`, such as "a running job".
 
-    If another has it, this raises InputError, or with `wait_seconds` JobError after that time. Whoever holds the writer
-    lease of running `servers` names them, and so takes the lock from an earlier holder of that lease.
-    `lease_seconds` is how long a killed process keeps a directory of an object store.
+    If another has it, this raises InputError, or JobError if it was to wait.
+
+    wait_seconds:          how long to wait for any holder.
+    other_machine_seconds: how long to wait for one on another machine, as NFS keeps a dead machine's locks for a while.
+    servers:               those whose writer lease the caller has. It takes the lock from an earlier holder of that.
+    lease_seconds:         in an object store, how long this process keeps the directory after it is killed.
     """
     holder = Holder.this_process(role, servers, min(lease_seconds, LONGEST_LEASE_SECONDS))
-    return _take(directory, directory / LOCK_NAME, holder, wait_seconds)
+    return _take(directory, directory / LOCK_NAME, holder, wait_seconds, other_machine_seconds)
 
 
 def lock_output(output: Location) -> Lock:
@@ -40,10 +44,10 @@ def lock_output(output: Location) -> Lock:
     if not isinstance(output, Local) and "://" not in output.parent.path:
         raise InputError(f"{output} is the top of a store. Give a name within it.")
     holder = Holder.this_process("a running command", servers="", lease_seconds=LONGEST_LEASE_SECONDS)
-    return _take(output, output.parent / f".{output.name}{LOCK_NAME}", holder, wait_seconds=0)
+    return _take(output, output.parent / f".{output.name}{LOCK_NAME}", holder, wait_seconds=0, other_machine_seconds=0)
 
 
-def _take(guarded: Location, file: Location, holder: Holder, wait_seconds: float) -> Lock:
+def _take(guarded: Location, file: Location, holder: Holder, wait_seconds: float, other_machine_seconds: float) -> Lock:
     lock: Lock
     if isinstance(guarded, Local) and isinstance(file, Local):
         lock = FileLock(guarded, holder, file.absolute())  # the process may change its directory meanwhile
@@ -57,11 +61,14 @@ def _take(guarded: Location, file: Location, holder: Holder, wait_seconds: float
         while rival := lock.try_to_take():
             waited = time.monotonic() - began
             in_use = f"{guarded} is in use by {rival.holder}"
-            if waited >= wait_seconds and (rival.is_alive or waited > _LONGEST_DOUBT_SECONDS):
-                raise JobError(f"{in_use}, still after {waited:.0f} s") if wait_seconds else InputError(in_use)
+            limit = wait_seconds
+            if isinstance(lock, FileLock) and rival.holder.host not in ("", holder.host):
+                limit = max(limit, other_machine_seconds)
+            if waited >= limit and (rival.is_alive or waited > _LONGEST_DOUBT_SECONDS):
+                raise JobError(f"{in_use}, still after {waited:.0f} s") if limit else InputError(in_use)
             if waited > _QUIET_SECONDS and not has_warned:
-                doubt = "" if rival.is_alive else f", or for {rival.holder.lease_seconds:g} s if it has died"
-                warn(f"{in_use}. Waiting for it{doubt}.")
+                seconds = limit if rival.is_alive else max(limit, rival.holder.lease_seconds)
+                warn(f"{in_use}. Waiting up to {seconds:g} s for it to finish, or to be found dead.")
                 has_warned = True
             time.sleep(pause * random.SystemRandom().random())  # at random, so that of two rivals one comes first
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
