@@ -51,7 +51,8 @@ def from_strings(array: pa.Array) -> Ragged:
     """Return a view of the bytes of a string or binary array that has 32-bit offsets."""
     _, offsets_buffer, data_buffer = array.buffers()
     # An empty array may have no buffers, and a slice has those of the whole array.
-    all_offsets = np.frombuffer(offsets_buffer or bytes(4), np.int32)
+    offsets_data = offsets_buffer or bytes(4)
+    all_offsets = np.frombuffer(offsets_data, np.int32, count=len(offsets_data) // 4)  # a file may pad it at will
     all_data = np.frombuffer(data_buffer or b"", np.uint8)
     offsets = all_offsets[array.offset : array.offset + len(array) + 1].astype(np.int64)
     start = int(offsets[0])

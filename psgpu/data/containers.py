@@ -61,7 +61,8 @@ def read_outline(stream: Any, container: str, path: str) -> tuple[list[str], int
 
 
 def damaged(path: str, container: str, error: Exception) -> InputError:
-    return InputError(f"{path}: the {container.capitalize()} data is truncated or damaged ({error})")
+    cause = " ".join(str(error).split())  # Thrift's has several lines
+    return InputError(f"{path}: the {container.capitalize()} data is truncated or damaged ({cause})")
 
 
 def too_many_columns(path: str, count: str) -> InputError:

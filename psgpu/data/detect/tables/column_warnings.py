@@ -169,7 +169,8 @@ def _type_without_usual_text(facts: ColumnFacts) -> str | None:
     for field in facts.types:
         kind = getattr(field.type, "value_type", field.type)  # of a list or a dictionary
         # An extension whose library is not loaded shows only in the metadata.
-        extension = getattr(kind, "extension_name", (field.metadata or {}).get(b"ARROW:extension:name", b"").decode())
+        in_metadata = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+        extension = getattr(kind, "extension_name", in_metadata)
         if extension.startswith("pandas."):
             return str(extension)
         is_zoned = pa.types.is_timestamp(kind) and kind.tz is not None

@@ -45,9 +45,14 @@ class BadCells:
     def text_of(self, name: str, row: int) -> str:
         """Return the start of a cell, in Python's spelling."""
         cell = self._columns[name][row]
-        if is_list(cell.type) and cell.is_valid:
-            return repr(cell.values[:_QUOTED_CHARACTERS].to_pylist())[:_QUOTED_CHARACTERS]
-        return repr(cell.as_py())[:_QUOTED_CHARACTERS]
+        try:
+            has_items = is_list(cell.type) and cell.is_valid
+            value = cell.values[:_QUOTED_CHARACTERS].to_pylist() if has_items else cell.as_py()
+        except UnicodeDecodeError as error:  # Parquet's text is not checked when it is read
+            value = error.object
+        except (ValueError, OverflowError, KeyError):  # such as a date beyond the year 9999, or an unknown zone
+            return f"a value of type {cell.type}"
+        return repr(value)[:_QUOTED_CHARACTERS]
 
     @contextlib.contextmanager
     def naming_unreadable_type(self, name: str) -> Iterator[None]:
