@@ -77,6 +77,8 @@ class PaddleTableReader:
                 parts.note_keys(file, batch.keys)
                 yield batch
         self._report_missing(parts.lost_end(self._table.shard_num), files, are_all)
+        if not len(self._seen_keys):
+            warn(f"table {self._table.id} has no rows")
         if self._odd_clicks:
             warn(
                 f"table {self._table.id}: {self._odd_clicks:,} rows have clicks below 0 or above their shows. "
