@@ -278,14 +278,33 @@ class TableMaintenance:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaintenanceEntry:
-    """In a segment: the outcome of a MaintainRequest. Its data are the removed keys, table after table."""
+class LeaseRecord:
+    """An AcquireLeaseRequest that was granted."""
 
-    kind: Literal["CLEAR", "SHRINK", "AGE", "PUBLISHED", "SAVED", "EVICT"]
+    job: str
+    generation: int
+    holder: str
+    fleet_desc: str
+
+
+MaintenanceKind = Literal["CLEAR", "SHRINK", "AGE", "PUBLISHED", "SAVED", "EVICT", "LEASE"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaintenanceEntry:
+    """In a segment: the outcome of a MaintainRequest, or a change of the lease.
+
+    Its data are the removed keys, table after table.
+    """
+
+    kind: MaintenanceKind
     job: str
     tables: tuple[TableMaintenance, ...] = ()
     publication: str = ""
     checkpoint: str = ""
+    sender: str = ""  # of the request, with its sequence
+    sequence: int = 0
+    lease: LeaseRecord | None = None  # for LEASE: the one that is held from now on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -296,6 +315,10 @@ class StateEntry:
     checkpoint: str = ""  # as in a ShardRecord
     writer: str = ""
     publication: str = ""  # the id of the one that a delta may follow
+    tables_id: str = ""  # these two as in a DescribeReply
+    writes: int = 0
+    lease: LeaseRecord | None = None
+    last_deleted: tuple[int, ...] = ()  # what the last SHRINK or EVICT answered
 
     def __post_init__(self) -> None:
         for _, seed in self.seeds:

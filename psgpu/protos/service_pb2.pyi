@@ -22,7 +22,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only", "revision", "changes_since")
+    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only", "revision", "changes_since", "instance", "tables_id", "writes")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     FLEET_DESC_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,9 @@ class DescribeReply(_message.Message):
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     CHANGES_SINCE_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    TABLES_ID_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
     shard: int
     shards: int
     fleet_desc: str
@@ -47,7 +50,10 @@ class DescribeReply(_message.Message):
     read_only: bool
     revision: int
     changes_since: str
-    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ...) -> None: ...
+    instance: str
+    tables_id: str
+    writes: int
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ..., instance: _Optional[str] = ..., tables_id: _Optional[str] = ..., writes: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
     __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk")
@@ -114,8 +120,10 @@ class PushRequest(_message.Message):
     def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., grads: _Optional[bytes] = ..., show: _Optional[bytes] = ..., click: _Optional[bytes] = ..., slot: _Optional[bytes] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class PushReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("writes",)
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    writes: int
+    def __init__(self, writes: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("job", "generation")
@@ -176,22 +184,28 @@ class ReadScoresReply(_message.Message):
     def __init__(self, found: _Optional[bytes] = ..., scores: _Optional[bytes] = ...) -> None: ...
 
 class WriteRowsRequest(_message.Message):
-    __slots__ = ("table", "keys", "rows", "lease", "history")
+    __slots__ = ("table", "keys", "rows", "lease", "history", "sender", "sequence")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
     rows: bytes
     lease: Lease
     history: bytes
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., history: _Optional[bytes] = ...) -> None: ...
+    sender: str
+    sequence: int
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., history: _Optional[bytes] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class WriteRowsReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("writes",)
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    writes: int
+    def __init__(self, writes: _Optional[int] = ...) -> None: ...
 
 class ScanRowsRequest(_message.Message):
     __slots__ = ("table", "start", "selection")
@@ -230,18 +244,24 @@ class LocateReply(_message.Message):
     def __init__(self, regions: _Optional[bytes] = ...) -> None: ...
 
 class FreezeRequest(_message.Message):
-    __slots__ = ("lease", "changes_since")
+    __slots__ = ("lease", "changes_since", "sender", "sequence")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     CHANGES_SINCE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     changes_since: str
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., changes_since: _Optional[str] = ...) -> None: ...
+    sender: str
+    sequence: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., changes_since: _Optional[str] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class FreezeReply(_message.Message):
-    __slots__ = ("tables",)
+    __slots__ = ("tables", "writes")
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[FrozenTable]
-    def __init__(self, tables: _Optional[_Iterable[_Union[FrozenTable, _Mapping]]] = ...) -> None: ...
+    writes: int
+    def __init__(self, tables: _Optional[_Iterable[_Union[FrozenTable, _Mapping]]] = ..., writes: _Optional[int] = ...) -> None: ...
 
 class FrozenTable(_message.Message):
     __slots__ = ("keys", "operations")
@@ -300,7 +320,7 @@ class CountRanksReply(_message.Message):
     def __init__(self, counts: _Optional[bytes] = ...) -> None: ...
 
 class MaintainRequest(_message.Message):
-    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint", "expected_keys", "frozen", "table", "keys", "cut")
+    __slots__ = ("lease", "operation", "seeds", "selection", "publication", "checkpoint", "expected_keys", "frozen", "table", "keys", "cut", "sender", "sequence")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[MaintainRequest.Operation]
@@ -332,6 +352,8 @@ class MaintainRequest(_message.Message):
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     operation: MaintainRequest.Operation
     seeds: _containers.RepeatedScalarFieldContainer[int]
@@ -343,10 +365,14 @@ class MaintainRequest(_message.Message):
     table: int
     keys: int
     cut: int
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ..., expected_keys: _Optional[_Iterable[int]] = ..., frozen: bool = ..., table: _Optional[int] = ..., keys: _Optional[int] = ..., cut: _Optional[int] = ...) -> None: ...
+    sender: str
+    sequence: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., operation: _Optional[_Union[MaintainRequest.Operation, str]] = ..., seeds: _Optional[_Iterable[int]] = ..., selection: _Optional[_Union[Selection, str]] = ..., publication: _Optional[str] = ..., checkpoint: _Optional[str] = ..., expected_keys: _Optional[_Iterable[int]] = ..., frozen: bool = ..., table: _Optional[int] = ..., keys: _Optional[int] = ..., cut: _Optional[int] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class MaintainReply(_message.Message):
-    __slots__ = ("deleted",)
+    __slots__ = ("deleted", "writes")
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
     deleted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, deleted: _Optional[_Iterable[int]] = ...) -> None: ...
+    writes: int
+    def __init__(self, deleted: _Optional[_Iterable[int]] = ..., writes: _Optional[int] = ...) -> None: ...

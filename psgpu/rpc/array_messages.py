@@ -35,6 +35,10 @@ class ArrayMessage:
             return self._arrays[name].data
         return getattr(self._rest, name)
 
+    def MergeFrom(self, other: Message) -> None:
+        """Set the fields that `other` has, which must be none of the arrays."""
+        self._rest.MergeFrom(other)
+
     def SerializeToString(self) -> bytes:
         pieces: list[bytes | memoryview] = [self._rest.SerializeToString()]
         for name, array in self._arrays.items():

@@ -18,7 +18,12 @@ METHODS = {
 
 # The methods that change nothing.
 READS = frozenset({"Describe", "Pull", "ReadRows", "ReadScores", "ScanRows", "ScanDeleted", "Locate"})
-REVISION = 1  # see DescribeReply
+# The methods whose requests have a sender and a sequence, and whose replies have the count of writes.
+NUMBERED = frozenset({"Push", "WriteRows", "Maintain", "Freeze"})
+REVISION = 2  # see DescribeReply
+HEALING_REVISION = 2  # the first with which every call may be repeated
+INSTANCE_HEADER = "psgpu-instance"
+LEAST_PING_SECONDS = 1  # between a client's keepalive pings
 
 # The columns of a push's counts, in order, with the value that each has if it is not given.
 PUSH_DEFAULTS = {"show": 1, "click": 0, "slot": -1}
@@ -52,6 +57,10 @@ class Forbidden(ServiceError):
     """The call would write, which this token or this server does not allow."""
 
 
+class ServerRestarted(ServiceError):
+    """The call was meant for an earlier process of the server."""
+
+
 # The status code that a server answers each error with. Subclasses come before their bases.
 STATUS = {
     UnknownTable: grpc.StatusCode.NOT_FOUND,
@@ -61,6 +70,7 @@ STATUS = {
     MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Forbidden: grpc.StatusCode.PERMISSION_DENIED,
+    ServerRestarted: grpc.StatusCode.ABORTED,
     JobError: grpc.StatusCode.INTERNAL,
 }
 

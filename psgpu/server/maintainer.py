@@ -1,12 +1,12 @@
 """A shard's operations on whole tables: from a request to what is deleted and changed."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
-from psgpu.checkpoint.records import MaintenanceEntry, TableMaintenance
+from psgpu.checkpoint.records import MaintenanceEntry, MaintenanceKind, TableMaintenance
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
@@ -39,31 +39,36 @@ class Maintainer:
     def run(self, request: pb.MaintainRequest, settings: Settings) -> list[int]:
         """SHRINK, COUNT_STALE and EVICT return the number of keys for each table, and the others an empty list."""
         selection = selection_of(request.selection)
-        job = request.lease.job
         match request.operation:
             case Operation.CLEAR:
                 if len(request.seeds) != len(settings):
                     raise InputError(f"CLEAR needs a seed for each of {len(settings)} tables")
                 steps = [TableMaintenance(id=i, new_seed=seed) for i, seed in zip(settings, request.seeds, strict=True)]
-                self._state.maintain(
-                    MaintenanceEntry(kind="CLEAR", job=job, tables=tuple(steps), publication=request.publication)
-                )
+                self._state.maintain(_entry(request, "CLEAR", steps))
             case Operation.SHRINK | Operation.COUNT_STALE:
-                return self._shrink(job, settings, only_counts=request.operation == Operation.COUNT_STALE)
+                return self._shrink(request, settings, only_counts=request.operation == Operation.COUNT_STALE)
             case Operation.AGE:
                 steps = [TableMaintenance(id=table_id, operation=RowOperation(kind="age")) for table_id in settings]
-                self._state.maintain(MaintenanceEntry(kind="AGE", job=job, tables=tuple(steps)))
+                self._state.maintain(_entry(request, "AGE", steps))
             case Operation.PUBLISHED:
-                self._mark_published(job, settings, selection, request.publication)
+                self._mark_published(request, settings, selection)
             case Operation.SAVED:
                 self._mark_saved(request)
             case Operation.EVICT:
-                return [self._evict(job, request.table, settings, request.keys, request.cut)]
+                return [self._evict(request, settings)]
             case Operation.NOT_ADMITTED:
                 _check_held(request.table, settings)
                 self.not_admitted[request.table] += request.keys
             case _:
                 raise InputError(f"no operation {request.operation}")
+        return []
+
+    def repeat(self, request: pb.MaintainRequest, settings: Settings) -> list[int]:
+        """Return what `run` did for a request that it has carried out already."""
+        if request.operation == Operation.COUNT_STALE:
+            return self.run(request, settings)
+        if request.operation in (Operation.SHRINK, Operation.EVICT):
+            return list(self._state.last_deleted)
         return []
 
     def freeze(self, settings: Settings, changes_since: str) -> None:
@@ -80,7 +85,7 @@ class Maintainer:
             self._ranked = (question, lowest_ranked(self._state.tables[table_id], settings[table_id], count))
         return self._ranked[1]
 
-    def _shrink(self, job: str, settings: Settings, only_counts: bool) -> list[int]:
+    def _shrink(self, request: pb.MaintainRequest, settings: Settings, only_counts: bool) -> list[int]:
         stale = [self._state.tables[table_id].stale_keys(config) for table_id, config in settings.items()]
         if not only_counts:
             steps = [
@@ -91,40 +96,49 @@ class Maintainer:
                 )
                 for config, keys in zip(settings.values(), stale, strict=True)
             ]
-            self._state.maintain(MaintenanceEntry(kind="SHRINK", job=job, tables=tuple(steps)), np.concatenate(stale))
+            self._state.maintain(_entry(request, "SHRINK", steps), np.concatenate(stale))
         return [len(keys) for keys in stale]
 
-    def _mark_published(self, job: str, settings: Settings, selection: Selection, publication: str) -> None:
+    def _mark_published(self, request: pb.MaintainRequest, settings: Settings, selection: Selection) -> None:
         steps = []
         if selection in ("base", "delta"):  # the others leave delta_score as it is
             steps = [
                 TableMaintenance(id=table_id, operation=RowOperation.publishing(config, is_delta=selection == "delta"))
                 for table_id, config in settings.items()
             ]
-        self._state.maintain(MaintenanceEntry(kind="PUBLISHED", job=job, tables=tuple(steps), publication=publication))
+        self._state.maintain(_entry(request, "PUBLISHED", steps))
 
     def _mark_saved(self, request: pb.MaintainRequest) -> None:
         state = self._state
         if not request.frozen or state.writes == self._writes_when_frozen:
-            self._state.maintain(
-                MaintenanceEntry(
-                    kind="SAVED", job=request.lease.job, checkpoint=request.checkpoint, publication=request.publication
-                )
-            )
+            self._state.maintain(_entry(request, "SAVED", steps=[]))
         if request.frozen:
             state.changes.note_saved(request.checkpoint)
         else:
             state.changes.thaw()
             state.changes.follow(state.tables, request.checkpoint)
 
-    def _evict(self, job: str, table_id: int, settings: Settings, count: int, cut: int) -> int:
-        ranks, keys = self.lowest(table_id, settings, count)
-        evicted = keys[ranks <= np.uint64(cut)]
+    def _evict(self, request: pb.MaintainRequest, settings: Settings) -> int:
+        table_id = request.table
+        ranks, keys = self.lowest(table_id, settings, request.keys)
+        evicted = keys[ranks <= np.uint64(request.cut)]
         self._ranked = None
         step = TableMaintenance(id=table_id, removed=len(evicted))
-        self._state.maintain(MaintenanceEntry(kind="EVICT", job=job, tables=(step,)), evicted)
+        self._state.maintain(_entry(request, "EVICT", [step]), evicted)
         self.evicted[table_id] += len(evicted)
         return len(evicted)
+
+
+def _entry(request: pb.MaintainRequest, kind: MaintenanceKind, steps: Sequence[TableMaintenance]) -> MaintenanceEntry:
+    return MaintenanceEntry(
+        kind=kind,
+        job=request.lease.job,
+        tables=tuple(steps),
+        publication=request.publication,
+        checkpoint=request.checkpoint,
+        sender=request.sender,
+        sequence=request.sequence,
+    )
 
 
 def _check_held(table_id: int, settings: Settings) -> None:

@@ -1,7 +1,7 @@
 """A server's Prometheus metrics."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from psgpu.server.follower import Follower
     from psgpu.tier.disk_tier import DiskTier
 
+_SILENT_SECONDS = 5
 _BUCKET_SECONDS = [step * 10.0**power for power in range(-5, 1) for step in (1, 2.5, 5)]  # from 10 µs to 5 s
 
 
@@ -37,6 +38,7 @@ class Monitor(Collector):
             self._http, _ = prometheus.start_http_server(int(port), addr=host.strip("[]"), registry=registry)
         except (OSError, ValueError) as error:
             raise InputError(f"--metrics-listen {listen}: {error}") from None
+        _drop_silent_peers(self._http)
         self.address = f"{host}:{self._http.server_port}"
 
     def observe(self, method: str, status: str, seconds: float) -> None:
@@ -77,6 +79,16 @@ class Monitor(Collector):
 
     def stop(self) -> None:
         self._http.shutdown()
+
+
+def _drop_silent_peers(http: Any) -> None:
+    """Each connection has a thread, which would otherwise wait for ever. Losing one is not worth a traceback."""
+
+    class Handler(http.RequestHandlerClass):
+        timeout = _SILENT_SECONDS
+
+    http.RequestHandlerClass = Handler
+    http.handle_error = lambda request, address: None
 
 
 def _disk_metrics(tier: "DiskTier") -> Iterator[Metric]:

@@ -1,14 +1,17 @@
 """The calls that one server answers, as methods named after them."""
 
 import contextlib
+import hashlib
+import uuid
 from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 
+from psgpu.checkpoint.records import LeaseRecord, MaintenanceEntry
 from psgpu.config.paddle.descriptor import check_layouts, parse_descriptor
 from psgpu.config.server_options import ServerConfig
-from psgpu.errors import InputError
+from psgpu.errors import InputError, JobError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.rpc.array_messages import ArrayMessage
@@ -21,6 +24,8 @@ from psgpu.table.sparse_table import Table
 from psgpu.table.store.row_store import Write
 
 _LONGEST_SENDER = 64
+
+Numbered = pb.PushRequest | pb.WriteRowsRequest | pb.MaintainRequest | pb.FreezeRequest
 
 
 class Shard:
@@ -39,6 +44,11 @@ class Shard:
         self._number, self._shards = state.position
         self._lease = WriterLease(config.lease_seconds)
         self._writing = state.writing
+        self._freeze_reply = pb.FreezeReply()  # the last, in case its call is repeated
+        self.instance = _replica_instance(state) if self.read_only else uuid.uuid4().hex
+        if state.lease:
+            with contextlib.suppress(InputError):  # the server may have been given another descriptor since
+                self._grant(state.lease)
 
     def Describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
         state = self.state
@@ -71,6 +81,9 @@ class Shard:
             read_only=self.read_only,
             revision=wire.REVISION,
             changes_since=state.changes.since,
+            instance=self.instance,
+            tables_id="" if self.read_only else state.tables_id,
+            writes=0 if self.read_only else state.writes,
         )
 
     def Pull(self, request: pb.PullRequest) -> pb.PullReply:
@@ -93,24 +106,28 @@ class Shard:
         grads = wire.to_floats("grads", request.grads, (len(keys), width))
         counts = _push_counts(request, len(keys))
         wire.check_push(keys, counts, grads)
-        if len(request.sender) > _LONGEST_SENDER:
-            raise InputError(f"a sender's name has at most {_LONGEST_SENDER} characters")
         if self._was_applied(request):  # it is acknowledged again, even if a job has taken the lease since
-            return pb.PushReply()
+            return pb.PushReply(writes=self.state.writes)
         with self._lease.while_unleased(), self._writing:
             if not self._was_applied(request):  # its first attempt may have held the lock until now
                 table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
                 self.state.changes.thaw()  # whoever froze the tables has lost the lease
                 table.push(keys, counts, grads, self._write(table, CLIENT, request.sender, request.sequence))
                 self.state.note_write(CLIENT, request.sender, request.sequence)
-        return pb.PushReply()
+        return pb.PushReply(writes=self.state.writes)
 
     def AcquireLease(self, request: pb.AcquireLeaseRequest) -> pb.LeaseReply:
-        descriptor = parse_descriptor(request.fleet_desc, "the trainer's descriptor")
-        check_layouts(descriptor, self.state.descriptor, "the trainer's descriptor", "the server's")
-        tables = {table.id: table for table in descriptor.tables}
-        self._lease.acquire(request.lease.job, request.lease.generation, request.holder, tables)
-        self.state.changes.thaw()
+        lease = LeaseRecord(
+            job=request.lease.job,
+            generation=request.lease.generation,
+            holder=request.holder,
+            fleet_desc=request.fleet_desc,
+        )
+        self._grant(lease)
+        with self._writing:
+            if self._lease.is_held_by(lease.job, lease.generation) and self.state.lease != lease:
+                self.state.changes.thaw()
+                self._keep_lease(lease.job, lease)
         return pb.LeaseReply()
 
     def RenewLease(self, request: pb.Lease) -> pb.LeaseReply:
@@ -118,8 +135,12 @@ class Shard:
             return pb.LeaseReply()
 
     def ReleaseLease(self, request: pb.Lease) -> pb.LeaseReply:
-        if self._lease.release(request.job, request.generation):
-            self.state.changes.thaw()
+        self._lease.release(request.job, request.generation)
+        with self._writing:
+            kept = self.state.lease
+            if kept and kept.job == request.job and kept.generation == request.generation:
+                self.state.changes.thaw()
+                self._keep_lease(request.job, None)
         return pb.LeaseReply()
 
     def ReadRows(self, request: pb.ReadRowsRequest) -> ArrayMessage:
@@ -148,14 +169,16 @@ class Shard:
         job = request.lease.job
         with self._lease.held_by(job, request.lease.generation) as settings, self._writing:
             table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
-            write = self._write(table, job)
+            if self._was_applied(request):  # later writes of the same keys must stay
+                return pb.WriteRowsReply(writes=self.state.writes)
+            write = self._write(table, job, request.sender, request.sequence)
             if history_bytes:
                 history = wire.to_floats("history", history_bytes, (len(keys), wire.HISTORY_WORDS))
                 table.restore(StoredRows(keys, rows, history), write)
             else:
                 table.write(keys, rows, settings.get(request.table, table.config), write)
-            self.state.note_write(job)
-        return pb.WriteRowsReply()
+            self.state.note_write(job, request.sender, request.sequence)
+        return pb.WriteRowsReply(writes=self.state.writes)
 
     def ScanRows(self, request: pb.ScanRowsRequest) -> ArrayMessage:
         table = self._table(request.table)
@@ -173,12 +196,16 @@ class Shard:
         return ArrayMessage(pb.LocateReply(), regions=store.regions(self._own_keys(request.keys)))
 
     def Freeze(self, request: pb.FreezeRequest) -> pb.FreezeReply:
-        reply = pb.FreezeReply()
         with self._lease.held_by(request.lease.job, request.lease.generation) as settings, self._writing:
+            if self._was_applied(request):
+                return self._freeze_reply
             self.maintainer.freeze(settings, request.changes_since)
+            self.state.note_sequence(request.sender, request.sequence)
+            reply = pb.FreezeReply(writes=self.state.writes)
             for table_id, frozen in self.state.changes.frozen.items():
                 operations = [pb.RowOperation(**asdict(operation)) for operation in frozen.changes.operations]
                 reply.tables.add(keys=len(self.state.tables[table_id]), operations=operations)
+            self._freeze_reply = reply
         return reply
 
     def ScanFrozen(self, request: pb.ScanFrozenRequest) -> ArrayMessage:
@@ -199,10 +226,25 @@ class Shard:
 
     def Maintain(self, request: pb.MaintainRequest) -> pb.MaintainReply:
         with self._lease.held_by(request.lease.job, request.lease.generation) as settings, self._writing:
+            if self._was_applied(request):
+                return pb.MaintainReply(deleted=self.maintainer.repeat(request, settings), writes=self.state.writes)
             deleted = self.maintainer.run(request, settings)
+            self.state.note_sequence(request.sender, request.sequence)  # also for those that record nothing
             if request.operation == Operation.CLEAR:
                 self._expect_keys(dict(zip(settings, request.expected_keys, strict=False)))
-            return pb.MaintainReply(deleted=deleted)
+            return pb.MaintainReply(deleted=deleted, writes=self.state.writes)
+
+    def _grant(self, lease: LeaseRecord) -> None:
+        descriptor = parse_descriptor(lease.fleet_desc, "the trainer's descriptor")
+        check_layouts(descriptor, self.state.descriptor, "the trainer's descriptor", "the server's")
+        tables = {table.id: table for table in descriptor.tables}
+        self._lease.acquire(lease.job, lease.generation, lease.holder, tables)
+
+    def _keep_lease(self, job: str, lease: LeaseRecord | None) -> None:
+        """Make a change of the lease outlast a restart, if the disk allows. A full one must not prevent a save."""
+        self.state.lease = lease
+        with contextlib.suppress(JobError):
+            self.state.maintain(MaintenanceEntry(kind="LEASE", job=job, lease=lease))
 
     def _expect_keys(self, counts: dict[int, int]) -> None:
         """Prepare empty tables for that many keys, by table id. It is a hint, and never fails."""
@@ -212,11 +254,13 @@ class Shard:
             with contextlib.suppress(MemoryError):
                 self.state.tables[table_id].store.expect(count)
 
-    def _was_applied(self, request: pb.PushRequest) -> bool:
+    def _was_applied(self, request: Numbered) -> bool:
+        if len(request.sender) > _LONGEST_SENDER:
+            raise InputError(f"a sender's name has at most {_LONGEST_SENDER} characters")
         last_sequence = self.state.senders.get(request.sender)
         return last_sequence is not None and request.sequence <= last_sequence
 
-    def _write(self, table: Table, writer: str, sender: str = "", sequence: int = 0) -> Write:
+    def _write(self, table: Table, writer: str, sender: str, sequence: int) -> Write:
         check = partial(self._check_memory, table) if self._memory_limit else None
         return Write(writer=writer, sender=sender, sequence=sequence, check=check)
 
@@ -250,6 +294,14 @@ class Shard:
                     f"key {keys[first]} belongs to shard {owners[first]}, and this is {self._number}/{self._shards}"
                 )
         return keys
+
+
+def _replica_instance(state: ShardState) -> str:
+    """The same for all servers that can stand in for each other, as those behind a load balancer must."""
+    tables = [
+        (table_id, table.layout.width, table.layout.words, table.seed) for table_id, table in state.tables.items()
+    ]
+    return hashlib.sha256(repr((state.position, tables)).encode()).hexdigest()[:32]
 
 
 def _rows_per_reply(table: Table) -> int:

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import threading
+import uuid
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.records import MaintenanceEntry, ShardRecord, StateEntry
+from psgpu.checkpoint.records import LeaseRecord, MaintenanceEntry, ShardRecord, StateEntry
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.server.changes import Changes, RemovedKeys
@@ -38,7 +39,10 @@ class ShardState:
         self.tier = tier
         self.writing = tier.writing if tier else threading.RLock()
         self.tables = {table.id: self._new_table(table, table_seed(seed, table.id)) for table in descriptor.tables}
+        self.tables_id = uuid.uuid4().hex  # by this and the next, a client tells whether a restart has lost rows
         self.writes = 0  # it rises whenever rows change
+        self.lease: LeaseRecord | None = None  # the one that holds after a restart
+        self.last_deleted: tuple[int, ...] = ()  # what the last SHRINK or EVICT answered, in case it is repeated
         self.checkpoint = ""  # the id of the one that the tables equal, until they change
         self.writer = ""  # the job that wrote last, or CLIENT
         self.publication = ""  # the id of the one that a delta may follow, or that a replica serves
@@ -83,6 +87,10 @@ class ShardState:
             checkpoint=self.checkpoint,
             writer=self.writer,
             publication="" if has_deleted else self.publication,
+            tables_id=self.tables_id,
+            writes=self.writes,
+            lease=self.lease,
+            last_deleted=self.last_deleted,
         )
         return entry, memoryview(json.dumps(self.senders).encode())
 
@@ -91,14 +99,23 @@ class ShardState:
             self.tables[table_id].seed = seed
         self.checkpoint = entry.checkpoint
         self.writer = entry.writer
+        self.tables_id = entry.tables_id or self.tables_id
+        self.writes = entry.writes
+        self.lease = entry.lease
+        self.last_deleted = entry.last_deleted
         self.senders = OrderedDict(json.loads(bytes(data)))
         self._set_publication(entry.publication)
 
     def note_write(self, writer: str, sender: str = "", sequence: int = 0) -> None:
-        """Record that rows have changed, and for a push, that its sender has come up to this sequence."""
+        """Record that rows have changed, and that the sender, if there is one, has come up to this sequence."""
         self.writes += 1
         self.checkpoint = ""
         self.writer = writer
+        if self.lease and self.lease.job != writer:
+            self.lease = None
+        self.note_sequence(sender, sequence)
+
+    def note_sequence(self, sender: str, sequence: int) -> None:
         if sender:
             self.senders[sender] = sequence
             self.senders.move_to_end(sender)
@@ -115,6 +132,7 @@ class ShardState:
         """`removed` has the keys of one table after those of the other."""
         if entry.tables:
             self.note_write(entry.job)
+        self.note_sequence(entry.sender, entry.sequence)
         for step in entry.tables:
             table = self.tables[step.id]
             if step.new_seed is not None:
@@ -129,6 +147,10 @@ class ShardState:
 
         if entry.kind in ("CLEAR", "PUBLISHED"):
             self._set_publication(entry.publication)
+        if entry.kind in ("SHRINK", "EVICT"):
+            self.last_deleted = tuple(step.removed for step in entry.tables)
+        if entry.kind == "LEASE":
+            self.lease = entry.lease
         if entry.kind == "SAVED":
             self.checkpoint = entry.checkpoint
             self.publication = entry.publication or self.publication

@@ -37,6 +37,8 @@ class WriterLease:
     def acquire(self, job: str, generation: int, holder: str, tables: dict[int, TableConfig]) -> None:
         """Grant the lease, unless another job's is live. A job replaces its own earlier generation at once."""
         with self._lock.exclusive():
+            if self._grant and self._grant.belongs_to(job, generation) and self._grant.holder == holder:
+                return  # the call was repeated
             if self._grant and self._grant.job != job:
                 self._refuse_while_live(self._grant)
             if generation <= self.generation:
@@ -47,10 +49,14 @@ class WriterLease:
     def release(self, job: str, generation: int) -> bool:
         """Returns whether that job still held it."""
         with self._lock.exclusive():
-            was_held = self._grant is not None and self._grant.belongs_to(job, generation)
+            was_held = self.is_held_by(job, generation)
             if was_held:
                 self._grant = None
             return was_held
+
+    def is_held_by(self, job: str, generation: int) -> bool:
+        grant = self._grant
+        return grant is not None and grant.belongs_to(job, generation)
 
     @property
     def tables(self) -> dict[int, TableConfig]:

@@ -1,0 +1,83 @@
+"""gRPC's health and reflection services, under the same limits on peers as psgpu's own."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from psgpu.rpc import wire
+from psgpu.server.calls import receive
+from psgpu.server.peer_limits import PeerWaits
+
+_FAREWELL_SECONDS = 1  # for the watchers to hear that the server stops
+_KNOWN_SERVICES = ("", wire.SERVICE.full_name)  # the empty name stands for the whole server
+
+Health = health_pb2.HealthCheckResponse
+Send = Callable[[Any], None]  # returns once the peer has taken the message, or the call has ended
+
+
+class StandardServices:
+    """They need no token, so anybody can call them.
+
+    gRPC's own health servicer sends to watchers under a lock. One who does not read would stop the whole server.
+    """
+
+    def __init__(self, waits: PeerWaits) -> None:
+        self._waits = waits
+        self._health = Health.SERVING
+        self._watchers: set[Send] = set()
+        names = [wire.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        self._reflection = reflection.ReflectionServicer(names)
+
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        health_coding = (health_pb2.HealthCheckRequest.FromString, health_pb2.HealthCheckResponse.SerializeToString)
+        health_handlers = {
+            "Check": grpc.stream_unary_rpc_method_handler(self._check, *health_coding),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch, *health_coding),
+        }
+        reflect = grpc.stream_stream_rpc_method_handler(
+            self._reflect,
+            reflection_pb2.ServerReflectionRequest.FromString,
+            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        )
+        return [
+            grpc.method_handlers_generic_handler(health.SERVICE_NAME, health_handlers),
+            grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {"ServerReflectionInfo": reflect}),
+        ]
+
+    def report_not_serving(self) -> None:
+        self._health = Health.NOT_SERVING
+        telling = threading.Thread(target=self._tell_watchers, name="farewell", daemon=True)
+        telling.start()
+        telling.join(_FAREWELL_SECONDS)
+
+    def _tell_watchers(self) -> None:
+        for send in list(self._watchers):
+            send(Health(status=self._health))
+
+    def _check(self, requests: Iterator[Any], call: grpc.ServicerContext) -> Any:
+        if receive(requests, call, self._waits).service not in _KNOWN_SERVICES:
+            call.abort(grpc.StatusCode.NOT_FOUND, "no such service")
+        self._waits.begin_last(call)
+        return Health(status=self._health)
+
+    def _watch(self, requests: Iterator[Any], call: grpc.ServicerContext, send: Send) -> None:
+        """Once a watcher has taken the first status, it holds no thread, and may stay."""
+        is_known = receive(requests, call, self._waits).service in _KNOWN_SERVICES
+        self._waits.begin(call)
+        send(Health(status=self._health if is_known else Health.SERVICE_UNKNOWN))
+        self._waits.end(call)
+        if is_known:
+            self._watchers.add(send)
+            if not call.add_callback(lambda: self._watchers.discard(send)):  # it has ended already
+                self._watchers.discard(send)
+
+    _watch.experimental_non_blocking = True  # type: ignore[attr-defined]  # makes gRPC pass `send`
+
+    def _reflect(self, requests: Iterator[Any], call: grpc.ServicerContext) -> Iterator[Any]:
+        """Its answers take no time, so the whole call is a wait."""
+        self._waits.begin_last(call)
+        yield from self._reflection.ServerReflectionInfo(requests, call)
