@@ -1,7 +1,10 @@
 """Embeddings of any 64-bit ids for your own training loop. The rows and their optimizer are on the servers."""
 
+import copy
+import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -32,6 +35,26 @@ class _Prefetch(NamedTuple):
     rows: Future[_PulledRows]
 
 
+class _Prefetcher:
+    """Pulls that are under way on a thread, which only the process that started it has."""
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self._prefetches: list[_Prefetch] = []
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch")
+
+    def begin(self, keys: Keys, pull: Callable[[Keys], _PulledRows]) -> None:
+        self._prefetches.append(_Prefetch(keys, self._thread.submit(pull, keys)))
+        self._prefetches = self._prefetches[-_MOST_PREFETCHES:]
+
+    def take(self, keys: Keys) -> _PulledRows | None:
+        for i, prefetch in enumerate(self._prefetches):
+            if np.array_equal(prefetch.keys, keys):
+                del self._prefetches[i]
+                return prefetch.rows.result()
+        return None
+
+
 class _Push(NamedTuple):
     """What one backward leaves for the next step."""
 
@@ -60,21 +83,34 @@ class _RemoteEmbedding(nn.Module):
         self.padding_idx = padding_idx
         self.embedding_dim = client.width(table)
         self._process_group = process_group
-        self._group = Group()
+        self._lost_group = False  # it had one, and has been through a pickle
+        self._group: Group | None = None
         self._pushes: list[_Push] = []
-        self._prefetches: list[_Prefetch] = []
-        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch")
+        self._prefetcher: _Prefetcher | None = None
         # The module has no parameters, so this empty buffer records the device and the dtype that `.to()` asks for.
         self.register_buffer("_placement", torch.empty(0), persistent=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle reads and trains the same table. It has no gathered gradients, and no prefetches."""
+        state = super().__getstate__() | {"_group": None, "_pushes": [], "_prefetcher": None}
+        if self._process_group is not None:  # torch cannot pickle a group
+            state |= {"_process_group": None, "_lost_group": True}
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy keeps the process group."""
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        duplicate._process_group = self._process_group
+        duplicate._lost_group = self._lost_group
+        return duplicate
 
     def extra_repr(self) -> str:
         return f"table={self.table}, embedding_dim={self.embedding_dim}"
 
     def prefetch(self, ids: Tensor) -> None:
         """Start pulling the rows for a later forward of the same ids. They may lack any step taken meanwhile."""
-        keys = as_keys(ids).reshape(-1).copy()
-        self._prefetches.append(_Prefetch(keys, self._thread.submit(self._pull, keys)))
-        self._prefetches = self._prefetches[-_MOST_PREFETCHES:]
+        self._own_prefetcher().begin(as_keys(ids).reshape(-1).copy(), self._pull)
 
     def step(self) -> None:
         """Push the gradients gathered since the last step, as one update per key.
@@ -109,28 +145,29 @@ class _RemoteEmbedding(nn.Module):
 
     def _ranks(self) -> Group:
         """The ranks that step together. torch.distributed may have been set up after this module was made."""
-        if self._group.process_group is None and dist.is_available() and dist.is_initialized():
+        if self._group is None and dist.is_available() and dist.is_initialized():
+            if self._lost_group:
+                raise InputError("a pickle cannot hold this module's process_group. Make the module anew to train it.")
             process_group = self._process_group or dist.group.WORLD
             if "gloo" not in dist.get_backend(process_group):  # keys and gradients travel in host memory
                 ranks = dist.get_process_group_ranks(process_group)
                 process_group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
             self._group = Group(process_group)
-        return self._group
+        return self._group or Group()
 
     def _pull(self, keys: Keys) -> _PulledRows:
         index = KeyIndex(len(keys))
         inverse = index.insert(keys)
         return _PulledRows(index.keys, inverse, self.client.pull(index.keys, self.table))
 
-    def _prefetched_or_pulled(self, keys: Keys) -> _PulledRows:
-        for i, prefetch in enumerate(self._prefetches):
-            if np.array_equal(prefetch.keys, keys):
-                del self._prefetches[i]
-                return prefetch.rows.result()
-        return self._pull(keys)
+    def _own_prefetcher(self) -> _Prefetcher:
+        if self._prefetcher is None or self._prefetcher.process != os.getpid():
+            self._prefetcher = _Prefetcher()
+        return self._prefetcher
 
     def _lookup(self, ids: Tensor) -> _BatchTable:
-        rows = self._prefetched_or_pulled(as_keys(ids).reshape(-1))
+        keys = as_keys(ids).reshape(-1)
+        rows = self._own_prefetcher().take(keys) or self._pull(keys)
         is_trained = np.full(len(rows.keys), True)
         if self.padding_idx is not None:
             is_trained = rows.keys != as_keys(self.padding_idx)

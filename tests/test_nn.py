@@ -81,7 +81,7 @@ def test_prefetched_rows_padding_and_a_bad_gradient(client):
     ids = torch.tensor([0, 9])
     module.prefetch(ids)
     before = module(ids.flip(0))  # other ids, which leave the prefetched rows alone
-    module._prefetches[0].rows.result()  # they must arrive before the step
+    module._prefetcher._prefetches[0].rows.result()  # they must arrive before the step
     before.sum().backward()
     module.step()
     assert not before[1].any()

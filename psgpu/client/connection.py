@@ -1,103 +1,27 @@
 """Connections to all shards of a service."""
 
-import contextlib
-import random
-import time
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
-import grpc
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.client.credentials import Credentials
+from psgpu.client.server_connection import Connection
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
-from psgpu.config.server_options import check_address
-from psgpu.errors import InputError, LeaseError, ServiceError
+from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
-from psgpu.rpc import array_messages, wire
+from psgpu.rpc import wire
 
 Keys = NDArray[np.uint64]
 Regions = NDArray[np.uint16]  # as Locate gives them
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-_ERROR_BY_STATUS = {
-    grpc.StatusCode.NOT_FOUND: InputError,
-    grpc.StatusCode.INVALID_ARGUMENT: InputError,
-    grpc.StatusCode.FAILED_PRECONDITION: LeaseError,
-}
-_RETRIED_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_FIRST_PAUSE_SECONDS = 0.02
-_LONGEST_PAUSE_SECONDS = 0.5
-_RECONNECT_SECONDS = 0.1  # how long to wait for a connection after each pause
-_CONNECT_SECONDS = 10  # how long the first call is retried, so that a wrong address is soon reported
+_CONNECT_SECONDS = 10  # for the first call, so that a wrong address is soon reported
 _MOST_THREADS = 32
-_OPTIONS = [
-    *wire.OPTIONS,
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # channels to one address do not share a TCP connection
-]
-
-
-class Connection:
-    """One server. Every call has a deadline, and every error names the address."""
-
-    def __init__(self, address: str, timeout: float, credentials: Credentials, retry: bool) -> None:
-        """With `retry`, a call that lost its server is repeated until its deadline."""
-        check_address(address)
-        self.address = address
-        self._timeout = timeout
-        self._retry = retry
-        self._metadata = credentials.metadata
-        self._channel = credentials.channel(address, _OPTIONS)
-        self._methods = {
-            name: self._channel.unary_unary(
-                f"/{wire.SERVICE.full_name}/{name}", array_messages.serialize, partial(array_messages.parse, reply)
-            )
-            for name, (_, reply) in wire.METHODS.items()
-        }
-
-    def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        """Return the reply. A refusal or a failure raises InputError, LeaseError or ServiceError."""
-        timeout = timeout or self._timeout
-        deadline = time.monotonic() + timeout
-        seconds_left = timeout
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                return self._methods[method](request, timeout=seconds_left, metadata=self._metadata)
-            except grpc.RpcError as error:
-                status = error.code()
-                reason = error.details()
-            seconds_left = deadline - time.monotonic() - pause - _RECONNECT_SECONDS
-            try_again = self._retry and status in _RETRIED_STATUSES and seconds_left > pause
-            if not try_again:
-                break
-            time.sleep(pause * random.uniform(0.5, 1))  # so that clients do not all return at once
-            self._wait_for_connection()
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        if status == grpc.StatusCode.DEADLINE_EXCEEDED:
-            reason = f"no answer to {method} in {timeout:g} s"
-        elif status == grpc.StatusCode.UNAVAILABLE:
-            _, _, last_error = reason.rpartition("last error: ")
-            reason = f"cannot be reached ({last_error})"
-        error_class = _ERROR_BY_STATUS.get(status, ServiceError)
-        raise error_class(f"server {self.address}: {reason}")
-
-    def _wait_for_connection(self) -> None:
-        """Before 1.80, grpcio reconnects late or never unless a call is waiting for the connection.
-
-        Describe is that call, because it is cheap and changes nothing.
-        """
-        describe = self._methods["Describe"]
-        with contextlib.suppress(grpc.RpcError):  # if the server is still away, the caller's next attempt fails too
-            describe(pb.DescribeRequest(), timeout=_RECONNECT_SECONDS, metadata=self._metadata, wait_for_ready=True)
-
-    def close(self) -> None:
-        self._channel.close()
 
 
 class Part(NamedTuple):
@@ -122,20 +46,30 @@ class Shards:
     """
 
     def __init__(
-        self, servers: str | Sequence[str], timeout: float, credentials: Credentials | None = None, retry: bool = False
+        self,
+        servers: str | Sequence[str],
+        timeout: float,
+        credentials: Credentials | None = None,
+        *,
+        tolerates_loss: bool = False,
+        were_reached: bool = False,
     ) -> None:
+        """If they `were_reached` before, the addresses are right, and the first call has all of `timeout` too.
+
+        If it `tolerates_loss`, a server that comes back without its rows brings a warning and no error.
+        """
         if isinstance(servers, str):
             servers = servers.split(",")
         addresses = [address.strip() for address in servers]
         if not addresses:
             raise InputError("no server address was given")
-        credentials = credentials or Credentials()
-        self.connections = [Connection(address, timeout, credentials, retry) for address in addresses]
+        self.credentials = credentials or Credentials()
+        self.connections = [Connection(address, timeout, self.credentials, tolerates_loss) for address in addresses]
         threads = min(_MOST_THREADS, 1 + 2 * len(addresses))  # about two messages in flight for each server
         self._pool = ThreadPoolExecutor(threads, "transfer")
-        first_timeout = min(timeout, _CONNECT_SECONDS) if retry else timeout
+        first_timeout = timeout if were_reached else min(timeout, _CONNECT_SECONDS)
         try:
-            self.descriptions = self.call_all("Describe", pb.DescribeRequest(), first_timeout)
+            self.descriptions = self._map(lambda connection: connection.describe(first_timeout), self.connections)
             self._check_one_service()
         except BaseException:
             self.close()
@@ -148,18 +82,27 @@ class Shards:
         self.close()
 
     def close(self) -> None:
+        """In a forked child it does nothing, as the connections are the parent's."""
+        if self.connections[0].is_inherited:
+            return
         self._pool.shutdown(wait=False, cancel_futures=True)
         for connection in self.connections:
             connection.close()
 
+    def pinned_to(self, instances: Sequence[str]) -> Self:
+        """A view whose calls raise ServerRestarted once a server is no longer that instance."""
+        view = copy.copy(self)
+        view.connections = [own.pinned_to(instance) for own, instance in zip(self.connections, instances, strict=True)]
+        return view
+
     def describe(self) -> list[pb.DescribeReply]:
         """Ask the servers anew, and update `descriptions`."""
-        self.descriptions = self.call_all("Describe", pb.DescribeRequest())
+        self.descriptions = self._map(Connection.describe, self.connections)
         return self.descriptions
 
-    def call_all(self, method: str, request: Any, timeout: float | None = None) -> list[Any]:
+    def call_all(self, method: str, request: Any) -> list[Any]:
         """Send one request to all servers at once, and return their replies in shard order."""
-        return list(self._pool.map(lambda connection: connection.call(method, request, timeout), self.connections))
+        return self._map(lambda connection: connection.call(method, copy.copy(request)), self.connections)
 
     def table(self, number: int) -> pb.TableInfo:
         """The first shard's description of a table. Its widths and its seed hold for all shards."""
@@ -194,7 +137,11 @@ class Shards:
         if len(parts) == 1:  # a small call saves the hand-over to another thread
             send(parts[0])
         else:
-            list(self._pool.map(send, parts))
+            self._map(send, parts)
+
+    def _map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        self.connections[0].check_process()  # a forked child lacks the pool's threads, and would wait for ever
+        return list(self._pool.map(function, items))
 
     def _split(self, keys: Keys, most_keys: int, regions: Regions | None) -> Iterator[Part]:
         """Yield the shards' parts in turns, so that all servers work at once."""

@@ -8,6 +8,7 @@ import time
 from typing import Self
 
 from psgpu.client.connection import Shards
+from psgpu.client.server_connection import Connection
 from psgpu.errors import JobError
 from psgpu.protos import service_pb2 as pb
 
@@ -16,13 +17,13 @@ _RENEWALS_PER_LEASE = 5
 
 
 class HeldLease:
-    """Acquires the lease, and renews it on a thread until it is released. Writes must carry `lease`."""
+    """Acquires the lease, and renews it in the background until it is released. Writes must carry `lease`."""
 
     def __init__(self, shards: Shards, job: str, purpose: str, fleet_desc: str) -> None:
         """Servers name the `purpose` to those whom they refuse, and use the rates and thresholds of `fleet_desc`."""
         self._shards = shards
         descriptions = shards.describe()
-        # A restarted server has forgotten its generation. The clock keeps it from seeing an old trainer's again.
+        # A restarted server may have forgotten its generation. The clock keeps it from seeing an old trainer's again.
         milliseconds = time.time_ns() // 1_000_000
         highest_generation = max(reply.generation for reply in descriptions)
         self.lease = pb.Lease(job=job, generation=max(milliseconds, highest_generation + 1))
@@ -38,7 +39,8 @@ class HeldLease:
         except BaseException:
             self.release()
             raise
-        threading.Thread(target=self._renew, name="lease", daemon=True).start()
+        for connection in shards.connections:  # each by itself, so that one that is away does not cost the others
+            threading.Thread(target=self._renew, args=(connection,), name="lease", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -57,10 +59,10 @@ class HeldLease:
         if self._error:
             raise self._error
 
-    def _renew(self) -> None:
+    def _renew(self, connection: Connection) -> None:
         while not self._released.wait(self._renewal_seconds):
             try:
-                self._shards.call_all("RenewLease", self.lease)
+                connection.call("RenewLease", self.lease)
             except Exception as error:
                 self._error = error
                 return

@@ -1,11 +1,12 @@
 """Saving, loading, shrinking and publishing the tables of running servers, under their lease."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import verify_file
@@ -18,7 +19,9 @@ from psgpu.client.save_base import choose_base
 from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
+from psgpu.errors import ServiceError
 from psgpu.protos import service_pb2 as pb
+from psgpu.rpc.wire import ServerRestarted
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout
 from psgpu.table.lifecycle import Selection
@@ -27,12 +30,19 @@ if TYPE_CHECKING:  # pyarrow is slow to import, so the modules that need it are 
     from psgpu.client.directory_writer import DirectoryWriter, WriteShard
 
 Operation = pb.MaintainRequest
+Result = TypeVar("Result")
 
 _BATCHES_IN_FLIGHT = 3  # while a file is loaded
+_MOST_ATTEMPTS = 10  # at a save or a publication, which may be the very thing that kills a server
+
+
+class SaveOvertaken(ServiceError):
+    """A server restarted during a save, and rows had been written since that began. Nothing else is amiss."""
 
 
 class _BegunSave(NamedTuple):
     metadata: Metadata
+    instances: list[str]  # of the servers, for the frozen rows end with those
     base: Checkpoint | None  # whose files it takes over
     frozen: list[pb.FreezeReply]  # none from the first release's servers, which cannot freeze
 
@@ -41,7 +51,8 @@ class HeldTables:
     """Every member of the team makes the same calls, with no write of its own in flight.
 
     They divide the files among them, so all must see the same storage. Arguments that go into a manifest, and the
-    `extra_files` (further files' contents, by name), are taken from the first member.
+    `extra_files` (further files' contents, by name), are taken from the first member. If a server restarts, a save or
+    a publication begins again.
     """
 
     def __init__(self, shards: Shards, lease: pb.Lease, descriptor: Descriptor, team: Team | None = None) -> None:
@@ -109,11 +120,27 @@ class HeldTables:
         """Make the tables, as they are now, the next numbered checkpoint under `root`.
 
         All members must call the returned function, which writes it, before the next save or load. They may do so on
-        another thread, with a team for that, and write rows meanwhile.
+        another thread, with a team for that, and write rows meanwhile. Only then can it raise SaveOvertaken.
         """
         metadata = Metadata(model=model, progress=progress)
-        begun = run_once(self._team, partial(self._freeze, root, extra_files, metadata))
-        finish = partial(self._finish_save, self._writer(root, begun.metadata.sequence), begun, extra_files)
+
+        def begin(shards: Shards) -> _BegunSave:
+            return run_once(self._team, partial(self._freeze, shards, root, extra_files, metadata))
+
+        begun = self._despite_restarts(self._team, begin)
+
+        def save_again(team: Team, shards: Shards) -> Checkpoint:
+            _check_unwritten(begun, run_once(team, shards.describe))
+            again = run_once(team, partial(self._freeze, shards, root, extra_files, metadata))
+            _check_unwritten(begun, again.frozen)
+            return self._finish_save(root, again, extra_files, team)
+
+        def finish(team: Team) -> Checkpoint:
+            try:
+                return self._finish_save(root, begun, extra_files, team)
+            except ServerRestarted:
+                return self._despite_restarts(team, partial(save_again, team))
+
         if begun.frozen:
             return finish
         saved = finish(self._team)
@@ -137,8 +164,38 @@ class HeldTables:
         The "eligible" rows make a base that changes nothing in the tables. One goes before a delta that could not
         follow the newest publication.
         """
-        if selection == "delta" and not self.follows(root):
-            self.publish(root, "eligible", extra_files, model=model)
+
+        def attempt(shards: Shards) -> Checkpoint:
+            if selection == "delta" and not self.follows(root):
+                self._publish_once(shards, root, "eligible", extra_files, model)
+            return self._publish_once(shards, root, selection, extra_files, model)
+
+        return self._despite_restarts(self._team, attempt)
+
+    def _despite_restarts(self, team: Team, attempt: Callable[[Shards], Result]) -> Result:
+        """Repeat the attempt until no server restarts during it. It gets shards that raise if one does."""
+        for _ in range(_MOST_ATTEMPTS):
+            # Every member asks, as only it knows which of its writes a restarted server must have.
+            instances_by_member = run_shared(team, [self._instances] * team.size)
+            instances = instances_by_member[0]
+            if any(other != instances for other in instances_by_member):
+                continue
+            with contextlib.suppress(ServerRestarted):
+                return attempt(self._shards.pinned_to(instances))
+        addresses = ", ".join(connection.address for connection in self._shards.connections)
+        raise ServiceError(f"the servers ({addresses}) have restarted in {_MOST_ATTEMPTS} attempts to read all rows")
+
+    def _instances(self) -> list[str]:
+        return [reply.instance for reply in self._shards.describe()]
+
+    def _publish_once(
+        self,
+        shards: Shards,
+        root: Location,
+        selection: Selection,
+        extra_files: Mapping[str, bytes],
+        model: ModelRecord | None,
+    ) -> Checkpoint:
         newest = run_once(self._team, partial(newest_publication, root))
         metadata = Metadata(
             kind="delta" if selection == "delta" else "base",
@@ -146,7 +203,7 @@ class HeldTables:
             parent=newest.manifest.id if newest else "",
             model=model,
         )
-        writer = self._writer(root, metadata.sequence)
+        writer = self._writer(shards, root, metadata.sequence)
         run_once(self._team, partial(writer.begin, selection, extra_files))
         published = writer.finish(self._team, partial(writer.selected_rows, selection), extra_files, metadata)
         request = pb.MaintainRequest(
@@ -190,29 +247,33 @@ class HeldTables:
             for future in in_flight:
                 future.result()
 
-    def _writer(self, root: Location, number: int) -> "DirectoryWriter":
+    def _writer(self, shards: Shards, root: Location, number: int) -> "DirectoryWriter":
         from psgpu.client.directory_writer import DirectoryWriter
 
-        return DirectoryWriter(self._shards, self._lease, self._descriptor, manifest.numbered(root, number))
+        return DirectoryWriter(shards, self._lease, self._descriptor, manifest.numbered(root, number))
 
-    def _freeze(self, root: Location, extra_files: Mapping[str, bytes], metadata: Metadata) -> _BegunSave:
+    def _freeze(
+        self, shards: Shards, root: Location, extra_files: Mapping[str, bytes], metadata: Metadata
+    ) -> _BegunSave:
         """For the first member."""
-        descriptions = self._shards.describe()
+        descriptions = shards.describe()
         # A checkpoint lacks the deleted keys, so no delta may follow it while there are any.
         has_deleted = any(table.deleted for reply in descriptions for table in reply.tables)
         parent = "" if has_deleted else _common_publication(descriptions)
         metadata = replace(metadata, sequence=manifest.next_number(root), parent=parent)
         base = choose_base(root, self._last, self._descriptor, descriptions)
-        self._writer(root, metadata.sequence).begin("changes" if base else "all", extra_files)
+        self._writer(shards, root, metadata.sequence).begin("changes" if base else "all", extra_files)
         frozen = []
         if all(reply.revision for reply in descriptions):
             request = pb.FreezeRequest(lease=self._lease, changes_since=base.manifest.id if base else "")
-            frozen = self._shards.call_all("Freeze", request)
-        return _BegunSave(metadata, base, frozen)
+            frozen = shards.call_all("Freeze", request)
+        instances = [reply.instance for reply in descriptions]
+        return _BegunSave(metadata=metadata, instances=instances, base=base, frozen=frozen)
 
     def _finish_save(
-        self, writer: "DirectoryWriter", begun: _BegunSave, extra_files: Mapping[str, bytes], team: Team
+        self, root: Location, begun: _BegunSave, extra_files: Mapping[str, bytes], team: Team
     ) -> Checkpoint:
+        writer = self._writer(self._shards.pinned_to(begun.instances), root, begun.metadata.sequence)
         write_shard: WriteShard
         if begun.base:
             write_shard = partial(writer.frozen_changes, begun.base, begun.frozen)
@@ -242,6 +303,11 @@ def newest_publication(root: Location) -> Checkpoint | None:
     if not manifest.complete_numbers(root):
         return None
     return manifest.open_checkpoint(root).require("base", "delta")
+
+
+def _check_unwritten(begun: _BegunSave, replies: Sequence[pb.DescribeReply | pb.FreezeReply]) -> None:
+    if [reply.writes for reply in replies] != [reply.writes for reply in begun.frozen]:
+        raise SaveOvertaken(f"checkpoint {begun.metadata.sequence} was given up, as a server restarted during it")
 
 
 def _common_publication(descriptions: Sequence[pb.DescribeReply]) -> str:

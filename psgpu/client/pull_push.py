@@ -1,15 +1,15 @@
 """Pulling weights and pushing gradients."""
 
+import os
 import sys
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from psgpu.client.connection import Connection, Keys, Part, Shards
+from psgpu.client.connection import Keys, Part, Shards
 from psgpu.client.credentials import Credentials
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
@@ -18,20 +18,37 @@ from psgpu.rpc.access import FilePath
 
 Floats = NDArray[np.float32]
 
+_inherited: list[Shards] = []  # a forked child keeps its parent's, as to free them would call into gRPC
 
-@dataclass
-class _Sender:
-    """A name under which pushes are numbered, so that a server applies a repeated one only once.
 
-    It has at most one push in flight.
-    """
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    """A client's arguments, which are all that a copy of it needs."""
 
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
-    last_sequence: int = 0
+    servers: str | tuple[str, ...]
+    timeout: float
+    token: str | None = field(repr=False)
+    token_file: str | None
+    tls_ca: str | None
+    tls_cert: str | None
+    tls_key: str | None
+
+    def credentials(self) -> Credentials:
+        return Credentials.find(
+            token=self.token,
+            token_file=self.token_file,
+            tls_ca=self.tls_ca,
+            tls_cert=self.tls_cert,
+            tls_key=self.tls_key,
+        )
 
 
 class Client:
-    """A connection to every shard of a service, given in shard order. Safe to share between threads."""
+    """A connection to every shard of a service, given in shard order.
+
+    Threads may share it, and forked children may go on using it. A pickle or a copy has the arguments and no
+    connection. So it has a `token` that was given as such, but none from a file or the environment.
+    """
 
     def __init__(
         self,
@@ -45,11 +62,25 @@ class Client:
         tls_key: FilePath | None = None,
     ) -> None:
         """A message is retried for `timeout` seconds while its server is away. The token defaults to $PSGPU_TOKEN."""
-        credentials = Credentials.find(
-            token=token, token_file=token_file, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key
+        self._settings = _Settings(
+            servers=servers if isinstance(servers, str) else tuple(servers),
+            timeout=timeout,
+            token=token,
+            token_file=_absolute(token_file),
+            tls_ca=_absolute(tls_ca),
+            tls_cert=_absolute(tls_cert),
+            tls_key=_absolute(tls_key),
         )
-        self._shards = Shards(servers, timeout, credentials, retry=True)
-        self._idle_senders: list[_Sender] = []
+        self._is_closed = False
+        self._connected: Shards | None = self._connect(self._settings.credentials(), were_reached=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self._settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._settings = _Settings(**state)
+        self._is_closed = False
+        self._connected = None
 
     def __enter__(self) -> Self:
         return self
@@ -58,11 +89,14 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._shards.close()
+        self._is_closed = True
+        if self._connected:
+            self._connected.close()
 
     def width(self, table: int = 0) -> int:
         """The number of weights that each key has."""
-        return self._shards.table(table).width
+        shards = self._connected or self._shards  # those of a parent, or closed ones, know it too
+        return shards.table(table).width
 
     @overload
     def pull(
@@ -132,23 +166,30 @@ class Client:
             request = pb.PushRequest(table=table, show=shows.tobytes(), click=clicks.tobytes(), slot=slots.tobytes())
             request.keys = part.of(flat).tobytes()
             request.grads = part.of(gradients).tobytes()
-            self._send_push(part.connection, request)
+            part.connection.call("Push", request)
 
         self._shards.for_each_part(flat, words, send)
 
-    def _send_push(self, connection: Connection, request: pb.PushRequest) -> None:
-        """Number the request under a sender that no other thread is using, and send it."""
-        try:
-            sender = self._idle_senders.pop()
-        except IndexError:
-            sender = _Sender()
-        sender.last_sequence += 1
-        request.sender = sender.name
-        request.sequence = sender.last_sequence
-        try:
-            connection.call("Push", request)
-        finally:
-            self._idle_senders.append(sender)
+    @property
+    def _shards(self) -> Shards:
+        """A copy connects at its first use, and so does a client in a forked child."""
+        if self._is_closed:
+            raise InputError("the client has been closed")
+        if self._connected is None:
+            self._connected = self._connect(self._settings.credentials(), were_reached=False)
+        elif self._connected.connections[0].is_inherited:
+            _inherited.append(self._connected)
+            self._connected = self._connect(self._connected.credentials, were_reached=True)
+        return self._connected
+
+    def _connect(self, credentials: Credentials, were_reached: bool) -> Shards:
+        settings = self._settings
+        return Shards(settings.servers, settings.timeout, credentials, tolerates_loss=True, were_reached=were_reached)
+
+
+def _absolute(path: FilePath | None) -> str | None:
+    """The file is read again for each new connection, when the working directory may be another."""
+    return os.path.abspath(path) if path else None
 
 
 def as_keys(keys: ArrayLike) -> Keys:
