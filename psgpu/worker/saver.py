@@ -10,15 +10,16 @@ from torch import Tensor
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.model_record import model_record
-from psgpu.client.held_tables import HeldTables, newest_publication
+from psgpu.client.held_tables import HeldTables, SaveOvertaken, newest_publication
 from psgpu.client.team import Team
 from psgpu.distributed.process_groups import Groups
+from psgpu.errors import InputError, JobError, PeerError, ServiceError
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.job_plan import JobPlan
-from psgpu.worker.job_state import JobState
-from psgpu.worker.messages import Note
+from psgpu.worker.job_state import JobState, Phase
+from psgpu.worker.messages import Caution, Event, Note
 from psgpu.worker.schedule import CHECKPOINT_SECONDS
 
 _SECONDS_AFTER_FAILURE = 10
@@ -28,10 +29,11 @@ class Saver:
     """Every worker makes the same calls, once the servers have its rows. The first worker adds the dense model.
 
     A checkpoint is written on a thread of its own, while the job goes on. Call `wait` before anything else here.
+    A publication that cannot be written does not stop the training. If it was the last, `finish` raises.
     """
 
     def __init__(
-        self, plan: JobPlan, tables: HeldTables, model: DenseModel, groups: Groups, report: Callable[[Note], None]
+        self, plan: JobPlan, tables: HeldTables, model: DenseModel, groups: Groups, report: Callable[[Event], None]
     ) -> None:
         self._plan = plan
         self._schedule = plan.schedule
@@ -46,10 +48,13 @@ class Saver:
         self._saved_at = time.monotonic()
         self._saving: futures.Future[None] = futures.Future()
         self._saving.set_result(None)
+        self._overtaken: SaveOvertaken | None = None  # what became of the last checkpoint, if that
+        self._unpublished: Exception | None = None  # why the last publication failed
 
     @property
     def overdue(self) -> bool:
-        return self._saving.done() and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        is_old = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        return self._saving.done() and (is_old or self._overtaken is not None)
 
     def check(self) -> None:
         """Raise if the last checkpoint has failed."""
@@ -61,8 +66,14 @@ class Saver:
         self._saving.result()
 
     def finish(self) -> None:
-        """Like `wait`, at the end of the job, when no row has been written since the last `save`."""
+        """Like `wait`, at the end of the job. It also raises if the last publication has failed."""
         self.wait()
+        if self._overtaken:
+            raise self._overtaken
+        if self._unpublished and self._schedule.checkpoints:
+            raise JobError(f"{self._unpublished}. The model is saved in {self._root}, and --resume publishes it.")
+        if self._unpublished:
+            raise self._unpublished
 
     def wait_after_failure(self) -> None:
         """Give a checkpoint that is under way a little time, as it is from before the failure."""
@@ -76,7 +87,7 @@ class Saver:
             if checkpoint and not loaded:
                 self._report(Note(f"the servers hold {checkpoint.directory} already"))
         if self._schedule.publish_to:
-            self._align_publications()
+            self._align_publications(state)
         if keep and self._schedule.checkpoints:  # nothing else could bring a resumed job back to these rows
             self.save(state, statistics={})
             self.wait()
@@ -96,12 +107,18 @@ class Saver:
         finish = self._tables.begin_save(self._root, files, model=self._record, progress=state.to_record())
         self._saving = futures.Future()
         threading.Thread(target=self._finish_save, args=(finish, state.best), name="checkpoint", daemon=True).start()
+        if self._schedule.patience and self._plan.uses_running_servers:
+            self.wait()  # it may be the best epoch's, so it must not be overtaken
 
     def publish(self, selection: Selection) -> None:
-        root = locate(self._schedule.publish_to)
-        published = self._tables.publish(root, selection, self._model_files(), model=self._record)
-        keys = sum(table.keys for table in published.manifest.tables)
-        self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys"))
+        try:
+            self._publish(selection)
+            self._unpublished = None
+        except (ServiceError, PeerError):
+            raise  # no checkpoint could be made either
+        except (JobError, InputError) as error:
+            self._report(Caution(f"a publication has failed, and the job goes on without it: {error}"))
+            self._unpublished = error
 
     def end_day(self) -> None:
         deleted = sum(self._tables.shrink().values())
@@ -118,6 +135,12 @@ class Saver:
             self._discard(reversed(manifest.complete_numbers(self._root, after=number)))
         return safetensors.torch.load(checkpoint.read(manifest.ROOT_SCOPE))
 
+    def _publish(self, selection: Selection) -> None:
+        root = locate(self._schedule.publish_to)
+        published = self._tables.publish(root, selection, self._model_files(), model=self._record)
+        keys = sum(table.keys for table in published.manifest.tables)
+        self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys"))
+
     def _finish_save(self, finish: Callable[[Team], object], best: int) -> None:
         try:
             finish(self._saving_group)
@@ -125,18 +148,39 @@ class Saver:
                 older = manifest.complete_numbers(self._root)[: -self._schedule.keep_checkpoints]
                 self._discard(number for number in older if number != best)
             self._saved_at = time.monotonic()
+            self._overtaken = None
+            self._saving.set_result(None)
+        except SaveOvertaken as error:
+            self._report(Caution(f"{error}. The next one takes its place."))
+            self._overtaken = error
             self._saving.set_result(None)
         except BaseException as error:
             self._saving.set_exception(error)
 
-    def _align_publications(self) -> None:
-        """Publish a base if the directory's newest publication is not the last one that these tables gave."""
+    def _align_publications(self, state: JobState) -> None:
+        """Publish a base if the directory's newest publication is not the last one that this job has given."""
         root = locate(self._schedule.publish_to)
-        if self._tables.follows(root):
-            return
+        follows = self._tables.follows(root)
         newest = self._group.broadcast_object(newest_publication(root) if self._is_first else None)
-        if newest or self._schedule.publish_every:  # else the end of the day brings the first base
-            self.publish("eligible")
+        if self._has_trained_all(state):  # its last publication may have failed
+            is_needed = not (follows and self._group.broadcast_object(self._has_this_model(newest)))
+        else:  # with neither, the end of the day brings the first base
+            is_needed = not follows and bool(newest or self._schedule.publish_every)
+        if is_needed:
+            self._publish("eligible")
+
+    def _has_trained_all(self, state: JobState) -> bool:
+        place = state.place
+        return place is None or (place.phase is not Phase.TRAIN and place.epoch == self._schedule.epochs)
+
+    def _has_this_model(self, publication: manifest.Checkpoint) -> bool:
+        """Only the first worker can tell."""
+        root_scope = self._model_files().get(manifest.ROOT_SCOPE)
+        return (
+            self._is_first
+            and publication.has(manifest.ROOT_SCOPE)
+            and publication.read(manifest.ROOT_SCOPE) == root_scope
+        )
 
     def _discard(self, numbers: Iterable[int]) -> None:
         for number in numbers:
