@@ -188,7 +188,7 @@ class Client:
 
 
 def _absolute(path: FilePath | None) -> str | None:
-    """The file is read again for each new connection, when the working directory may be another."""
+    """A copy or a forked child reads the file again, when the working directory may be another."""
     return os.path.abspath(path) if path else None
 
 
