@@ -6,7 +6,7 @@ import re
 import textwrap
 
 import psgpu
-from psgpu.cli import dump, table
+from psgpu.cli import dump_command, table_command
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.config.options import flag
 from psgpu.config.server_options import ServerConfig
@@ -59,7 +59,7 @@ def command_lines():
     for name, options in (("train", JobConfig), ("predict", PredictConfig), ("serve", ServerConfig)):
         flags = [flag(field.name) for fields in options.sections().values() for field in fields]
         yield f"psgpu-{name} --config {' '.join(flags)}"
-    for name, module in (("table", table), ("dump", dump)):
+    for name, module in (("table", table_command), ("dump", dump_command)):
         for command, parser in module._parser().subcommands.items():
             words = [
                 action.option_strings[0] if action.option_strings else action.metavar for action in parser._actions

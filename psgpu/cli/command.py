@@ -1,20 +1,14 @@
-"""What the commands share: flags made from option declarations, and exit statuses."""
+"""What the commands share: flags made from option declarations."""
 
 import argparse
 import dataclasses
-import gc
-import io
-import os
-import signal
-import sys
 import tomllib
 import typing
-from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import psgpu
 from psgpu.config.options import Field, Options, converted, declaration_of, flag, is_path, type_of
-from psgpu.errors import InputError, JobError, nearest, warn
+from psgpu.errors import InputError, nearest, warn
 
 Config = TypeVar("Config", bound=Options)
 
@@ -155,35 +149,7 @@ def _assignment(text: str) -> tuple[str, Any]:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return name, value
+    except (RecursionError, ValueError):
+        raise argparse.ArgumentTypeError(f"the value of {name} is nested too deeply, or has too many digits") from None
     is_date_or_time = not isinstance(parsed, bool | int | float | str | list | dict)
     return name, value if is_date_or_time else parsed
-
-
-def end_on_sigterm() -> None:
-    def end(*_: Any) -> NoReturn:
-        raise JobError("stopped by SIGTERM")
-
-    signal.signal(signal.SIGTERM, end)
-
-
-def run_command(command: Callable[[], None]) -> None:
-    """Run a command's function, and turn psgpu's errors into one line and an exit status."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # psgpu reports gRPC's failures itself
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names come from the data, and the terminal may lack their letters
-        sys.stdout.reconfigure(errors="backslashreplace")
-    name = os.path.basename(sys.argv[0])
-    try:
-        command()
-        sys.stdout.flush()
-    except (InputError, JobError) as error:
-        print(f"{name}: error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt:
-        print(f"{name}: interrupted by Ctrl-C", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:  # the reader has left, as `head` does; Python would fail again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    finally:
-        gc.freeze()  # or else Python's exit searches all of numba's objects for garbage, several times over

@@ -1,45 +1,10 @@
-"""psgpu-train"""
+"""The entry point of psgpu-train. It imports next to nothing, as a Ctrl-C until `run_command` gives a traceback."""
 
-from typing import Any
-
-from psgpu.cli.command import end_on_sigterm, parse_options, run_command
-from psgpu.config.job import JobConfig
-from psgpu.system.timers import STAGES
+from psgpu.cli.entry import run_command
 
 
 def main() -> None:
-    run_command(_train)
-
-
-def _train() -> None:
-    usage = "[--fleet-desc FILE] --train PATH... [--eval PATH...] --output DIR"
-    config = parse_options(JobConfig, "Train a click-through model on a parameter server.", usage)
-    end_on_sigterm()
-    from psgpu.job.launch import train  # only now, so that --help and a wrong option are quick
-
-    summary = train(config).metrics
-    if summary:  # there is none after a dry run, nor on torchrun's later ranks
-        _print_summary(summary)
-        if config.profile:
-            _print_profile(summary["workers"])
-
-
-def _print_summary(summary: dict[str, Any]) -> None:
-    from psgpu.job.report.display import metrics_text
-
-    if "best_epoch" in summary:
-        print(f"kept epoch {summary['best_epoch']} of {len(summary['epochs'])}")
-    for phase in ("train", "eval"):
-        if phase in summary:
-            print(metrics_text(phase, summary[phase]))
-    for number, table in summary["tables"].items():
-        print(f"table {number}: {table['keys']:,} keys, {table['keys_with_embedx']:,} with embedx")
-
-
-def _print_profile(workers: list[dict[str, Any]]) -> None:
-    print("seconds  ", *(f"{stage:>10}" for stage in STAGES))
-    for rank, worker in enumerate(workers):
-        print(f"worker {rank:<2}", *(f"{worker['seconds'][stage]:10.3f}" for stage in STAGES))
+    run_command("psgpu.cli.train_command")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from psgpu.errors import InputError, nearest
 Field = dataclasses.Field[Any]
 
 _UNIT_BYTES = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_DEEPEST_NESTING = 32
+_MOST_BITS = 1000  # a float holds that
 
 
 class Inherit(enum.Flag):
@@ -179,7 +181,21 @@ class GivenOptions(Options):
 
 def converted(value: Any, field: Field) -> Any:
     """Return the value as the option's type. It may come as the text of a flag."""
+    _check_sane(value, field, depth=0)
     return _convert(value, type_of(field), field)
+
+
+def _check_sane(value: Any, field: Field, depth: int) -> None:
+    """Refuse what could not even be quoted, stored or handed to the system."""
+    if depth > _DEEPEST_NESTING:
+        raise InputError(f"{flag(field.name)} is nested more than {_DEEPEST_NESTING} deep")
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise InputError(f"{flag(field.name)} has a number with too many digits")
+    if is_path(field) and isinstance(value, str) and "\0" in value:
+        raise _wrong(field, value, "a path without a zero byte")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_sane(item, field, depth + 1)
 
 
 def _convert(value: Any, wanted: Any, field: Field) -> Any:

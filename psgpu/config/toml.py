@@ -13,10 +13,15 @@ from psgpu.errors import InputError, nearest
 
 def read_options(path: str, kind: type[Options]) -> dict[str, Any]:
     """Return the file's values by option name. They are converted and checked when the options are made."""
+    text = read_text(path)
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: lists or tables are nested too deeply") from None
+    except ValueError:
+        raise InputError(f"{path}: a number has too many digits") from None
     sections = kind.sections()
     section_of = {field.name: section for section, fields in sections.items() for field in fields}
     values = {}

@@ -9,7 +9,7 @@ from psgpu.job.resolve.data_source import Files
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
 from psgpu.job.resolve.resolution import resolve
-from psgpu.process.child import reportable
+from psgpu.process.failures import reportable
 
 
 def dry_run(request: Request, placement: Placement, cluster: Cluster, files: Files, output: Output) -> None:

@@ -1,24 +1,26 @@
 """Starting a job. The process that does so is its *launcher*, and leaves torch to the workers, if it starts any."""
 
 import contextlib
+from collections.abc import Iterator
 
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError, JobError, warn
 from psgpu.job.cluster import Cluster
-from psgpu.job.directories import check_writable
+from psgpu.job.directories import check_writable, probe
 from psgpu.job.output import Output
 from psgpu.job.own_server import start_server
-from psgpu.job.report.history import check_tensorboard
+from psgpu.job.report.board import check_tensorboard
 from psgpu.job.resolve.placement import Hardware, place
 from psgpu.job.resolve.request import Request, prediction_request, training_request
 from psgpu.job.result import JobResult
 from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
+from psgpu.process.failures import JOB_MEMORY_ADVICE, exhaustion
 from psgpu.system.gpus import check_triton_can_build, probe_gpus
 from psgpu.system.machine import cpu_allowance, memory_bytes
 from psgpu.system.shell import ending_commands
-from psgpu.system.storage import locate, store_timeout
+from psgpu.system.storage import Local, locate, store_timeout
 from psgpu.worker.job_state import Phase
 
 
@@ -28,12 +30,12 @@ def train(config: JobConfig) -> JobResult:
     The result is empty after a dry run, and under torchrun on all ranks but the first.
     """
     cluster = Cluster.from_environment()
-    with store_timeout(config.timeout):
+    with _naming_exhaustion(), store_timeout(config.timeout):
         return _launch(training_request(cluster.allowing_restarts(config)), cluster)
 
 
 def predict(config: PredictConfig) -> JobResult:
-    with store_timeout(config.timeout):
+    with _naming_exhaustion(), store_timeout(config.timeout):
         return _launch(prediction_request(config), Cluster.from_environment())
 
 
@@ -41,11 +43,11 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
     options = request.options
     if cluster.size > 1 and options.workers == 0:
         raise InputError("--workers 0 trains in one process, and torchrun has started several")
-    check_tensorboard(options)
-    if options.tensorboard and cluster.rank == 0:  # only the leader writes there
-        check_writable("--tensorboard", options.tensorboard)
-    if options.table_dir:
-        check_writable("--table-dir", options.table_dir)
+    if options.tensorboard:
+        check_tensorboard(options.tensorboard)
+    destinations = _destinations(request, cluster)
+    for flag, directory in destinations:
+        check_writable(flag, directory)
     placement = place(options, _own_hardware(cluster, options.device))
     if not placement.in_process:
         _check_workers_can_import({"--model": options.model, "--comm-hook": options.comm_hook})
@@ -62,6 +64,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
             dry_run(request, placement, cluster, files, output)
             return JobResult({}, {})
 
+        for flag, directory in destinations:
+            probe(flag, directory)
         with Children(options.timeout) as children:
             workers: Workers
             if placement.in_process:
@@ -77,6 +81,35 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
 
             run = Run(request, placement, cluster, output=output, children=children, workers=workers, servers=servers)
             return run.run(files)
+
+
+@contextlib.contextmanager
+def _naming_exhaustion() -> Iterator[None]:
+    """Report a lack of memory, files, threads or disk in this process as that of a child is."""
+    try:
+        yield
+    except (InputError, JobError):
+        raise
+    except Exception as error:
+        if failure := exhaustion(error, JOB_MEMORY_ADVICE):
+            raise failure from error
+        raise
+
+
+def _destinations(request: Request, cluster: Cluster) -> list[tuple[str, str]]:
+    """Return the directories that this machine's processes will write to, each after its flag."""
+    options = request.options
+    destinations = [("--output", options.output)]
+    if request.start.resumes:  # a new job makes this anew
+        destinations.append(("--output", str(locate(options.output) / "checkpoint")))
+    if options.publish:
+        destinations.append(("--publish", options.publish))
+    if options.table_dir:
+        destinations.append(("--table-dir", options.table_dir))
+    # Only the leader writes there. TensorBoard has a way of its own to a remote one.
+    if options.tensorboard and cluster.rank == 0 and isinstance(locate(options.tensorboard), Local):
+        destinations.append(("--tensorboard", options.tensorboard))
+    return destinations
 
 
 def _check_workers_can_import(names: dict[str, str | None]) -> None:

@@ -8,7 +8,7 @@ import shutil
 import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Protocol, TypeVar
+from typing import NoReturn, Protocol, TypeVar
 
 from psgpu.errors import InputError, JobError
 
@@ -44,7 +44,7 @@ class LauncherChannel(Protocol):
 
 
 class SocketChannel:
-    """A thread of its own receives the messages, and sends a heartbeat whenever none comes."""
+    """It needs a thread that runs `listen`."""
 
     def __init__(self, descriptor: int, directory: str) -> None:
         self.directory = directory
@@ -52,10 +52,9 @@ class SocketChannel:
         self._connection = Connection(descriptor)
         self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, name="launcher", daemon=True).start()
 
     def send(self, message: object) -> None:
-        with self._sending, contextlib.suppress(OSError):  # if the launcher is gone, `_listen` ends this process
+        with self._sending, contextlib.suppress(OSError):  # if the launcher is gone, `listen` ends this process
             self._connection.send(message)
 
     def receive(self, kind: type[Message]) -> Message:
@@ -68,7 +67,8 @@ class SocketChannel:
         """While a worker runs, the only message that a launcher sends is the request to pause."""
         return not self._inbox.empty()
 
-    def _listen(self) -> None:
+    def listen(self) -> NoReturn:
+        """Receive the messages, and send a heartbeat whenever none comes. Ends the process when the channel closes."""
         with contextlib.suppress(EOFError, OSError):
             while True:
                 if self._connection.poll(HEARTBEAT_SECONDS):

@@ -5,10 +5,10 @@ import importlib
 import signal
 import sys
 import threading
-import traceback
 
-from psgpu.errors import InputError, JobError
 from psgpu.process.channel import Failed, SocketChannel
+from psgpu.process.failures import on_exhausted_thread, reportable
+from psgpu.process.standard_streams import guard_standard_streams
 from psgpu.system.machine import keep_freed_memory
 
 # These often hit all processes of a job. Children ignore them, and the launcher decides what follows.
@@ -22,7 +22,14 @@ def run_child(module_name: str, descriptor: int, directory: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, LAUNCHERS_SIGNALS)
     keep_freed_memory()
     channel = SocketChannel(descriptor, directory)
+    on_exhausted_thread(lambda error: channel.send(Failed(error)))
     try:
+        threading.Thread(target=channel.listen, name="launcher", daemon=True).start()
+    except RuntimeError as error:
+        channel.send(Failed(reportable(error)))
+        channel.listen()
+    try:
+        guard_standard_streams()
         gc.disable()  # imports make no garbage, and collecting costs a fifth of their time
         module = importlib.import_module(module_name)
         gc.freeze()
@@ -32,17 +39,6 @@ def run_child(module_name: str, descriptor: int, directory: str) -> None:
         channel.send(Failed(reportable(error)))
     # Leaving now would break the peers' collectives, and bury the cause under their errors.
     threading.Event().wait()
-
-
-def reportable(error: BaseException) -> InputError | JobError:
-    """Return the error that the launcher raises. One that psgpu did not raise on purpose keeps its traceback."""
-    if isinstance(error, InputError | JobError):
-        return error
-    torch = sys.modules.get("torch")  # a server has none
-    if isinstance(error, (MemoryError, getattr(torch, "OutOfMemoryError", MemoryError))):
-        first_sentence = str(error).split(". ")[0]
-        return JobError(f"out of memory: {first_sentence}. Lower --pass-size or --batch-size.")
-    return JobError("".join(traceback.format_exception(error)).rstrip())
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Self, TypeVar
 
-from psgpu.errors import InputError, JobError, PeerError
+from psgpu.errors import InputError, JobError, PeerError, warn
 from psgpu.process import child as child_main
 from psgpu.process.channel import Alive, Failed
 
@@ -44,8 +44,7 @@ class Children:
 
     def __init__(self, timeout: float) -> None:
         """A child that is silent for `timeout` seconds has failed."""
-        parent = None if len(tempfile.gettempdir()) < _LONGEST_TEMP_PATH else "/tmp"
-        self.directory = tempfile.mkdtemp(prefix="psgpu-", dir=parent)
+        self.directory = _new_directory()
         self._timeout = timeout
         self._children: list[Child] = []
         self._unread: dict[str, object] = {}  # by the child's name
@@ -65,6 +64,7 @@ class Children:
     def start(self, name: str, module: str, default_environment: Mapping[str, str]) -> Child:
         """Run a module's `main(channel)` in a new process. The user's environment overrides the default one."""
         ours, theirs = socket.socketpair()
+        errors = 2 if sys.__stderr__ else subprocess.DEVNULL  # if it was closed, the number may be any file's by now
         # -u: unbuffered. -P: the working directory is not searched for modules, unless this process searches it.
         command = [sys.executable, "-uPm", child_main.__name__, module, str(theirs.fileno()), self.directory]
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -78,7 +78,8 @@ class Children:
                     env=environment,
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,  # what a model prints joins standard error, and stays out of the results
+                    stdout=errors,  # what a model prints joins standard error, and stays out of the results
+                    stderr=errors,
                 )
             child = Child(name, module, process, Connection(ours.detach()))
             self._children.append(child)
@@ -152,6 +153,19 @@ class Children:
             if child.process.poll() is not None:
                 return _death(child)
         return error
+
+
+def _new_directory() -> str:
+    """Python chooses the first of the usual places in which it can write a file."""
+    try:
+        parent = tempfile.gettempdir()
+        wanted = os.environ.get("TMPDIR")
+        if wanted and not os.access(wanted, os.W_OK):
+            warn(f"TMPDIR {wanted} is not a directory that can be written, so temporary files go to {parent}")
+        return tempfile.mkdtemp(prefix="psgpu-", dir=parent if len(parent) < _LONGEST_TEMP_PATH else "/tmp")
+    except OSError as error:
+        place = f" in {os.path.dirname(error.filename)}" if error.filename else ""
+        raise JobError(f"cannot make a temporary directory{place}: {error.strerror}. TMPDIR chooses where.") from None
 
 
 def _state(child: Child) -> str:

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines in a log."""
 
+import contextlib
 import sys
 import time
 from typing import Any
@@ -60,7 +61,8 @@ class Display:
     def close(self) -> None:
         """Remove the bar. Further progress draws a new one."""
         if self._bar:
-            self._bar.stop()
+            with _optional():
+                self._bar.stop()
             self._bar = None
 
     def _name_of(self, event: Progress | PhaseEnd) -> str:
@@ -79,8 +81,9 @@ class Display:
         if progress.rmse is not None:
             quality = f"RMSE {_number(progress.rmse)}"
         text = f"{progress.samples:,} samples, {progress.samples / progress.seconds:,.0f} samples/s, {quality}"
-        if sys.stderr.isatty():
-            self._draw(name, progress.fraction, text)
+        if _is_terminal():
+            with _optional():
+                self._draw(name, progress.fraction, text)
         elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
             self._logged_at = time.monotonic()
             _say(f"{name}: {progress.fraction:.0%}, {text}")
@@ -115,5 +118,17 @@ def _number(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.4f}"
 
 
+def _optional() -> contextlib.suppress:
+    """The standard error of a program that calls psgpu may be full, without a reader, or closed."""
+    return contextlib.suppress(OSError, ValueError)
+
+
+def _is_terminal() -> bool:
+    with _optional():
+        return sys.stderr is not None and sys.stderr.isatty()
+    return False
+
+
 def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    with _optional():
+        print(line, file=sys.stderr, flush=True)

@@ -1,44 +1,53 @@
-"""A job's metrics as they come: JSON lines in its output, and TensorBoard's events."""
+"""A job's metrics as they come: JSON lines in its output, and TensorBoard's curves.
 
-import importlib.util
+A job can do without both. So a failure is a warning, and a thread of their own writes them: the launcher must go on
+listening to its workers while a store is slow.
+"""
+
 import json
+import queue
+import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from psgpu.checkpoint.checked_files import replace_file
-from psgpu.config.job import JobOptions
-from psgpu.errors import InputError
-from psgpu.system.storage import reading, writing
+from psgpu.errors import InputError, JobError, warn
+from psgpu.job.report.board import Board
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, PhaseEnd
 from psgpu.worker.messages import Event, Progress
 
 _VERSION = 1
 _PROGRESS_SECONDS = 30
+_CLOSING_SECONDS = 30
 
 
-def check_tensorboard(options: JobOptions) -> None:
-    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise InputError("--tensorboard needs an extra: pip install 'psgpu[tensorboard]'")
+class _Entry(NamedTuple):
+    record: dict[str, Any]
+    points: dict[str, float]  # by the curve's tag
 
 
 class History:
     def __init__(self, plan: JobPlan, tensorboard_directory: str | None) -> None:
         """A resumed job keeps the lines from before its checkpoint."""
         self._path = plan.output / "metrics.jsonl"
-        self._written_at = time.monotonic()
+        self._timeout = plan.timeout
+        self._recorded_at = time.monotonic()
         self._trained_in_earlier_epochs = sum(
             end.metrics["samples"] for end in plan.state.ended if end.phase is Phase.TRAIN
         )
-        with reading(self._path):
-            lines = self._path.read().splitlines() if self._path.kind else []
-        self._records = [record for record in map(json.loads, lines) if _precedes_checkpoint(record, plan)]
-        self._tensorboard: Any = None
+        self._warned: set[str] = set()
+        self._records = list(self._earlier_records(plan))
+        self._board_directory = tensorboard_directory
+        self._board: Board | None = None
         if tensorboard_directory:
-            from tensorboard.summary import DirectoryOutput
-
-            with writing(tensorboard_directory):
-                self._tensorboard = DirectoryOutput(tensorboard_directory)
+            try:
+                self._board = Board(tensorboard_directory)
+            except Exception as error:
+                self._give_up_board(error)
+        self._unwritten: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()  # None ends the thread
+        self._writer = threading.Thread(target=self._write_entries, name="history", daemon=True)
+        self._writer.start()
 
     def add(self, event: Event) -> None:
         """Record the end of each phase, and progress now and then."""
@@ -46,15 +55,33 @@ class History:
             self._record("end", event, event.metrics, tag=event.phase.label)
             if event.phase is Phase.TRAIN:
                 self._trained_in_earlier_epochs += event.metrics["samples"]
-        elif isinstance(event, Progress) and time.monotonic() - self._written_at >= _PROGRESS_SECONDS:
+        elif isinstance(event, Progress) and time.monotonic() - self._recorded_at >= _PROGRESS_SECONDS:
             values = {"samples": event.samples, "seconds": event.seconds, "logloss": event.logloss, "auc": event.auc}
             if event.rmse is not None:
                 values["rmse"] = event.rmse
             self._record("progress", event, values, tag=f"{event.phase.label}_running")
 
     def close(self) -> None:
-        if self._tensorboard:
-            self._tensorboard.close()
+        self._unwritten.put(None)
+        seconds = min(self._timeout, _CLOSING_SECONDS)
+        self._writer.join(seconds)
+        if self._writer.is_alive():
+            places = " or ".join(filter(None, [str(self._path), self._board_directory]))
+            warn(f"{places} may lack the last metrics: writing them took more than {seconds:g} s")
+
+    def _earlier_records(self, plan: JobPlan) -> Iterator[dict[str, Any]]:
+        try:
+            lines = self._path.read().splitlines() if self._path.kind == "file" else []
+        except (OSError, InputError, JobError) as error:
+            warn(f"{self._path}: cannot read: {_reason(error)}. It begins again.")
+            return
+        for number, line in enumerate(lines, 1):
+            try:
+                record = json.loads(line)
+                if _precedes_checkpoint(record, plan):
+                    yield record
+            except (ValueError, LookupError, TypeError, RecursionError):
+                self._warn_once("damage", f"{self._path}:{number}: damaged. Such lines are left out.")
 
     def _record(self, kind: str, event: Progress | PhaseEnd, values: dict[str, Any], tag: str) -> None:
         trained = self._trained_in_earlier_epochs
@@ -68,26 +95,54 @@ class History:
             "trained": trained,
             "time": time.time(),
         }
-        self._records.append(record | values)
-        self._written_at = time.monotonic()
-        # The whole file is written again, since an object store cannot append.
-        replace_file(self._path, "".join(json.dumps(record) + "\n" for record in self._records).encode())
-        if self._tensorboard:
-            self._emit(tag, values, step=trained)
-            labels = values.get("labels", {})
-            if len(labels) > 1:  # a single label's curves are those of the phase
-                for label, own in labels.items():
-                    self._emit(f"{tag}/labels/{label}", own, step=trained)
+        points = _points(tag, values)
+        labels = values.get("labels", {})
+        if len(labels) > 1:  # a single label's curves are those of the phase
+            for label, own in labels.items():
+                points |= _points(f"{tag}/labels/{label}", own)
+        self._recorded_at = time.monotonic()
+        self._unwritten.put(_Entry(record | values, points))
 
-    def _emit(self, tag: str, values: dict[str, Any], step: int) -> None:
-        import numpy as np  # a launcher starts its children before it imports NumPy
+    def _write_entries(self) -> None:
+        while entry := self._unwritten.get():
+            self._records.append(entry.record)
+            self._write_lines()
+            self._draw(entry)
+        self._draw(None)
 
-        for name, value in values.items():
-            if isinstance(value, int | float):
-                self._tensorboard.emit_scalar(
-                    plugin_name="scalars", tag=f"{tag}/{name}", data=np.float32(value), step=step, wall_time=time.time()
-                )
-        self._tensorboard.flush()
+    def _write_lines(self) -> None:
+        """The whole file is written again, since an object store cannot append. That also makes up for a failure."""
+        try:
+            self._path.replace("".join(json.dumps(record) + "\n" for record in self._records).encode())
+        except Exception as error:
+            self._warn_once("write", f"{self._path}: cannot write: {_reason(error)}. The job goes on.")
+
+    def _draw(self, entry: _Entry | None) -> None:
+        """None closes the board."""
+        try:
+            if self._board and entry:
+                self._board.add(entry.points, step=entry.record["trained"])
+            elif self._board:
+                self._board.close()
+        except Exception as error:
+            self._give_up_board(error)
+
+    def _give_up_board(self, error: Exception) -> None:
+        self._board = None
+        warn(f"--tensorboard {self._board_directory}: cannot write: {_reason(error)}. The job goes on without it.")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+
+def _reason(error: Exception) -> object:
+    return getattr(error, "strerror", None) or error
+
+
+def _points(tag: str, values: dict[str, Any]) -> dict[str, float]:
+    return {f"{tag}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
 
 
 def _precedes_checkpoint(record: dict[str, Any], plan: JobPlan) -> bool:

@@ -1,0 +1,24 @@
+"""psgpu-predict"""
+
+from psgpu.cli.command import parse_options
+from psgpu.cli.entry import end_on_sigterm
+from psgpu.config.job import PredictConfig
+from psgpu.process.standard_streams import excuse_lost_output
+from psgpu.system.storage import locate
+
+
+def run() -> None:
+    usage = "--checkpoint DIR --data PATH... --output DIR"
+    config = parse_options(PredictConfig, "Predict from a checkpoint, into predictions.parquet.", usage)
+    end_on_sigterm()
+    from psgpu.job.launch import predict  # only now, so that --help and a wrong option are quick
+
+    summary = predict(config).metrics
+    if not summary:  # on torchrun's later ranks
+        return
+    from psgpu.job.report.display import metrics_text
+
+    path = locate(config.output) / "predictions.parquet"
+    print(metrics_text("eval", summary["eval"]))
+    print(f"{summary['keys_found']:.1%} of the keys were found; wrote {path}")
+    excuse_lost_output()
