@@ -1,7 +1,8 @@
-"""Pulls beside Redis, pulls during compaction and a delta, and checkpoints beside a plain Arrow file."""
+"""Pulls beside Redis, pulls during compaction, a delta and stalled calls, and checkpoints beside a plain Arrow file."""
 
 import contextlib
 import os
+import resource
 import shutil
 import subprocess
 import tempfile
@@ -10,8 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import grpc
 import numpy as np
 import pyarrow as pa
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import psgpu
 from psgpu.client.connection import Shards
@@ -19,9 +22,12 @@ from psgpu.tier.disk_tier import DUE_AT
 from tools.bench.disk_tables import live_bytes
 from tools.bench.passes import KEY_FACTOR, some_keys
 from tools.bench.probe import ROOT, WORK, Figures, run_probe
-from tools.bench.servers import bare, bare_seconds, fill, psgpu_server
+from tools.bench.servers import bare, bare_seconds, fill, psgpu_server, status_bytes
+from tools.soak.stalled_calls import stall_request
 
 KEYS = 10_000_000
+_STALLED_CONNECTIONS = 1000
+_STALLED_SECONDS = 4  # so that the moment at which the server cancels their calls is among them
 _REDIS_PORT = 36379
 _REDIS_KEYS_PER_WRITE = 100_000
 
@@ -148,6 +154,38 @@ def _pulls_during_delta(publications: Path, followed: Path) -> Figures:
         return figures | _percentiles("delta", _times_while(client.pull, size=100, goes_on=is_applying))
 
 
+def stalled_pulls(fleet: str) -> Figures:
+    """Time pulls of 100 keys and health checks, beside connections that have each begun a call and gone silent."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    times: dict[str, list[float]] = {"idle": [], "stalled": [], "health": []}
+    with (
+        psgpu_server("--fleet-desc", fleet) as server,
+        psgpu.Client(server.address) as client,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        health = health_pb2_grpc.HealthStub(channel)
+
+        def timed_pulls() -> list[float]:
+            end = time.monotonic() + _STALLED_SECONDS
+            return _times_while(client.pull, size=100, goes_on=lambda _: time.monotonic() < end)
+
+        fill(server.address, KEYS)
+        times["idle"] = timed_pulls() + timed_pulls() + timed_pulls()  # first, as the stalls leave idle threads
+        bytes_before = status_bytes(server.pid, "VmRSS")
+        for _ in range(3):
+            with contextlib.ExitStack() as connections:
+                for _ in range(_STALLED_CONNECTIONS):
+                    connections.enter_context(stall_request(server.address))
+                times["health"] += _times(lambda _: health.Check(health_pb2.HealthCheckRequest(), timeout=5), 0, 100)
+                times["stalled"] += timed_pulls()
+                added_bytes = status_bytes(server.pid, "VmRSS") - bytes_before
+    figures: Figures = {"added_bytes": added_bytes}
+    for name, own in times.items():
+        figures |= _percentiles(name, own)
+    return figures
+
+
 def checkpoint(fleet: str) -> Figures:
     """Time a save and a load, beside moving as many bytes through bare gRPC and a plain Arrow file."""
     with tempfile.TemporaryDirectory(dir=WORK) as name:
@@ -183,4 +221,4 @@ def _seconds_on_new_server(fleet: str, keys: int, action: Callable[[psgpu.Tables
 
 
 if __name__ == "__main__":
-    run_probe(pulls, busy_pulls, checkpoint)
+    run_probe(pulls, busy_pulls, stalled_pulls, checkpoint)

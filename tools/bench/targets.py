@@ -143,6 +143,7 @@ def _service_probes() -> dict[str, Probe]:
         "memory_bare": Probe("service", "servers:memory", fleet | {"embedx": False}, slow=True),
         "pulls": Probe("service", "serving:pulls", fleet, slow=True),
         "busy": Probe("service", "serving:busy_pulls", fleet, slow=True),
+        "stalled": Probe("service", "serving:stalled_pulls", fleet, slow=True),
         "checkpoint": Probe("service", "serving:checkpoint", fleet),
     }
 
@@ -325,6 +326,7 @@ TARGETS = [
     ),
     Target("Its p99 during compaction / idle", ratio("busy.compaction_p99_ms", "busy.idle_p99_ms"), most=5),
     Target("Its p99 during a delta / idle", ratio("busy.delta_p99_ms", "busy.replica_idle_p99_ms"), most=5),
+    Target("Its p99 beside 1,000 stalled calls / idle", ratio("stalled.stalled_p99_ms", "stalled.idle_p99_ms"), most=3),
     Target("100 million keys, bytes of memory a key beside the cache", figure("capacity.bytes_per_key"), most=28),
     Target("W on a table of 10 times its cache / in memory", ratio("w8_disk.rate", "w8_memory.rate"), least=0.8),
     Target("The same at embedx_dim 63 ", ratio("w63_disk.rate", "w63_memory.rate"), least=0.8),
