@@ -27,8 +27,9 @@ _ERROR_BY_STATUS = {
     grpc.StatusCode.FAILED_PRECONDITION: LeaseError,
     grpc.StatusCode.ABORTED: wire.ServerRestarted,
 }
-_PASSING_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_PASSING_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
 _ONCE_FOR_OLD_SERVERS = ("AcquireLease", "WriteRows", "Maintain", "Freeze")  # which would take a repeat for a new call
+_LEAST_ATTEMPT_SECONDS = 20  # beyond this, an attempt gets half of the timeout, as pings do not find every lost call
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _LONGEST_PING_SECONDS = 10
@@ -138,13 +139,15 @@ class Connection:
         """Send the request to that instance of the server, or with "" to any, until there is an answer."""
         self.check_process()
         headers = (*self._headers, (wire.INSTANCE_HEADER, instance)) if instance else self._headers
+        may_repeat = self._may_repeat(method)
+        longest_attempt = max(_LEAST_ATTEMPT_SECONDS, timeout / 2) if may_repeat else timeout
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            answer = self._channels.call(method, request, headers, deadline - time.monotonic())
+            answer = self._channels.call(method, request, headers, min(longest_attempt, deadline - time.monotonic()))
             if not isinstance(answer, Failure):
                 return self._parse(method, answer)
             has_time = deadline - time.monotonic() > 2 * pause
-            if not (has_time and answer.status in _PASSING_STATUSES and self._may_repeat(method)):
+            if not (has_time and answer.status in _PASSING_STATUSES and may_repeat):
                 raise self._error(method, answer, timeout)
             self._channels.closed.wait(pause * random.uniform(0.5, 1))  # so that clients do not all return at once
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

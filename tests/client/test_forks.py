@@ -44,6 +44,7 @@ def shows(client):
 
 def push_from_a_family(addresses):
     client = Client(addresses)
+    assert os.environ["GRPC_ENABLE_FORK_SUPPORT"] == "0"
 
     def push():
         for _ in range(20):

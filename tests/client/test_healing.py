@@ -72,6 +72,15 @@ def test_after_a_missed_deadline_the_next_call_connects_anew(monkeypatch):
         assert shards.describe()[0].shards == 1
 
 
+def test_a_lost_call_that_no_ping_finds_is_repeated_at_half_time(monkeypatch):
+    monkeypatch.setattr(server_connection.wire, "LEAST_PING_SECONDS", 600)
+    monkeypatch.setattr(server_connection, "_LEAST_ATTEMPT_SECONDS", 0)
+    with Restartable() as server, Proxy(server.address) as proxy, Client(proxy.address, timeout=4) as client:
+        proxy.lose_replies()
+        client.push(KEYS, ONES)
+        assert shows(server.address) == {1}
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_shrink_whose_reply_is_lost_happens_once_and_tells_its_count(tmp_path, monkeypatch, restarts):
     monkeypatch.setattr("psgpu.server.server.DRAIN_SECONDS", 0)  # it would wait for a goodbye that the proxy loses
