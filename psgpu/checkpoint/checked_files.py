@@ -9,7 +9,7 @@ import xxhash
 
 from psgpu.checkpoint.records import FileRecord
 from psgpu.errors import InputError, JobError
-from psgpu.system.storage import Location, reading, writing
+from psgpu.system.storage import Location, StoreError, reading, writing
 
 _VERIFIED_AT_ONCE = 4 << 20  # bytes
 
@@ -114,6 +114,8 @@ def open_checked(directory: Location, record: FileRecord) -> Iterator[ChecksumRe
 
         try:
             yield reader
+        except StoreError:  # bytes that had arrived may have been dropped, so the checksum would be wrong
+            raise
         except Exception:
             check()
             raise

@@ -11,6 +11,7 @@ from psgpu.checkpoint.row_files import write_row_file
 from psgpu.checkpoint.stored_rows import read_shard
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
+from psgpu.errors import JobError, warn
 from psgpu.system.locks.directory_lock import lock_output
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
@@ -132,5 +133,13 @@ def write_checkpoint(
                 directory, descriptor, tables=tables, extra_files=extra_files or {}, metadata=metadata or Metadata()
             )
         except BaseException:
-            manifest.discard(staging)
+            discard_unfinished(staging)
             raise
+
+
+def discard_unfinished(staging: Location) -> None:
+    """Remove what a failed write has left. Failing at that must not hide why the write failed."""
+    try:
+        manifest.discard(staging)
+    except JobError as error:
+        warn(f"{staging} is unfinished, and could not be removed: {error}")

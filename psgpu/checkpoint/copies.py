@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.parquet
 
-from psgpu.checkpoint.contents import rows_of, seeds_of, write_checkpoint
-from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, Metadata, discard
+from psgpu.checkpoint.contents import discard_unfinished, rows_of, seeds_of, write_checkpoint
+from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, Metadata
 from psgpu.checkpoint.row_files import row_schema, to_arrow
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
@@ -33,10 +33,10 @@ def atomic_output(output: Location) -> Iterator[Location]:
         output.staging().remove()
         try:
             yield output.staging()
+            output.commit_staging()
         except BaseException:
-            discard(output.staging())
+            discard_unfinished(output.staging())
             raise
-        output.commit_staging()
 
 
 def export_parquet(checkpoint: Checkpoint, output: Location) -> None:

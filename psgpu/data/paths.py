@@ -4,7 +4,6 @@ import functools
 import os
 import re
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,12 @@ import xxhash
 
 from psgpu.data.containers import read_outline
 from psgpu.data.dialect import Dialect
-from psgpu.data.globs import files_under, matches
+from psgpu.data.globs import FileSearch, side_by_side
 from psgpu.data.table_folders import Partitions, find_logged_table, partitions_of
 from psgpu.errors import InputError, warn
 from psgpu.schema import plain
 from psgpu.system.decoding import marked_encoding
-from psgpu.system.storage import Local, Location, locate, reading
+from psgpu.system.storage import Local, Location, Status, locate, reading
 
 # By the bytes that a file begins with.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -72,14 +71,16 @@ def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFil
     Directories and globs pass over names that begin with `.` or `_`, and over the real paths in `skip`.
     """
     by_real_path: dict[str, Location] = {}
-    directories = []
+    search = FileSearch(skip)
+    search.ask_ahead(map(locate, paths))
+    directories = set()
     named = set()  # the files that a path names by itself
     for path in paths:
         with reading(path):
-            found = matches(locate(path), skip)
-            files = {file for match in found for file in files_under(match, skip)}
-            directories += [_directory_of(match) for match in found]
-        if files == {locate(path)}:
+            found = search.matches(locate(path))
+            files = search.files_under(found)
+            directories |= {_rooted(match if search.is_directory(match) else match.parent) for match in found}
+        if files == [locate(path)]:
             named.add(str(locate(path)))
         if not found:
             raise InputError(f"{path}: no such file or directory")
@@ -90,9 +91,8 @@ def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFil
             if real_path in by_real_path:
                 raise _given_twice(file, first=by_real_path[real_path])
             by_real_path[real_path] = file
-    root = os.path.commonpath(directories) if directories else ""
-    with ThreadPoolExecutor(OPENING_THREADS) as pool:
-        described = list(pool.map(lambda file: _describe(file, root), by_real_path.values()))
+    root = os.path.commonpath(list(directories)) if directories else ""
+    described = side_by_side(lambda file: _describe(file, search.status(file), root), by_real_path.values())
     _check_no_logged_table([file.path for file in described if file.container == "parquet"], named)
     return described
 
@@ -148,18 +148,13 @@ def _check_no_logged_table(parquet_paths: Sequence[str], named: Collection[str])
         warn(f"{directory} is in the {kind} format. {cause}, and are read whole.")
 
 
-def _directory_of(match: Location) -> str:
-    return _rooted(match if match.kind == "directory" else match.parent)
-
-
 def _rooted(path: Location) -> str:
     """Return the absolute path with a leading slash, which those in remote stores lack."""
     return os.path.join("/", path.absolute().path)
 
 
-def _describe(path: Location, root: str) -> DataFile:
+def _describe(path: Location, status: Status | None, root: str) -> DataFile:
     with reading(path):
-        status = path.status()
         if status and status.kind != "file":
             raise InputError(f"{path}: not a regular file. Workers must be able to read it more than once.")
         size = status.size if status else 0

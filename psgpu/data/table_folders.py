@@ -1,12 +1,12 @@
 """What the directories above a file say about it: Hive's partition values, and tables whose log says what is live."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
 
+from psgpu.data.globs import side_by_side
 from psgpu.system.storage import Location
 
 Partitions = tuple[tuple[str, str | None], ...]  # each column's name and its value
@@ -24,11 +24,11 @@ def partitions_of(file: Location) -> Partitions:
 
 def find_logged_table(files: Sequence[Location]) -> tuple[str, Location] | None:
     """Return the kind and the directory of a Delta, Iceberg or Hudi table that one of the files belongs to."""
-    kind_of = functools.cache(_kind_of_table)
-    for parent in dict.fromkeys(file.absolute().parent for file in files):
-        for directory in _upwards(parent):
-            if kind := kind_of(directory):
-                return kind, directory
+    parents = dict.fromkeys(file.absolute().parent for file in files)
+    directories = list(dict.fromkeys(directory for parent in parents for directory in _upwards(parent)))
+    for directory, kind in zip(directories, side_by_side(_kind_of_table, directories), strict=True):
+        if kind:
+            return kind, directory
     return None
 
 

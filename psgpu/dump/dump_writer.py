@@ -60,7 +60,7 @@ class AppendedFiles:
 
 
 class WholeFiles:
-    """Files that cannot be appended to once they are closed. Each checkpoint closes them, and new ones follow."""
+    """Files that appear when they are closed, and cannot be appended to. A checkpoint closes them; new ones follow."""
 
     def __init__(
         self, directory: Location, name: str, count: int, worker: int, workers: int, sink: Sink, suffix: str
@@ -79,14 +79,12 @@ class WholeFiles:
     def write(self, data: Any) -> None:
         number = self._first_number + next(self._turns)
         path = self._directory / f"{self._prefix}{number:05d}{self._suffix}"
-        with writing(path):
+        with writing(path), self._stack:  # an error drops all open files
             if path not in self._open:
                 self._open[path] = self._stack.enter_context(self._sink(path))
-            try:
-                self._open[path](data)
-            except BrokenPipeError:
-                self._stack.close()  # raises the converter's own error, which says more
-                raise
+            self._open[path](data)
+            still_open = self._stack.pop_all()
+        self._stack = still_open
 
     def finish(self) -> dict[str, int]:
         """Close the open files. Returns each one's size by name."""
@@ -106,12 +104,18 @@ class WholeFiles:
 @contextlib.contextmanager
 def text_sink(converter: str | None, timeout: float, path: Location) -> Iterator[Write]:
     """Write text to a new file, through the converter's shell command if there is one."""
-    with path.create() as file:
+    with path.create_whole() as file:
         if not converter:
             yield file.write
             return
+        broken_pipe = None
         with filtered(file, converter, str(path), timeout) as write:
-            yield write
+            try:
+                yield write
+            except BrokenPipeError as error:
+                broken_pipe = error  # first, `filtered` raises the converter's own error, which says more
+        if broken_pipe:
+            raise broken_pipe
 
 
 @contextlib.contextmanager
@@ -119,7 +123,7 @@ def parquet_sink(path: Location) -> Iterator[Write]:
     """Write record batches to a new file, whose schema is that of the first."""
     import pyarrow.parquet
 
-    with path.create() as file, contextlib.ExitStack() as stack:
+    with path.create_whole() as file, contextlib.ExitStack() as stack:
         writer: Any = None
 
         def write(batch: Any) -> None:

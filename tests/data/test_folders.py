@@ -7,14 +7,14 @@ import textwrap
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.fs
 import pyarrow.parquet
 import pytest
 
 from psgpu import InputError, hash_keys
-from psgpu.data.globs import files_under, matches
+from psgpu.data.globs import FileSearch
 from psgpu.data.paths import find_files
 from psgpu.system.storage import Local, Remote
+from psgpu.system.storage.stores import store_at
 from tests.data.reading import parquet, read, read_paths
 from tests.running import ROOT
 
@@ -31,7 +31,7 @@ class ArrowsLocalStore(Remote):
     """This machine's files, through the calls that remote stores get."""
 
     def _resolve(self):
-        return pyarrow.fs.LocalFileSystem(), self.path
+        return store_at("file:///"), self.path
 
 
 @pytest.mark.parametrize("kind", [Local, ArrowsLocalStore])
@@ -50,7 +50,8 @@ class ArrowsLocalStore(Remote):
 def test_a_glob_means_the_same_on_every_store(tmp_path, kind, pattern, expected):
     names = ["a.csv", "d/b.csv", "d/e/c.csv", "d/e/x[1].csv", "d/f.txt", "d/_tmp/g.csv", "_log/h.csv", "d/.i.csv"]
     write(tmp_path, dict.fromkeys(names, "x"))
-    found = {file.path for match in matches(kind(f"{tmp_path}/{pattern}"), ()) for file in files_under(match, ())}
+    search = FileSearch()
+    found = {file.path for file in search.files_under(search.matches(kind(f"{tmp_path}/{pattern}")))}
     assert found == {f"{tmp_path}/{name}" for name in expected.split()}
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import psgpu
 from psgpu import InputError
-from psgpu.system.storage import locate, remote
+from psgpu.system.storage import locate, stores
 from tests.data.reading import parquet, read_paths
 from tests.job.namespaces import ip, torchrun, two_machines
 from tests.making import write_log
@@ -113,7 +113,7 @@ def bucket(tmp_path, monkeypatch):
     with in_background(words, cwd=tmp_path / "s3", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         wait_until(lambda: server.poll() is not None or is_listening(ports["s3.port"]))
         pyarrow.fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True).create_dir("bucket")
-        remote._file_system.cache_clear()  # it may have the address of an earlier test's server
+        stores.store_at.cache_clear()  # it may have the address of an earlier test's server
         yield locate("s3://bucket")
 
 

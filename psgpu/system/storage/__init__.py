@@ -47,7 +47,7 @@ def locate(path: "str | os.PathLike[str] | Location") -> "Location":
         return Local(text.rstrip("/") or text)
     if re.match(r"[^/]+//[^/@]*:[^@]*@", text):  # it would end up in job.toml and in messages
         raise InputError("a URI must not hold a password. Give it in the environment, as AWS_SECRET_ACCESS_KEY.")
-    base, _, query = text.partition("?")
-    if "=" in query:
+    base, _, query = text.rpartition("?")
+    if re.match(r"\w+=", query):
         return Remote(base.rstrip("/"), f"?{query}")
     return Remote(text.rstrip("/"))  # any "?" in it is a wildcard

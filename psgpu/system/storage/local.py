@@ -67,15 +67,27 @@ class Local(Location):
 
     @contextlib.contextmanager
     def create(self) -> Iterator[Any]:
-        with open(self.path, "wb") as file:
+        file = open(self.path, "wb")  # noqa: SIM115
+        with self._removed_on_error(), file:
             yield file
             file.flush()
             os.fsync(file.fileno())
 
+    @contextlib.contextmanager
+    def create_whole(self) -> Iterator[Any]:
+        # The name is this writer's own: an older run of a job may still be writing a file of the same name.
+        partial = self.parent / f".{self.name}.{os.urandom(4).hex()}.partial"
+        with partial._removed_on_error():
+            with partial.create() as file:
+                yield file
+            os.replace(partial.path, self.path)
+        self.parent.sync()
+
     def replace(self, data: bytes) -> None:
         with self.staging().create() as file:
             file.write(data)
-        self.commit_staging()
+        with self.staging()._removed_on_error():
+            self.commit_staging()
 
     def make_directory(self) -> None:
         os.makedirs(self.path, exist_ok=True)
@@ -85,3 +97,13 @@ class Local(Location):
             shutil.rmtree(self.path)
         elif os.path.lexists(self.path):
             os.unlink(self.path)
+
+    @contextlib.contextmanager
+    def _removed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG(os.lstat(self.path).st_mode):  # and no device or link
+                    os.unlink(self.path)
+            raise

@@ -77,6 +77,10 @@ class Location(abc.ABC):
         with self.open() as source, target.create() as copy:
             shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)
 
+    def create_whole(self) -> contextlib.AbstractContextManager[Any]:
+        """As `create`, but nothing has this name before the context has ended, even if the process is killed."""
+        return self.create()
+
     def staging(self) -> Self:
         """Where to write this file or directory until it is whole. Storage without renames writes in place."""
         return self
@@ -99,7 +103,10 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def create(self) -> contextlib.AbstractContextManager[Any]:
-        """Open a binary file to write, whose content survives a power cut once the context has ended."""
+        """Open a binary file to write, whose content survives a power cut once the context has ended.
+
+        If the context ends with an error, no part of the file is left.
+        """
 
     @abc.abstractmethod
     def replace(self, data: bytes) -> None:

@@ -1,11 +1,37 @@
 """Waiting for a remote store that fails or is silent."""
 
 import contextlib
-from collections.abc import Iterator
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from psgpu.errors import JobError
+from psgpu.errors import JobError, warn
 
-_timeout_seconds = 300.0
+Result = TypeVar("Result")
+
+_DEFAULT_TIMEOUT_SECONDS = 300.0
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
+_WARNING_SECONDS = 10.0  # into an outage
+_AFTERMATH_SECONDS = 2.0  # what begins this soon after an outage was given up, such as cleaning up, is tried only once
+_SHORTEST_SILENCE_SECONDS = 3.0
+_LONGEST_SILENCE_SECONDS = 30.0
+
+# pyarrow tells the cause only in the text of an OSError. Whatever S3's client reports may pass, unless it is a refusal.
+_FAILURE = re.compile(
+    r"AWS Error "
+    r"|Please try again|Please reduce your request rate"  # S3 about single keys, when many are deleted
+    r"|google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED)"
+)
+_REFUSAL = re.compile(
+    r"AWS Error (ACCESS_DENIED|NO_SUCH_BUCKET|NO_SUCH_KEY|RESOURCE_NOT_FOUND|INVALID_\w+|MISSING_\w+|\w*SIGNATURE\w*)"
+    r"|HTTP status (30\d|40[0-7]|41\d|501)"
+    r"|curlCode: (1|3|51|58|60|77),"  # a malformed address, or a certificate that is not trusted
+)
+
+_timeouts: list[float] = []  # of the jobs that run in this process
 
 
 class StoreError(JobError):
@@ -14,11 +40,80 @@ class StoreError(JobError):
 
 @contextlib.contextmanager
 def store_timeout(seconds: float) -> Iterator[None]:
-    """Set how long this process waits for a remote store that fails or is silent."""
-    global _timeout_seconds
-    previous = _timeout_seconds
-    _timeout_seconds = seconds
+    """Set how long all threads of this process wait for a remote store that fails or is silent.
+
+    Those that still wait when the last of these contexts ends give up, so that they do not hold up the exit.
+    """
+    _timeouts.append(seconds)
     try:
         yield
     finally:
-        _timeout_seconds = previous
+        _timeouts.remove(seconds)
+
+
+def timeout_seconds() -> float:
+    return next(reversed(_timeouts), _DEFAULT_TIMEOUT_SECONDS)
+
+
+def silence_seconds(attempts: int = 1) -> float:
+    """How long a request may go without a byte, so that half of the timeout has room for that many attempts."""
+    half = timeout_seconds() / 2
+    seconds = min(max(half / attempts, _SHORTEST_SILENCE_SECONDS), _LONGEST_SILENCE_SECONDS, half)
+    return max(seconds, 1.0)  # S3's client counts whole seconds
+
+
+def is_outage(error: OSError) -> bool:
+    """Whether the same request may succeed later."""
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    return bool(_FAILURE.search(str(error))) and not _REFUSAL.search(str(error))
+
+
+def cause_of(error: OSError) -> str:
+    """The store's own words, in one line."""
+    first_line = (error.strerror or str(error)).partition("\n")[0]
+    return first_line.rstrip(" :.")
+
+
+def outage_error(subject: object, error: OSError) -> StoreError:
+    return StoreError(
+        f"{subject}: the store kept failing, and the timeout of {timeout_seconds():g} s is over: {cause_of(error)}"
+    )
+
+
+class Retries:
+    """Repeats the requests to one store. All threads share it, so that an outage is told of and waited for once."""
+
+    def __init__(self) -> None:
+        self._warned_at = -float("inf")
+        self._gave_up_at = -float("inf")
+
+    def run(self, subject: object, attempt: Callable[[], Result]) -> Result:
+        """Call `attempt` until it succeeds. A refusal is raised at once, and StoreError after the timeout."""
+        began = time.monotonic()
+        timeout = timeout_seconds()
+        belongs_to_job = bool(_timeouts)
+        failing_since = None
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return attempt()
+            except OSError as error:
+                if not is_outage(error):
+                    raise
+                now = time.monotonic()
+                if failing_since is None:
+                    failing_since = max(began, now - silence_seconds())  # a long transfer went well until then
+                seconds_left = failing_since + timeout - now
+                if seconds_left <= 0:
+                    self._gave_up_at = now
+                if began < self._gave_up_at + _AFTERMATH_SECONDS:
+                    raise outage_error(subject, error) from None
+                if belongs_to_job and not _timeouts:
+                    raise StoreError(f"{subject}: the job ended while the store failed: {cause_of(error)}") from None
+                if now - failing_since >= _WARNING_SECONDS and now - self._warned_at >= timeout:
+                    self._warned_at = now
+                    warn(f"{subject}: the store fails, and is tried for {seconds_left:.0f} s more: {cause_of(error)}")
+            # Workers that failed together must not all come back together. The global generator is the user's.
+            time.sleep(min(pause * random.SystemRandom().uniform(0.5, 1), seconds_left))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
