@@ -1,16 +1,17 @@
 """The data files that a job's PATH arguments name, in order, each with what its first bytes say about it."""
 
 import functools
+import io
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
+from psgpu.data import small_files
 from psgpu.data.containers import read_outline
 from psgpu.data.dialect import Dialect
+from psgpu.data.fingerprints import fingerprint, pieces_for
 from psgpu.data.globs import FileSearch, side_by_side
 from psgpu.data.table_folders import Partitions, find_logged_table, partitions_of
 from psgpu.errors import InputError, warn
@@ -23,8 +24,6 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _CONTAINERS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 
 HEAD_BYTES = 1 << 16  # how much of a file's start is looked at
-_LOCAL_PIECES = 15  # pieces after the head that go into a file's fingerprint
-_REMOTE_PIECES = 1  # each one costs a request
 OPENING_THREADS = 16  # opening a remote file is mostly waiting
 
 
@@ -64,6 +63,14 @@ class DataFile:
         """Whether it can only be read from its start."""
         return bool(self.compression or self.encoding or self.command or self.container == "arrow")
 
+    def open(self) -> Any:
+        """Open it to read and seek in. A refusal is an InputError, so that no reader takes it for damage."""
+        content = small_files.kept((self.path, self.fingerprint))
+        if content is not None:
+            return io.BufferedReader(io.BytesIO(content), HEAD_BYTES)
+        with reading(self.path):
+            return locate(self.path).open()
+
 
 def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFile]:
     """Return the files that the paths name, in argument order and then in natural order.
@@ -92,7 +99,7 @@ def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFil
                 raise _given_twice(file, first=by_real_path[real_path])
             by_real_path[real_path] = file
     root = os.path.commonpath(list(directories)) if directories else ""
-    described = side_by_side(lambda file: _describe(file, search.status(file), root), by_real_path.values())
+    described = _describe_all({file: search.status(file) for file in by_real_path.values()}, root)
     _check_no_logged_table([file.path for file in described if file.container == "parquet"], named)
     return described
 
@@ -153,19 +160,36 @@ def _rooted(path: Location) -> str:
     return os.path.join("/", path.absolute().path)
 
 
-def _describe(path: Location, status: Status | None, root: str) -> DataFile:
+def _describe_all(statuses: Mapping[Location, Status | None], root: str) -> list[DataFile]:
+    sizes = {path: status.size for path, status in statuses.items() if status and not isinstance(path, Local)}
+    to_keep = small_files.worth_keeping({path: size for path, size in sizes.items() if size <= HEAD_BYTES})
+    contents = {}
+
+    def describe(path: Location) -> DataFile:
+        file, head = _describe(path, statuses[path], root)
+        if path in to_keep and len(head) == file.size:
+            contents[file.path, file.fingerprint] = head
+        return file
+
+    files = side_by_side(describe, statuses)
+    small_files.keep(contents)
+    return files
+
+
+def _describe(path: Location, status: Status | None, root: str) -> tuple[DataFile, bytes]:
+    """Return the file, and its head."""
     with reading(path):
         if status and status.kind != "file":
             raise InputError(f"{path}: not a regular file. Workers must be able to read it more than once.")
         size = status.size if status else 0
         with path.open() as stream:
-            head = stream.read(HEAD_BYTES)
-            pieces = _LOCAL_PIECES if isinstance(path, Local) else _REMOTE_PIECES
-            fingerprint = _fingerprint(stream, head, size, pieces)
+            # A remote file's buffer holds the whole head, which the fingerprint then need not fetch again.
+            head = stream.read(HEAD_BYTES) if isinstance(path, Local) else stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+            content_hash = fingerprint(stream, size, pieces_for(path))
             compression = _recognise(head, _COMPRESSIONS)
             container = _recognise(head, _CONTAINERS)
             columns, row_groups = read_outline(stream, container, str(path)) if container else ([], 0)
-    return DataFile(
+    file = DataFile(
         path=str(path),
         name=os.path.relpath(_rooted(path), root),
         size=size,
@@ -175,9 +199,10 @@ def _describe(path: Location, status: Status | None, root: str) -> DataFile:
         columns=shared_names(tuple(columns)),
         partitions=partitions_of(path),
         encoding=None if compression or container else encoding_of(head),
-        fingerprint=fingerprint,
+        fingerprint=content_hash,
         modified=status.modified if status else 0,
     )
+    return file, head
 
 
 def _recognise(head: bytes, kinds: dict[bytes, str]) -> str | None:
@@ -185,13 +210,3 @@ def _recognise(head: bytes, kinds: dict[bytes, str]) -> str | None:
         if head.startswith(magic):
             return kind
     return None
-
-
-def _fingerprint(stream: Any, head: bytes, size: int, pieces: int) -> str:
-    """Hash the head and evenly spaced pieces, the last at the file's end. Checkpoints store the result."""
-    digest = xxhash.xxh3_64(head)
-    if size > HEAD_BYTES:
-        for piece in range(1, pieces + 1):
-            stream.seek((size - HEAD_BYTES) * piece // pieces)
-            digest.update(stream.read(HEAD_BYTES))
-    return digest.hexdigest()

@@ -64,14 +64,28 @@ def test_an_object_that_cannot_be_named_gets_a_warning(store, caplog):
 
 
 @pytest.mark.parametrize("pattern", ["day", "day/**/*.csv"])
-def test_a_file_costs_only_the_requests_that_read_its_start(store, pattern):
+def test_a_file_costs_only_the_requests_that_describe_it(store, pattern):
     store.objects = {f"day/hour={hour}/part-{part}.csv": b"x" * part for hour in range(10) for part in (1, 2, 3)}
+    store.objects["day/large.csv"] = bytes(200_000)
     files = find_files([f"{store.root}/{pattern}"])
-    assert [file.size for file in files] == [1, 2, 3] * 10
+    assert [file.size for file in files] == [1, 2, 3] * 10 + [200_000]
     for key in store.objects:
-        assert [request.action for request in store.requests if request.key == key] == ["head", "get"]
+        expected = ["head", "get", "get"] if "large" in key else ["head", "get"]
+        assert [request.action for request in store.requests if request.key == key] == expected
     assert store.count("list") < 8
     assert files[0].modified == locate(files[0].path).status().modified > 0
+
+
+def test_a_small_file_is_not_fetched_again_until_it_is_searched_for_again(store):
+    for content in (b"old", b"new"):
+        store.objects = {"day/small": content, "day/large": bytes(100_000)}
+        large, small = find_files([f"{store.root}/day"])
+        store.fail("denied")
+        with small.open() as stream:
+            assert stream.read() == content
+        with pytest.raises(InputError, match="day/large: .*ACCESS_DENIED"):
+            large.open()
+        store.recover()
 
 
 def stored(kind):

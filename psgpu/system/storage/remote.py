@@ -18,7 +18,7 @@ from psgpu.system.storage.uploads import Upload, send
 Result = TypeVar("Result")
 
 _LARGEST_OBJECT_COPY = 5 * 10**9  # that S3 makes in one call
-_BUFFER_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 16  # as much as `peek` gives, and no less than the head of a data file
 _SECOND = 10**9
 _NOT_FOUND = re.compile("AWS Error (NO_SUCH_KEY|RESOURCE_NOT_FOUND)")
 
