@@ -136,6 +136,27 @@ def test_a_thread_stops_waiting_when_its_job_ends(store):
             wait_until(lambda: store.requests)
         with pytest.raises(StoreError, match="the job ended"):
             waiting.result()
+        with pytest.raises(StoreError, match="the job ended"):  # its next request too
+            pool.submit((store.root / "d/file").status).result()
+
+
+def test_whoever_gives_up_before_the_request_does_names_the_outage(store):
+    def wait_in_vain():
+        with ThreadPoolExecutor(1) as pool, store_timeout(100):
+            pool.submit((store.root / "d/file").status)
+            wait_until(lambda: len(store.requests) > 1)
+            raise JobError("no data came")
+
+    store.fail("busy")
+    with pytest.raises(JobError, match="^no data came. Meanwhile the store kept failing: .*d/file: .*503"):
+        wait_in_vain()
+
+
+def test_an_outage_that_is_over_is_blamed_for_nothing(store):
+    store.fail("busy", times=1)
+    with pytest.raises(JobError, match="^another cause$"), store_timeout(100):
+        (store.root / "d/file").status()
+        raise JobError("another cause")
 
 
 def test_a_file_is_read_on_from_where_the_store_failed(store):

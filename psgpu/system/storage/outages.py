@@ -3,7 +3,9 @@
 import contextlib
 import random
 import re
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -16,6 +18,9 @@ _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 _WARNING_SECONDS = 10.0  # into an outage
 _AFTERMATH_SECONDS = 2.0  # what begins this soon after an outage was given up, such as cleaning up, is tried only once
+_LEFT_OVER_SECONDS = 60.0  # a thread that makes a request still later has other work than the job's
+_NEVER = -float("inf")
+_KEPT_FAILING = "the store kept failing"
 _SHORTEST_SILENCE_SECONDS = 3.0
 _LONGEST_SILENCE_SECONDS = 30.0
 
@@ -32,6 +37,9 @@ _REFUSAL = re.compile(
 )
 
 _timeouts: list[float] = []  # of the jobs that run in this process
+# The threads that a job has started and left running, each with when the job ended.
+_left_over: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
+_failing: dict[str, str] = {}  # the store's last answer about each file that has not succeeded since
 
 
 class StoreError(JobError):
@@ -42,13 +50,29 @@ class StoreError(JobError):
 def store_timeout(seconds: float) -> Iterator[None]:
     """Set how long all threads of this process wait for a remote store that fails or is silent.
 
-    Those that still wait when the last of these contexts ends give up, so that they do not hold up the exit.
+    Threads that begin within the outermost of these contexts give up when it ends, so as not to hold up the exit.
+    A JobError that leaves it during an outage names that too, as whoever waited for the data may have given up first.
     """
+    earlier_threads = set(threading.enumerate())
+    if not _timeouts:
+        _failing.clear()
     _timeouts.append(seconds)
     try:
         yield
+    except JobError as error:
+        _name_outage_in(error)
+        raise
     finally:
         _timeouts.remove(seconds)
+        if not _timeouts:
+            _left_over.update(dict.fromkeys(set(threading.enumerate()) - earlier_threads, time.monotonic()))
+
+
+def _name_outage_in(error: JobError) -> None:
+    failures = list(_failing.items())
+    if failures and not isinstance(error, StoreError) and _KEPT_FAILING not in str(error):
+        subject, cause = next((failure for failure in failures if failure[0] in str(error)), failures[0])
+        error.args = (f"{str(error).rstrip('.')}. Meanwhile {_KEPT_FAILING}: {subject}: {cause}",)
 
 
 def timeout_seconds() -> float:
@@ -77,7 +101,7 @@ def cause_of(error: OSError) -> str:
 
 def outage_error(subject: object, error: OSError) -> StoreError:
     return StoreError(
-        f"{subject}: the store kept failing, and the timeout of {timeout_seconds():g} s is over: {cause_of(error)}"
+        f"{subject}: {_KEPT_FAILING}, and the timeout of {timeout_seconds():g} s is over: {cause_of(error)}"
     )
 
 
@@ -85,22 +109,25 @@ class Retries:
     """Repeats the requests to one store. All threads share it, so that an outage is told of and waited for once."""
 
     def __init__(self) -> None:
-        self._warned_at = -float("inf")
-        self._gave_up_at = -float("inf")
+        self._warned_at = _NEVER
+        self._gave_up_at = _NEVER
 
     def run(self, subject: object, attempt: Callable[[], Result]) -> Result:
         """Call `attempt` until it succeeds. A refusal is raised at once, and StoreError after the timeout."""
         began = time.monotonic()
         timeout = timeout_seconds()
-        belongs_to_job = bool(_timeouts)
         failing_since = None
         pause = _FIRST_PAUSE_SECONDS
         while True:
             try:
-                return attempt()
+                result = attempt()
+                _failing.pop(str(subject), None)
+                return result
             except OSError as error:
                 if not is_outage(error):
+                    _failing.pop(str(subject), None)
                     raise
+                _failing[str(subject)] = cause_of(error)
                 now = time.monotonic()
                 if failing_since is None:
                     failing_since = max(began, now - silence_seconds())  # a long transfer went well until then
@@ -109,7 +136,7 @@ class Retries:
                     self._gave_up_at = now
                 if began < self._gave_up_at + _AFTERMATH_SECONDS:
                     raise outage_error(subject, error) from None
-                if belongs_to_job and not _timeouts:
+                if not _timeouts and began < _left_over.get(threading.current_thread(), _NEVER) + _LEFT_OVER_SECONDS:
                     raise StoreError(f"{subject}: the job ended while the store failed: {cause_of(error)}") from None
                 if now - failing_since >= _WARNING_SECONDS and now - self._warned_at >= timeout:
                     self._warned_at = now

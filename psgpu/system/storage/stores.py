@@ -20,27 +20,30 @@ class Store:
     def __init__(self, uri: str) -> None:
         self._uri = uri
         self._retries = Retries()
-        self._system, self._root = self._retries.run(uri, self._connect)  # S3 may be asked for the bucket's region
+        self._connection: tuple[Any, str] | None = None
         self._tuned: dict[tuple[int, float], Any] = {}
 
     @property
     def type_name(self) -> str:
         """pyarrow's, such as "s3"."""
-        return str(self._system.type_name)
+        system, _ = self._connected()
+        return str(system.type_name)
 
     def path_of(self, key: str) -> str:
         """The path that the file system knows an object by. The empty key is the root's."""
-        return f"{self._root.rstrip('/')}/{key}" if key else self._root or "/"
+        _, root = self._connected()
+        return f"{root.rstrip('/')}/{key}" if key else root or "/"
 
     def system(self, own_retries: int = 0) -> Any:
         """pyarrow's file system. S3's repeats a request `own_retries` times, with pauses that double from 50 ms."""
         import pyarrow.fs
 
+        system, _ = self._connected()
         if self.type_name != "s3" or _ONLY_IN_URI.search(self._uri):
-            return self._system
+            return system
         silence = silence_seconds(attempts=own_retries + 1)
         if (own_retries, silence) not in self._tuned:
-            _, (options,) = self._system.__reduce__()  # the only way to the options that pyarrow read from the URI
+            _, (options,) = system.__reduce__()  # the only way to the options that pyarrow read from the URI
             options |= {
                 "retry_strategy": pyarrow.fs.AwsDefaultS3RetryStrategy(own_retries),
                 "connect_timeout": silence,
@@ -58,6 +61,12 @@ class Store:
             return self._retries.run(subject, attempt)
         except pyarrow.ArrowInvalid as error:  # a name that the store cannot have
             raise OSError(str(error)) from None
+
+    def _connected(self) -> tuple[Any, str]:
+        """The file system as the URI describes it, and the root's path in it. S3 may be asked for the region."""
+        if self._connection is None:
+            self._connection = self._retries.run(self._uri, self._connect)
+        return self._connection
 
     def _connect(self) -> tuple[Any, str]:
         import pyarrow.fs
