@@ -86,6 +86,7 @@ def test_a_converter_that_stops_early_leaves_no_dump_file(store, tmp_path, is_re
     assert directory.names() == []
 
 
+@pytest.mark.slow
 def test_a_job_on_a_store_that_fails_again_and_again_trains_the_same_model(store, fleet_desc, tmp_path):
     log = write_log(tmp_path, [400, 177], compress=[1])
     options = log.options | SMOOTH_SGD | {"fleet_desc": fleet_desc, "batch_size": 32, "pass_size": 192}
