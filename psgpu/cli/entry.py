@@ -38,13 +38,14 @@ def _run(module_name: str) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # psgpu reports gRPC's failures itself
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.unraisablehook = _resend_lost_stop
-    from psgpu.process.failures import on_exhausted_thread
+    from psgpu.process.failures import memory_to_report, on_exhausted_thread
     from psgpu.process.standard_streams import check_output_written, guard_standard_streams
 
     guard_standard_streams()
-    on_exhausted_thread(lambda error: os._exit(_report(error)))
+    on_exhausted_thread(_report)
     try:
-        importlib.import_module(module_name).run()
+        with memory_to_report():
+            importlib.import_module(module_name).run()
     except SystemExit as end:  # as after --help
         if end.code:
             raise
@@ -70,7 +71,8 @@ def _raise_stop(number: int, frame: object) -> None:
 def _resend_lost_stop(lost: "sys.UnraisableHookArgs") -> None:
     """Python prints and drops an exception in a destructor or a callback, and the command would go on."""
     if _stop is None or lost.exc_value is not _stop[1]:
-        sys.__unraisablehook__(lost)
+        if not isinstance(lost.exc_value, MemoryError):  # one that matters will reach `_report`
+            sys.__unraisablehook__(lost)
         return
     import threading
 
@@ -80,13 +82,13 @@ def _resend_lost_stop(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def _report(error: BaseException) -> int:
-    """Print one line and return the exit status, or raise the error if it is a bug."""
+    """Print one line and return the exit status, or raise the error if it is a bug. An exhausted process ends here."""
     name = os.path.basename(sys.argv[0])
     if isinstance(error, KeyboardInterrupt):
         print(f"{name}: interrupted by Ctrl-C", file=sys.stderr)
         return 128 + signal.SIGINT
     from psgpu.errors import InputError
-    from psgpu.process.failures import explained
+    from psgpu.process.failures import exhaustion, explained
     from psgpu.process.standard_streams import ReaderLeftError
 
     if isinstance(error, ReaderLeftError):
@@ -95,4 +97,7 @@ def _report(error: BaseException) -> int:
     if known is None:
         raise error
     print(f"{name}: error: {known}", file=sys.stderr)
+    if exhaustion(error):  # gRPC's own ending needs new threads, and would wait for them for ever
+        sys.stdout.flush()
+        os._exit(1)
     return 2 if isinstance(known, InputError) else 1

@@ -16,6 +16,7 @@ from psgpu.errors import InputError, nearest
 Field = dataclasses.Field[Any]
 
 _UNIT_BYTES = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+UNDECODED_BYTE = re.compile("[\ud800-\udfff]")  # as Python keeps it in an argument
 _DEEPEST_NESTING = 32
 _MOST_BITS = 1000  # a float holds that
 
@@ -193,6 +194,8 @@ def _check_sane(value: Any, field: Field, depth: int) -> None:
         raise InputError(f"{flag(field.name)} has a number with too many digits")
     if is_path(field) and isinstance(value, str) and "\0" in value:
         raise _wrong(field, value, "a path without a zero byte")
+    if not is_path(field) and isinstance(value, str) and UNDECODED_BYTE.search(value):
+        raise _wrong(field, value, "valid UTF-8")
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             _check_sane(item, field, depth + 1)

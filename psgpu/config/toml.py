@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli_w
 
-from psgpu.config.options import Options
+from psgpu.config.options import UNDECODED_BYTE, Options
 from psgpu.config.settings_text import read_text
 from psgpu.errors import InputError, nearest
 
@@ -46,6 +46,10 @@ def format_options(values: Mapping[str, Any], kind: type[Options]) -> str:
     for section, fields in kind.sections().items():
         document[section] = {field.name: values[field.name] for field in fields if values[field.name] is not None}
     try:
-        return tomli_w.dumps(document)
+        text = tomli_w.dumps(document)
     except TypeError as error:
         raise InputError(f"--model-arg takes numbers, texts, booleans and lists of them: {error}") from None
+    for line in text.splitlines():
+        if UNDECODED_BYTE.search(line):
+            raise InputError(f"a path is not valid UTF-8: {line.strip()!r}")
+    return text

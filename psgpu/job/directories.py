@@ -4,7 +4,7 @@ import os
 import tempfile
 import uuid
 
-from psgpu.errors import InputError, JobError, warn
+from psgpu.errors import InputError, warn
 from psgpu.system.storage import Local, Location, locate
 
 _WRITE_BITS = 0o222
@@ -44,11 +44,11 @@ def _probe_local(flag: str, path: Local) -> None:
 
 def _probe_remote(flag: str, path: Location) -> None:
     file = path / f".psgpu-probe-{uuid.uuid4().hex}"
-    try:
+    try:  # a store that is out of order raises no OSError
         path.make_directory()
         file.replace(_PROBE)
     except OSError as error:
-        raise JobError(f"{flag} {path}: cannot write: {error.strerror or error}") from None
+        raise InputError(f"{flag} {path}: cannot write: {error.strerror or error}") from None
     try:
         file.remove()
     except OSError as error:

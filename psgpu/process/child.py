@@ -7,7 +7,7 @@ import sys
 import threading
 
 from psgpu.process.channel import Failed, SocketChannel
-from psgpu.process.failures import on_exhausted_thread, reportable
+from psgpu.process.failures import memory_to_report, on_exhausted_thread, reportable
 from psgpu.process.standard_streams import guard_standard_streams
 from psgpu.system.machine import keep_freed_memory
 
@@ -22,7 +22,7 @@ def run_child(module_name: str, descriptor: int, directory: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, LAUNCHERS_SIGNALS)
     keep_freed_memory()
     channel = SocketChannel(descriptor, directory)
-    on_exhausted_thread(lambda error: channel.send(Failed(error)))
+    on_exhausted_thread(lambda error: channel.send(Failed(reportable(error))))
     try:
         threading.Thread(target=channel.listen, name="launcher", daemon=True).start()
     except RuntimeError as error:
@@ -30,11 +30,12 @@ def run_child(module_name: str, descriptor: int, directory: str) -> None:
         channel.listen()
     try:
         guard_standard_streams()
-        gc.disable()  # imports make no garbage, and collecting costs a fifth of their time
-        module = importlib.import_module(module_name)
-        gc.freeze()
-        gc.enable()
-        module.main(channel)
+        with memory_to_report():
+            gc.disable()  # imports make no garbage, and collecting costs a fifth of their time
+            module = importlib.import_module(module_name)
+            gc.freeze()
+            gc.enable()
+            module.main(channel)
     except BaseException as error:
         channel.send(Failed(reportable(error)))
     # Leaving now would break the peers' collectives, and bury the cause under their errors.

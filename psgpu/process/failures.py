@@ -4,7 +4,9 @@ Any code can run out of memory, files, threads or disk, and each library says so
 recognised here, where a process ends, and not where it is raised.
 """
 
+import contextlib
 import errno
+import mmap
 import os
 import sys
 import threading
@@ -32,6 +34,7 @@ _BY_TEXT = {os.strerror(number): shortage for number, shortage in _BY_ERRNO.item
     "can't allocate memory": _MEMORY,  # torch
     "out of memory": _MEMORY,  # CUDA
     "Storage size calculation overflowed": _MEMORY,  # torch, for 2^63 bytes or more
+    "Overflow when unpacking long": _MEMORY,  # torch, for such a dimension
     "array is too big": _MEMORY,  # NumPy, likewise
     "std::bad_alloc": _MEMORY,
     "failed to map segment from shared object": _MEMORY,  # the dynamic loader
@@ -44,6 +47,7 @@ _ADVICE = {
     _THREADS: "See ulimit -u, ulimit -v and the cgroup's pids.max.",
 }
 _LONGEST_DETAIL = 200
+_RESERVE_BYTES = 4 << 20
 
 # Code that psgpu runs for its own ends. A user's model is in none of these.
 _OWN_PACKAGES = {"psgpu", "__main__", "grpc", "pyarrow", *sys.stdlib_module_names}
@@ -57,9 +61,7 @@ def explained(error: BaseException, memory_advice: str = "") -> InputError | Job
         return error
     if failure := exhaustion(error, memory_advice):
         return failure
-    if isinstance(error, OSError) and _is_from_own_code(error):
-        return JobError(_detail(error))
-    return None
+    return _refusal(error) if _is_from_own_code(error) else None
 
 
 def reportable(error: BaseException) -> InputError | JobError:
@@ -67,13 +69,20 @@ def reportable(error: BaseException) -> InputError | JobError:
     return explained(error, JOB_MEMORY_ADVICE) or JobError("".join(traceback.format_exception(error)).rstrip())
 
 
-def on_exhausted_thread(end: Callable[[JobError], object]) -> None:
+@contextlib.contextmanager
+def memory_to_report() -> Iterator[None]:
+    """Hold some address space during the block. If that uses up the rest, this is enough to say so."""
+    with mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE):
+        yield
+
+
+def on_exhausted_thread(end: Callable[[BaseException], object]) -> None:
     """Have `end` called if a thread of psgpu's or gRPC's dies for lack of a resource. Others would wait for it."""
 
     def hook(death: threading.ExceptHookArgs) -> None:
         error = death.exc_value
-        if error and _is_from_own_code(error) and (failure := exhaustion(error)):
-            end(failure)
+        if error and _is_from_own_code(error) and exhaustion(error):
+            end(error)
         else:
             threading.__excepthook__(death)
 
@@ -85,9 +94,33 @@ def exhaustion(error: BaseException, memory_advice: str = "") -> JobError | None
     for cause in reversed(list(_causes(error))):
         if shortage := _shortage(cause):
             advice = memory_advice if shortage == _MEMORY else _ADVICE.get(shortage, "")
-            statement = f"{shortage}: {_detail(cause)}" if str(cause) else shortage
+            detail = _detail(cause)
+            statement = shortage if detail.lower() in ("", shortage) else f"{shortage}: {detail}"
             return JobError(f"{statement}. {advice}".rstrip())
     return None
+
+
+def _refusal(error: BaseException) -> InputError | JobError | None:
+    """Return one line if the system has refused something, in a place where psgpu did not expect that."""
+    if isinstance(error, FileNotFoundError) and not _has_working_directory():
+        return InputError("the working directory has been removed")
+    if isinstance(error, OSError):
+        return JobError(_detail(error))
+    if isinstance(error, UnicodeEncodeError) and error.encoding == "utf-8":
+        return InputError(f"a name is not valid UTF-8: {error.object[:_LONGEST_DETAIL]!r}")
+    if isinstance(error, SystemError) and "exception set" in str(error):  # Python 3.11, without room for its own stack
+        return JobError(f"probably {_MEMORY}: {error}")
+    if isinstance(error, ValueError) and str(error).startswith("embedded null"):
+        return InputError("a name holds a zero byte")
+    return None
+
+
+def _has_working_directory() -> bool:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -101,7 +134,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _shortage(error: BaseException) -> str | None:
-    if isinstance(error, InputError):  # it may quote anything
+    if isinstance(error, InputError | JobError):  # it may quote anything
         return None
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's
         return _MEMORY

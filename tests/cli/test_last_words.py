@@ -66,6 +66,31 @@ def test_absurd_settings_are_refused(job, tmp_path, setting, reason):
     assert reason in refusal("train", **job, config=tmp_path / "job.toml")
 
 
+def test_bytes_that_are_no_text_are_refused(job):
+    assert "valid UTF-8" in refusal("train", **job, label="\udcff")
+    with pytest.raises(InputError, match="a path is not valid UTF-8: 'cache_dir"):
+        train_here(**job, cache_dir=job["output"].with_name("\udcff"))
+
+
+@linux
+def test_what_the_system_refuses_unexpectedly_is_one_line(job, tmp_path):
+    status, errors = last_words(command("train", **job | {"output": "out"}), f"cd $(mktemp -dp {tmp_path}); rmdir $PWD")
+    assert (status, errors) == (2, "train.py: error: the working directory has been removed\n")
+    (tmp_path / "loop").symlink_to("loop")
+    assert "loop: Too many levels" in refusal("table", "reshard", tmp_path / "loop", output=tmp_path / "new", status=1)
+
+
+@linux
+def test_a_thread_that_runs_out_of_memory_ends_the_command(tmp_path):
+    (tmp_path / "body.py").write_text(
+        "import threading\ndef run():\n"
+        "    threading.Thread(target=bytearray, args=[1 << 60]).start()\n"
+        "    threading.Event().wait(200)\n"
+    )
+    code = "from psgpu.cli.entry import run_command; run_command('body')"
+    assert last_words([sys.executable, "-c", code], f"cd {tmp_path}") == (1, "-c: error: out of memory.\n")
+
+
 def test_an_absurd_model_argument_is_refused(job):
     assert "nested too deeply" in refusal("train", **job, model_arg="a=" + "[" * 9999)
 

@@ -10,6 +10,7 @@ import pytest
 
 from psgpu import InputError, JobError
 from psgpu.job.directories import probe
+from tests.faulty_s3 import faulty_s3
 from tests.running import command, isolated, saved_scope, train_here
 
 TALKING_MODEL = """
@@ -57,6 +58,21 @@ def test_a_full_disk_is_found_before_training(job, tmp_path, name):
 def test_a_probe_leaves_nothing(tmp_path):
     probe("--output", f"{tmp_path}/new/out")
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["output", "publish"])
+def test_a_store_that_refuses_writes_is_found_before_training(job, monkeypatch, name):
+    with faulty_s3(monkeypatch) as store:
+        probe(f"--{name}", f"{store.root}/new")
+        assert store.count("put") and store.files() == []
+
+        store.fail("denied", action="put")
+        writes = store.count("put")
+        train_here(**job | destination(name, f"{store.root}/new"), dry_run=True)
+        assert store.count("put") == writes
+        with pytest.raises(InputError, match=f"^--{name} {store.root}/new: cannot write"):
+            train_here(**job | destination(name, f"{store.root}/new"))
+    assert not job["output"].exists()
 
 
 def test_a_remote_tensorboard_that_cannot_be_reached_is_refused(job):
