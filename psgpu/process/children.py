@@ -53,13 +53,15 @@ class Children:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for child in self._children:
-            child.process.kill()
-        for child in self._children:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(20)
-            child.connection.close()
-        shutil.rmtree(self.directory, ignore_errors=True)
+        try:
+            for child in self._children:
+                child.process.kill()
+            for child in self._children:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.process.wait(20)
+                child.connection.close()
+        finally:  # a second Ctrl-C often comes during that wait
+            shutil.rmtree(self.directory, ignore_errors=True)
 
     def start(self, name: str, module: str, default_environment: Mapping[str, str]) -> Child:
         """Run a module's `main(channel)` in a new process. The user's environment overrides the default one."""
