@@ -103,7 +103,7 @@ def test_without_a_newer_base_it_keeps_its_rows_and_reports_failure(replica, lef
     wait_until(lambda: replica.keys == 4 and not replica.follower.error, 30)
 
 
-def test_it_goes_on_after_an_outage_and_after_any_other_error(replica, tmp_path):
+def test_it_goes_on_after_errors_of_the_storage(replica, tmp_path):
     replica.point_at(replica.link)
     wait_until(lambda: "Too many levels of symbolic links" in replica.follower.error, 30)
     (tmp_path / "odd").mkdir()

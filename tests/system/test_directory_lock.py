@@ -81,6 +81,7 @@ def other_machines_view(export, mount_point):
         yield view
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can reach a FUSE mount from another namespace")
 def test_the_lock_crosses_a_network_file_system(tmp_path):
     (tmp_path / "export/data").mkdir(parents=True)
     with (
