@@ -15,8 +15,10 @@ from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.rpc.access import FilePath
 from psgpu.system.locks.directory_lock import lock_directory
 from psgpu.system.locks.holder import Lock
-from psgpu.system.storage import Location, locate
+from psgpu.system.storage import Location, locate, store_timeout
 from psgpu.table.lifecycle import Selection
+
+_LEASES_PER_TIMEOUT = 3  # so that a writer with the same timeout can wait out a dead one's
 
 
 class _AloneUnderLock(Alone):
@@ -104,9 +106,10 @@ class Tables:
 
     def load(self, checkpoint: FilePath) -> None:
         """Replace all rows by the checkpoint's."""
-        stored = open_checkpoint(checkpoint).require("checkpoint")
-        check_layouts(stored.descriptor(), self._descriptor, str(stored.directory), "the servers")
-        self._tables.load(stored)
+        with store_timeout(self._timeout):
+            stored = open_checkpoint(checkpoint).require("checkpoint")
+            check_layouts(stored.descriptor(), self._descriptor, str(stored.directory), "the servers")
+            self._tables.load(stored)
 
     def _publish(self, directory: FilePath, selection: Selection) -> str:
         """Publish the tables together with the dense model of the previous publication, if that has one."""
@@ -122,7 +125,12 @@ class Tables:
 
     @contextlib.contextmanager
     def _locking(self, root: Location, role: str) -> Iterator[None]:
-        with lock_directory(root, role, wait_seconds=self._timeout) as self._team.lock:
+        lease_seconds = self._timeout / _LEASES_PER_TIMEOUT
+        with (
+            store_timeout(self._timeout),
+            lock_directory(root, role, wait_seconds=self._timeout, lease_seconds=lease_seconds) as lock,
+        ):
+            self._team.lock = lock
             try:
                 yield
             finally:
