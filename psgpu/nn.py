@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -35,6 +35,12 @@ class _Prefetch(NamedTuple):
     rows: Future[_PulledRows]
 
 
+_unfinished_pulls: set[Future[_PulledRows]] = set()
+
+# A pull may be importing a module or loading a kernel, whose locks a forked child would find held for ever.
+os.register_at_fork(before=lambda: wait(list(_unfinished_pulls)), after_in_child=_unfinished_pulls.clear)
+
+
 class _Prefetcher:
     """Pulls that are under way on a thread, which only the process that started it has."""
 
@@ -44,7 +50,10 @@ class _Prefetcher:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch")
 
     def begin(self, keys: Keys, pull: Callable[[Keys], _PulledRows]) -> None:
-        self._prefetches.append(_Prefetch(keys, self._thread.submit(pull, keys)))
+        rows = self._thread.submit(pull, keys)
+        _unfinished_pulls.add(rows)
+        rows.add_done_callback(_unfinished_pulls.discard)
+        self._prefetches.append(_Prefetch(keys, rows))
         self._prefetches = self._prefetches[-_MOST_PREFETCHES:]
 
     def take(self, keys: Keys) -> _PulledRows | None:
