@@ -109,9 +109,8 @@ class _RemoteEmbedding(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike a pickle, a copy keeps the process group."""
         duplicate = memo[id(self)] = type(self).__new__(type(self))
-        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        duplicate._process_group = self._process_group
-        duplicate._lost_group = self._lost_group
+        state = copy.deepcopy(self.__getstate__(), memo)
+        duplicate.__setstate__(state | {"_process_group": self._process_group, "_lost_group": self._lost_group})
         return duplicate
 
     def extra_repr(self) -> str:

@@ -60,13 +60,13 @@ class Connection:
         self._channels = Channels(Target(address, credentials, ping_seconds))
         self._identity = ServerIdentity(address, tolerates_loss)
         self._idle_senders: list[_Sender] = []
-        self._pinned_instance = ""
+        self.pinned_instance = ""
         self._process = os.getpid()
 
     def pinned_to(self, instance: str) -> Self:
         """A view whose calls raise ServerRestarted once that instance is gone, for what a restart would spoil."""
         view = copy.copy(self)
-        view._pinned_instance = instance
+        view.pinned_instance = instance
         return view
 
     def describe(self, timeout: float | None = None) -> pb.DescribeReply:
@@ -119,7 +119,7 @@ class Connection:
     def _describe(self, timeout: float, deadline: float) -> pb.DescribeReply:
         while True:
             instance = self._identity.instance
-            reply: pb.DescribeReply = self._repeat("Describe", b"", self._pinned_instance, timeout, deadline)
+            reply: pb.DescribeReply = self._repeat("Describe", b"", self.pinned_instance, timeout, deadline)
             if self._identity.accept(reply, instance_when_asked=instance):
                 break
         if reply.revision < wire.HEALING_REVISION and self._channels.target.ping_seconds:
@@ -128,8 +128,8 @@ class Connection:
 
     def _call_across_restarts(self, method: str, request: Any, timeout: float, deadline: float) -> Any:
         data = array_messages.serialize(request)
-        if self._pinned_instance:
-            return self._repeat(method, data, self._pinned_instance, timeout, deadline)
+        if self.pinned_instance:
+            return self._repeat(method, data, self.pinned_instance, timeout, deadline)
         while True:
             with contextlib.suppress(wire.ServerRestarted):
                 return self._repeat(method, data, self._identity.instance, timeout, deadline)

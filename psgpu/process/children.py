@@ -46,6 +46,7 @@ class Children:
         """A child that is silent for `timeout` seconds has failed."""
         self.directory = _new_directory()
         self._timeout = timeout
+        self._parent = os.getpid()
         self._children: list[Child] = []
         self._unread: dict[str, object] = {}  # by the child's name
 
@@ -53,6 +54,8 @@ class Children:
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self._parent != os.getpid():  # a fork of the parent is leaving the block too
+            return
         try:
             for child in self._children:
                 child.process.kill()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from psgpu.rpc import array_messages, wire
+from psgpu.server.call_threads import CallThreads
 from psgpu.server.gate import Gate
 from psgpu.server.peer_limits import MOST_THREADS, PeerWaits
 from psgpu.server.shard import Shard
@@ -25,7 +25,7 @@ class _Lane:
     """Each call has a thread. One whose request has arrived needs a turn too, of which there are only a few."""
 
     def __init__(self, name: str, turns: int) -> None:
-        self.threads = ThreadPoolExecutor(MOST_THREADS, name)
+        self.threads = CallThreads(MOST_THREADS, name)
         self.turns: SimpleQueue[None] = SimpleQueue()  # a semaphore, and several times as quick as threading's
         for _ in range(turns):
             self.turns.put(None)

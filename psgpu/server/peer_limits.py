@@ -13,7 +13,7 @@ import grpc
 from psgpu.rpc import wire
 
 MOST_WAITING = 512
-MOST_THREADS = 2 * MOST_WAITING  # of a pool. They start when they are needed
+MOST_THREADS = 2 * MOST_WAITING  # of a pool
 SLOW_SECONDS = 2
 MOST_SLOW = 32
 LONGEST_SECONDS = 60

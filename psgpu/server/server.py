@@ -1,6 +1,5 @@
 """A shard behind a gRPC port."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import grpc
@@ -10,6 +9,7 @@ from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError
 from psgpu.rpc import wire
+from psgpu.server.call_threads import CallThreads
 from psgpu.server.calls import Calls
 from psgpu.server.gate import Gate
 from psgpu.server.peer_limits import MOST_THREADS, PeerWaits, connection_options
@@ -48,7 +48,7 @@ class Server:
 
         # Without this option a second server would share a port that is in use, and half of its calls.
         options = [*wire.OPTIONS, *connection_options(), ("grpc.so_reuseport", 0)]
-        self._grpc = grpc.server(ThreadPoolExecutor(MOST_THREADS, "standard"), options=options)
+        self._grpc = grpc.server(CallThreads(MOST_THREADS, "standard"), options=options)
         self.address = self._bind(config.listen)  # before the slow steps, so that a wrong address fails at once
 
         self._startup.fill()

@@ -101,9 +101,9 @@ def load_in_forked_workers(_):
             range(20), 5, collate_fn=look_up, num_workers=2, multiprocessing_context=forking, timeout=100
         )
         assert torch.equal(torch.cat(list(loader)), embedding(ids))
-        # LATER wait_for(in_child(lambda: None))  # it leaves this block too, and must not take the server with it
-        # LATER with Client(address) as later:
-        # LATER     assert later.width() == 4
+        wait_for(in_child(lambda: None))  # it leaves this block too, and must not take the server with it
+        with Client(address) as later:
+            assert later.width() == 4
 
 
 @pytest.mark.parametrize("script", [push_from_a_family, hold_tables_across_a_fork, load_in_forked_workers])
