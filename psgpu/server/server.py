@@ -1,5 +1,6 @@
 """A shard behind a gRPC port."""
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import grpc
@@ -43,25 +44,30 @@ class Server:
         sooner, as it leaves out the standard services and the kernels for pulls and pushes.
         """
         self._gate = Gate(config, token, private)
-        self._startup = Startup(config, descriptor, private)
-        state = self._startup.state
+        with contextlib.ExitStack() as endings:  # a start that fails must not keep the directory's lock
+            startup = Startup(config, descriptor, private)
+            endings.callback(startup.close)
 
-        # Without this option a second server would share a port that is in use, and half of its calls.
-        options = [*wire.OPTIONS, *connection_options(), ("grpc.so_reuseport", 0)]
-        self._grpc = grpc.server(CallThreads(MOST_THREADS, "standard"), options=options)
-        self.address = self._bind(config.listen)  # before the slow steps, so that a wrong address fails at once
+            # Without this option a second server would share a port that is in use, and half of its calls.
+            options = [*wire.OPTIONS, *connection_options(), ("grpc.so_reuseport", 0)]
+            self._grpc = grpc.server(CallThreads(MOST_THREADS, "standard"), options=options)
+            self.address = self._bind(config.listen)  # before the slow steps, so that a wrong address fails at once
 
-        self._startup.fill()
+            startup.fill()
 
-        self._shard = Shard(state, config)
-        self._waits = PeerWaits()
-        self._standard_services = None if private else self._add_standard_services()
-        follower = _start_follower(config, state, self._startup.stored)
-        self.monitor = _start_monitor(config, self._shard, follower)
-        threads = config.threads or server_threads(cpu_allowance())
-        calls = Calls(self._shard, self._gate, self._waits, self.monitor, threads)
-        self._grpc.add_generic_rpc_handlers([calls.handlers()])
-        self._grpc.start()
+            self._shard = Shard(startup.state, config)
+            self._waits = PeerWaits()
+            endings.callback(self._waits.close)
+            self._standard_services = None if private else self._add_standard_services()
+            follower = _start_follower(config, startup.state, startup.stored)
+            if follower:
+                endings.callback(follower.stop)
+            self.monitor = _start_monitor(config, self._shard, follower)
+            threads = config.threads or server_threads(cpu_allowance())
+            calls = Calls(self._shard, self._gate, self._waits, self.monitor, threads)
+            self._grpc.add_generic_rpc_handlers([calls.handlers()])
+            self._grpc.start()
+            self._endings = endings.pop_all()
 
     def wait(self) -> None:
         self._grpc.wait_for_termination()
@@ -71,8 +77,7 @@ class Server:
         if self._standard_services:
             self._standard_services.report_not_serving()
         self._grpc.stop(DRAIN_SECONDS).wait(DRAIN_SECONDS + 5)
-        self._waits.close()
-        self._startup.close()
+        self._endings.close()
 
     def _bind(self, listen: str) -> str:
         """Take the port, and return the address that clients can use."""

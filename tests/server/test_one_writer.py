@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -96,3 +97,14 @@ def test_an_output_that_is_being_written_is_refused_to_other_commands(tmp_path):
             shrink_checkpoint(stored, stored.descriptor(), output)
     assert output.read() == b"the first"
     assert sorted(os.listdir(tmp_path)) == ["output", "saved"]
+
+
+def test_a_start_that_fails_at_its_port_frees_the_directory(tmp_path):
+    descriptor = plain_descriptor(4, "naive", rate=1)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        for option in ("listen", "metrics_listen"):
+            with pytest.raises(InputError, match="in use") as refusal:  # it keeps the failed server alive
+                Server(ServerConfig(data_dir=tmp_path, **{option: address}), descriptor)
+            Server(ServerConfig(data_dir=tmp_path), descriptor).stop()
+            assert address in str(refusal.value)
