@@ -21,7 +21,7 @@ KEY_TYPES = {
     "Ed25519": "ed25519",
     "Ed448": "ed448",
     "EC with explicit parameters": f"{CURVE}P-256 -pkeyopt ec_param_enc:explicit",
-    "EC on a rare curve": f"{CURVE}brainpoolP256r1",
+    "brainpoolP256r1": f"{CURVE}brainpoolP256r1",
 } | {name: CURVE + name for name in ("P-224", "P-256", "P-384", "P-521", "secp256k1")}
 SUBJECT = "-addext subjectAltName=IP:127.0.0.1 -subj /CN="
 

@@ -10,7 +10,7 @@ import tomllib
 
 from tools.bench.probe import ROOT
 
-_ONLY_FOR_PSGPU_SERVE = {"grpcio-health-checking", "grpcio-reflection", "prometheus-client"}
+_ONLY_FOR_PSGPU_SERVE = {"cryptography", "grpcio-health-checking", "grpcio-reflection", "prometheus-client"}
 _MODULES = {
     "beautifulsoup4": "bs4",
     "grpcio": "grpc",
