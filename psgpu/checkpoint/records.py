@@ -190,6 +190,7 @@ class ProgressRecord:
     place: PlaceRecord | None
     job: str
     position: PositionRecord = field(default_factory=PositionRecord)
+    steps: int = 0  # more than 0 needs version 3
     seconds: Amount = 0.0
     passes: Count = 0
     ended: tuple[PhaseEndRecord, ...] = ()
@@ -353,6 +354,8 @@ def manifest_to_json(manifest: Manifest) -> Json:
         del content["model"]["details"]
     if manifest.progress and manifest.progress.admission == AdmissionRecord():
         del progress["admission"]
+    if manifest.progress and not manifest.progress.steps:
+        del progress["steps"]
     for table in content["tables"]:
         if not table["changes"]:
             del table["changes"]
@@ -361,6 +364,8 @@ def manifest_to_json(manifest: Manifest) -> Json:
 
 def manifest_version(manifest: Manifest) -> int:
     """Return the oldest version that can hold it, so that older servers follow a job that uses nothing new."""
+    if manifest.progress and manifest.progress.steps:
+        return 3
     has_details = manifest.model is not None and manifest.model.details is not None
     has_changes = any(table.changes for table in manifest.tables)
     return 2 if has_details or has_changes else 1

@@ -43,10 +43,15 @@ def _manifest_1_to_2(content: Json) -> Json:
     return content
 
 
+def _manifest_2_to_3(content: Json) -> Json:
+    """Version 3 adds the `steps` of a job that has stopped within a pass. Their absence means that it has not."""
+    return content
+
+
 def _directory_1_to_2(content: Json) -> Json:
     """Version 1 has no record to upgrade: `server/old_directory.py` reads its files, and the rows are stored anew."""
     raise InputError("a data directory of version 1 has no catalog")
 
 
-MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2,))  # of checkpoints and publications
+MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2, _manifest_2_to_3))  # of checkpoints and publications
 DIRECTORY_FORMAT = StoredFormat(upgrades=(_directory_1_to_2,))  # of a server's catalog and segments

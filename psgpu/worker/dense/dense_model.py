@@ -23,7 +23,22 @@ _STATISTICS_PREFIX = "metrics/"
 @dataclass(frozen=True)
 class _BeginPass:
     place: Place
-    steps: int  # that a later stage then takes
+
+
+@dataclass(frozen=True)
+class _TakeSteps:
+    phase: Phase
+    count: int
+
+
+@dataclass(frozen=True)
+class _InterruptPass:
+    pass
+
+
+@dataclass(frozen=True)
+class _ContinuePass:
+    states: list[dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,7 @@ class _Dismiss:
     pass
 
 
-_Command = _BeginPass | _EndPass | _GiveVariables | _GiveOptimizerState
+_Command = _BeginPass | _InterruptPass | _ContinuePass | _EndPass | _GiveVariables | _GiveOptimizerState
 
 
 class DenseModel:
@@ -66,8 +81,21 @@ class DenseModel:
                     self.training_statistics[name.removeprefix(_STATISTICS_PREFIX)] = value
         device.measure_room(plan.topology.gpu_share)
 
-    def begin_pass(self, place: Place, steps: int) -> None:
-        self._on_all_stages(_BeginPass(place, steps))
+    def begin_pass(self, place: Place) -> None:
+        self._on_all_stages(_BeginPass(place))
+
+    def announce_steps(self, phase: Phase, count: int) -> None:
+        """Have the later stages take that many steps with this one."""
+        self._commands.broadcast_object(_TakeSteps(phase, count))
+
+    def interrupt_pass(self) -> tuple[dict[str, Tensor], str | None]:
+        """Return what `continue_pass` needs, and like `end_pass` the name of a parameter that is not finite."""
+        states, parameters = zip(*self._on_all_stages(_InterruptPass()), strict=True)
+        return {name: value for state in states for name, value in state.items()}, next(filter(None, parameters), None)
+
+    def continue_pass(self, states: list[dict[str, Tensor]]) -> None:
+        """After `begin_pass`. `states` are those of the interrupted workers whose work this one takes over."""
+        self._on_all_stages(_ContinuePass(states))
 
     def end_pass(self, trained: bool) -> str | None:
         """Merge the root scope. Returns the name of a parameter that is not finite, if there is one."""
@@ -93,13 +121,14 @@ class DenseModel:
             command = self._commands.broadcast_object(None)
             if isinstance(command, _Dismiss):
                 return
-            self._commands.gather_objects(self._carry_out(command))
-            if isinstance(command, _BeginPass):
-                for _ in range(command.steps):
-                    if command.place.phase is Phase.TRAIN:
+            if isinstance(command, _TakeSteps):
+                for _ in range(command.count):
+                    if command.phase is Phase.TRAIN:
                         self.local.step.train(padding, share=padding.weight)
                     else:
                         self.local.step.predict(padding)
+            else:
+                self._commands.gather_objects(self._carry_out(command))
 
     def _gather(self, command: _Command) -> dict[str, Tensor]:
         return {name: value for named in self._on_all_stages(command) for name, value in named.items()}
@@ -113,6 +142,10 @@ class DenseModel:
         match command:
             case _BeginPass(place):
                 return self.local.begin_pass(place)
+            case _InterruptPass():
+                return on_host(self.local.pass_state.tensors()), self.local.not_finite_parameter()
+            case _ContinuePass(states):
+                return self.local.pass_state.restore(states)
             case _EndPass(trained):
                 return self.local.end_pass(trained)
             case _GiveVariables():

@@ -15,6 +15,7 @@ from psgpu.models.loader import build_model, load_variables
 from psgpu.worker.dense.capture import Capture
 from psgpu.worker.dense.compiler import warm_up
 from psgpu.worker.dense.dense_step import DenseStep, check_model
+from psgpu.worker.dense.pass_state import PassState
 from psgpu.worker.dense.pipeline import PipelinedStep
 from psgpu.worker.dense.root_scope import RootScope
 from psgpu.worker.dense.stages import Stage, split_model
@@ -49,6 +50,9 @@ class LocalModel:
             self._warm_up()
         self._load(stored)
         self._root_scope = RootScope(self._model, plan.model.stat_vars, groups.workers, self._own_variables)
+        self.pass_state = PassState(
+            self._model, plan.model.stat_vars, self._own_variables, groups.stages.rank, device.torch
+        )
 
     @property
     def weights(self) -> int:
@@ -79,6 +83,9 @@ class LocalModel:
             self._root_scope.zero_statistics()
             return None
         self._root_scope.merge()
+        return self.not_finite_parameter()
+
+    def not_finite_parameter(self) -> str | None:
         if not self._trained:
             return None
         # x - x is 0, or NaN if x is not finite

@@ -22,14 +22,24 @@ class Dumper:
     """One worker's part of the dump of one phase and epoch."""
 
     def __init__(
-        self, plan: JobPlan, rank: Rank, start: Start, capture: Capture, place: Place, finished: Mapping[str, int]
+        self,
+        plan: JobPlan,
+        rank: Rank,
+        start: Start,
+        capture: Capture,
+        place: Place,
+        steps: int,
+        finished: Mapping[str, int],
     ) -> None:
-        """`finished` has the sizes of the dump files that a checkpoint lists, by their path under dump/."""
+        """It begins after that many `steps` of the pass at `place`.
+
+        `finished` has the sizes of the dump files that a checkpoint lists, by their path under dump/.
+        """
         self._plan = plan
         self._job_file = start.job_file
         self._capture = capture
         self._file_names = lines.file_names(plan.data.files[place.phase])
-        self._batches_before = place.number * (plan.data.pass_size // plan.data.batch_size)
+        self._batches_before = place.number * (plan.data.pass_size // plan.data.batch_size) + steps
         self._folder: str = place.phase.label
         if plan.schedule.epochs > 1:
             self._folder += f"/epoch-{place.epoch}"

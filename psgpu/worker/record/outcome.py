@@ -12,3 +12,10 @@ class Outcome(NamedTuple):
     show: Tensor
     real: Tensor  # false for padding
     captured: list[Tensor]  # for the dump, from `Capture.take`
+
+
+class OpenChunk(NamedTuple):
+    """The first steps of a chunk, which are dumped and not yet counted. A sum's rounding depends on its chunk."""
+
+    steps: int
+    outcomes: list[Outcome]  # one may hold several steps' rows

@@ -34,7 +34,7 @@ from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.dumper import Dumper
 from psgpu.worker.record.finite_watch import FiniteWatch
 from psgpu.worker.record.group_samples import GroupSamples
-from psgpu.worker.record.outcome import Outcome
+from psgpu.worker.record.outcome import OpenChunk, Outcome
 from psgpu.worker.record.statistics import Statistics
 
 # A chunk ends at the first of these limits. The values are those that a dump captures from the model.
@@ -93,7 +93,9 @@ class Recorder:
         self._needs_samples = plan.needs_samples(place.phase)
         self._targets = plan.schema.targets
         self._batch_size = plan.data.batch_size
-        self._dumper = Dumper(plan, rank, start, capture, place, state.dumps) if plan.dump.enabled else None
+        self._dumper = (
+            Dumper(plan, rank, start, capture, place, state.steps, state.dumps) if plan.dump.enabled else None
+        )
         self.group_samples = GroupSamples(plan) if plan.measures_groups(place.phase) else None
         self._predictions = None
         if place.phase is Phase.PREDICT:
@@ -107,13 +109,14 @@ class Recorder:
         self._pool = Pool(rank.readers if device.torch.type == "cuda" else 1, "dump pool")  # a GPU outruns one thread
         self._tasks: deque[_Task] = deque()  # that have not been seen to end, oldest first
         self._held: list[_HeldStep] = []
+        self.open_chunk = OpenChunk(0, [])  # the steps before those, if the job has resumed within a chunk
 
         self._report = report
         self._reports_progress = rank.process == 0
         self._labelled = plan.data.columns.labelled
         self._reported_at = time.perf_counter()
         self._phase_began = self._reported_at - state.seconds
-        self._samples = place.number * plan.data.pass_size  # in the phase so far
+        self._samples = place.number * plan.data.pass_size + state.steps * self._batch_size  # in the phase so far
         self._fraction_before_pass = 0.0
 
     def add(self, current: Pass, window: Window, index: int, outcome: Outcome, bad: Tensor) -> None:
@@ -125,6 +128,14 @@ class Recorder:
             self._handle_chunk(current, index + 1, bad)
         if ends_pass:
             self._fraction_before_pass = current.reading.fraction
+
+    def interrupt(self, current: Pass, steps_done: int, bad: Tensor) -> OpenChunk:
+        """End the chunk early. Returns what this adds to the statistics."""
+        outcomes = [] if self._steps_are_counted else [step.outcome for step in self._held]
+        chunk = OpenChunk(self.open_chunk.steps + len(self._held), self.open_chunk.outcomes + outcomes)
+        if self._held:
+            self._handle_chunk(current, steps_done, bad)
+        return chunk
 
     def wait(self) -> None:
         """Wait until all chunks have been written, or raise why one was not."""
@@ -149,7 +160,7 @@ class Recorder:
         self._dumper.continue_after(sizes)
 
     def _chunk_is_full(self) -> bool:
-        steps = len(self._held)
+        steps = self.open_chunk.steps + len(self._held)
         first = self._held[0].outcome
         samples = steps * len(first.logits)
         values = steps * sum(tensor.numel() for tensor in first.captured)
@@ -159,11 +170,15 @@ class Recorder:
         held = self._held
         self._held = []
         outcomes = [step.outcome for step in held]
+        earlier = self.open_chunk.outcomes
+        self.open_chunk = OpenChunk(0, [])
+        trains = current.place.phase is Phase.TRAIN
         if not self._steps_are_counted:
-            trains = current.place.phase is Phase.TRAIN
-            self._statistics.add(outcomes, trains)
+            self._statistics.add(earlier + outcomes, trains)
             if not trains:
                 self._watch.check_predictions(outcomes)
+        elif earlier:
+            self._statistics.add(earlier, trains)
         check = self._checker(current, steps_done, bad)
         self._make_room()
         if not self._needs_samples:
