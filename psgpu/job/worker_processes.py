@@ -28,7 +28,7 @@ class Workers(Protocol):
         """Wait for the workers to finish. `check` may be called meanwhile, and ends the job by raising."""
 
     def pause(self) -> None:
-        """Ask for a checkpoint and a pause after the current pass. A signal handler may call it."""
+        """Ask for a checkpoint and a pause. A signal handler may call it."""
 
 
 class WorkerProcesses:

@@ -72,6 +72,7 @@ class JobState:
     place: Place | None  # the next pass, or None when the job is over
     job: str = ""  # its id, once it has begun
     position: Position = field(default_factory=Position)  # where the next pass begins
+    steps: int = 0  # of that pass that have been taken, if the job has stopped within it
     seconds: float = 0  # spent in the phase so far
     passes: int = 0  # of training, in all epochs
     ended: list[PhaseEnd] = field(default_factory=list)
@@ -92,6 +93,7 @@ class JobState:
             place=place,
             job=record.job,
             position=Position(**record.position._asdict()),
+            steps=record.steps,
             seconds=record.seconds,
             passes=record.passes,
             ended=[PhaseEnd(_STORED_PHASES[end.phase], end.epoch, end.metrics) for end in record.ended],
@@ -112,6 +114,7 @@ class JobState:
             place=place,
             job=self.job,
             position=PositionRecord(**self.position._asdict()),
+            steps=self.steps,
             seconds=self.seconds,
             passes=self.passes,
             ended=tuple(PhaseEndRecord(end.phase.label, end.epoch, end.metrics) for end in self.ended),

@@ -25,6 +25,7 @@ from psgpu.protos.service_pb2 import Lease
 from psgpu.scoring.scorer import Scorer
 from psgpu.system.machine import return_freed_memory
 from psgpu.system.timers import StageTimers
+from psgpu.worker import unfinished_pass
 from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.passes import Passes
@@ -41,12 +42,11 @@ from psgpu.worker.record.statistics import Statistics
 from psgpu.worker.saver import Saver
 from psgpu.worker.schedule import Action
 from psgpu.worker.stepper import Stepper
+from psgpu.worker.stretches import Stretches, Verdict
 from psgpu.worker.trainer import Trainer
 
 if TYPE_CHECKING:
     from psgpu.worker.graph_stepper import GraphStepper
-
-_STEPS_BETWEEN_CHECKS = 64  # how often the workers ask each other whether one has seen a NaN
 
 
 class WorkerLoop:
@@ -81,6 +81,7 @@ class WorkerLoop:
         self._timers = timers
         self._recorder: Recorder | None = None  # of the phase that is under way
         self._warnings = DataWarnings(plan, self._group)
+        self._stretches = Stretches(self._group, launcher.pause_asked)
 
         launcher.doing = "loading the tables"
         lease = Lease(job=start.job, generation=start.generation)
@@ -120,6 +121,7 @@ class WorkerLoop:
             compute_threads=compute_threads,
             device=device,
             timers=timers,
+            pause_asked=launcher.pause_asked,
         )
         self._resident = self._passes.resident
         self._phase_began = time.perf_counter() - self.state.seconds
@@ -139,15 +141,24 @@ class WorkerLoop:
         return self._model.variables()
 
     def _run_passes(self) -> None:
+        has_unsaved_passes = False
         for current, windows in self._passes:  # the next one is read and built meanwhile
-            self._take_steps(current, windows)
+            self._begin_pass(current)
+            steps_done = self._take_steps(current, windows)
+            if steps_done < current.steps:
+                self._save_within_pass(current, steps_done)
+                return
+            self._end_pass(current)
             self._advance(current)
             actions = self._due_after(current)
             for action in actions:
                 self._carry_out(action)
             if Action.PAUSE in actions or self.state.place is None:
-                break
+                return
+            has_unsaved_passes = Action.SAVE not in actions and Action.SAVE_BEST not in actions
             self._release_pass(current)
+        if has_unsaved_passes:  # a pause was asked for while the next one was awaited
+            self._carry_out(Action.SAVE)
 
     def _new_stepper(self, embeddings: Embeddings, trainer: Trainer) -> "Stepper | GraphStepper":
         model = self._model
@@ -170,28 +181,60 @@ class WorkerLoop:
             timers=self._timers,
         )
 
-    def _take_steps(self, current: Pass, windows: Iterator[Window]) -> None:
-        phase, epoch, number = current.place
-        caches = self._resident.caches
+    def _begin_pass(self, current: Pass) -> None:
+        self._model.begin_pass(current.place)
+        self._watch.begin_pass()
         if self._recorder is None:
             self._recorder = self._new_recorder()
-        self._model.begin_pass(current.place, current.steps)
-        self._watch.begin_pass()
-        doing = f"in {phase.label} epoch {epoch}, pass {number + 1}"
-        self._launcher.doing = f"{doing}, step 1"
+            if current.place.number > 0 or current.first_step > 0:
+                self._continue_phase(current, self._recorder)
+
+    def _continue_phase(self, current: Pass, recorder: Recorder) -> None:
+        """Restore what a job needs that has resumed in the middle of a phase."""
+        resumed = self._plan.start.resumed
+        assert resumed
+        saved = safetensors.torch.load(resumed.read(STATISTICS))
+        self._statistics.restore(saved, self._group)
+        if recorder.group_samples:
+            recorder.group_samples.restore(saved, self._group)
+        if current.first_step > 0:
+            model_states, recorder.open_chunk = unfinished_pass.restore_workers(saved, self._group, self._device.torch)
+            self._model.continue_pass(model_states)
+            if current.place.phase is Phase.TRAIN:
+                unfinished_pass.restore_rows(saved, self._resident)
+
+    def _take_steps(self, current: Pass, windows: Iterator[Window]) -> int:
+        """Return how many of the pass's steps are done: all, unless the job pauses."""
+        assert self._recorder
+        phase = current.place.phase
+        caches = self._resident.caches
+        stretches = self._stretches
+        stretches.begin_pass(current.first_step, current.steps)
+        self._model.announce_steps(phase, stretches.stop - stretches.start)
+        doing = _doing(current)
+        self._launcher.doing = f"{doing}, step {current.first_step + 1}"
         for window in windows:
             outcomes = self._stepper.run(window.steps, caches, phase)
             for index, outcome in enumerate(outcomes, window.first_step):
                 self._recorder.add(current, window, index, outcome, self._model.local.step.bad)
                 self._launcher.doing = f"{doing}, step {min(index + 2, current.steps)}"
-                is_check_due = (index + 1) % _STEPS_BETWEEN_CHECKS == 0
-                if is_check_due and np.any(self._group.gather_integers([self._recorder.saw_not_finite])):
-                    self._raise_if_not_finite(current, steps=index + 1, parameter=None)
-        parameter = self._model.end_pass(trained=phase is Phase.TRAIN)
+                steps_done = index + 1
+                if steps_done < stretches.stop or steps_done == current.steps:
+                    continue
+                verdict = stretches.next(self._recorder.saw_not_finite)
+                if verdict is Verdict.NOT_FINITE:
+                    self._raise_if_not_finite(current, steps_done, parameter=None)
+                if verdict is Verdict.PAUSE:
+                    return steps_done
+                self._model.announce_steps(phase, stretches.stop - stretches.start)
+        return current.steps
+
+    def _end_pass(self, current: Pass) -> None:
+        parameter = self._model.end_pass(trained=current.place.phase is Phase.TRAIN)
         self._raise_if_not_finite(current, current.steps, parameter)
         has_other_readers = self._plan.uses_running_servers
         ends_training = self._plan.schedule.ends_training(current.place, current.reading.ends_phase)
-        self._launcher.doing = f"{doing}, after its steps"
+        self._launcher.doing = f"{_doing(current)}, after its steps"
         self._gate.admit(self._resident)
         self._gate.evict(self._resident, self._write_back, ends_training)
         if has_other_readers or ends_training:
@@ -200,13 +243,15 @@ class WorkerLoop:
     def _raise_if_not_finite(self, current: Pass, steps: int, parameter: str | None) -> None:
         trains = current.place.phase is Phase.TRAIN
         sums = self._statistics.all_sums()
-        first = self._watch.first_failure(self._group, trains=trains, steps=steps, sums=sums, parameter=parameter)
+        watched = steps - current.first_step
+        first = self._watch.first_failure(self._group, trains=trains, steps=watched, sums=sums, parameter=parameter)
         if first:
+            first = first._replace(step=current.first_step + first.step)
             raise first.error(current.place, self._plan.data.pass_size // self._plan.data.batch_size)
 
     def _new_recorder(self) -> Recorder:
         self._statistics.clear()
-        recorder = Recorder(
+        return Recorder(
             plan=self._plan,
             rank=self._rank,
             start=self._start,
@@ -219,13 +264,6 @@ class WorkerLoop:
             timers=self._timers,
             report=self._launcher.send,
         )
-        resumed = self._plan.start.resumed
-        if resumed and self.state.place and self.state.place.number > 0:  # in the middle of the phase
-            saved = safetensors.torch.load(resumed.read(STATISTICS))
-            self._statistics.restore(saved, self._group)
-            if recorder.group_samples:
-                recorder.group_samples.restore(saved, self._group)
-        return recorder
 
     def _advance(self, current: Pass) -> None:
         """Count the pass in the state."""
@@ -237,6 +275,7 @@ class WorkerLoop:
             self.state.passes += 1
         self.state.place = self._plan.schedule.after(current.place, current.reading.ends_phase)
         self.state.position = current.reading.next_position
+        self.state.steps = 0
         end = self._end_phase(current) if current.reading.ends_phase else None
         if end is None:
             self.state.seconds = time.perf_counter() - self._phase_began
@@ -274,10 +313,7 @@ class WorkerLoop:
 
     def _carry_out(self, action: Action) -> None:
         if action not in (Action.STOP_EARLY, Action.PAUSE):
-            self._launcher.doing = "saving or publishing"
-            self._resident.write_back()
-            self._write_back.wait()
-            self._saver.wait()
+            self._settle_tables()
         match action:
             case Action.STOP_EARLY:
                 self.state.place = None
@@ -295,15 +331,38 @@ class WorkerLoop:
             case _:
                 assert_never(action)
 
+    def _settle_tables(self) -> None:
+        self._launcher.doing = "saving or publishing"
+        self._resident.write_back()
+        self._write_back.wait()
+        self._saver.wait()
+
     def _save(self) -> None:
         statistics = {}
         if self._recorder:  # in the middle of a phase
-            self._recorder.wait()
-            self._recorder.finish_dump_files(self.state.dumps, self._group)
-            statistics = self._statistics.for_checkpoint(self._group)
-            if self._recorder.group_samples:
-                statistics |= self._recorder.group_samples.for_checkpoint(self._group)
+            statistics = self._statistics.for_checkpoint(self._group) | self._settle_records(self._recorder)
         self._saver.save(self.state, statistics)
+
+    def _save_within_pass(self, current: Pass, steps_done: int) -> None:
+        assert self._recorder
+        statistics = self._statistics.for_checkpoint(self._group)  # first, as the open chunk must stay out of them
+        chunk = self._recorder.interrupt(current, steps_done, self._model.local.step.bad)
+        model_state, parameter = self._model.interrupt_pass()
+        self._raise_if_not_finite(current, steps_done, parameter)
+        statistics |= unfinished_pass.save_workers(model_state, chunk, self._group)
+        if current.place.phase is Phase.TRAIN:
+            statistics |= unfinished_pass.save_rows(self._resident, self._group)
+        self._settle_tables()
+        statistics |= self._settle_records(self._recorder)
+        self.state.steps = steps_done
+        self.state.seconds = time.perf_counter() - self._phase_began
+        self._saver.save(self.state, statistics)
+
+    def _settle_records(self, recorder: Recorder) -> dict[str, Tensor]:
+        """Make the dump durable, and return the samples that gauc still needs."""
+        recorder.wait()
+        recorder.finish_dump_files(self.state.dumps, self._group)
+        return recorder.group_samples.for_checkpoint(self._group) if recorder.group_samples else {}
 
     def _release_pass(self, current: Pass) -> None:
         self._launcher.doing = "waiting for the next pass"
@@ -314,6 +373,11 @@ class WorkerLoop:
         # This takes time, which a short phase cannot win back.
         if current.place.number > 0 and not current.reading.ends_phase:
             return_freed_memory()
+
+
+def _doing(current: Pass) -> str:
+    phase, epoch, number = current.place
+    return f"in {phase.label} epoch {epoch}, pass {number + 1}"
 
 
 def _ignore(event: Event) -> None:

@@ -57,7 +57,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Pause:
-    """To a worker: save a checkpoint at the end of this pass, and be done."""
+    """To a worker: save a checkpoint within seconds, and be done."""
 
 
 @dataclass(frozen=True, kw_only=True)

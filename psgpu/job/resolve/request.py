@@ -20,7 +20,7 @@ from psgpu.config.paddle.descriptor import (
 )
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
-from psgpu.errors import InputError
+from psgpu.errors import InputError, warn
 from psgpu.schema import Schema
 from psgpu.system.shared_storage import catch_up
 from psgpu.system.storage import locate
@@ -146,7 +146,14 @@ def _training_start(options: JobOptions) -> StartingPoint:
 def _open_given(path: str) -> Checkpoint:
     """Another machine may have written it a moment ago."""
     catch_up(locate(path) / "checkpoint")
-    return open_checkpoint(path)
+    checkpoint = open_checkpoint(path)
+    progress = checkpoint.manifest.progress
+    if progress and progress.steps and progress.place and progress.place.phase == "train":
+        warn(
+            f"{checkpoint.directory} is from a job that stopped within a pass, and its tables lack that pass's "
+            f"{progress.steps:,} steps. Only --resume takes them up."
+        )
+    return checkpoint
 
 
 def _start_from(checkpoint: Checkpoint, wanted: tuple[Part, ...]) -> StartingPoint:

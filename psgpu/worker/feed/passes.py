@@ -5,8 +5,8 @@ another, and on the CPU the next window of N on a third. The pull for N+1 waits 
 the keys that are on the device. A key always has the same owner, so a worker waits only for its own write-backs.
 """
 
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from psgpu.distributed.device import Device
@@ -30,6 +30,7 @@ from psgpu.worker.job_state import Phase, Place
 
 _MEMORY_PARTS = 8  # each cache may take one part of a worker's memory. The servers may need most of it
 _GPU_PARTS = 3  # resident rows may take one part of what is free: growing the cache needs the other two
+_POLL_SECONDS = 0.25
 
 
 class Passes:
@@ -47,6 +48,7 @@ class Passes:
         compute_threads: Threads,
         device: Device,
         timers: StageTimers,
+        pause_asked: Callable[[], bool],
     ) -> None:
         """Without `prefetch`, the `compute_threads` make the CPU's windows, between the steps."""
         self._plan = plan
@@ -54,6 +56,8 @@ class Passes:
         self._write_back = write_back
         self._gate = gate
         self._timers = timers
+        self._workers = groups.workers
+        self._pause_asked = pause_asked
         self.resident = ResidentRows(embeddings.layouts, device, write_back, keeps_addresses=plan.step.cuda_graph)
 
         self._preparing_thread = ThreadPoolExecutor(1, "prepare")
@@ -91,13 +95,17 @@ class Passes:
     def __iter__(self) -> Iterator[tuple[Pass, Iterator[Window]]]:
         """Yield each pass with its windows, once its rows are in `resident`.
 
-        All windows must be taken, as the workers make each one together.
+        The workers make each window together, so all must take the same. If a pause is asked for while a pass is
+        awaited, it ends early on all of them.
         """
         schedule = self._plan.schedule
         place = self._plan.state.place
         coming = None
         while place:
-            current, windows = self._begin(coming or self._start_preparing(place))
+            coming = coming or self._start_preparing(place)
+            if not self._arrives_before_pause(coming):
+                return
+            current, windows = self._begin(coming)
             ends_phase = current.reading.ends_phase
             place = schedule.after(current.place, ends_phase)
             coming = None
@@ -142,10 +150,21 @@ class Passes:
     def _start_preparing(self, place: Place) -> Future[Prepared]:
         return self._preparing_thread.submit(self._preparation.prepare, place, self._write_back.last_write)
 
+    def _arrives_before_pause(self, coming: Future[Prepared]) -> bool:
+        with self._timers.time("wait"):
+            while True:
+                is_here = bool(wait([coming], _POLL_SECONDS).done)
+                if is_here:
+                    coming.result()  # raises a failure at once
+                everyone = self._workers.gather_integers([is_here, self._pause_asked()])
+                if all(here for here, _ in everyone):
+                    return True
+                if any(asked for _, asked in everyone):
+                    return False
+
     def _begin(self, coming: Future[Prepared]) -> tuple[Pass, Iterator[Window]]:
         """Afterwards only the windows refer to the pass's samples, so their memory is free once those are used up."""
-        with self._timers.time("wait"):
-            prepared = coming.result()
+        prepared = coming.result()
         with self._timers.time("build"):
             arrivals = prepared.take_arrivals()
             trains = prepared.summary.place.phase is Phase.TRAIN

@@ -34,6 +34,7 @@ class Pass:
     place: Place
     reading: Reading
     steps: int
+    first_step: int  # an earlier run of the job has taken those before it
     found_keys: FoundKeys | None  # where the plan counts them
 
 
@@ -98,11 +99,14 @@ class Preparation:
             place=place,
             reading=reading,
             steps=math.ceil(reading.size / self._plan.data.batch_size),
+            first_step=self._plan.state.steps if place == self._plan.state.place else 0,
             found_keys=found_keys,
         )
         cache_rows = [arrival.rows for arrival in arrivals]
         with_samples = self._plan.needs_samples(place.phase)
-        windows = self._dealing.prepare(share, places, ownerships, cache_rows, with_samples=with_samples)
+        windows = self._dealing.prepare(
+            share, places, ownerships, cache_rows, with_samples=with_samples, first_step=summary.first_step
+        )
         return Prepared(summary=summary, take_arrivals=self._device.hand_over(arrivals), windows=windows)
 
     def _count_found_keys(

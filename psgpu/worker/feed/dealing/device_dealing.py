@@ -66,10 +66,13 @@ class DeviceDealing:
         cache_rows: Sequence[Tensor],
         *,
         with_samples: bool,
+        first_step: int = 0,
     ) -> Iterator[Window]:
         with self._timers.time("deal"):
             uploaded = self._device.hand_over((self._upload(share, places, ownerships, cache_rows), cache_rows))
-            return self._only_window(uploaded, len(places), *self._deal_on_host(share, places, with_samples))
+            return self._only_window(
+                uploaded, len(places), first_step, *self._deal_on_host(share, places, with_samples)
+            )
 
     def close(self) -> None:
         """It has no threads of its own."""
@@ -107,12 +110,19 @@ class DeviceDealing:
         return dealt.samples, dealt.order
 
     def _only_window(
-        self, uploaded: Callable[[], tuple[DeviceSamples, Sequence[Tensor]]], size: int, samples: Samples, order: Order
+        self,
+        uploaded: Callable[[], tuple[DeviceSamples, Sequence[Tensor]]],
+        size: int,
+        first_step: int,
+        samples: Samples,
+        order: Order,
     ) -> Iterator[Window]:
         with self._timers.time("deal"):
             self._load(*uploaded(), size)
         del uploaded  # the steps have a copy
-        yield Window(first_step=0, steps=self._steps, samples=samples, order=order)
+        if first_step:
+            self._steps.skip(first_step)
+        yield Window(first_step=first_step, steps=self._steps, samples=samples, order=order[first_step:])
 
     def _load(self, samples: DeviceSamples, cache_rows: Sequence[Tensor], size: int) -> None:
         if self._groups.workers.size > 1:

@@ -163,6 +163,11 @@ class DeviceSteps:
         for table, bags, rows in zip(self._tables, samples.tables, cache_rows, strict=True):
             table.load(bags, rows, batch_of_sample, self._batches)
 
+    def skip(self, steps: int) -> None:
+        """After `load`: leave out the pass's first steps."""
+        self.cursor += steps
+        self._batches -= steps
+
     def next_step(self) -> Step:
         assert self._order is not None and self._values is not None and self._global_samples is not None
         samples = self._order.index_select(0, self.cursor)[0]

@@ -55,6 +55,7 @@ class HostDealing:
         cache_rows: Sequence[Tensor],
         *,
         with_samples: bool,
+        first_step: int = 0,
     ) -> Iterator[Window]:
         batching = self._batching(share, len(places))
         with self._timers.time("deal"):
@@ -74,10 +75,13 @@ class HostDealing:
                 threads=threads,
                 timers=self._timers,
             )
+            skipped = max(0, first_step - batches.start)
             # An iterator lets go of its list at the end, so that the next window can have the memory.
-            return Window(batches.start, iter(steps), dealt.samples, dealt.order)
+            return Window(batches.start + skipped, iter(steps[skipped:]), dealt.samples, dealt.order[skipped:])
 
-        return self._windows(make, batching.windows, make(0, self._groups.feed, self._preparing_threads))
+        first = first_step // batching.window_batches
+        later = range(first + 1, batching.windows)
+        return self._windows(make, later, make(first, self._groups.feed, self._preparing_threads))
 
     def close(self) -> None:
         self._window_thread.shutdown(wait=False, cancel_futures=True)
@@ -96,9 +100,9 @@ class HostDealing:
             window_batches=self._most_readers * batches_per_thread,
         )
 
-    def _windows(self, make: _MakeWindow, count: int, window: Window) -> Iterator[Window]:
+    def _windows(self, make: _MakeWindow, later: range, window: Window) -> Iterator[Window]:
         group = self._groups.planning
-        for following in range(1, count):
+        for following in later:
             if self._between_steps:
                 yield window
                 with self._timers.time("wait"):

@@ -22,7 +22,7 @@ class Window(NamedTuple):
 
 
 class Dealing(Protocol):
-    """All workers make the same calls, and take all windows."""
+    """All workers make the same calls, and take the same windows."""
 
     def prepare(
         self,
@@ -32,11 +32,13 @@ class Dealing(Protocol):
         cache_rows: Sequence[Tensor],
         *,
         with_samples: bool,
+        first_step: int = 0,
     ) -> Iterator[Window]:
         """Do what can be done ahead, on the thread that prepares passes. The result is for the stepping thread.
 
         `places` has an item for each sample of the whole pass. `cache_rows` says where each owned key's row will be.
         `with_samples` asks for the windows' samples on the host, for dumps, predictions or gauc.
+        The steps before `first_step` are left out.
         """
 
     def close(self) -> None: ...

@@ -16,7 +16,7 @@ from psgpu.embedding.bags import Integers
 from psgpu.native.pages import Pages
 from psgpu.native.threads import Threads
 from psgpu.table.delta_scores import advance_scores
-from psgpu.table.layout import SCORE_COLUMNS, STORED_DELTA_SCORE, Keys, Scores
+from psgpu.table.layout import CLICK, SCORE_COLUMNS, SHOW, STORED_DELTA_SCORE, Keys, Scores
 
 _LEAST_ROWS_PER_THREAD = 1 << 15
 
@@ -53,6 +53,10 @@ class PendingScores:
 
     def of(self, rows: Integers) -> NDArray[np.float64]:
         return self._scores.array[:, STORED_DELTA_SCORE][rows]
+
+    def counts(self, rows: Integers) -> NDArray[np.float64]:
+        """Return what `add_pass` has last got for these rows."""
+        return self._scores.array[rows][:, [SHOW, CLICK]]
 
     def _store(self, rows: Integers, scores: Scores) -> None:
         def store(part: slice) -> None:

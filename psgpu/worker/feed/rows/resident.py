@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from psgpu.distributed.device import Device, Fetch
 from psgpu.embedding.backend import Cache
-from psgpu.table.layout import Layout
+from psgpu.table.layout import Keys, Layout, Rows
 from psgpu.worker.feed.rows.admission import Arrival
 from psgpu.worker.feed.rows.write_back import WriteBack
 
@@ -28,10 +29,12 @@ class ResidentRows:
         self.caches = [self._empty_cache(layout, 1) for layout in layouts]  # each may have room beyond its rows
         self._unwritten = [self._none_unwritten(0) for _ in layouts]  # for each row in use
         self._rows_at_once = [1 for _ in layouts]  # in a write: the largest pass's, for whose copy the device has room
+        self._in_pass: list[Tensor] = []
 
     def begin_pass(self, arrivals: Sequence[Arrival], trains: bool) -> None:
         """Put a pass's rows on the device, and start writing back those that have to go."""
         self._write([self._evicted(table, arrival) for table, arrival in enumerate(arrivals)])
+        self._in_pass = [arrival.rows for arrival in arrivals]
         for table, arrival in enumerate(arrivals):
             if arrival.kept is None:
                 self._append(table, arrival.pulled, arrival.capacity)
@@ -51,6 +54,30 @@ class ResidentRows:
         """Undo the training of rows that the servers lack, so that they never get them."""
         self.caches[table].rows.index_copy_(0, places, initial_rows)
         self._unwritten[table].index_fill_(0, places, _NONE)
+
+    def keys_of_pass(self, table: int) -> Keys:
+        keys = self.caches[table].keys.index_select(0, self._in_pass[table])
+        return self._device.download(keys).view(np.uint64)
+
+    def withhold_pass(self, table: int) -> Rows:
+        """Return the rows of an unfinished training pass, and keep that pass from the servers. No step may follow.
+
+        A row that the servers lack from earlier passes still has to go there. It gets back the show and click that it
+        began this pass with, as only those bear on what a server makes of a later write.
+        """
+        rows = self.caches[table].rows
+        places = self._in_pass[table].long()
+        trained = self._device.download(rows.index_select(0, places))
+        passes = self._unwritten[table].index_select(0, places)
+        self._unwritten[table].index_fill_(0, places.index_select(0, _rows_with(passes, _ONE)), _NONE)
+        carried = places.index_select(0, _rows_with(passes, _SEVERAL))
+        words = self._write_back.counted_words(table, self._device.download(carried.int()))
+        rows[:, : words.shape[1]].index_copy_(0, carried, self._device.upload(words))
+        return trained
+
+    def continue_pass(self, table: int, rows: Rows) -> None:
+        """After `begin_pass`: take what `withhold_pass` has given for the `keys_of_pass`."""
+        self.caches[table].rows.index_copy_(0, self._in_pass[table].long(), self._device.upload(rows))
 
     def _evicted(self, table: int, arrival: Arrival) -> Tensor:
         """Return the table's unwritten passes, with none for the rows that stay."""

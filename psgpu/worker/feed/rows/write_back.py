@@ -61,6 +61,14 @@ class WriteBack:
 
         self._submit(task)
 
+    def counted_words(self, table: int, rows: Integers) -> Rows:
+        """Return the words of show and click that `count_pass` has last had for the rows at these places."""
+        self.wait()
+        layout = self._layouts[table]
+        words = np.empty((len(rows), 2 * layout.count_words), np.float32)
+        layout.counts(words)[:] = self._scores[table].counts(rows)
+        return words
+
     def renumber(self, table: int, fetch: Fetch) -> None:
         """Follow rows that `count_pass` has had. `fetch` gives their old places and their new ones."""
         self._submit(lambda: self._scores[table].renumber(*fetch(self._pool)))
