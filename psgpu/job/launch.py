@@ -18,7 +18,7 @@ from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
 from psgpu.process.failures import JOB_MEMORY_ADVICE, exhaustion
 from psgpu.system.gpus import check_triton_can_build, probe_gpus
-from psgpu.system.machine import cpu_allowance, memory_bytes
+from psgpu.system.machine import cpu_allowance, memory_allowance
 from psgpu.system.shell import ending_commands
 from psgpu.system.storage import Local, locate, store_timeout
 from psgpu.worker.job_state import Phase
@@ -128,7 +128,7 @@ def _own_hardware(cluster: Cluster, device: str) -> Hardware:
         cpus=max(1, cpu_allowance() // cluster.local_size),
         gpus=own_gpus,
         first_gpu=cluster.local_rank * own_gpus,
-        memory_bytes=memory_bytes(),
+        memory_bytes=memory_allowance() // cluster.local_size,
     )
 
 

@@ -25,6 +25,7 @@ from tests.running import (
     command,
     dumped,
     in_background,
+    isolated,
     pausing_config,
     published,
     saved_lines,
@@ -151,6 +152,14 @@ def test_a_machine_that_sees_new_files_late_trains_saves_and_publishes(options, 
     assert_same_model(shared / "out", tmp_path / "one")
     assert published(shared / "models").keys() == published(tmp_path / "models").keys()
     assert len(dumped(shared / "out/dump/train")) == 577
+
+
+def test_a_layout_beyond_the_cgroups_memory_is_refused(options, tmp_path):
+    limit = f"mount -t tmpfs none /sys/fs/cgroup && echo {2**29} > /sys/fs/cgroup/memory.max"
+    job = command("train", **options, workers=2, output=tmp_path / "out")
+    words = [*isolated("mount"), "sh", "-c", f'{limit} && exec "$@"', "sh", *job]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 2 and "0.6 GiB of memory, and there are 0.5" in done.stderr
 
 
 class NarrowBuffers(Smooth):
