@@ -17,7 +17,6 @@ from psgpu.native.jit import at, kernel
 from psgpu.native.number_text import NEWLINE, PADDING
 from psgpu.native.separators import count_newlines
 from psgpu.system.shell import piped
-from psgpu.system.storage import locate
 
 MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 2 << 20
@@ -71,7 +70,7 @@ def read_blocks(
     A caller that is done with each block before it asks for the next may let `get_buffer` return the same memory again.
     """
     try:
-        with locate(file.path).open() as stream:
+        with file.open() as stream:
             if (size := stream.seek(0, os.SEEK_END)) != file.size:
                 raise resized(file, size)
             stream.seek(0)

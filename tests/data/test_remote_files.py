@@ -11,9 +11,10 @@ import pyarrow.parquet
 import pytest
 
 from psgpu import InputError
+from psgpu.data.formats.tables.binary_tables import read_binary
 from psgpu.data.paths import find_files
 from psgpu.system.storage import StoreError, locate, store_timeout
-from tests.data.reading import read_paths
+from tests.data.reading import parquet, read_paths
 from tests.faulty_s3 import faulty_s3
 
 TREE = [
@@ -116,3 +117,18 @@ def test_an_outage_at_any_request_passes_through_the_readers(store, tmp_path, ki
         store.fail("busy", after=number)
         with store_timeout(0.001), pytest.raises(StoreError, match="the store kept failing"):
             read()
+
+
+@pytest.mark.parametrize("content", [b"label,city\n1,a\n0,b\n", parquet(label=[1, 0], city=["a", "b"])], ids=len)
+def test_detection_does_not_fetch_small_files_again(store, tmp_path, content):
+    store.objects = {f"day/part-{number}": content for number in range(20)}
+    assert len(read_paths(tmp_path, str(store.root / "day")).samples) == 40
+    assert [request.action for request in store.requests if request.key == "day/part-7"].count("head") == 1
+
+
+def test_a_refusal_to_open_a_parquet_file_is_no_damage(store):
+    store.objects["data"] = stored("parquet")
+    [file] = find_files([str(store.root / "data")])
+    store.fail("denied")
+    with pytest.raises(InputError, match=r"^\S+/data: When reading .*ACCESS_DENIED"):
+        next(read_binary(file, 0, None))

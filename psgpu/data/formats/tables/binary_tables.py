@@ -28,7 +28,7 @@ def read_binary(
     location = locate(file.path)
     try:
         # Arrow reads its own kind of file without the GIL.
-        with pa.OSFile(location.path) if isinstance(location, Local) else location.open() as stream:
+        with pa.OSFile(location.path) if isinstance(location, Local) else file.open() as stream:
             if file.container == "parquet":
                 batches = _parquet_batches(stream, file.path, group, wanted, as_dictionaries)
             else:
