@@ -102,9 +102,9 @@ def _stored_tables(checkpoint: str) -> Iterator[tuple[TableConfig, Iterable["Sto
 
 def _served_tables(service: Service) -> Iterator[tuple[TableConfig, Iterable["StoredRows"]]]:
     """Each table's rows must be read before the next table is asked for."""
-    from psgpu.client.connection import Shards
     from psgpu.client.credentials import Credentials
     from psgpu.client.row_transfer import scan_rows
+    from psgpu.client.shards import Shards
 
     with Shards(service.servers, _TIMEOUT_SECONDS, Credentials.of(service)) as shards:
         for table in shards.descriptor().tables:

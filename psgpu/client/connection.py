@@ -1,181 +1,176 @@
-"""Connections to all shards of a service."""
+"""Calls to one server, which are repeated until they succeed or their time is up."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self, TypeVar
+import os
+import random
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
+import grpc
+from google.protobuf.message import DecodeError
 
+from psgpu.client.channels import Channels
 from psgpu.client.credentials import Credentials
-from psgpu.client.server_connection import Connection
-from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
-from psgpu.errors import InputError
+from psgpu.client.grpc_channel import Failure, Target
+from psgpu.client.server_identity import ServerIdentity
+from psgpu.config.server_options import check_address
+from psgpu.errors import InputError, LeaseError, ServiceError
 from psgpu.protos import service_pb2 as pb
-from psgpu.rpc import wire
+from psgpu.rpc import array_messages, wire
 
-Keys = NDArray[np.uint64]
-Regions = NDArray[np.uint16]  # as Locate gives them
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_CONNECT_SECONDS = 10  # for the first call, so that a wrong address is soon reported
-_MOST_THREADS = 32
-
-
-class Part(NamedTuple):
-    """The keys of one message: where it goes, and their places among the caller's keys."""
-
-    connection: Connection
-    places: slice | NDArray[np.int64]
-
-    def of(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Select this message's rows from an array with a row for each of the caller's keys."""
-        if isinstance(self.places, slice):
-            return array[self.places]
-        if not array.flags.c_contiguous:  # `take` would first copy all of it
-            return array[self.places]
-        return array.take(self.places, axis=0)
+_ERROR_BY_STATUS = {
+    grpc.StatusCode.NOT_FOUND: InputError,
+    grpc.StatusCode.INVALID_ARGUMENT: InputError,
+    grpc.StatusCode.FAILED_PRECONDITION: LeaseError,
+    grpc.StatusCode.ABORTED: wire.ServerRestarted,
+}
+_PASSING_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
+_ONCE_FOR_OLD_SERVERS = ("AcquireLease", "WriteRows", "Maintain", "Freeze")  # which would take a repeat for a new call
+_LEAST_ATTEMPT_SECONDS = 20  # beyond this, an attempt gets half of the timeout, as pings do not find every lost call
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.5
+_LONGEST_PING_SECONDS = 10
+_PINGS_PER_TIMEOUT = 4  # so a dead connection is noticed when half of the time is left
 
 
-class Shards:
-    """A connection to each server. Checks that they are all the shards of one service, in order.
+@dataclass
+class _Sender:
+    """A name under which writes are numbered, so that a server applies a repeated or a late one only once.
 
-    Safe from any thread. `descriptions` holds each server's last reply to Describe.
+    It has at most one write in flight.
     """
 
-    def __init__(
-        self,
-        servers: str | Sequence[str],
-        timeout: float,
-        credentials: Credentials | None = None,
-        *,
-        tolerates_loss: bool = False,
-        were_reached: bool = False,
-    ) -> None:
-        """If they `were_reached` before, the addresses are right, and the first call has all of `timeout` too.
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    last_sequence: int = 0
 
-        If it `tolerates_loss`, a server that comes back without its rows brings a warning and no error.
-        """
-        if isinstance(servers, str):
-            servers = servers.split(",")
-        addresses = [address.strip() for address in servers]
-        if not addresses:
-            raise InputError("no server address was given")
-        self.credentials = credentials or Credentials()
-        self.connections = [Connection(address, timeout, self.credentials, tolerates_loss) for address in addresses]
-        threads = min(_MOST_THREADS, 1 + 2 * len(addresses))  # about two messages in flight for each server
-        self._pool = ThreadPoolExecutor(threads, "transfer")
-        first_timeout = timeout if were_reached else min(timeout, _CONNECT_SECONDS)
-        try:
-            self.descriptions = self._map(lambda connection: connection.describe(first_timeout), self.connections)
-            self._check_one_service()
-        except BaseException:
-            self.close()
-            raise
 
-    def __enter__(self) -> Self:
-        return self
+class Connection:
+    """One server, for any thread of the process that made it. Every error names the address."""
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __init__(self, address: str, timeout: float, credentials: Credentials, tolerates_loss: bool = False) -> None:
+        """Call `describe` first. `tolerates_loss` is that of ServerIdentity."""
+        check_address(address)
+        self.address = address
+        self._timeout = timeout
+        self._headers = credentials.metadata or ()
+        ping_seconds = max(wire.LEAST_PING_SECONDS, min(_LONGEST_PING_SECONDS, timeout / _PINGS_PER_TIMEOUT))
+        self._channels = Channels(Target(address, credentials, ping_seconds))
+        self._identity = ServerIdentity(address, tolerates_loss)
+        self._idle_senders: list[_Sender] = []
+        self.pinned_instance = ""
+        self._process = os.getpid()
 
-    def close(self) -> None:
-        """In a forked child it does nothing, as the connections are the parent's."""
-        if self.connections[0].is_inherited:
-            return
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        for connection in self.connections:
-            connection.close()
-
-    def pinned_to(self, instances: Sequence[str]) -> Self:
-        """A view whose calls raise ServerRestarted once a server is no longer that instance."""
+    def pinned_to(self, instance: str) -> Self:
+        """A view whose calls raise ServerRestarted once that instance is gone, for what a restart would spoil."""
         view = copy.copy(self)
-        view.connections = [own.pinned_to(instance) for own, instance in zip(self.connections, instances, strict=True)]
+        view.pinned_instance = instance
         return view
 
-    def describe(self) -> list[pb.DescribeReply]:
-        """Ask the servers anew, and update `descriptions`."""
-        self.descriptions = self._map(Connection.describe, self.connections)
-        return self.descriptions
+    def describe(self, timeout: float | None = None) -> pb.DescribeReply:
+        """Raises if the server has come back as something else, or without what was written to it."""
+        timeout = timeout or self._timeout
+        return self._describe(timeout, deadline=time.monotonic() + timeout)
 
-    def call_all(self, method: str, request: Any) -> list[Any]:
-        """Send one request to all servers at once, and return their replies in shard order."""
-        return self._map(lambda connection: connection.call(method, copy.copy(request)), self.connections)
+    def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        """Return the reply. A refusal or a failure raises InputError, LeaseError or ServiceError.
 
-    def table(self, number: int) -> pb.TableInfo:
-        """The first shard's description of a table. Its widths and its seed hold for all shards."""
-        for table in self.descriptions[0].tables:
-            if table.id == number:
-                return table
-        known = [table.id for table in self.descriptions[0].tables]
-        raise InputError(f"no sparse table {number!r}; the servers have {known}")
-
-    def descriptor(self) -> Descriptor:
-        return parse_descriptor(self.descriptions[0].fleet_desc, f"server {self.connections[0].address}")
-
-    def sizes(self) -> dict[int, dict[str, int]]:
-        """Ask for each table's "keys", "keys_with_embedx" and "bytes", summed over the shards, by table id."""
-        sizes: dict[int, dict[str, int]] = {}
-        for reply in self.describe():
-            for table in reply.tables:
-                total = sizes.setdefault(table.id, {"keys": 0, "keys_with_embedx": 0, "bytes": 0})
-                total["keys"] += table.keys
-                total["keys_with_embedx"] += table.keys_with_embedx
-                total["bytes"] += table.bytes
-        return sizes
-
-    def for_each_part(
-        self, keys: Keys, words: int, send: Callable[[Part], None], regions: Regions | None = None
-    ) -> None:
-        """Split keys, with `words` floats each, into bounded messages by shard, and call `send` on a few at a time.
-
-        With `regions`, each shard's keys go in the order of those.
+        A write takes effect once, however often it is sent. For that, this sets the request's sender and sequence.
         """
-        parts = list(self._split(keys, wire.keys_per_message(words), regions))
-        if len(parts) == 1:  # a small call saves the hand-over to another thread
-            send(parts[0])
-        else:
-            self._map(send, parts)
+        timeout = timeout or self._timeout
+        deadline = time.monotonic() + timeout
+        if method not in wire.NUMBERED:
+            return self._call_across_restarts(method, request, timeout, deadline)
+        sender = self._take_sender()
+        try:
+            request_type, _ = wire.METHODS[method]
+            request.MergeFrom(request_type(sender=sender.name, sequence=sender.last_sequence))
+            reply = self._call_across_restarts(method, request, timeout, deadline)
+        finally:
+            self._idle_senders.append(sender)
+        self._identity.note_writes(reply.writes)
+        return reply
 
-    def _map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        self.connections[0].check_process()  # a forked child lacks the pool's threads, and would wait for ever
-        return list(self._pool.map(function, items))
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that made it."""
+        return self._process != os.getpid()
 
-    def _split(self, keys: Keys, most_keys: int, regions: Regions | None) -> Iterator[Part]:
-        """Yield the shards' parts in turns, so that all servers work at once."""
-        shards = len(self.connections)
-        if shards == 1 and regions is None:
-            for start in range(0, len(keys), most_keys):
-                yield Part(self.connections[0], slice(start, start + most_keys))
-            return
-        from psgpu.table.sharding import group_by, shard_of  # a client of one server never loads numba
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise ServiceError(
+                f"the connection to server {self.address} was made before this process was forked, and cannot be "
+                "used here. Make a new one in the child."
+            )
 
-        if regions is None:
-            order, sizes = group_by(shard_of(keys, shards), shards)
-        else:
-            region_count = int(regions.max()) + 1
-            order, sizes = group_by(shard_of(keys, shards) * region_count + regions, shards * region_count)
-            sizes = sizes.reshape(shards, region_count).sum(axis=1)
-        places_by_shard = np.split(order, np.cumsum(sizes)[:-1])
-        for start in range(0, sizes.max(), most_keys):
-            for connection, places in zip(self.connections, places_by_shard, strict=True):
-                if start < len(places):
-                    yield Part(connection, places[start : start + most_keys])
+    def close(self) -> None:
+        self._channels.close()
 
-    def _check_one_service(self) -> None:
-        shards = len(self.connections)
-        first = self.descriptions[0]
-        for shard, (connection, reply) in enumerate(zip(self.connections, self.descriptions, strict=True)):
-            if reply.shard != shard or reply.shards != shards:
-                raise InputError(
-                    f"server {connection.address} is shard {reply.shard}/{reply.shards}, but is listed as "
-                    f"{shard}/{shards}. List every shard once, in order."
-                )
-            same_seeds = [table.seed for table in reply.tables] == [table.seed for table in first.tables]
-            if reply.fleet_desc != first.fleet_desc or not same_seeds:
-                raise InputError(
-                    f"servers {self.connections[0].address} and {connection.address} differ in descriptor or --seed, "
-                    "or in an option that sets a threshold"
-                )
+    def _take_sender(self) -> _Sender:
+        try:
+            sender = self._idle_senders.pop()
+        except IndexError:
+            sender = _Sender()
+        sender.last_sequence += 1
+        return sender
+
+    def _describe(self, timeout: float, deadline: float) -> pb.DescribeReply:
+        while True:
+            instance = self._identity.instance
+            reply: pb.DescribeReply = self._repeat("Describe", b"", self.pinned_instance, timeout, deadline)
+            if self._identity.accept(reply, instance_when_asked=instance):
+                break
+        if reply.revision < wire.HEALING_REVISION and self._channels.target.ping_seconds:
+            self._channels.stop_pinging()  # such a server would hang up in a long call
+        return reply
+
+    def _call_across_restarts(self, method: str, request: Any, timeout: float, deadline: float) -> Any:
+        data = array_messages.serialize(request)
+        if self.pinned_instance:
+            return self._repeat(method, data, self.pinned_instance, timeout, deadline)
+        while True:
+            with contextlib.suppress(wire.ServerRestarted):
+                return self._repeat(method, data, self._identity.instance, timeout, deadline)
+            self._describe(timeout, deadline)
+
+    def _repeat(self, method: str, request: bytes, instance: str, timeout: float, deadline: float) -> Any:
+        """Send the request to that instance of the server, or with "" to any, until there is an answer."""
+        self.check_process()
+        headers = (*self._headers, (wire.INSTANCE_HEADER, instance)) if instance else self._headers
+        may_repeat = self._may_repeat(method)
+        longest_attempt = max(_LEAST_ATTEMPT_SECONDS, timeout / 2) if may_repeat else timeout
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            answer = self._channels.call(method, request, headers, min(longest_attempt, deadline - time.monotonic()))
+            if not isinstance(answer, Failure):
+                return self._parse(method, answer)
+            has_time = deadline - time.monotonic() > 2 * pause
+            if not (has_time and answer.status in _PASSING_STATUSES and may_repeat):
+                raise self._error(method, answer, timeout)
+            self._channels.closed.wait(pause * random.uniform(0.5, 1))  # so that clients do not all return at once
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _may_repeat(self, method: str) -> bool:
+        known = self._identity.known
+        return method not in _ONCE_FOR_OLD_SERVERS or (known is not None and known.revision >= wire.HEALING_REVISION)
+
+    def _parse(self, method: str, reply: bytes) -> Any:
+        _, reply_type = wire.METHODS[method]
+        try:
+            return array_messages.parse(reply_type, reply)
+        except DecodeError:
+            raise ServiceError(f"server {self.address}: its answer to {method} is not psgpu's") from None
+
+    def _error(self, method: str, failure: Failure, timeout: float) -> Exception:
+        reason = failure.reason
+        if failure.status == grpc.StatusCode.DEADLINE_EXCEEDED:
+            reason = f"no answer to {method} in {timeout:g} s"
+        elif failure.status == grpc.StatusCode.UNAVAILABLE:
+            _, _, last_error = reason.rpartition("last error: ")
+            reason = f"cannot be reached ({last_error})"
+        elif failure.status == grpc.StatusCode.CANCELLED:
+            reason = f"{method} was cancelled. The server is stopping, or messages take too long to travel"
+        error_class = _ERROR_BY_STATUS.get(failure.status, ServiceError)
+        return error_class(f"server {self.address}: {reason}")

@@ -12,10 +12,10 @@ from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import verify_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ModelRecord, ProgressRecord, TableRecord
-from psgpu.client.connection import Shards
 from psgpu.client.key_limit import evict_down_to
 from psgpu.client.row_transfer import write_rows
 from psgpu.client.save_base import choose_base
+from psgpu.client.shards import Shards
 from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig

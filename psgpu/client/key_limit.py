@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from psgpu.client.connection import Shards
+from psgpu.client.shards import Shards
 from psgpu.protos import service_pb2 as pb
 
 _RANK_BITS = 64

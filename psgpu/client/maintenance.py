@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
-from psgpu.client.connection import Shards
 from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, newest_publication
+from psgpu.client.shards import Shards
 from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.rpc.access import FilePath

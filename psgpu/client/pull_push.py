@@ -9,8 +9,8 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from psgpu.client.connection import Keys, Part, Shards
 from psgpu.client.credentials import Credentials
+from psgpu.client.shards import Keys, Part, Shards
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire

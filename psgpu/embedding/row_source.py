@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import read_rows
+from psgpu.client.shards import Shards
 from psgpu.table.layout import Keys, Rows
 from psgpu.table.sparse_table import Table
 

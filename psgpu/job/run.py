@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from psgpu.client.connection import Shards
 from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
+from psgpu.client.shards import Shards
 from psgpu.config.options import size_bytes
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig

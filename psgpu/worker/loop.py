@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from psgpu.checkpoint.manifest import STATISTICS
-from psgpu.client.connection import Shards
 from psgpu.client.held_tables import HeldTables
+from psgpu.client.shards import Shards
 from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
 from psgpu.embedding.embeddings import Embeddings

@@ -13,11 +13,11 @@ import pytest
 from psgpu import Client, LeaseError, ServiceError, Tables
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import complete_numbers, open_checkpoint
-from psgpu.client import server_connection
-from psgpu.client.connection import Shards
+from psgpu.client import connection
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, SaveOvertaken
 from psgpu.client.row_transfer import read_rows, write_rows
+from psgpu.client.shards import Shards
 from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import parse_descriptor, plain_descriptor
 from psgpu.protos import service_pb2 as pb
@@ -64,7 +64,7 @@ def test_a_call_on_a_silent_connection_is_answered_on_a_new_one():
 
 
 def test_after_a_missed_deadline_the_next_call_connects_anew(monkeypatch):
-    monkeypatch.setattr(server_connection.wire, "LEAST_PING_SECONDS", 600)  # so that no ping finds it out
+    monkeypatch.setattr(connection.wire, "LEAST_PING_SECONDS", 600)  # so that no ping finds it out
     with Restartable() as server, Proxy(server.address) as proxy, Shards(proxy.address, 30) as shards:
         proxy.go_silent()
         with pytest.raises(ServiceError, match="no answer to Describe in 0.2 s"):
@@ -73,8 +73,8 @@ def test_after_a_missed_deadline_the_next_call_connects_anew(monkeypatch):
 
 
 def test_a_lost_call_that_no_ping_finds_is_repeated_at_half_time(monkeypatch):
-    monkeypatch.setattr(server_connection.wire, "LEAST_PING_SECONDS", 600)
-    monkeypatch.setattr(server_connection, "_LEAST_ATTEMPT_SECONDS", 0)
+    monkeypatch.setattr(connection.wire, "LEAST_PING_SECONDS", 600)
+    monkeypatch.setattr(connection, "_LEAST_ATTEMPT_SECONDS", 0)
     with Restartable() as server, Proxy(server.address) as proxy, Client(proxy.address, timeout=4) as client:
         proxy.lose_replies()
         client.push(KEYS, ONES)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from psgpu import Client, InputError, ServiceError
-from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import scan_rows
+from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.protos import service_pb2 as pb
 from psgpu.table.layout import Layout

@@ -3,9 +3,9 @@ import contextlib
 import numpy as np
 import pytest
 
-from psgpu.client.connection import Shards
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, read_scores, scan_rows, write_rows
+from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.protos import service_pb2 as pb
 from psgpu.table.delta_scores import advance_scores

@@ -10,7 +10,7 @@ import torch
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.client.connection import Shards
+from psgpu.client.shards import Shards
 from psgpu.embedding.row_source import RemoteRows
 from psgpu.scoring.predictor import Predictor
 from tests.running import serving, train_here

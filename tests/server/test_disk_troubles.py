@@ -16,7 +16,7 @@ import psgpu
 from psgpu import Client, InputError, JobError, ServiceError, Tables
 from psgpu.checkpoint.checked_json import write_json
 from psgpu.checkpoint.manifest import complete_numbers
-from psgpu.client.connection import Shards
+from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.protos import service_pb2 as pb

@@ -17,7 +17,7 @@ from psgpu import Client, ServiceError, Tables
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import complete_numbers, numbered, open_checkpoint
 from psgpu.checkpoint.write_log import read_log
-from psgpu.client.connection import Shards
+from psgpu.client.shards import Shards
 from psgpu.protos import service_pb2 as pb
 from psgpu.system.storage import locate
 from tests.running import ROOT

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import psgpu
-from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import read_rows, write_rows
+from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import read_descriptor
 from psgpu.system.storage import Local
 from psgpu.table.layout import Keys, Layout, StoredRows

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import grpc
 import numpy as np
 
-from psgpu.client.connection import Shards
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, write_rows
+from psgpu.client.shards import Shards
 from psgpu.rpc import wire
 from tools.bench.passes import some_keys
 from tools.bench.probe import ROOT, Figures, run_probe

@@ -17,7 +17,7 @@ import pyarrow as pa
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import psgpu
-from psgpu.client.connection import Shards
+from psgpu.client.shards import Shards
 from psgpu.tier.disk_tier import DUE_AT
 from tools.bench.disk_tables import live_bytes
 from tools.bench.passes import KEY_FACTOR, some_keys

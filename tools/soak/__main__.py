@@ -20,7 +20,7 @@ import numpy as np
 
 import psgpu
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
-from psgpu.client.connection import Shards
+from psgpu.client.shards import Shards
 from tests.making import table_text
 from tests.running import published
 from tools.soak.days import remove_old_publications, start_day

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import scan_rows
+from psgpu.client.shards import Shards
 from tests.running import command, free_ports
 from tools.soak.proxy import Proxy
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import read_scores
+from psgpu.client.shards import Shards
 from psgpu.config.table_config import TableConfig
 from psgpu.embedding.bags import Integers
 from psgpu.native.pages import Pages

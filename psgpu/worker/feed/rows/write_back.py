@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from psgpu.client.connection import Shards
 from psgpu.client.row_transfer import write_rows
+from psgpu.client.shards import Shards
 from psgpu.config.table_config import TableConfig
 from psgpu.distributed.device import Fetch
 from psgpu.embedding.bags import Integers
