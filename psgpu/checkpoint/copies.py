@@ -55,7 +55,10 @@ def _export_table(checkpoint: Checkpoint, table: TableConfig, path: Location) ->
     serving = checkpoint.manifest.kind in ("base", "delta")
     columns = [column for column in row_schema(layout, serving) if not column.name.endswith("_state")]
     schema = pyarrow.schema(columns, metadata={"psgpu-table": "1"})
-    with path.create() as file, pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
+    with (
+        path.create() as file,
+        pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True) as writer,
+    ):
         for batch in rows_of(checkpoint, table):
             writer.write(to_arrow(layout, batch, serving).select(schema.names))
 

@@ -43,6 +43,7 @@ class DirectoryWriter:
 
     def begin(self, content: Selection | Literal["changes"], extra_files: Mapping[str, bytes]) -> None:
         """Make the staging directory. Raises if its files are known not to fit."""
+        self._check_lease()
         manifest.begin(self._directory)  # first, as it frees what a killed save has left
         other_bytes = _SMALL_FILES_BYTES + sum(map(len, extra_files.values()))
         check_space(self._directory, self._estimate_bytes(content) + other_bytes)
@@ -53,11 +54,16 @@ class DirectoryWriter:
         """All members fill the directory, and the first commits it with its `extra_files` and `metadata`."""
         _wait_until_all_see(team, self._staging)
         shards = len(self._shards.connections)
-        tasks = [partial(write_shard, table, shard) for table in self._descriptor.tables for shard in range(shards)]
+
+        def write(table: TableConfig, shard: int) -> ShardFiles:
+            self._check_lease()
+            return write_shard(table, shard)
+
+        tasks = [partial(write, table, shard) for table in self._descriptor.tables for shard in range(shards)]
         written = run_shared(team, tasks)
 
         def commit() -> Checkpoint:
-            self._shards.call_all("RenewLease", self._lease)  # it is still ours, so nobody else wrote during the scan
+            self._check_lease()  # it is still ours, so nobody else wrote during the scan
             tables = [
                 contents.TableFiles(
                     id=table.id, seed=self._shards.table(table.id).seed, shards=written[i * shards : (i + 1) * shards]
@@ -117,6 +123,10 @@ class DirectoryWriter:
             changes=(*earlier, change),
             change_files=(*earlier_files, rows.file, removed.file),
         )
+
+    def _check_lease(self) -> None:
+        """A run that has been replaced must keep out of the staging directory, which its successor uses too."""
+        self._shards.call_all("RenewLease", self._lease)
 
     def _write_rows(
         self, name: str, table: TableConfig, batches: Iterable[StoredRows], serving: bool = False

@@ -130,7 +130,9 @@ def parquet_sink(path: Location) -> Iterator[Write]:
             nonlocal writer
             if writer is None:
                 schema = batch.schema.with_metadata({"psgpu-dump": "1"})
-                writer = stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False))
+                writer = stack.enter_context(
+                    pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True)
+                )
             writer.write(batch)
 
         yield write
@@ -140,10 +142,14 @@ def truncate_to_checkpoint(root: Location, finished: Mapping[str, int]) -> None:
     """Drop the files and lines that were written after a checkpoint, which has the `finished` sizes by path."""
     with writing(root):
         present = root.files()
-        for name, size in present.items():
+        for name in present:
             if name not in finished:
                 (root / name).remove()
-            elif size > finished[name]:
+                continue
+            if isinstance(root, Local):
+                with (root / name).open() as file:  # only to open it makes NFS forget a size that it has cached
+                    present[name] = file.seek(0, os.SEEK_END)
+            if present[name] > finished[name]:
                 os.truncate((root / name).path, finished[name])
     lost = [name for name, size in finished.items() if present.get(name, 0) < size]
     if lost:

@@ -56,7 +56,7 @@ def merge_parts(output: Location, workers: int, targets: Sequence[Target]) -> No
             part_files = [stack.enter_context(_part_path(output, worker).open()) for worker in range(workers)]
             parts = [iter(pa.ipc.open_stream(file)) for file in part_files]
             merged_file = stack.enter_context(path.staging().create())
-            writer = stack.enter_context(pyarrow.parquet.ParquetWriter(merged_file, schema))
+            writer = stack.enter_context(pyarrow.parquet.ParquetWriter(merged_file, schema, write_page_checksum=True))
             for table in _merged(parts):
                 writer.write_table(table.select(schema.names))
         path.commit_staging()

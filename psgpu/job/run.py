@@ -146,8 +146,13 @@ class Run:
                 warn_of_unused_settings(plan, self._request)
                 warn_of_other_thresholds(plan, shards.descriptor())
                 self._from_leader(replace(start, credentials=Credentials()))  # each launcher has its own
+
+                def check_still_the_writer() -> None:
+                    held.check()
+                    self._output.check()
+
                 with self._reporting(plan) as on_event:
-                    reports = self._run_workers(plan, start, on_event, check=held.check)
+                    reports = self._run_workers(plan, start, on_event, check=check_still_the_writer)
                 with _after_training(plan):
                     summary = self._finish(plan, reports, shards)
                     if plan.uses_running_servers:

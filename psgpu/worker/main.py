@@ -93,7 +93,7 @@ class Worker:
             process_began = time.process_time()
             thread_began = time.thread_time()
             if self._groups.stages.rank == 0:
-                with Shards(start.servers, self._plan.timeout, start.credentials) as shards:
+                with Shards(start.servers, self._plan.timeout, start.credentials, were_reached=True) as shards:
                     loop = self._loop(shards, start, timers)
                     root_scope = loop.run()
                 self._model.dismiss_later_stages()

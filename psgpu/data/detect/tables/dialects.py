@@ -4,7 +4,6 @@ A file's own lines decide. Where they leave a choice open, the other files with 
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +17,8 @@ from psgpu.data.detect.tables.headers import Header, HeaderFinder
 from psgpu.data.detect.tables.quotings import QuoteEvidence, allowed_quotings, by_total_faults, compare_quotings
 from psgpu.data.dialect import Dialect, Mark, Marks
 from psgpu.data.first_samples import SAMPLED_ROWS
-from psgpu.data.paths import HEAD_BYTES, OPENING_THREADS, DataFile
+from psgpu.data.globs import side_by_side
+from psgpu.data.paths import HEAD_BYTES, DataFile
 from psgpu.data.text_blocks import Text, after_lines, head_lines
 from psgpu.errors import warn
 
@@ -89,8 +89,7 @@ class _Surveyor:
             if survey and not lines:
                 self._headers.also_know(survey.header.names)
             lines += survey.lines if survey else 0
-        with ThreadPoolExecutor(OPENING_THREADS) as pool:
-            return surveys + list(pool.map(lambda file: self._survey(file, HEAD_BYTES), files[len(surveys) :]))
+        return surveys + side_by_side(lambda file: self._survey(file, HEAD_BYTES), files[len(surveys) :])
 
     def _survey(self, file: DataFile, most_bytes: int) -> _Survey | None:
         head = b"" if file.container else head_lines(file, SAMPLED_ROWS, most_bytes)

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from psgpu.data.file_watch import if_rewritten
 from psgpu.data.formats.parser import Parser
-from psgpu.data.paths import OPENING_THREADS
+from psgpu.data.globs import side_by_side
 from psgpu.data.text_blocks import BadLine
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
@@ -98,8 +97,7 @@ class PassSource:
         if self._data.format.tabular:
             return
         files = self._data.files[place.phase]
-        with ThreadPoolExecutor(OPENING_THREADS) as pool:
-            rewritten = {file.path: file for file in pool.map(if_rewritten, files) if file}
+        rewritten = {file.path: file for file in side_by_side(if_rewritten, files) if file}
         if not rewritten:
             return
         if self._group.rank == 0:
