@@ -24,7 +24,6 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _CONTAINERS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 
 HEAD_BYTES = 1 << 16  # how much of a file's start is looked at
-OPENING_THREADS = 16  # opening a remote file is mostly waiting
 
 
 @dataclass(frozen=True)
