@@ -8,6 +8,7 @@ import contextlib
 import secrets
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,6 +40,8 @@ from psgpu.system.shared_storage import LONGEST_DELAY_SECONDS, catch_up, wait_un
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 from psgpu.worker.messages import Done, Event, Start
+
+_SAME_SIGNAL_SECONDS = 5  # Slurm and systemd signal every process of a job, and torchrun then passes its own signal on
 
 
 class Run:
@@ -220,14 +223,21 @@ class Run:
 
     @contextlib.contextmanager
     def _pausing_on_sigterm(self, plan: JobPlan) -> Iterator[None]:
-        """The first signal asks for a checkpoint. A second one gets the usual treatment."""
+        """The first signal asks for a checkpoint. One that comes much later gets the usual treatment."""
         if not plan.schedule.checkpoints or threading.current_thread() is not threading.main_thread():
             yield
             return
 
+        asked_at: float | None = None
+
         def pause(*_: Any) -> None:
-            signal.signal(signal.SIGTERM, previous)
-            self._workers.pause()
+            nonlocal asked_at
+            if asked_at is None:
+                asked_at = time.monotonic()
+                self._workers.pause()
+            elif time.monotonic() - asked_at > _SAME_SIGNAL_SECONDS:
+                signal.signal(signal.SIGTERM, previous)
+                signal.raise_signal(signal.SIGTERM)
 
         previous = signal.signal(signal.SIGTERM, pause)
         try:

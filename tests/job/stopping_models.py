@@ -16,7 +16,7 @@ from tests.user_models import Smooth, Staged
 class Stopper:
     """It does what the JSON file `orders` says, if there is one as the job starts.
 
-    From step `slow_from` on, each takes `seconds`. At `signal_at`, one process sends `launcher` the signal.
+    From step `slow_from` on, each takes `seconds`. At `signal_at`, one process signals `launcher`, `signals` times.
     """
 
     def __init__(self, orders):
@@ -33,7 +33,8 @@ class Stopper:
         if self.steps == self.orders["signal_at"]:
             with contextlib.suppress(FileNotFoundError):
                 self.path.unlink()
-                os.kill(self.orders["launcher"], signal.SIGTERM)
+                for _ in range(self.orders["signals"]):
+                    os.kill(self.orders["launcher"], signal.SIGTERM)
 
 
 class Stopping(Smooth):

@@ -36,18 +36,19 @@ def options_for(directory, fleet_desc, model, samples, batch_size):
     return files | SMOOTH_SGD | job | {"model": f"{MODELS}:{model}", "model_arg": {"orders": f"{directory}/orders"}}
 
 
-def stop(run=train_here, *, signal_at=4, slow_from=0, seconds=0.06, **options):
+def stop(run=train_here, *, signal_at=4, slow_from=0, seconds=0.06, signals=1, **options):
     """Run a job that is stopped at that call of its model. Returns its checkpoint's pass and the steps taken of it."""
     orders = {"launcher": os.getpid(), "signal_at": signal_at, "slow_from": slow_from, "seconds": seconds}
-    Path(options["model_arg"]["orders"]).write_text(json.dumps(orders))
-    previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a late signal must not end the tests
+    Path(options["model_arg"]["orders"]).write_text(json.dumps(orders | {"signals": signals}))
+    passed_on = []  # such a signal would end a command at once
+    previous = signal.signal(signal.SIGTERM, lambda number, _: passed_on.append(number))
     try:
         with pytest.raises(psgpu.JobError, match="stopped by SIGTERM"):
             run(**options)
     finally:
         signal.signal(signal.SIGTERM, previous)
     progress = open_checkpoint(options["output"]).manifest.progress
-    assert progress.steps > 0
+    assert progress.steps > 0 and not passed_on
     return (progress.place.phase, progress.place.number), progress.steps
 
 
@@ -92,6 +93,11 @@ def test_rows_that_earlier_passes_have_left_unwritten_keep_their_delta_score(tmp
     stop(**options, slow_from=3 * 128 + 63, signal_at=3 * 128 + 63, output=tmp_path / "out")
     train_here(**options, output=tmp_path / "out")
     assert_same_model(tmp_path / "out", tmp_path / "whole", tolerance=0)
+
+
+def test_a_signal_from_the_scheduler_and_from_torchrun_is_one_request(fleet_desc, tmp_path):
+    options = options_for(tmp_path, fleet_desc, "Stopping", samples=512, batch_size=4)
+    assert stop(**options, signals=2, output=tmp_path / "out")[0] == ("train", 0)
 
 
 def test_two_workers_stop_within_a_pass_and_one_resumes(fleet_desc, tmp_path):
