@@ -19,6 +19,7 @@ from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
 from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.row_source import RemoteRows
+from psgpu.errors import InputError
 from psgpu.native.threads import OpenMpTeam
 from psgpu.process.channel import LauncherChannel
 from psgpu.protos.service_pb2 import Lease
@@ -186,7 +187,7 @@ class WorkerLoop:
         self._watch.begin_pass()
         if self._recorder is None:
             self._recorder = self._new_recorder()
-            if current.place.number > 0 or current.first_step > 0:
+            if current.place.number > 0 or self.state.steps > 0:
                 self._continue_phase(current, self._recorder)
 
     def _continue_phase(self, current: Pass, recorder: Recorder) -> None:
@@ -197,11 +198,20 @@ class WorkerLoop:
         self._statistics.restore(saved, self._group)
         if recorder.group_samples:
             recorder.group_samples.restore(saved, self._group)
-        if current.first_step > 0:
+        if self.state.steps > 0:
             model_states, recorder.open_chunk = unfinished_pass.restore_workers(saved, self._group, self._device.torch)
             self._model.continue_pass(model_states)
             if current.place.phase is Phase.TRAIN:
-                unfinished_pass.restore_rows(saved, self._resident)
+                self._restore_rows(saved)
+
+    def _restore_rows(self, saved: dict[str, Tensor]) -> None:
+        has_same_keys = unfinished_pass.restore_rows(saved, self._resident, self._group)
+        if has_same_keys:
+            return
+        change = "--resume: the pass that the job stopped in has other keys now"
+        if not any(file.command for file in self._plan.data.files[Phase.TRAIN]):
+            raise InputError(f"{change}. Has the data changed?")
+        self._report(Caution(f"{change}, from the pipe_command. Those that it no longer has lose that pass's steps."))
 
     def _take_steps(self, current: Pass, windows: Iterator[Window]) -> int:
         """Return how many of the pass's steps are done: all, unless the job pauses."""

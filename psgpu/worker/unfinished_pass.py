@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.distributed.collectives import Group
-from psgpu.errors import InputError
 from psgpu.native.key_index import KeyIndex
 from psgpu.worker.feed.rows.resident import ResidentRows
 from psgpu.worker.record.outcome import OpenChunk, Outcome
@@ -37,14 +36,21 @@ def save_rows(resident: ResidentRows, group: Group) -> Tensors:
     return saved
 
 
-def restore_rows(saved: Mapping[str, Tensor], resident: ResidentRows) -> None:
+def restore_rows(saved: Mapping[str, Tensor], resident: ResidentRows, group: Group) -> bool:
+    """Returns whether the pass has the same keys as before. If not, those that it has in common get their rows."""
+    has_same_keys = True
     for table in range(len(resident.caches)):
+        saved_keys = saved[f"pass/tables/{table}/keys"].numpy().view(np.uint64)
+        saved_rows = saved[f"pass/tables/{table}/rows"].numpy()
         index = KeyIndex()
-        index.insert(saved[f"pass/tables/{table}/keys"].numpy().view(np.uint64))
+        index.insert(saved_keys)
         places = index.find(resident.keys_of_pass(table))
-        if np.any(places < 0):
-            raise InputError("--resume: the pass that the job stopped in has other keys now. Has the data changed?")
-        resident.continue_pass(table, saved[f"pass/tables/{table}/rows"].numpy().take(places, axis=0))
+        found = np.flatnonzero(places >= 0)
+        resident.continue_pass(table, found, saved_rows.take(places[found], axis=0))
+        all_keys, all_found = np.sum(group.gather_integers([len(places), len(found)]), axis=0)
+        if not all_keys == all_found == len(saved_keys):
+            has_same_keys = False
+    return has_same_keys
 
 
 def save_workers(model: Tensors, chunk: OpenChunk, group: Group) -> Tensors:

@@ -100,6 +100,19 @@ def test_a_signal_from_the_scheduler_and_from_torchrun_is_one_request(fleet_desc
     assert stop(**options, signals=2, output=tmp_path / "out")[0] == ("train", 0)
 
 
+@pytest.mark.parametrize("lines", [4, 400])
+def test_a_job_resumes_within_a_pass_for_which_its_pipe_command_gives_other_lines(fleet_desc, tmp_path, caplog, lines):
+    options = options_for(tmp_path, fleet_desc, "Stopping", samples=1024, batch_size=4)
+    options |= {"allow_pipe_command": True, "eval": (), "output": tmp_path / "out"}
+    with (tmp_path / "feed").open("a") as feed:
+        feed.write(f'pipe_command: "sh {tmp_path}/sample.sh"\n')
+    (tmp_path / "sample.sh").write_text("cat")
+    _, steps = stop(**options)
+    (tmp_path / "sample.sh").write_text(f"tail -n {lines}")
+    assert train_here(**options)["train"]["samples"] == max(lines, 4 * (steps + 1))
+    assert "has other keys now" in caplog.text
+
+
 def test_two_workers_stop_within_a_pass_and_one_resumes(fleet_desc, tmp_path):
     options = options_for(tmp_path, fleet_desc, "Stopping", samples=600, batch_size=5)
     train_here(**options, output=tmp_path / "whole")

@@ -95,11 +95,13 @@ class Preparation:
             found_keys = self._count_found_keys(place, parsed, ownerships, arrivals) if counts_found_keys else None
         if place.phase is Phase.TRAIN:
             self._admission.note_training()
+        steps = math.ceil(reading.size / self._plan.data.batch_size)
+        steps_taken = self._plan.state.steps if place == self._plan.state.place else 0
         summary = Pass(
             place=place,
             reading=reading,
-            steps=math.ceil(reading.size / self._plan.data.batch_size),
-            first_step=self._plan.state.steps if place == self._plan.state.place else 0,
+            steps=steps,
+            first_step=min(steps_taken, steps - 1),  # a pipe_command may give fewer lines this time
             found_keys=found_keys,
         )
         cache_rows = [arrival.rows for arrival in arrivals]

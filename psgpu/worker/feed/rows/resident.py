@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.distributed.device import Device, Fetch
@@ -75,9 +76,10 @@ class ResidentRows:
         rows[:, : words.shape[1]].index_copy_(0, carried, self._device.upload(words))
         return trained
 
-    def continue_pass(self, table: int, rows: Rows) -> None:
-        """After `begin_pass`: take what `withhold_pass` has given for the `keys_of_pass`."""
-        self.caches[table].rows.index_copy_(0, self._in_pass[table].long(), self._device.upload(rows))
+    def continue_pass(self, table: int, numbers: NDArray[np.intp], rows: Rows) -> None:
+        """After `begin_pass`: take rows that `withhold_pass` has given. `numbers` index the `keys_of_pass`."""
+        places = self._in_pass[table].long().index_select(0, self._device.upload(numbers))
+        self.caches[table].rows.index_copy_(0, places, self._device.upload(rows))
 
     def _evicted(self, table: int, arrival: Arrival) -> Tensor:
         """Return the table's unwritten passes, with none for the rows that stay."""
