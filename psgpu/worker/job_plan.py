@@ -180,7 +180,7 @@ class JobPlan:
         Later epochs would find the same. A resumed job cannot judge a phase of which it has missed the start.
         """
         if place.phase is Phase.TRAIN:
-            return self.start.checkpoint is not None and place == self.schedule.first
+            return self.start.checkpoint is not None and place == self.schedule.first and not self.state.steps
         first = self.state.place
         missed_start = first is not None and first.phase is place.phase and first.number > 0
         return place.epoch == 1 and not missed_start

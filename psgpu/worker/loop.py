@@ -277,10 +277,7 @@ class WorkerLoop:
 
     def _advance(self, current: Pass) -> None:
         """Count the pass in the state."""
-        if current.found_keys and current.place.phase is not Phase.EVAL:
-            self.state.keys_found = current.found_keys.share
-            if current.place.phase is Phase.TRAIN:
-                self._report(Note(f"{self.state.keys_found:.1%} of the first pass's keys were found in the tables"))
+        self._note_found_keys(current)
         if current.place.phase is Phase.TRAIN:
             self.state.passes += 1
         self.state.place = self._plan.schedule.after(current.place, current.reading.ends_phase)
@@ -291,6 +288,12 @@ class WorkerLoop:
             self.state.seconds = time.perf_counter() - self._phase_began
         for warning in self._warnings.after_pass(current, end):
             self._report(Caution(warning))
+
+    def _note_found_keys(self, current: Pass) -> None:
+        if current.found_keys and current.place.phase is not Phase.EVAL:
+            self.state.keys_found = current.found_keys.share
+            if current.place.phase is Phase.TRAIN:
+                self._report(Note(f"{self.state.keys_found:.1%} of the first pass's keys were found in the tables"))
 
     def _end_phase(self, current: Pass) -> PhaseEnd:
         assert self._recorder
@@ -364,6 +367,7 @@ class WorkerLoop:
             statistics |= unfinished_pass.save_rows(self._resident, self._group)
         self._settle_tables()
         statistics |= self._settle_records(self._recorder)
+        self._note_found_keys(current)
         self.state.steps = steps_done
         self.state.seconds = time.perf_counter() - self._phase_began
         self._saver.save(self.state, statistics)

@@ -55,7 +55,7 @@ def stop(run=train_here, *, signal_at=4, slow_from=0, seconds=0.06, signals=1, *
 def assert_same_bits(output, baseline):
     assert_same_model(output, baseline, tolerance=0)
     ours, theirs = (json.loads((path / "summary.json").read_text()) for path in (output, baseline))
-    assert ours["tables"] == theirs["tables"]
+    assert ours.keys() == theirs.keys() and ours["tables"] == theirs["tables"]
     for phase in ("train", "eval"):
         assert ours[phase] | {"seconds": 0} == theirs[phase] | {"seconds": 0}
         assert sorted(dump_lines(output / "dump" / phase)) == sorted(dump_lines(baseline / "dump" / phase))
@@ -93,6 +93,14 @@ def test_rows_that_earlier_passes_have_left_unwritten_keep_their_delta_score(tmp
     stop(**options, slow_from=3 * 128 + 63, signal_at=3 * 128 + 63, output=tmp_path / "out")
     train_here(**options, output=tmp_path / "out")
     assert_same_model(tmp_path / "out", tmp_path / "whole", tolerance=0)
+
+
+def test_a_stop_within_the_first_pass_keeps_the_share_of_found_keys(fleet_desc, tmp_path):
+    options = options_for(tmp_path, fleet_desc, "Stopping", samples=512, batch_size=4) | {"eval": ()}
+    train_here(**options, output=tmp_path / "first")
+    options |= {"init_from": tmp_path / "first", "output": tmp_path / "out"}
+    stop(**options)
+    assert train_here(**options)["keys_found"] == 1
 
 
 def test_a_signal_from_the_scheduler_and_from_torchrun_is_one_request(fleet_desc, tmp_path):
