@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from psgpu.checkpoint.manifest import open_checkpoint
+from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.cli.command import Parser
 from psgpu.cli.printer import print_json, print_table
 from psgpu.config.life_cycle import Shrinking
@@ -96,6 +97,7 @@ def _stored_tables(checkpoint: str) -> Iterator[tuple[TableConfig, Iterable["Sto
     from psgpu.checkpoint.contents import rows_of
 
     stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")
+    warn_of_unfinished_pass(stored)
     for table in stored.descriptor().tables:
         yield table, rows_of(stored, table)
 
@@ -174,6 +176,7 @@ def _shrink_stored(checkpoint: str, fleet_desc: str | None, shrinking: Shrinking
     from psgpu.checkpoint.copies import shrink_checkpoint
 
     stored = open_checkpoint(checkpoint).require("checkpoint")
+    warn_of_unfinished_pass(stored)
     if fleet_desc:
         descriptor = read_descriptor(fleet_desc)
         check_same_layouts(stored.descriptor(), descriptor, checkpoint, fleet_desc)
@@ -188,6 +191,7 @@ def _export(checkpoint: str, to: str, output: str) -> None:
     from psgpu.checkpoint.paddle_tables import check_exportable, export_tables
 
     stored = open_checkpoint(checkpoint)
+    warn_of_unfinished_pass(stored)
     if to == "parquet":
         stored.require("checkpoint", "base", "delta")
         with atomic_output(locate(output)) as place:

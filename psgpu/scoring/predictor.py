@@ -12,6 +12,7 @@ from torch import Tensor
 from psgpu.checkpoint.contents import load_tables
 from psgpu.checkpoint.manifest import ROOT_SCOPE, Checkpoint, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
+from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.config.model_settings import ModelSettings
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
@@ -109,4 +110,6 @@ class Predictor:
 
 def load(checkpoint: str | os.PathLike[str], model: str | None = None) -> Predictor:
     """Load a checkpoint, a job's output directory or a published base. `model` says where its class has moved."""
-    return Predictor(open_checkpoint(checkpoint).require("checkpoint", "base"), model)
+    stored = open_checkpoint(checkpoint).require("checkpoint", "base")
+    warn_of_unfinished_pass(stored)
+    return Predictor(stored, model)

@@ -17,6 +17,7 @@ from tests.running import (
     assert_same_model,
     dump_lines,
     dumped,
+    run,
     saved_lines,
     started,
     train_here,
@@ -36,7 +37,7 @@ def options_for(directory, fleet_desc, model, samples, batch_size):
     return files | SMOOTH_SGD | job | {"model": f"{MODELS}:{model}", "model_arg": {"orders": f"{directory}/orders"}}
 
 
-def stop(run=train_here, *, signal_at=4, slow_from=0, seconds=0.06, signals=1, **options):
+def stop(run_job=train_here, *, signal_at=4, slow_from=0, seconds=0.06, signals=1, **options):
     """Run a job that is stopped at that call of its model. Returns its checkpoint's pass and the steps taken of it."""
     orders = {"launcher": os.getpid(), "signal_at": signal_at, "slow_from": slow_from, "seconds": seconds}
     Path(options["model_arg"]["orders"]).write_text(json.dumps(orders | {"signals": signals}))
@@ -44,7 +45,7 @@ def stop(run=train_here, *, signal_at=4, slow_from=0, seconds=0.06, signals=1, *
     previous = signal.signal(signal.SIGTERM, lambda number, _: passed_on.append(number))
     try:
         with pytest.raises(psgpu.JobError, match="stopped by SIGTERM"):
-            run(**options)
+            run_job(**options)
     finally:
         signal.signal(signal.SIGTERM, previous)
     progress = open_checkpoint(options["output"]).manifest.progress
@@ -101,6 +102,16 @@ def test_a_stop_within_the_first_pass_keeps_the_share_of_found_keys(fleet_desc, 
     options |= {"init_from": tmp_path / "first", "output": tmp_path / "out"}
     stop(**options)
     assert train_here(**options)["keys_found"] == 1
+
+
+def test_whoever_takes_the_tables_without_the_unfinished_pass_is_warned(fleet_desc, tmp_path, caplog):
+    output = tmp_path / "out"
+    _, steps = stop(**options_for(tmp_path, fleet_desc, "Stopping", samples=512, batch_size=4), output=output)
+    warning = f"its tables lack that pass's {steps} steps"
+    psgpu.load(output)
+    assert warning in caplog.text
+    assert warning in run("table", "export", output, to="parquet", output=tmp_path / "rows").stderr
+    assert warning in run("table", "shrink", output, output=tmp_path / "shrunk").stderr
 
 
 def test_a_signal_from_the_scheduler_and_from_torchrun_is_one_request(fleet_desc, tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 
 from psgpu.checkpoint.manifest import OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
+from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.config.job import JobConfig, JobOptions, PredictConfig
 from psgpu.config.options import Inherit
 from psgpu.config.paddle.descriptor import (
@@ -20,7 +21,7 @@ from psgpu.config.paddle.descriptor import (
 )
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError
 from psgpu.schema import Schema
 from psgpu.system.shared_storage import catch_up
 from psgpu.system.storage import locate
@@ -147,12 +148,7 @@ def _open_given(path: str) -> Checkpoint:
     """Another machine may have written it a moment ago."""
     catch_up(locate(path) / "checkpoint")
     checkpoint = open_checkpoint(path)
-    progress = checkpoint.manifest.progress
-    if progress and progress.steps and progress.place and progress.place.phase == "train":
-        warn(
-            f"{checkpoint.directory} is from a job that stopped within a pass, and its tables lack that pass's "
-            f"{progress.steps:,} steps. Only --resume takes them up."
-        )
+    warn_of_unfinished_pass(checkpoint)
     return checkpoint
 
 
