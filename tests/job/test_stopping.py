@@ -104,6 +104,17 @@ def test_a_stop_within_the_first_pass_keeps_the_share_of_found_keys(fleet_desc, 
     assert train_here(**options)["keys_found"] == 1
 
 
+def test_the_history_keeps_the_progress_within_the_stopped_pass(fleet_desc, tmp_path):
+    options = options_for(tmp_path, fleet_desc, "Stopping", samples=512, batch_size=4) | {"output": tmp_path / "out"}
+    _, steps = stop(**options)
+    saved, lost = ({"event": "progress", "phase": "train", "epoch": 1, "samples": 4 * n} for n in (steps, steps + 1))
+    history = tmp_path / "out/metrics.jsonl"
+    history.write_text(f"{json.dumps(saved)}\n{json.dumps(lost)}\n")
+    train_here(**options)
+    records = list(map(json.loads, history.read_text().splitlines()))
+    assert saved in records and lost not in records
+
+
 def test_whoever_takes_the_tables_without_the_unfinished_pass_is_warned(fleet_desc, tmp_path, caplog):
     output = tmp_path / "out"
     _, steps = stop(**options_for(tmp_path, fleet_desc, "Stopping", samples=512, batch_size=4), output=output)

@@ -152,4 +152,5 @@ def _precedes_checkpoint(record: dict[str, Any], plan: JobPlan) -> bool:
     place = plan.state.place
     if place is None or phase_and_epoch != (place.phase.label, place.epoch):
         return False
-    return bool(record["event"] == "progress" and record["samples"] <= place.number * plan.data.pass_size)
+    saved_samples = place.number * plan.data.pass_size + plan.state.steps * plan.data.batch_size
+    return bool(record["event"] == "progress" and record["samples"] <= saved_samples)
