@@ -46,8 +46,8 @@ class ServerIdentity:
                 f"server {self._address} has come back as something else: {difference}. "
                 "Restart it with its earlier options, or connect anew."
             )
-        if has_same_tables and new.writes < self._writes:
-            loss = f"without its last {self._writes - new.writes:,} writes, as after a power cut"
+        if has_same_tables and new.writes_at_start < self._writes:
+            loss = f"without its last {self._writes - new.writes_at_start:,} writes, as after a power cut"
         elif old.tables_id and not has_same_tables:
             loss = "without the rows that it had: it has no --data-dir, or another"
         else:

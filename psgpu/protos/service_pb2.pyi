@@ -22,7 +22,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only", "revision", "changes_since", "instance", "tables_id", "writes")
+    __slots__ = ("shard", "shards", "fleet_desc", "tables", "generation", "lease_seconds", "checkpoint", "writer", "publication", "read_only", "revision", "changes_since", "instance", "tables_id", "writes", "writes_at_start")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     FLEET_DESC_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,7 @@ class DescribeReply(_message.Message):
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     TABLES_ID_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
+    WRITES_AT_START_FIELD_NUMBER: _ClassVar[int]
     shard: int
     shards: int
     fleet_desc: str
@@ -53,7 +54,8 @@ class DescribeReply(_message.Message):
     instance: str
     tables_id: str
     writes: int
-    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ..., instance: _Optional[str] = ..., tables_id: _Optional[str] = ..., writes: _Optional[int] = ...) -> None: ...
+    writes_at_start: int
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ..., instance: _Optional[str] = ..., tables_id: _Optional[str] = ..., writes: _Optional[int] = ..., writes_at_start: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
     __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk")

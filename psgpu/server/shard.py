@@ -46,6 +46,7 @@ class Shard:
         self._writing = state.writing
         self._freeze_reply = pb.FreezeReply()  # the last, in case its call is repeated
         self.instance = _replica_instance(state) if self.read_only else uuid.uuid4().hex
+        self._writes_at_start = state.writes
         if state.lease:
             with contextlib.suppress(InputError):  # the server may have been given another descriptor since
                 self._grant(state.lease)
@@ -84,6 +85,7 @@ class Shard:
             instance=self.instance,
             tables_id="" if self.read_only else state.tables_id,
             writes=0 if self.read_only else state.writes,
+            writes_at_start=0 if self.read_only else self._writes_at_start,
         )
 
     def Pull(self, request: pb.PullRequest) -> pb.PullReply:

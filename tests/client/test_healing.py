@@ -139,6 +139,21 @@ def test_a_job_stops_at_a_server_that_has_lost_its_last_writes(tmp_path):
                 rows_with_show(shards, 3)
 
 
+def test_the_writes_of_one_worker_do_not_hide_that_those_of_another_were_lost(tmp_path):
+    with (
+        Restartable(data_dir=tmp_path / "now") as server,
+        holding(server.address) as (quick, held, _),
+        Shards(server.address, 30) as slow,
+    ):
+        rows = rows_with_show(quick, 1)
+        shutil.copytree(tmp_path / "now", tmp_path / "earlier")
+        write_rows(slow, held.lease, 0, KEYS + 1000, rows)
+        server.restart(data_dir=tmp_path / "earlier")
+        write_rows(quick, held.lease, 0, KEYS, rows)
+        with pytest.raises(ServiceError, match="without its last 1 writes"):
+            slow.describe()
+
+
 def test_a_server_that_comes_back_empty_stops_a_job_and_warns_a_client(caplog):
     with Restartable() as server, Client(server.address) as client, holding(server.address) as (shards, _, _):
         server.restart()
