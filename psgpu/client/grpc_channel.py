@@ -1,6 +1,9 @@
 """A way to send bytes to one server, and to get its answer."""
 
+import ctypes
+import os
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 import grpc
@@ -35,6 +38,7 @@ class GrpcChannel:
         self._channel = target.credentials.channel(target.address, [*_OPTIONS, *_keepalive(target.ping_seconds)])
         self._methods = {name: self._channel.unary_unary(f"/{wire.SERVICE.full_name}/{name}") for name in wire.METHODS}
         self._closed = threading.Event()
+        _channels.add(self)
 
     def call(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes | Failure:
         """Make one attempt."""
@@ -52,6 +56,18 @@ class GrpcChannel:
         """Calls in progress fail, and so do later ones."""
         self._closed.set()
         self._channel.close()
+
+
+_channels: weakref.WeakSet[GrpcChannel] = weakref.WeakSet()
+
+
+def _never_free_inherited() -> None:
+    """To free a parent's channel calls into gRPC, which may hang. A list would let go of them when Python exits."""
+    for channel in _channels:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
+
+
+os.register_at_fork(after_in_child=_never_free_inherited)
 
 
 def _keepalive(seconds: float) -> list[tuple[str, Any]]:

@@ -18,8 +18,6 @@ from psgpu.rpc.access import FilePath
 
 Floats = NDArray[np.float32]
 
-_inherited: list[Shards] = []  # a forked child keeps its parent's, as to free them would call into gRPC
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Settings:
@@ -178,7 +176,6 @@ class Client:
         if self._connected is None:
             self._connected = self._connect(self._settings.credentials(), were_reached=False)
         elif self._connected.connections[0].is_inherited:
-            _inherited.append(self._connected)
             self._connected = self._connect(self._connected.credentials, were_reached=True)
         return self._connected
 
