@@ -1,7 +1,9 @@
 """A connection's channel, which is replaced when it has failed."""
 
 import os
+import sys
 import threading
+from pathlib import Path
 
 import grpc
 
@@ -14,7 +16,10 @@ Channel = GrpcChannel | RelayedChannel
 # A new channel connects at once, and looks the name up anew. After these, the old one might wait minutes for either.
 _STATUSES_OF_BAD_CHANNELS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
-_process_with_grpc: int | None = None  # the id of the first to open a channel: this one, or one it was forked from
+_LOADED_BY_GRPC_AT_FIRST_USE = ("grpc._channel", "grpc._server")
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
+
+_process_with_grpc: int | None = None  # the id of the first to use gRPC: this one, or one it was forked from
 
 
 class Channels:
@@ -73,5 +78,14 @@ class Channels:
 def _open_channel(target: Target) -> Channel:
     global _process_with_grpc
     if _process_with_grpc is None:
-        _process_with_grpc = os.getpid()
+        _process_with_grpc = os.getppid() if _may_have_inherited_grpc() else os.getpid()
     return GrpcChannel(target) if _process_with_grpc == os.getpid() else RelayedChannel(target)
+
+
+def _may_have_inherited_grpc() -> bool:
+    """The program may have used gRPC for something else, and forked, before it has loaded any of psgpu."""
+    if not any(name in sys.modules for name in _LOADED_BY_GRPC_AT_FIRST_USE):
+        return False
+    _, _, after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")
+    flags = int(after_name.split()[6])
+    return bool(flags & _FORKED_WITHOUT_EXEC)

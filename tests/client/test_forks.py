@@ -69,6 +69,19 @@ def push_from_a_family(addresses):
     assert shows(client) == {7 * 20}
 
 
+def connect_in_the_child_of_another_user_of_grpc(addresses):
+    import grpc  # at the top, it would be loaded before psgpu's client
+
+    def push():
+        with Client(addresses) as client:
+            client.push(KEYS, ZEROS)
+            assert shows(client) == {1}
+
+    with grpc.insecure_channel(addresses.partition(",")[0]) as channel:
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60)
+        wait_for(in_child(push))
+
+
 def hold_tables_across_a_fork(addresses):
     tables = Tables(addresses)
 
@@ -106,7 +119,15 @@ def load_in_forked_workers(_):
             assert later.width() == 4
 
 
-@pytest.mark.parametrize("script", [push_from_a_family, hold_tables_across_a_fork, load_in_forked_workers])
+@pytest.mark.parametrize(
+    "script",
+    [
+        push_from_a_family,
+        connect_in_the_child_of_another_user_of_grpc,
+        hold_tables_across_a_fork,
+        load_in_forked_workers,
+    ],
+)
 def test_a_forked_child_neither_hangs_nor_harms_its_parent(script):
     with Restartable(shard="0/2") as first, Restartable(shard="1/2") as second:
         arguments = [sys.executable, __file__, script.__name__, f"{first.address},{second.address}"]
