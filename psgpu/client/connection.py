@@ -30,6 +30,7 @@ _ERROR_BY_STATUS = {
 _PASSING_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
 _ONCE_FOR_OLD_SERVERS = ("AcquireLease", "WriteRows", "Maintain", "Freeze")  # which would take a repeat for a new call
 _LEAST_ATTEMPT_SECONDS = 20  # beyond this, an attempt gets half of the timeout, as pings do not find every lost call
+_LONGEST_ATTEMPT_SECONDS = 1_000_000  # poll() and gRPC overflow at a timeout that stands for no limit
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _LONGEST_PING_SECONDS = 10
@@ -141,6 +142,7 @@ class Connection:
         headers = (*self._headers, (wire.INSTANCE_HEADER, instance)) if instance else self._headers
         may_repeat = self._may_repeat(method)
         longest_attempt = max(_LEAST_ATTEMPT_SECONDS, timeout / 2) if may_repeat else timeout
+        longest_attempt = min(longest_attempt, _LONGEST_ATTEMPT_SECONDS)
         pause = _FIRST_PAUSE_SECONDS
         while True:
             answer = self._channels.call(method, request, headers, min(longest_attempt, deadline - time.monotonic()))

@@ -56,7 +56,7 @@ def push_from_a_family(addresses):
         client.close()
 
     def push_through_a_new_client():
-        with Client(addresses) as own:
+        with Client(addresses, timeout=1e9) as own:  # more than poll() takes
             own.push(KEYS, ZEROS, show=20)
 
     push()
