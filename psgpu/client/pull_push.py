@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from psgpu.client.credentials import Credentials
+from psgpu.client.fork_guard import without_forks
 from psgpu.client.shards import Keys, Part, Shards
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
@@ -153,11 +154,12 @@ class Client:
 
         several_messages = len(flat) > wire.keys_per_message(words) or len(self._shards.connections) > 1
         if several_messages:
-            from psgpu.table.pushes import merge_pushes  # it loads numba
-
             # A server sees one message at a time. So a key's duplicates must meet here, and a fault must stop them all.
             wire.check_push(flat, counts, gradients)
-            flat, counts, gradients = merge_pushes(flat, counts, gradients)
+            with without_forks():
+                from psgpu.table.pushes import merge_pushes  # it loads numba
+
+                flat, counts, gradients = merge_pushes(flat, counts, gradients)
 
         def send(part: Part) -> None:
             shows, clicks, slots = part.of(counts).T

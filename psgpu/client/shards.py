@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from psgpu.client.connection import Connection
 from psgpu.client.credentials import Credentials
+from psgpu.client.fork_guard import without_forks
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
@@ -150,14 +151,15 @@ class Shards:
             for start in range(0, len(keys), most_keys):
                 yield Part(self.connections[0], slice(start, start + most_keys))
             return
-        from psgpu.table.sharding import group_by, shard_of  # a client of one server never loads numba
+        with without_forks():
+            from psgpu.table.sharding import group_by, shard_of  # a client of one server never loads numba
 
-        if regions is None:
-            order, sizes = group_by(shard_of(keys, shards), shards)
-        else:
-            region_count = int(regions.max()) + 1
-            order, sizes = group_by(shard_of(keys, shards) * region_count + regions, shards * region_count)
-            sizes = sizes.reshape(shards, region_count).sum(axis=1)
+            if regions is None:
+                order, sizes = group_by(shard_of(keys, shards), shards)
+            else:
+                region_count = int(regions.max()) + 1
+                order, sizes = group_by(shard_of(keys, shards) * region_count + regions, shards * region_count)
+                sizes = sizes.reshape(shards, region_count).sum(axis=1)
         places_by_shard = np.split(order, np.cumsum(sizes)[:-1])
         for start in range(0, sizes.max(), most_keys):
             for connection, places in zip(self.connections, places_by_shard, strict=True):

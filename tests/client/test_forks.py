@@ -135,6 +135,34 @@ def test_a_forked_child_neither_hangs_nor_harms_its_parent(script):
     assert done.returncode == 0, done.stderr
 
 
+# Not a function of this file, whose imports load numba.
+FORK_DURING_THE_FIRST_PUSH = """
+import os, signal, sys, threading, time
+import psgpu
+
+client = psgpu.Client(sys.argv[1])
+push = (range(20), [[0] * 4] * 20)
+thread = threading.Thread(target=client.push, args=push)
+thread.start()
+while "numba" not in sys.modules:
+    time.sleep(0.001)
+if os.fork() == 0:
+    signal.alarm(100)
+    client.push(*push)
+else:
+    thread.join()
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_child_can_push_that_was_forked_while_a_thread_loaded_the_kernels():
+    with Restartable(shard="0/2") as first, Restartable(shard="1/2") as second:
+        addresses = f"{first.address},{second.address}"
+        subprocess.run([sys.executable, "-c", FORK_DURING_THE_FIRST_PUSH, addresses], check=True, timeout=300)
+        with Client(addresses) as client:
+            assert shows(client) == {2}
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda client: pickle.loads(pickle.dumps(client))])
 def test_a_copy_of_a_client_pushes_for_itself(duplicate):
     with Restartable() as server, Client(server.address) as client:
