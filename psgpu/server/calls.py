@@ -60,6 +60,9 @@ class Calls:
                 request = receive(requests, call, self._waits)
                 lane.turns.get()
                 try:
+                    if not call.is_active():  # under overload, those who have given up would take all the turns
+                        status = grpc.StatusCode.CANCELLED
+                        call.abort(status, "the call has ended")
                     reply = method(request)
                 finally:
                     lane.turns.put(None)

@@ -116,6 +116,18 @@ def test_past_the_most_waiting_calls_a_new_one_ends_an_old_one(monkeypatch):
             assert client.pull([7]).shape == (1, 4)
 
 
+def test_calls_whose_clients_gave_up_while_they_waited_for_a_turn_are_not_worked_on():
+    request = pb.PushRequest(keys=bytes(8), grads=bytes(16)).SerializeToString()
+    with serving() as (server, _), grpc.insecure_channel(server.address) as channel:
+        state = server._shard.state
+        with state.writing:  # as a long shrink does
+            for _ in range(20):
+                with pytest.raises(grpc.RpcError):
+                    channel.unary_unary(PUSH)(request, timeout=0.03)
+        channel.unary_unary(PUSH)(request, timeout=30)
+    assert state.writes < 10  # two had their turns, and the server may hear late of the last deadlines
+
+
 def test_a_call_without_a_token_is_refused_before_its_request_has_come(monkeypatch, tmp_path):
     monkeypatch.setattr(peer_limits, "SLOW_SECONDS", 600)
     (tmp_path / "token").write_text("secret")
