@@ -76,6 +76,7 @@ def connect_in_the_child_of_another_user_of_grpc(addresses):
         with Client(addresses) as client:
             client.push(KEYS, ZEROS)
             assert shows(client) == {1}
+        os._exit(0)  # or it would close the parent's own channel, at which gRPC may abort
 
     with grpc.insecure_channel(addresses.partition(",")[0]) as channel:
         channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60)
