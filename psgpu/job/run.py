@@ -187,9 +187,11 @@ class Run:
         with self._pausing_on_sigterm(plan):
             reports = self._workers.run(start, on_event, check)
         state = reports[0].state
-        if state and state.place:
-            raise JobError(f"stopped by SIGTERM. --resume goes on from the checkpoint in {plan.output / 'checkpoint'}")
-        return reports
+        if not (state and state.place):
+            return reports
+        if not (state.passes or state.steps):
+            raise JobError("stopped by SIGTERM before the first step")
+        raise JobError(f"stopped by SIGTERM. --resume goes on from the checkpoint in {plan.output / 'checkpoint'}")
 
     def _gather_profiles(self, reports: Sequence[Done]) -> list[dict[str, Any]]:
         by_launcher = self._workers.gather([report.profile for report in reports])

@@ -202,3 +202,15 @@ def test_a_job_that_waits_for_its_data_saves_at_once(fleet_desc, tmp_path):
     train_here(**options, resume=True, output=output)
     train_here(**options, output=tmp_path / "whole")
     assert saved_lines(output) == saved_lines(tmp_path / "whole")
+
+
+def test_a_job_that_stops_before_its_first_step_names_no_checkpoint(fleet_desc, tmp_path):
+    output = tmp_path / "out"
+    options = write_log(tmp_path, [400]).options | {"fleet_desc": fleet_desc, "allow_pipe_command": True}
+    with (tmp_path / "feed").open("a") as feed:
+        feed.write(f'pipe_command: "if [ -e {output}/job.id ]; then touch {tmp_path}/waits; sleep 300; fi; cat"\n')
+    with started("train", **options, device="cpu", workers=0, output=output) as job:
+        wait_until(lambda: job.poll() is not None or (tmp_path / "waits").exists())
+        job.terminate()
+        _, errors = job.communicate(timeout=60)
+    assert errors.endswith("error: stopped by SIGTERM before the first step\n")
