@@ -17,8 +17,10 @@ from tests.running import (
     assert_same_model,
     dump_lines,
     dumped,
+    published,
     run,
     saved_lines,
+    serving,
     started,
     train_here,
     wait_until,
@@ -167,6 +169,20 @@ def test_several_processes_stop_within_a_pass_and_give_the_same_bits(fleet_desc,
     stop(**options, signal_at=5, seconds=0.15, output=tmp_path / "out")
     train_here(**options, output=tmp_path / "out")
     assert_same_bits(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_job_on_running_servers_stops_twice_within_a_pass_and_publishes_the_same(fleet_desc, tmp_path):
+    options = options_for(tmp_path, fleet_desc, "Stateful", samples=1024, batch_size=2) | {"publish_every": 1}
+    train_here(**options, output=tmp_path / "whole", publish=tmp_path / "expected")
+    with serving(2, fleet_desc=fleet_desc, listen="127.0.0.1:0") as servers:
+        options |= {"servers": servers, "output": tmp_path / "out", "publish": tmp_path / "models"}
+        assert stop(**options, slow_from=256 + 63, signal_at=256 + 63)[0] == ("train", 1)
+        assert stop(**options)[0] == ("train", 1)
+        train_here(**options)
+    assert_same_bits(tmp_path / "out", tmp_path / "whole")
+    assert published(tmp_path / "models") == published(tmp_path / "expected")
+    assert sorted(os.listdir(tmp_path / "models")) == sorted(os.listdir(tmp_path / "expected"))
 
 
 @pytest.mark.slow
