@@ -3,11 +3,15 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +147,61 @@ def test_a_lock_file_that_is_damaged_is_taken_and_one_that_is_a_link_is_not_foll
     with pytest.raises(JobError, match="cannot write"):
         lock_directory(locate(tmp_path), "a test")
     assert (tmp_path / "other").read_text() == "mine"
+
+
+def test_a_copy_by_hard_links_is_free_once_the_holder_of_the_original_has_left(tmp_path):
+    with lock_directory(locate(tmp_path / "original"), "a test"):
+        shutil.copytree(tmp_path / "original", tmp_path / "copy", copy_function=os.link)
+    lock_directory(locate(tmp_path / "copy"), "a test").release()
+
+
+def test_a_path_that_goes_up_from_a_link_locks_the_directory_that_it_names(tmp_path):
+    (tmp_path / "runs/day1").mkdir(parents=True)
+    (tmp_path / "newest").symlink_to(tmp_path / "runs/day1")
+    with lock_directory(locate(f"{tmp_path}/newest/../day2"), "a test"):
+        assert os.listdir(tmp_path / "runs/day2") == [LOCK_NAME]
+
+
+_LOCK_AS_NOBODY = """
+import os, sys
+from psgpu import InputError
+from psgpu.system.locks.directory_lock import lock_directory
+from psgpu.system.locks.holder import Holder
+from psgpu.system.storage import locate
+Holder.from_record(b"{}")  # it imports what the other user may be unable to read
+os.setuid(65534)
+try:
+    lock_directory(locate(sys.argv[1]), "a test").release()
+    print("taken")
+except InputError as error:
+    print(error)
+"""
+
+
+@pytest.fixture
+def shared_directory():
+    """pytest's own directories are closed to other users."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        os.chmod(directory, 0o777)
+        yield Path(directory)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_users_who_share_a_directory_exclude_each_other_and_take_over_after_a_kill(shared_directory):
+    def other_users_answer():
+        done = subprocess.run([sys.executable, "-c", _LOCK_AS_NOBODY, shared_directory], capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    with held_elsewhere(shared_directory) as process:
+        process.kill()
+        process.wait()
+    assert other_users_answer() == "taken\n"
+    with held_elsewhere(shared_directory) as process:
+        (shared_directory / LOCK_NAME).chmod(0o644)
+        assert "is in use by a test" in other_users_answer()
+        process.kill()
+        process.wait()
+    assert f"{LOCK_NAME} is left from another user's process" in other_users_answer()
 
 
 def test_a_disk_without_room_for_the_file_still_keeps_out_this_machines_writers(tmp_path, caplog):

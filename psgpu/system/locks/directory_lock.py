@@ -50,7 +50,7 @@ def lock_output(output: Location) -> Lock:
 def _take(guarded: Location, file: Location, holder: Holder, wait_seconds: float, other_machine_seconds: float) -> Lock:
     lock: Lock
     if isinstance(guarded, Local) and isinstance(file, Local):
-        lock = FileLock(guarded, holder, file.absolute())  # the process may change its directory meanwhile
+        lock = FileLock(guarded, holder, file)
     else:
         lock = StoreLease(guarded, holder, file)
     began = time.monotonic()

@@ -8,9 +8,10 @@ import contextlib
 import errno
 import fcntl
 import os
+import pathlib
 import weakref
 
-from psgpu.errors import warn
+from psgpu.errors import InputError, warn
 from psgpu.system.locks.holder import Holder, Lock, Rival
 from psgpu.system.storage import Local
 
@@ -23,8 +24,9 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 class FileLock(Lock):
     def __init__(self, guarded: Local, holder: Holder, file: Local) -> None:
         super().__init__(guarded, holder)
-        self._file = file
-        self._is_inside = file.parent == guarded.absolute()
+        # The process may change its directory meanwhile. A ".." stays in the path, as it may follow a link.
+        self._file = Local(str(pathlib.Path(file.path).absolute()))
+        self._is_inside = file == guarded / file.name
         self._file_handle: int | None = None
         self._directory_handle: int | None = None
         self._record: bytes | None = None  # what the file holds, while it is this process's
@@ -50,8 +52,9 @@ class FileLock(Lock):
         if self._file_handle is not None and self._record is not None:
             with contextlib.suppress(OSError):  # a file that stays does no harm
                 if self._is_named(self._file_handle) and _read(self._file_handle) == self._record:
+                    has_other_name = os.fstat(self._file_handle).st_nlink > 1  # in a copy by hard links
                     os.unlink(self._file.path)
-                    _write(self._file_handle, _REMOVED)
+                    _write(self._file_handle, b"" if has_other_name else _REMOVED)
         for handle in self._handles():
             with contextlib.suppress(OSError):
                 fcntl.flock(handle, fcntl.LOCK_UN)  # a child that was forked just now may still have the handle
@@ -82,7 +85,14 @@ class FileLock(Lock):
             return None
 
     def _lock_to_write(self) -> Rival | None:
-        handle = self._file_handle = os.open(self._file.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            handle = self._file_handle = os.open(self._file.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        except PermissionError:
+            if rival := self._lock_to_read():
+                return rival
+            if self._file_handle is None:
+                raise
+            raise InputError(f"{self._file} is left from another user's process, which has ended. Remove it.") from None
         if not _try_lock(handle, fcntl.LOCK_EX):
             holder = _holder_of(handle)
             if not self._holder.replaces(holder):
@@ -92,6 +102,8 @@ class FileLock(Lock):
             return Rival(holder, is_alive=False)
         if not self._is_named(handle) or _read(handle) == _REMOVED:
             return Rival(Holder(), is_alive=False)
+        with contextlib.suppress(OSError):  # so that all who share the directory can take over after a kill
+            os.fchmod(handle, os.stat(self._file.parent.path).st_mode & 0o666)
         with contextlib.suppress(OSError):  # on a full disk, the holder has no name
             _write(handle, self._holder.new_record())
         self._record = _read(handle)
