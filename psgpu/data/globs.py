@@ -7,11 +7,13 @@ the real paths in `skip`.
 import fnmatch
 import glob
 import os
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from psgpu.system.storage import Local, Location, Remote, Status, reading
+from psgpu.system.storage.outages import abandon_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,11 +23,13 @@ _THREADS = 16  # a request to a remote store is mostly waiting
 
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Map on threads. An error or Ctrl-C does not wait for the calls that are running, as a store may hold them."""
-    pool = ThreadPoolExecutor(_THREADS)
+    threads: list[threading.Thread] = []
+    pool = ThreadPoolExecutor(_THREADS, initializer=lambda: threads.append(threading.current_thread()))
     try:
         return list(pool.map(function, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+        abandon_threads(threads)  # the process's exit waits for them
 
 
 class FileSearch:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import threading
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from psgpu.data.paths import find_files
 from psgpu.system.storage import StoreError, locate, store_timeout
 from tests.data.reading import parquet, read_paths
 from tests.faulty_s3 import faulty_s3
+from tests.running import wait_until
 
 TREE = [
     "a.csv",
@@ -124,6 +126,20 @@ def test_detection_does_not_fetch_small_files_again(store, tmp_path, content):
     store.objects = {f"day/part-{number}": content for number in range(20)}
     assert len(read_paths(tmp_path, str(store.root / "day")).samples) == 40
     assert [request.action for request in store.requests if request.key == "day/part-7"].count("head") == 1
+
+
+def test_a_search_that_has_failed_leaves_no_thread_to_wait_for_the_store(store):
+    def refuse_one_while_the_other_fails(request):
+        if request.key != "forbidden":
+            return "busy"
+        wait_until(lambda: any(earlier.key == "failing" for earlier in store.requests))
+        return "denied"
+
+    store.fault = refuse_one_while_the_other_fails
+    earlier_threads = set(threading.enumerate())
+    with pytest.raises(InputError, match="ACCESS_DENIED"):
+        find_files([str(store.root / "forbidden"), str(store.root / "failing")])
+    wait_until(lambda: all(thread.daemon for thread in set(threading.enumerate()) - earlier_threads), seconds=30)
 
 
 def test_a_refusal_to_open_a_parquet_file_is_no_damage(store):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -126,6 +127,23 @@ def test_cleaning_up_after_an_outage_does_not_wait_for_it_again(store):
     with pytest.raises(StoreError):
         (store.root / "new").remove()
     assert len(store.requests) == 1
+
+
+def test_cleaning_up_after_ctrl_c_does_not_wait_for_the_outage(store):
+    def fail_and_interrupt(request):
+        if len(store.requests) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return "busy"
+
+    store.fault = fail_and_interrupt
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # a shell may have tests ignore SIGINT
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            (store.root / "new").replace(b"x")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    with store_timeout(5), pytest.raises(StoreError, match="Ctrl-C came while the store failed: .*503"):
+        (store.root / "new").remove()
 
 
 def test_a_thread_stops_waiting_when_its_job_ends(store):

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from psgpu.errors import JobError, warn
@@ -65,7 +65,12 @@ def store_timeout(seconds: float) -> Iterator[None]:
     finally:
         _timeouts.remove(seconds)
         if not _timeouts:
-            _left_over.update(dict.fromkeys(set(threading.enumerate()) - earlier_threads, time.monotonic()))
+            abandon_threads(set(threading.enumerate()) - earlier_threads)
+
+
+def abandon_threads(threads: Iterable[threading.Thread]) -> None:
+    """Nobody needs their results. So they wait for no store that fails, unless a job is still running."""
+    _left_over.update(dict.fromkeys(threads, time.monotonic()))
 
 
 def _name_outage_in(error: JobError) -> None:
@@ -111,9 +116,17 @@ class Retries:
     def __init__(self) -> None:
         self._warned_at = _NEVER
         self._gave_up_at = _NEVER
+        self._interrupted_at = _NEVER
 
     def run(self, subject: object, attempt: Callable[[], Result]) -> Result:
         """Call `attempt` until it succeeds. A refusal is raised at once, and StoreError after the timeout."""
+        try:
+            return self._repeat(subject, attempt)
+        except KeyboardInterrupt:  # or the cleaning up that follows would wait for the same outage
+            self._interrupted_at = time.monotonic()
+            raise
+
+    def _repeat(self, subject: object, attempt: Callable[[], Result]) -> Result:
         began = time.monotonic()
         timeout = timeout_seconds()
         failing_since = None
@@ -136,6 +149,8 @@ class Retries:
                     self._gave_up_at = now
                 if began < self._gave_up_at + _AFTERMATH_SECONDS:
                     raise outage_error(subject, error) from None
+                if began < self._interrupted_at + _AFTERMATH_SECONDS:
+                    raise StoreError(f"{subject}: Ctrl-C came while the store failed: {cause_of(error)}") from None
                 if not _timeouts and began < _left_over.get(threading.current_thread(), _NEVER) + _LEFT_OVER_SECONDS:
                     raise StoreError(f"{subject}: the job ended while the store failed: {cause_of(error)}") from None
                 if now - failing_since >= _WARNING_SECONDS and now - self._warned_at >= timeout:
