@@ -232,6 +232,11 @@ def test_a_frequent_value_takes_one_bucket_and_leaves_the_others_to_the_rest():
     assert fit_edges(np.array([0] * 1000 + list(range(1, 91)), np.float32), 4) == (1, 31, 61)
 
 
+def test_two_dense_features_cannot_give_buckets_of_one_name(tmp_path):
+    with pytest.raises(InputError, match='--bucketize: two features would have the name "v_0_bucket"'):
+        read(tmp_path, parquet(label=[1], v=[[0.5, 1.5]], v_0=[2.5]), bucketize=True)
+
+
 def test_quantiles_are_fitted_on_the_untransformed_values_of_all_files(tmp_path):
     files = [parquet(label=[1] * 3, price=prices) for prices in ([0.5, 1.5, None], [100.5, 200.5, None])]
     result = read(tmp_path, *files, bucketize=True, quantiles=2)

@@ -103,6 +103,8 @@ class _Features:
     def add(self, flag: str, name: str, key_mode: KeyMode, sources: tuple[str, ...] = ()) -> None:
         if name in self._slots.slots:
             raise InputError(f'{flag}: the data has a slot "{name}" already')
+        if name in self.by_name:
+            raise InputError(f'{flag}: two features would have the name "{name}". Rename one of their slots.')
         self.by_name[name] = Feature(name=name, table=_NO_TABLE, key_mode=key_mode, sources=sources)
 
 
