@@ -190,7 +190,7 @@ class ProgressRecord:
     place: PlaceRecord | None
     job: str
     position: PositionRecord = field(default_factory=PositionRecord)
-    steps: int = 0  # more than 0 needs version 3
+    steps: Count = 0  # more than 0 needs version 3
     seconds: Amount = 0.0
     passes: Count = 0
     ended: tuple[PhaseEndRecord, ...] = ()

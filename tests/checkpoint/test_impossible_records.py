@@ -81,6 +81,7 @@ def test_a_file_must_lie_beside_the_manifest(checkpoint, name):
         ("state.position.0", 1, "beyond the end of the data"),
         ("state.position.1", 10**12, "beyond the end of the data"),
         ("state.place.1", 10**9, "epoch 1000000000 of"),
+        ("state.steps", -1, "steps"),
         ("state.seconds", float("nan"), "seconds"),
     ],
 )
