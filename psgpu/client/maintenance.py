@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
+from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.client.credentials import Credentials
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, newest_publication
@@ -109,6 +110,7 @@ class Tables:
         with store_timeout(self._timeout):
             stored = open_checkpoint(checkpoint).require("checkpoint")
             check_layouts(stored.descriptor(), self._descriptor, str(stored.directory), "the servers")
+            warn_of_unfinished_pass(stored)
             self._tables.load(stored)
 
     def _publish(self, directory: FilePath, selection: Selection) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from psgpu.checkpoint.manifest import Checkpoint, open_checkpoint
+from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descriptor
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.server_options import ServerConfig
@@ -134,6 +135,7 @@ def _stored_tables(config: ServerConfig) -> Checkpoint | None:
         stored = open_checkpoint(config.load).require("checkpoint", "base")
         if stored.manifest.kind == "base" and not config.refuses_writes:
             raise InputError(f"{stored.directory} is a base, which has no optimizer state. Pass --read-only.")
+        warn_of_unfinished_pass(stored)
         return stored
     if config.follow:
         from psgpu.server.follower import newest_base

@@ -14,6 +14,7 @@ from tests.gpus import train_on_gpus
 from tests.making import table_text, write_log
 from tests.running import (
     SMOOTH_SGD,
+    address_of,
     assert_same_model,
     dump_lines,
     dumped,
@@ -125,6 +126,13 @@ def test_whoever_takes_the_tables_without_the_unfinished_pass_is_warned(fleet_de
     assert warning in caplog.text
     assert warning in run("table", "export", output, to="parquet", output=tmp_path / "rows").stderr
     assert warning in run("table", "shrink", output, output=tmp_path / "shrunk").stderr
+    with started("serve", load=output, listen="127.0.0.1:0") as server:
+        caplog.clear()
+        with psgpu.Tables([address_of(server)]) as tables:
+            tables.load(output)
+        assert warning in caplog.text
+        server.terminate()
+        assert warning in server.stderr.read()
 
 
 def test_a_signal_from_the_scheduler_and_from_torchrun_is_one_request(fleet_desc, tmp_path):
