@@ -8,19 +8,22 @@ import shutil
 import signal
 import tarfile
 import threading
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
-from psgpu import Client, ServiceError, Tables
+from psgpu import Client, LeaseError, ServiceError, Tables
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import complete_numbers, numbered, open_checkpoint
 from psgpu.checkpoint.write_log import read_log
-from psgpu.client.shards import Shards
 from psgpu.protos import service_pb2 as pb
+from psgpu.rpc import wire
 from psgpu.system.storage import locate
-from tests.running import ROOT
+from tests.running import ROOT, wait_until
 from tests.server import forked_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kills")]
@@ -38,6 +41,11 @@ def keys_of(sequence):
     return np.random.default_rng(sequence).choice(KEYS if sequence % 3 else PUSHED_KEYS, PUSHED_KEYS, replace=False)
 
 
+def call_once(channel, method, request):
+    """A Client would number its pushes by itself, and wait for a killed server to return."""
+    return channel.unary_unary(f"/psgpu.v1.ParameterServer/{method}")(request.SerializeToString(), timeout=60)
+
+
 class Trial:
     def __init__(self, directory):
         self.data = directory / "data"
@@ -53,27 +61,30 @@ class Trial:
     def start(self, rng, fsync="second", **kills):
         cache_memory = rng.choice([None, "0", "500K"])
         options = {"data_dir": self.data, "listen": self.address, "fsync": fsync, "cache_memory": cache_memory}
-        return forked_server.start(options, **kills)
+        return forked_server.start(options | {"lease_seconds": 1}, **kills)
 
-    def push(self, shards, sequence):
+    def connect(self):
+        return grpc.insecure_channel(self.address, [*wire.OPTIONS, ("grpc.use_local_subchannel_pool", 1)])
+
+    def push(self, channel, sequence):
         grads = np.full((PUSHED_KEYS, WIDTH), GRADIENT, np.float32)
         keys = keys_of(sequence).astype(np.uint64)
         request = pb.PushRequest(keys=keys.tobytes(), grads=grads.tobytes(), sender="me", sequence=sequence)
-        shards.connections[0].call("Push", request)
+        call_once(channel, "Push", request)
 
-    def push_new(self, shards):
+    def push_new(self, channel):
         self.sequence += 1
         self.shows[keys_of(self.sequence)] += 1
         self.in_doubt.append(self.sequence)
-        self.push(shards, self.sequence)
+        self.push(channel, self.sequence)
         self.in_doubt.pop()
 
-    def repeat_and_check(self, shards):
+    def repeat_and_check(self, channel):
         for sequence in self.in_doubt:
-            self.push(shards, sequence)
+            self.push(channel, sequence)
         self.in_doubt = []
         request = pb.PullRequest(keys=np.arange(KEYS, dtype=np.uint64).tobytes(), counts=True)
-        reply = shards.connections[0].call("Pull", request)  # a Client would wait for a killed server to return
+        reply = pb.PullReply.FromString(call_once(channel, "Pull", request))
         rows = np.frombuffer(reply.values, np.float32).reshape(KEYS, 2 + WIDTH)
         assert (rows[:, 0] == self.shows).all()
         assert (rows[:, 2] == -GRADIENT * self.shows).all()
@@ -84,7 +95,43 @@ class Trial:
         with Tables(self.address) as tables:
             tables.save(self.saved.path)
 
+    def lease_is_free(self):
+        try:
+            Tables(self.address).close()
+        except LeaseError:
+            return False
+        return True
+
     def live_and_die(self, moment, rng):
+        if moment == "saving":
+            self.die_while_saving(rng)
+        else:
+            self.die_while_pushing(moment, rng)
+
+    def die_while_saving(self, rng):
+        """The server comes back at once, as a save waits for it."""
+        server = self.start(rng)
+
+        def replace_server():
+            time.sleep(rng.uniform(0, 0.15))
+            server.kill()
+            self.await_death(server)
+            return self.start(rng)
+
+        with self.connect() as channel, ThreadPoolExecutor(1) as pool:
+            self.repeat_and_check(channel)
+            self.save()
+            replacement = pool.submit(replace_server)
+            with contextlib.suppress(grpc.RpcError, ServiceError):
+                while not replacement.done():
+                    self.push_new(channel)
+                    self.save()
+        wait_until(self.lease_is_free)  # one whose release was lost outlasts a restart
+        replacement.result().kill()
+        self.await_death(replacement.result())
+        self.check_checkpoints()
+
+    def die_while_pushing(self, moment, rng):
         kills = {
             "compaction": {"kill_in_compaction_after": rng.uniform(0, 0.01)},
             "file": {"kill_at_file_event": rng.integers(90)},
@@ -93,26 +140,24 @@ class Trial:
         server = self.start(rng, fsync, **kills.get(moment, {}))
         killer = threading.Timer(rng.uniform(0, 0.15), server.kill)
         first_new = self.sequence + 1
-        with contextlib.suppress(ServiceError), Shards(self.address, 60) as shards:
-            self.repeat_and_check(shards)
-            if moment == "saving":
-                self.save()
+        with contextlib.suppress(grpc.RpcError), self.connect() as channel:
+            self.repeat_and_check(channel)
             if moment.startswith("power cut"):  # so that it has something to damage, however slow the machine is
-                self.push_new(shards)
+                self.push_new(channel)
             if moment not in kills:
                 killer.start()
             while True:
-                self.push_new(shards)
-                if moment == "saving":
-                    self.save()
-        server.join(60)
-        assert server.exitcode == -signal.SIGKILL
-        self.largest_size = max(self.largest_size, sum(path.stat().st_size for path in self.data.iterdir()))
+                self.push_new(channel)
+        self.await_death(server)
         if moment == "power cut":  # as if the last push had not been synced and answered yet
             self.cut_power(rng, first_unsynced=max(first_new, self.sequence - 1))
         if moment == "power cut without syncs":
             self.cut_power(rng, first_unsynced=first_new)
-        self.check_checkpoints()
+
+    def await_death(self, server):
+        server.join(60)
+        assert server.exitcode == -signal.SIGKILL
+        self.largest_size = max(self.largest_size, sum(path.stat().st_size for path in self.data.iterdir()))
 
     def cut_power(self, rng, first_unsynced):
         """Cut or zero the newest segment, within those pushes and beyond what is known to be on the disk."""
@@ -156,8 +201,8 @@ def test_no_push_is_lost_or_doubled_over_180_kills(tmp_path):
     for seed in range(180):
         trial.live_and_die(MOMENTS[seed % len(MOMENTS)], np.random.default_rng(seed))
     server = trial.start(np.random.default_rng(0))
-    with Shards(trial.address, 60) as shards:
-        trial.repeat_and_check(shards)
+    with trial.connect() as channel:
+        trial.repeat_and_check(channel)
     server.kill()
     assert trial.tails_damaged > 30
     assert trial.sequence * PUSHED_KEYS > 20 * KEYS
