@@ -43,6 +43,17 @@ class Channels:
         finally:
             self._give_back(channel, replace=is_bad)
 
+    def call_without_pings(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes | Failure:
+        """Make one attempt, on a channel of its own."""
+        with self._lock:
+            self._check_open()
+            channel = _open_channel(self.target._replace(ping_seconds=0))
+            self._users[channel] = 1
+        try:
+            return channel.call(method, request, headers, timeout)
+        finally:
+            self._give_back(channel, replace=False)
+
     def stop_pinging(self) -> None:
         self.target = self.target._replace(ping_seconds=0)
         self._give_back(self._take(), replace=True)
@@ -54,10 +65,13 @@ class Channels:
         for channel in channels:
             channel.close()
 
+    def _check_open(self) -> None:
+        if self.closed.is_set():
+            raise ServiceError(f"server {self.target.address}: the connection has been closed")
+
     def _take(self) -> Channel:
         with self._lock:
-            if self.closed.is_set():
-                raise ServiceError(f"server {self.target.address}: the connection has been closed")
+            self._check_open()
             if self._current is None:
                 self._current = _open_channel(self.target)
                 self._users[self._current] = 0

@@ -144,15 +144,24 @@ class Connection:
         longest_attempt = max(_LEAST_ATTEMPT_SECONDS, timeout / 2) if may_repeat else timeout
         longest_attempt = min(longest_attempt, _LONGEST_ATTEMPT_SECONDS)
         pause = _FIRST_PAUSE_SECONDS
+        attempt = self._channels.call
         while True:
-            answer = self._channels.call(method, request, headers, min(longest_attempt, deadline - time.monotonic()))
+            began = time.monotonic()
+            answer = attempt(method, request, headers, min(longest_attempt, deadline - began))
             if not isinstance(answer, Failure):
                 return self._parse(method, answer)
             has_time = deadline - time.monotonic() > 2 * pause
             if not (has_time and answer.status in _PASSING_STATUSES and may_repeat):
                 raise self._error(method, answer, timeout)
+            # On a slow link a ping waits behind the message, and would end every attempt in the same way.
+            may_be_slow = self._may_have_missed_ping(answer, seconds=time.monotonic() - began)
+            attempt = self._channels.call_without_pings if may_be_slow else self._channels.call
             self._channels.closed.wait(pause * random.uniform(0.5, 1))  # so that clients do not all return at once
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _may_have_missed_ping(self, failure: Failure, seconds: float) -> bool:
+        """It goes by the attempt's `seconds`, as the words for a missed ping differ between versions of gRPC."""
+        return failure.status == grpc.StatusCode.UNAVAILABLE and 0 < self._channels.target.ping_seconds <= seconds
 
     def _may_repeat(self, method: str) -> bool:
         known = self._identity.known

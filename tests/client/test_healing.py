@@ -23,6 +23,7 @@ from psgpu.config.paddle.descriptor import parse_descriptor, plain_descriptor
 from psgpu.protos import service_pb2 as pb
 from psgpu.system.storage import locate
 from tests.client.restarting import VECTORS, Restartable
+from tests.client.slow_link import SlowLink
 from tests.making import table_text
 from tests.running import published, wait_until
 from tools.soak.proxy import Proxy
@@ -79,6 +80,16 @@ def test_a_lost_call_that_no_ping_finds_is_repeated_at_half_time(monkeypatch):
         proxy.lose_replies()
         client.push(KEYS, ONES)
         assert shows(server.address) == {1}
+
+
+def test_a_reply_comes_although_the_answers_to_pings_wait_behind_it(monkeypatch):
+    monkeypatch.setattr(connection, "_LONGEST_PING_SECONDS", 1)
+    keys = np.arange(30_000)
+    with Restartable() as server, SlowLink(server.address, bytes_per_second=120_000) as link:
+        with Client(server.address) as client:
+            client.push(keys, np.ones((len(keys), 4)))
+        with Client(link.address, timeout=20) as client:
+            assert (client.pull(keys) == -1).all()  # the reply takes 4 s
 
 
 @pytest.mark.parametrize("restarts", [False, True])
