@@ -102,8 +102,22 @@ class Shards:
         return self.descriptions
 
     def call_all(self, method: str, request: Any) -> list[Any]:
-        """Send one request to all servers at once, and return their replies in shard order."""
-        return self._map(lambda connection: connection.call(method, copy.copy(request)), self.connections)
+        """Send one request to all servers at once, and return their replies in shard order.
+
+        ServerRestarted is raised only once all calls have ended, so that none overtakes the caller's next attempt.
+        """
+
+        def call(connection: Connection) -> Any:
+            try:
+                return connection.call(method, copy.copy(request))
+            except wire.ServerRestarted as restart:
+                return restart
+
+        replies = self._map(call, self.connections)
+        for reply in replies:
+            if isinstance(reply, wire.ServerRestarted):
+                raise reply
+        return replies
 
     def table(self, number: int) -> pb.TableInfo:
         """The first shard's description of a table. Its widths and its seed hold for all shards."""

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import shutil
+import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -14,6 +16,7 @@ from psgpu import Client, LeaseError, ServiceError, Tables
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import complete_numbers, open_checkpoint
 from psgpu.client import connection
+from psgpu.client.connection import Connection
 from psgpu.client.held_lease import HeldLease
 from psgpu.client.held_tables import HeldTables, SaveOvertaken
 from psgpu.client.row_transfer import read_rows, write_rows
@@ -262,3 +265,37 @@ def test_a_save_whose_rows_were_overwritten_before_a_restart_is_given_up(tmp_pat
             finish(Alone())
         assert not complete_numbers(root)
         assert saved_shows(tables.begin_save(root, {})(Alone())) == [2] * 100
+
+
+def test_a_freeze_of_an_attempt_that_was_given_up_does_not_let_later_rows_into_a_save(tmp_path, monkeypatch):
+    plain_call = Connection.call
+    freezes = Counter()
+    has_trained_on = threading.Event()
+    has_late_freeze_ended = threading.Event()
+
+    def call(self, method, request, timeout=None):
+        """At the first Freeze one shard restarts, and the other is slow to reach."""
+        if method == "Freeze":
+            freezes[self.address] += 1
+        if method != "Freeze" or freezes[self.address] > 1:
+            return plain_call(self, method, request, timeout)
+        if self.address == first.address:
+            first.restart()
+            return plain_call(self, method, request, timeout)
+        has_trained_on.wait(3)
+        reply = plain_call(self, method, request, timeout)
+        has_late_freeze_ended.set()
+        return reply
+
+    monkeypatch.setattr(Connection, "call", call)
+    with (
+        Restartable(shard="0/2", data_dir=tmp_path / "rows") as first,
+        Restartable(shard="1/2") as second,
+        holding([first.address, second.address]) as (shards, held, tables),
+    ):
+        write_rows(shards, held.lease, 0, KEYS, rows_with_show(shards, 1))
+        finish = tables.begin_save(locate(tmp_path / "saved"), {})
+        write_rows(shards, held.lease, 0, KEYS, rows_with_show(shards, 2))
+        has_trained_on.set()
+        assert has_late_freeze_ended.wait(30)
+        assert saved_shows(finish(Alone())) == [1] * 100
