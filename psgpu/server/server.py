@@ -56,15 +56,15 @@ class Server:
             startup.fill()
 
             self._shard = Shard(startup.state, config)
-            self._waits = PeerWaits()
-            endings.callback(self._waits.close)
-            self._standard_services = None if private else self._add_standard_services()
+            waits = PeerWaits()
+            endings.callback(waits.close)
+            self._standard_services = None if private else self._add_standard_services(endings)
             follower = _start_follower(config, startup.state, startup.stored)
             if follower:
                 endings.callback(follower.stop)
             self.monitor = _start_monitor(config, self._shard, follower)
             threads = config.threads or server_threads(cpu_allowance())
-            calls = Calls(self._shard, self._gate, self._waits, self.monitor, threads)
+            calls = Calls(self._shard, self._gate, waits, self.monitor, threads)
             self._grpc.add_generic_rpc_handlers([calls.handlers()])
             self._grpc.start()
             self._endings = endings.pop_all()
@@ -95,10 +95,12 @@ class Server:
         host, _, _ = listen.rpartition(":")
         return f"{host}:{port}"
 
-    def _add_standard_services(self) -> "StandardServices":
+    def _add_standard_services(self, endings: contextlib.ExitStack) -> "StandardServices":
         from psgpu.server.standard_services import StandardServices
 
-        services = StandardServices(self._waits)
+        waits = PeerWaits()  # their own, or peers without a token could take every place for a slow call
+        endings.callback(waits.close)
+        services = StandardServices(waits)
         self._grpc.add_generic_rpc_handlers(services.handlers())
         return services
 

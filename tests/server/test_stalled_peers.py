@@ -17,6 +17,7 @@ from psgpu.config.server_options import ServerConfig
 from psgpu.protos import service_pb2 as pb
 from psgpu.server import monitor, peer_limits
 from psgpu.server.server import Server
+from tests.client.slow_link import SlowLink
 from tests.running import wait_until
 from tools.soak.stalled_calls import PULL, stall_reply, stall_request
 
@@ -104,6 +105,19 @@ def test_only_a_few_slow_calls_are_kept(monkeypatch, kind):
         time.sleep(0.5)
         assert count_dismissed(waiting) == 20
         assert not waiting[0].was_dismissed()
+
+
+def test_stalled_calls_that_need_no_token_leave_room_for_a_slow_client(monkeypatch, tmp_path):
+    monkeypatch.setattr(peer_limits, "SLOW_SECONDS", 0.25)
+    (tmp_path / "token").write_text("secret")
+    keys = np.arange(5000)
+    with serving(write_token_file=tmp_path / "token") as (server, peers):
+        waiting = stalled(server, peers, "check request", peer_limits.MOST_SLOW + 1)
+        wait_until(lambda: count_dismissed(waiting) == 1, seconds=30)
+        link = peers.enter_context(SlowLink(server.address, bytes_per_second=120_000))
+        with Client(link.address, token="secret", timeout=10) as client:
+            client.push(keys, np.ones((len(keys), 4)))  # the request takes 1.5 s
+            assert (client.pull(keys[:10]) == -1).all()
 
 
 def test_past_the_most_waiting_calls_a_new_one_ends_an_old_one(monkeypatch):
