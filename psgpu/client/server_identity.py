@@ -62,6 +62,8 @@ class ServerIdentity:
 def _difference(old: pb.DescribeReply, new: pb.DescribeReply) -> str | None:
     if (new.shard, new.shards) != (old.shard, old.shards):
         return f"it is shard {new.shard}/{new.shards}, and was {old.shard}/{old.shards}"
+    # A replica takes the seeds of each new base while it runs, so those that it had at first mean nothing.
+    serves_publications = all(reply.read_only and reply.publication for reply in (old, new))
     new_tables = {table.id: table for table in new.tables}
     for was in old.tables:
         table = new_tables.get(was.id)
@@ -71,6 +73,6 @@ def _difference(old: pb.DescribeReply, new: pb.DescribeReply) -> str | None:
             return f"table {was.id} has width {table.width}, and had {was.width}"
         if table.row_words != was.row_words:
             return f"table {was.id} has another optimizer or accessor"
-        if table.seed != was.seed:
+        if table.seed != was.seed and not serves_publications:
             return f"table {was.id} has another seed"
     return None

@@ -206,6 +206,23 @@ def test_a_shard_that_comes_back_as_something_else_is_refused_until_it_is_right(
         assert client.pull(KEYS).shape == (100, 4)
 
 
+def test_a_replica_that_has_followed_to_another_seed_may_restart(tmp_path):
+    def publish(seed):
+        with Restartable(CLICKS, seed=seed) as server:
+            with Client(server.address) as client:
+                client.push(KEYS, np.ones((100, 9)), show=100 * seed)
+            with Tables(server.address) as tables:
+                tables.publish_base(tmp_path)
+
+    publish(seed=1)
+    with Restartable(CLICKS, follow=tmp_path) as replica, Client(replica.address) as client:
+        publish(seed=2)
+        wait_until(lambda: shows(replica.address) == {200})
+        before = client.pull(KEYS)
+        replica.restart()
+        assert (client.pull(KEYS) == before).all()
+
+
 class RestartingTeam(Alone):
     """Restarts the server at one of the moments at which a team's members meet."""
 
