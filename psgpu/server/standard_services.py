@@ -29,6 +29,7 @@ class StandardServices:
         self._waits = waits
         self._health = Health.SERVING
         self._watchers: set[Send] = set()
+        self._lock = threading.Lock()  # so that a watcher joins either before the health changes, or after
         names = [wire.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         self._reflection = reflection.ReflectionServicer(names)
 
@@ -49,13 +50,15 @@ class StandardServices:
         ]
 
     def report_not_serving(self) -> None:
-        self._health = Health.NOT_SERVING
-        telling = threading.Thread(target=self._tell_watchers, name="farewell", daemon=True)
+        with self._lock:
+            self._health = Health.NOT_SERVING
+            watchers = list(self._watchers)
+        telling = threading.Thread(target=self._tell, args=(watchers,), name="farewell", daemon=True)
         telling.start()
         telling.join(_FAREWELL_SECONDS)
 
-    def _tell_watchers(self) -> None:
-        for send in list(self._watchers):
+    def _tell(self, watchers: list[Send]) -> None:
+        for send in watchers:
             send(Health(status=self._health))
 
     def _check(self, requests: Iterator[Any], call: grpc.ServicerContext) -> Any:
@@ -67,15 +70,24 @@ class StandardServices:
     def _watch(self, requests: Iterator[Any], call: grpc.ServicerContext, send: Send) -> None:
         """Once a watcher has taken the first status, it holds no thread, and may stay."""
         is_known = receive(requests, call, self._waits).service in _KNOWN_SERVICES
-        self._waits.begin(call)
-        send(Health(status=self._health if is_known else Health.SERVICE_UNKNOWN))
-        self._waits.end(call)
-        if is_known:
+        first_status = self._health if is_known else Health.SERVICE_UNKNOWN
+        self._send_status(first_status, call, send)
+        if not is_known:
+            return
+        with self._lock:
             self._watchers.add(send)
-            if not call.add_callback(lambda: self._watchers.discard(send)):  # it has ended already
-                self._watchers.discard(send)
+            status = self._health
+        if not call.add_callback(lambda: self._watchers.discard(send)):  # it has ended already
+            self._watchers.discard(send)
+        if status != first_status:
+            self._send_status(status, call, send)
 
     _watch.experimental_non_blocking = True  # type: ignore[attr-defined]  # makes gRPC pass `send`
+
+    def _send_status(self, status: int, call: grpc.ServicerContext, send: Send) -> None:
+        self._waits.begin(call)
+        send(Health(status=status))
+        self._waits.end(call)
 
     def _reflect(self, requests: Iterator[Any], call: grpc.ServicerContext) -> Iterator[Any]:
         """Its answers take no time, so the whole call is a wait."""

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import threading
 import time
 import urllib.request
 
@@ -85,6 +86,26 @@ def test_pulls_pushes_and_health_checks_go_on_beside_stalled_calls_of_every_kind
         )
         assert next(health.Watch(health_pb2.HealthCheckRequest(), timeout=20)).status == 1
         assert count_dismissed(waiting) == 0
+
+
+def test_a_watcher_hears_of_a_stop_that_comes_just_after_its_first_status(monkeypatch):
+    plain_end = peer_limits.PeerWaits.end
+    ended_once = set()
+    is_stopping = threading.Event()
+
+    def end(waits, call):
+        if call in ended_once:  # its first wait was for the request, and this one for the first status
+            is_stopping.wait(20)
+        ended_once.add(call)
+        plain_end(waits, call)
+
+    monkeypatch.setattr(peer_limits.PeerWaits, "end", end)
+    with serving() as (server, _), grpc.insecure_channel(server.address) as channel:
+        states = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=10)
+        assert next(states).status == health_pb2.HealthCheckResponse.SERVING
+        server._standard_services.report_not_serving()
+        is_stopping.set()
+        assert next(states).status == health_pb2.HealthCheckResponse.NOT_SERVING
 
 
 def test_no_stalled_call_outlasts_the_longest_wait(monkeypatch):
