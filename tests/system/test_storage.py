@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from psgpu import JobError
+from psgpu import InputError, JobError
 from psgpu.system.storage import Remote, StoreError, locate, store_timeout, uploads
 from tests.faulty_s3 import faulty_s3
 from tests.running import wait_until
@@ -284,3 +284,9 @@ def test_a_local_replacement_that_fails_leaves_nothing(tmp_path):
 )
 def test_a_question_mark_is_a_wildcard_unless_options_follow(path, query):
     assert locate(path + query) == Remote(path, query)
+
+
+@pytest.mark.parametrize("uri", ["s3://", "s3:///", "s3://?region=x"])
+def test_a_uri_without_a_bucket_is_refused(uri):
+    with pytest.raises(InputError, match="names no bucket"):
+        locate(uri)

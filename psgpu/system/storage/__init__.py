@@ -47,6 +47,8 @@ def locate(path: "str | os.PathLike[str] | Location") -> "Location":
         return Local(text.rstrip("/") or text)
     if re.match(r"[^/]+//[^/@]*:[^@]*@", text):  # it would end up in job.toml and in messages
         raise InputError("a URI must not hold a password. Give it in the environment, as AWS_SECRET_ACCESS_KEY.")
+    if re.fullmatch(r"[^/]+/+(\?.*)?", text):
+        raise InputError(f"{text} names no bucket or host. Is a variable in it empty?")
     base, _, query = text.rpartition("?")
     if re.match(r"\w+=", query):
         return Remote(base.rstrip("/"), f"?{query}")
