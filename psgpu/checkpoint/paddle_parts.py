@@ -14,8 +14,8 @@ import numpy as np
 from psgpu.data.paths import DataFile
 from psgpu.table.layout import Keys
 
-# part-SERVER-SHARD, or SSDSparseTable's part-SHARD-SPLIT
-_NAME = re.compile(r"part-(?:\d{3}-(?P<shard>\d{5})|(?P<ssd_shard>\d{5})-\d{3})(?:\.gz)?", re.ASCII)
+# part-SERVER-SHARD, or SSDSparseTable's part-SHARD-SPLIT. Paddle adds only .gz, and people the other endings.
+_NAME = re.compile(r"part-(?:\d{3}-(?P<shard>\d{5})|(?P<ssd_shard>\d{5})-\d{3})(?:\.gz|\.zst|\.txt)?", re.ASCII)
 _ENOUGH_KEYS = 20  # that many have one remainder by chance less than once in a million times
 
 

@@ -23,7 +23,7 @@ from psgpu.table.layout import Keys, Layout, StoredRows
 from psgpu.table.sparse_table import Table
 
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # half a step above the largest float32: from here on, a number rounds to Inf
-_GZIP_MARK_BYTES = 2  # with these, the decompressor notices any cut
+_MARK_BYTES = 2  # of a compressed file: with these, any cut is noticed
 _TOKEN = re.compile(r"\S+", re.ASCII)  # as Arrow splits a line
 _KEY = re.compile(r"0*(?P<digits>\d{1,20})", re.ASCII)  # int() refuses thousands of digits
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -112,8 +112,8 @@ class PaddleTableReader:
         return batch, len(texts)
 
     def _read_file(self, file: DataFile) -> Iterator[StoredRows]:
-        if file.path.endswith(".gz") and file.size < _GZIP_MARK_BYTES:
-            raise InputError(f"{file.path}: the gzip data is truncated: the file has {file.size} bytes")
+        if file.path.endswith((".gz", ".zst")) and file.size < _MARK_BYTES:
+            raise InputError(f"{file.path}: the compressed data is truncated: the file has {file.size} bytes")
         lines_before = 0
         last_block_has_row = False
         try:
@@ -214,7 +214,7 @@ def _never_negative(table: TableConfig) -> dict[str, str]:
 def _report_open_end(file: DataFile, line: int) -> None:
     """Paddle ends every line. An editor may not, so a file that somebody else has named gets only a warning."""
     message = f"{file.path}:{line}: the last line has no end, so the file may be cut within its last number"
-    if shard_of_file(file) is not None:
+    if shard_of_file(file) is not None and not file.path.endswith(".txt"):
         raise InputError(f"{message}. Copy it again, or if it is whole, add a newline.")
     warn(message)
 

@@ -4,6 +4,7 @@ import gzip
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from psgpu import InputError
@@ -72,6 +73,27 @@ def test_missing_files_are_refused_unless_a_glob_leaves_them_out(tmp_path, caplo
         imported_keys(tmp_path / "saved", tmp_path, shard_num)
     assert imported_keys(tmp_path / "saved/part-*", tmp_path, shard_num) == sum(key % 6 not in lost for key in keys)
     assert "is not whole" in caplog.text
+
+
+@pytest.mark.parametrize("shard", [1, 3])
+def test_a_file_that_an_editor_has_named_txt_counts_for_its_shard(tmp_path, shard):
+    path = save(tmp_path / "saved", random_keys(120), shards=4)[shard]
+    path.with_suffix(".txt").write_text(path.read_text().rstrip())
+    path.unlink()
+    assert imported_keys(tmp_path / "saved", tmp_path) == 120
+
+
+def test_a_zstd_file_that_is_empty_or_lost_is_refused(tmp_path):
+    files = save(tmp_path / "saved", random_keys(120), shards=4, name="part-000-{:05d}.zst")
+    for path in files:
+        path.write_bytes(pa.compress(path.read_bytes(), "zstd", asbytes=True))
+    assert imported_keys(tmp_path / "saved", tmp_path) == 120
+    files[1].write_bytes(b"")
+    with pytest.raises(InputError, match=f"{files[1].name}: the compressed data is truncated"):
+        imported_keys(tmp_path / "saved", tmp_path)
+    files[1].unlink()
+    with pytest.raises(InputError, match="no file for shard 1"):
+        imported_keys(tmp_path / "saved", tmp_path)
 
 
 @pytest.mark.parametrize("keys", [random_keys(120), range(1, 4), range(64, 6400, 64)], ids=["random", "few", "round"])
