@@ -91,10 +91,12 @@ class PaddleTableReader:
         if problem is None:
             return
         message = f"{locate(files[0].path).parent}: table {self._table.id} is not whole: {problem}"
+        if others := [file.name for file in files if shard_of_file(file) is None]:
+            message += f". {others[0]} has not one of Paddle's names, and counts for no shard"
         if are_all:
             raise InputError(
                 f"{message}. Paddle writes one for each shard, even if it is empty. "
-                "To do without them, create empty ones, or give a single table's files as a glob in quotes."
+                "To do without them, create empty ones without .gz, or give a single table's files as a glob in quotes."
             )
         warn(message)
 

@@ -83,6 +83,15 @@ def test_a_file_that_an_editor_has_named_txt_counts_for_its_shard(tmp_path, shar
     assert imported_keys(tmp_path / "saved", tmp_path) == 120
 
 
+def test_the_refusal_of_a_gap_names_a_file_that_does_not_count_and_a_way_out_that_works(tmp_path):
+    path = save(tmp_path / "saved", random_keys(120), shards=4)[1]
+    path.rename(f"{path} (1)")
+    with pytest.raises(InputError, match=r"part-000-00001 \(1\) has not one of Paddle's names.*without \.gz"):
+        imported_keys(tmp_path / "saved", tmp_path)
+    path.touch()
+    assert imported_keys(tmp_path / "saved", tmp_path) == 120
+
+
 def test_a_zstd_file_that_is_empty_or_lost_is_refused(tmp_path):
     files = save(tmp_path / "saved", random_keys(120), shards=4, name="part-000-{:05d}.zst")
     for path in files:
