@@ -264,6 +264,14 @@ def test_a_file_that_is_open_at_exit_does_not_appear(store):
     assert store.count("begin") == 1 and store.files() == ["d/file"]
 
 
+def test_a_short_outage_prints_nothing(store, monkeypatch):
+    monkeypatch.delenv("ARROW_S3_LOG_LEVEL", raising=False)
+    store.fail("busy", action="put", times=1)
+    code = f"from psgpu.system.storage import locate; locate('{store.root}/new').make_directory()"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
 @pytest.mark.parametrize("method", ["create", "create_whole"])
 def test_a_local_writer_that_fails_leaves_nothing(tmp_path, method):
     with contextlib.suppress(KeyboardInterrupt), getattr(locate(tmp_path / "new"), method)() as file:

@@ -1,6 +1,7 @@
 """The clients of remote stores."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +13,9 @@ Result = TypeVar("Result")
 
 # S3's client takes these from a URI only, so one that has them cannot be made again with other settings.
 _ONLY_IN_URI = re.compile(r"[?&](smart_defaults|tls_ca_dir_path|tls_verify_certificates)=")
+
+# Or else S3's client prints "[FATAL]" to standard output when the making of a directory fails, even if only once.
+os.environ.setdefault("ARROW_S3_LOG_LEVEL", "off")
 
 
 class Store:
