@@ -1,10 +1,11 @@
 """The tokens and TLS files that both ends of a connection read."""
 
 import contextlib
+import ctypes
 import os
 import re
 import ssl
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ FilePath = str | os.PathLike[str]
 
 TOKEN_HEADER = "authorization"
 _MOST_FILE_BYTES = 1 << 20
+_MFD_CLOEXEC = 1
 
 # Those with which gRPC completes a handshake. A test tries each type.
 _OWN_KEY_TYPES = ("RSA", "P-256", "P-384")
@@ -65,9 +67,9 @@ class TlsFiles(NamedTuple):
 def read_tls_files(*, ca: FilePath | None, cert: FilePath | None, key: FilePath | None) -> TlsFiles:
     """Read the files, and raise if gRPC could not use one. It would report that only as a failed connection."""
     files = TlsFiles(
-        ca=None if ca is None else _read(ca),
-        cert=None if cert is None else _read(cert),
-        key=None if key is None else _read(key),
+        ca=None if ca is None else _read_pem(ca),
+        cert=None if cert is None else _read_pem(cert),
+        key=None if key is None else _read_pem(key),
     )
     if (cert is None) != (key is None):
         raise InputError("a TLS certificate and its key must be given together")
@@ -77,7 +79,7 @@ def read_tls_files(*, ca: FilePath | None, cert: FilePath | None, key: FilePath 
         own, *_ = _certificates(cert, files.cert)
         if problem := _problem(own, _OWN_KEY_TYPES):
             raise InputError(f"{cert}: {problem}")
-        _check_pair(cert, key, files.key, own.key_type)
+        _check_pair(cert, files.cert, key, files.key, own.key_type)
     return files
 
 
@@ -109,19 +111,39 @@ def _check_authorities(path: FilePath, pem: bytes) -> None:
     if all(problems):
         raise InputError(f"{path}: {problems[0]}")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)
+        with _as_file(pem) as copy:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(copy)
     except ssl.SSLError:
         raise InputError(f"{path}: not a PEM certificate") from None
 
 
-def _check_pair(cert: FilePath, key: FilePath, key_pem: bytes, key_type: str) -> None:
+def _check_pair(cert: FilePath, cert_pem: bytes, key: FilePath, key_pem: bytes, key_type: str) -> None:
     if _ENCRYPTED_KEY.search(key_pem):
         raise InputError(f"{key}: the key is encrypted, and gRPC cannot read that. `openssl pkey` decrypts it.")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")  # so that it never prompts
+        with _as_file(cert_pem) as cert_copy, _as_file(key_pem) as key_copy:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(cert_copy, key_copy, password="")  # so that it never prompts
     except ssl.SSLError as error:
         reason = _PAIR_REASONS.get(error.reason, "one of them cannot be read")
         raise InputError(f"{cert} and {key}: not a PEM certificate with its {key_type} key: {reason}") from None
+
+
+@contextlib.contextmanager
+def _as_file(pem: bytes) -> Iterator[str]:
+    """OpenSSL takes only paths, and must judge the very bytes that gRPC gets. A key stays in memory this way."""
+    libc = ctypes.CDLL(None, use_errno=True)  # a Python that was built for an old glibc lacks os.memfd_create
+    descriptor = libc.memfd_create(b"pem", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb", buffering=0) as file:
+        file.write(pem)
+        yield f"/proc/self/fd/{file.fileno()}"
+
+
+def _read_pem(path: FilePath) -> bytes:
+    """gRPC takes no byte order mark."""
+    return decoded(_read(path)).encode()
 
 
 def _read(path: FilePath) -> bytes:

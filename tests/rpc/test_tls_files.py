@@ -1,5 +1,7 @@
 """Certificates and keys are refused at the start exactly if gRPC could not use them."""
 
+import contextlib
+import os
 import pickle
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from psgpu import Client, InputError
+from psgpu import Client, InputError, serve
 from psgpu.client.credentials import Credentials
 from psgpu.config.server_options import ServerConfig
 from psgpu.rpc.access import read_tls_files
@@ -127,6 +129,33 @@ def test_dates_count_and_one_valid_authority_of_a_bundle_is_enough(tmp_path):
     valid, _ = make_dated(tmp_path, "valid", 2001, 9999)
     (tmp_path / "bundle").write_text(expired.read_text() + valid.read_text())
     read_tls_files(ca=tmp_path / "bundle", cert=None, key=None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_windows_has_saved_give_a_handshake(fleet_desc, tmp_path, encoding):
+    cert, key = make(tmp_path, "own")
+    for path in (cert, key):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    tls = {"tls_cert": cert, "tls_key": key}
+    with (
+        serve(fleet_desc, listen="127.0.0.1:0", tls_client_ca=cert, **tls) as address,
+        Client(address, tls_ca=cert, **tls) as client,
+    ):
+        assert client.pull([1]).shape == (1, client.width())
+
+
+def test_files_may_come_through_pipes(tmp_path):
+    cert, key = make(tmp_path, "own")
+    paths = {"ca": cert, "cert": cert, "key": key}
+    with contextlib.ExitStack() as stack:
+        pipes = {}
+        for name, path in paths.items():
+            reading_end, writing_end = os.pipe()
+            stack.callback(os.close, reading_end)
+            os.write(writing_end, path.read_bytes())
+            os.close(writing_end)
+            pipes[name] = f"/dev/fd/{reading_end}"
+        assert read_tls_files(**pipes) == (cert.read_bytes(), cert.read_bytes(), key.read_bytes())
 
 
 def test_credentials_read_their_files_once_and_pickle_without_them(tmp_path):
