@@ -9,6 +9,7 @@ from pathlib import Path
 # The numbers of two of mallopt's parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def cpu_allowance(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -83,6 +84,16 @@ def keep_freed_memory() -> None:
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # smaller buffers come from the heap
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)  # this much may stay free at the heap's end
+
+
+def limit_heaps(count: int) -> None:
+    """Make all threads share that many of glibc's heaps, and not 8 for each core. Each keeps what was freed in it.
+
+    Call it before there are many threads, and only in processes that psgpu owns.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_ARENA_MAX, count)
 
 
 def return_freed_memory() -> None:

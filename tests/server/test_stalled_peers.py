@@ -19,7 +19,8 @@ from psgpu.protos import service_pb2 as pb
 from psgpu.server import monitor, peer_limits
 from psgpu.server.server import Server
 from tests.client.slow_link import SlowLink
-from tests.running import wait_until
+from tests.running import address_of, started, wait_until
+from tools.bench.servers import status_bytes
 from tools.soak.stalled_calls import PULL, stall_reply, stall_request
 
 PUSH = "/psgpu.v1.ParameterServer/Push"
@@ -149,6 +150,22 @@ def test_past_the_most_waiting_calls_a_new_one_ends_an_old_one(monkeypatch):
         wait_until(lambda: count_dismissed(waiting) == 20, seconds=30)
         with Client(server.address, timeout=20) as client:
             assert client.pull([7]).shape == (1, 4)
+
+
+def test_crowd_after_crowd_leaves_little_memory_behind(fleet_desc, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = []
+    with started("serve", fleet_desc=fleet_desc, data_dir=tmp_path / "data", listen="127.0.0.1:0") as server:
+        address = address_of(server)
+        for _ in range(20):
+            with contextlib.ExitStack() as peers, Client(address) as client:
+                for _ in range(10):
+                    for _ in range(10):
+                        peers.enter_context(stall_request(address))
+                    keys = rng.integers(40_000, size=rng.integers(1000, 60_000))
+                    client.push(keys, np.zeros_like(client.pull(keys)))
+            sizes.append(status_bytes(server.pid, "VmRSS"))
+    assert sizes[-1] - sizes[0] < 70e6, sizes
 
 
 def test_calls_whose_clients_gave_up_while_they_waited_for_a_turn_are_not_worked_on():
