@@ -136,8 +136,13 @@ def pausing_config(gate, step):
     return path
 
 
-def wait_for_pause(job, gate):
-    wait_until(lambda: gate.exists() or job.poll() is not None)
+def wait_for_pause(job, gate, workers=1):
+    """Wait until so many workers are at the gate. One that comes after its removal makes it anew, and stays."""
+
+    def all_wait():
+        return gate.exists() and len(gate.read_text().splitlines()) >= workers
+
+    wait_until(lambda: all_wait() or job.poll() is not None)
     assert job.poll() is None, job.communicate()
 
 

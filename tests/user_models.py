@@ -150,8 +150,9 @@ class FailingStages(Staged):
 
 
 def wait_at(gate):
-    """Create the file, and wait until it is removed."""
-    Path(gate).touch()
+    """Add a line to the file, so that a test can count who waits there, and wait until it is removed."""
+    with open(gate, "a") as file:
+        file.write("waiting\n")
     while Path(gate).exists():
         time.sleep(0.02)
 

@@ -90,16 +90,12 @@ def test_the_documented_command_takes_in_a_replaced_machine(options, tmp_path):
 
         first = start(machines[0], "first-host")
         evicted = start(machines[1], "second-host")
-        wait_for_pause(first, gate)
+        wait_for_pause(first, gate, workers=2)
         evicted.terminate()
         assert any("SIGTERM" in line for line in evicted.stdout)
         time.sleep(1)  # for torchrun to pass it on, and the launcher to tell its worker
-
-        def has_ended():
-            gate.unlink(missing_ok=True)  # each machine makes it
-            return evicted.poll() is not None
-
-        wait_until(has_ended)
+        gate.unlink()
+        wait_until(lambda: evicted.poll() is not None)
         assert open_checkpoint(output).manifest.progress.place
         assert_all_succeed([first, start(machines[1], "second-host")])
 

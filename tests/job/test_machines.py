@@ -65,9 +65,8 @@ def test_a_cut_link_ends_both_and_one_machine_resumes_by_itself(options, machine
     output = tmp_path / "out"
     settings = options | {"config": pausing_config(gate, step=8), "checkpoint_every": 1, "output": output}
     with torchrun(machines, **settings, timeout=12) as nodes:
-        wait_for_pause(nodes[0], gate)
+        wait_for_pause(nodes[0], gate, workers=2)
         wait_until((output / "checkpoint/000002").exists)  # it is written while the job goes on
-        time.sleep(0.5)  # the other machine reaches the gate too
         ip(machines[1], "link set net0 down")
         gate.unlink()
         for node in nodes:
@@ -76,7 +75,7 @@ def test_a_cut_link_ends_both_and_one_machine_resumes_by_itself(options, machine
 
     ip(machines[1], "link set net0 up")
     with torchrun(machines[:1], "--max-restarts", "1", "--nproc-per-node", "2", **settings) as (node,):
-        wait_for_pause(node, gate)
+        wait_for_pause(node, gate, workers=2)
         wait_until((output / "checkpoint/000004").exists)  # from there, too few steps are left to pause again
         os.kill(children_of(node)[0], signal.SIGKILL)
         time.sleep(0.5)

@@ -42,7 +42,7 @@ def test_a_job_rides_out_a_reset_and_a_killed_durable_server_to_the_same_bits(op
     with started("serve", **durable) as server, Proxy(address_of(server)) as proxy:
         places = {"servers": proxy.address, "output": tmp_path / "out", "publish": tmp_path / "published"}
         with started("train", config=pausing_config(gate, step=5), **options | places) as job:
-            wait_for_pause(job, gate)
+            wait_for_pause(job, gate, workers=2)
             server.send_signal(signal.SIGKILL)
             server.wait()
             gate.unlink()
@@ -60,7 +60,7 @@ def test_failed_publications_cost_no_training_and_a_resume_makes_up_for_them(opt
     directory = tmp_path / "published"
     options |= {"output": tmp_path / "out", "publish": directory, "publish_every": 1, "base_threshold": 0}
     with started("train", config=pausing_config(gate, step=5), **options) as job:
-        wait_for_pause(job, gate)
+        wait_for_pause(job, gate, workers=2)
         directory.rename(tmp_path / "away")
         directory.write_text("in the way")
         gate.unlink()

@@ -126,9 +126,9 @@ def stop_a_job(release):
     gate = release.directory / "gate"
     options = release.job_options(release.directory / "stopped")
     with release.start(*module_and_flags("train", **options, config=pausing_config(gate, step=18))) as job:
-        wait_for_pause(job, gate)
+        wait_for_pause(job, gate, workers=2)
         job.terminate()
-        time.sleep(1)  # for the other worker to reach the gate, and the launcher to tell both
+        time.sleep(1)  # for the launcher to tell both
         gate.unlink()
         _, errors = job.communicate(timeout=120)
     assert "stopped by SIGTERM" in errors, errors

@@ -12,7 +12,7 @@ from psgpu.models import Batch, Dnn, Schema
 
 
 class Scaled(Dnn):
-    """Training step `pause_at` creates the file `gate`, and waits until that is removed."""
+    """Training step `pause_at` adds a line to the file `gate`, and waits until that is removed."""
 
     def __init__(self, schema: Schema, pause_at=0, gate=""):
         super().__init__(schema, hidden=[8, 4], dropout=0.1, batch_norm=True)
@@ -35,7 +35,8 @@ class Scaled(Dnn):
         if self.training:
             self.steps += 1
             if self.steps == self.pause_at:
-                self.gate.touch()
+                with self.gate.open("a") as file:
+                    file.write("waiting\n")
                 while self.gate.exists():
                     time.sleep(0.02)
         return super().forward(batch._replace(dense=batch.dense * self.scale))
