@@ -130,7 +130,7 @@ def wait_until(condition, seconds=120):
 
 
 def pausing_config(gate, step):
-    """Write a file for --config that makes the model create `gate` in this step, and wait until it is removed."""
+    """Write a file for --config that makes each worker add a line to `gate` in this step, and wait for its removal."""
     path = gate.with_suffix(".toml")
     path.write_text(f'model_arg = {{ pause_at = {step}, gate = "{gate}" }}')
     return path

@@ -10,7 +10,7 @@ from torch import nn
 class Smooth(nn.Module):
     """A model without kinks, so that rounding stays small.
 
-    Training step `nan_at` gives NaN. Step `pause_at` creates the file `gate`, and waits until that is removed.
+    Training step `nan_at` gives NaN. Step `pause_at` adds a line to the file `gate`, and waits until that is removed.
     """
 
     def __init__(self, schema, nan_at=0, pause_at=0, gate=""):

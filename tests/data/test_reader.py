@@ -22,6 +22,7 @@ from psgpu.data.paths import find_files
 from psgpu.data.reader import Reader, Unit, units
 from psgpu.system.timers import StageTimers
 from tests.data.fuzzing import columns_of
+from tests.running import wait_until
 
 SLOTS = (Slot("label", holds_keys=False), Slot("k", holds_keys=True))
 TABLE = Tabular("csv", SLOTS)
@@ -74,13 +75,6 @@ def keys_in(blocks):
 
 def byte_ranges(file, size):
     return [Unit(0, start, start + size, size) for start in range(0, file.size, size)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def assert_settles_at(measure, expected):
