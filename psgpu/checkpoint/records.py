@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from psgpu.config.sections import MAX_SEQUENCE_LENGTH
-from psgpu.config.table_config import MAX_EMBEDX_DIM
+from psgpu.config.table_config import MAX_EMBEDX_DIM, RowPrecision
 from psgpu.errors import InputError
 from psgpu.schema import CVM_COLUMNS
 from psgpu.table.row_operation import RowOperation
@@ -223,6 +223,7 @@ class Manifest:
     kind: Kind = "checkpoint"
     sequence: Count = 0  # the number in its directory's name
     parent: str = ""  # the id of the publication that it follows
+    precision: RowPrecision = "fp32"  # of a publication's embedx. Any other needs version 4
     model: ModelRecord | None = None  # absent if there are tables only
     progress: ProgressRecord | None = None  # of a job's own checkpoint
     shard: ShardRecord | None = None  # of a snapshot
@@ -350,6 +351,8 @@ def manifest_to_json(manifest: Manifest) -> Json:
     progress = content.pop("progress")
     shard = content.pop("shard")
     content["state"] = shard if manifest.kind == "snapshot" else progress
+    if manifest.precision == "fp32":
+        del content["precision"]
     if manifest.model and not manifest.model.details:
         del content["model"]["details"]
     if manifest.progress and manifest.progress.admission == AdmissionRecord():
@@ -364,6 +367,8 @@ def manifest_to_json(manifest: Manifest) -> Json:
 
 def manifest_version(manifest: Manifest) -> int:
     """Return the oldest version that can hold it, so that older servers follow a job that uses nothing new."""
+    if manifest.precision != "fp32":
+        return 4
     if manifest.progress and manifest.progress.steps:
         return 3
     has_details = manifest.model is not None and manifest.model.details is not None

@@ -48,10 +48,16 @@ def _manifest_2_to_3(content: Json) -> Json:
     return content
 
 
+def _manifest_3_to_4(content: Json) -> Json:
+    """Version 4 adds the `precision` of a publication's rows. Its absence means float32."""
+    return content
+
+
 def _directory_1_to_2(content: Json) -> Json:
     """Version 1 has no record to upgrade: `server/old_directory.py` reads its files, and the rows are stored anew."""
     raise InputError("a data directory of version 1 has no catalog")
 
 
-MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2, _manifest_2_to_3))  # of checkpoints and publications
+# Of checkpoints and publications.
+MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2, _manifest_2_to_3, _manifest_3_to_4))
 DIRECTORY_FORMAT = StoredFormat(upgrades=(_directory_1_to_2,))  # of a server's catalog and segments

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam", "ftrl"]
 RULES: tuple[str, ...] = get_args(RuleName)
+RowPrecision = Literal["fp32", "fp16", "int8"]  # of embedx, in a publication and in its replicas
 MAX_EMBEDX_DIM = 4096
 DEFAULT_BOUNDS = (-10.0, 10.0)  # of a weight
 

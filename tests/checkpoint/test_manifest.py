@@ -74,7 +74,7 @@ def test_the_newest_complete_checkpoint_counts_and_newer_formats_are_refused(tmp
     assert open_checkpoint(tmp_path).directory.name == "000010"
     path = tmp_path / "000010/manifest.json"
     content = json.loads(path.read_text())
-    for change, message in (({"version": 4}, "format version 4"), ({"model": {}}, "damaged")):
+    for change, message in (({"version": 99}, "format version 99"), ({"model": {}}, "damaged")):
         path.write_text(json.dumps(content | change))
         with pytest.raises(InputError, match=message):
             open_checkpoint(tmp_path)
