@@ -50,7 +50,10 @@ class TableFiles:
 
 
 def rows_of(checkpoint: Checkpoint, table: TableConfig, position: tuple[int, int] = (0, 1)) -> Iterator[StoredRows]:
-    """Read a table's rows in batches. With a position (I, N), read only those that belong to shard I of N."""
+    """Read a table's rows in batches, as float32 whatever their precision.
+
+    With a position (I, N), read only those that belong to shard I of N.
+    """
     shard, shards = position
     for record in checkpoint.manifest.tables:
         if record.id == table.id:
@@ -106,6 +109,7 @@ def finish(
         kind=metadata.kind,
         sequence=metadata.sequence,
         parent=metadata.parent,
+        precision=metadata.precision,
         model=metadata.model,
         progress=metadata.progress,
     )

@@ -19,6 +19,7 @@ from psgpu.checkpoint.records import (
 )
 from psgpu.checkpoint.versions import MANIFEST_FORMAT
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
+from psgpu.config.table_config import RowPrecision
 from psgpu.errors import InputError
 from psgpu.system.storage import Location, locate, reading, writing
 
@@ -41,6 +42,7 @@ class Metadata:
     kind: Kind = "checkpoint"
     sequence: int = 0
     parent: str = ""
+    precision: RowPrecision = "fp32"
     model: ModelRecord | None = None
     progress: ProgressRecord | None = None
 

@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from psgpu.checkpoint import embedx_columns
 from psgpu.checkpoint.checked_files import create_checked, open_checked
 from psgpu.checkpoint.records import FileRecord
+from psgpu.config.table_config import RowPrecision
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.errors import InputError
 from psgpu.system.direct_reads import release_page_cache
@@ -27,14 +29,20 @@ class Written(NamedTuple):
 
 
 def write_row_file(
-    path: Location, layout: Layout, batches: Iterable[StoredRows], serving: bool = False, keep_cached: bool = True
+    path: Location,
+    layout: Layout,
+    batches: Iterable[StoredRows],
+    serving: bool = False,
+    keep_cached: bool = True,
+    precision: RowPrecision = "fp32",
 ) -> Written:
     """Write a row file. One for `serving` lacks what only training needs: the history and the optimizer state.
 
-    Without `keep_cached`, what has been written leaves the page cache as soon as it is on the disk.
+    Only such a file may have another `precision`. Without `keep_cached`, what has been written leaves the page cache
+    as soon as it is on the disk.
     """
-    arrow_batches = (to_arrow(layout, batch, serving) for batch in batches)
-    return _write(path, row_schema(layout, serving), arrow_batches, keep_cached)
+    arrow_batches = (to_arrow(layout, batch, serving, precision) for batch in batches)
+    return _write(path, row_schema(layout, serving, precision), arrow_batches, keep_cached)
 
 
 def write_key_file(path: Location, batches: Iterable[Keys]) -> Written:
@@ -93,21 +101,25 @@ def read_key_file(directory: Location, file: FileRecord) -> Iterator[Keys]:
         yield to_numbers(batch["key"], np.uint64)
 
 
-def read_row_file(directory: Location, file: FileRecord, layout: Layout) -> Iterator[StoredRows]:
+def read_row_file(
+    directory: Location, file: FileRecord, layout: Layout, precision: RowPrecision = "fp32"
+) -> Iterator[StoredRows]:
     """Read a row file in batches. Damage may be raised as late as after the last one: discard what came before."""
-    for batch in _read(directory, file, row_schema(layout, serving=False)):
+    for batch in _read(directory, file, row_schema(layout, serving=False, precision=precision)):
         try:
-            rows = _from_arrow(layout, batch)
+            rows = _from_arrow(layout, batch, precision)
         except (ValueError, KeyError) as error:
             raise InputError(f"{directory / file.name}: damaged: {error}") from None
         yield rows
 
 
-def row_schema(layout: Layout, serving: bool) -> pa.Schema:
-    return to_arrow(layout, StoredRows.empty(layout), serving).schema
+def row_schema(layout: Layout, serving: bool, precision: RowPrecision = "fp32") -> pa.Schema:
+    return to_arrow(layout, StoredRows.empty(layout), serving, precision).schema
 
 
-def to_arrow(layout: Layout, batch: StoredRows, serving: bool = False) -> pa.RecordBatch:
+def to_arrow(
+    layout: Layout, batch: StoredRows, serving: bool = False, precision: RowPrecision = "fp32"
+) -> pa.RecordBatch:
     """Copy rows into the columns of a row file."""
     rows = batch.rows
     counts = layout.counts(rows)
@@ -124,6 +136,8 @@ def to_arrow(layout: Layout, batch: StoredRows, serving: bool = False) -> pa.Rec
     for name, words in _list_columns(layout, serving).items():
         if name == "embed_state":
             columns[name] = _to_lists(rows, words, filled=np.ones(len(rows), bool))
+        elif name == "embedx" and precision != "fp32":
+            columns |= embedx_columns.to_columns(precision, batch.keys, has_embedx, rows_with_embedx[:, words])
         else:
             columns[name] = _to_lists(rows_with_embedx, words, filled=has_embedx)
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
@@ -138,7 +152,7 @@ def _to_lists(rows: Rows, words: slice, filled: NDArray[np.bool_]) -> pa.Array:
     return pa.ListArray.from_arrays(to_array(offsets), to_array(values))
 
 
-def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
+def _from_arrow(layout: Layout, batch: pa.RecordBatch, precision: RowPrecision) -> StoredRows:
     """The inverse of `to_arrow`. What a file for serving lacks is zero."""
     serving = "delta_score" not in batch.schema.names
     rows = np.zeros((len(batch), layout.words), np.float32)
@@ -155,7 +169,11 @@ def _from_arrow(layout: Layout, batch: pa.RecordBatch) -> StoredRows:
         if words.stop == words.start:
             continue
         items = _as_items(rows, words)
-        values = _finite_numbers(batch[name].values).view(items.dtype)
+        if name == "embedx" and precision != "fp32":
+            floats = embedx_columns.from_columns(precision, batch, has_embedx, layout.embedx_dim).reshape(-1)
+        else:
+            floats = _finite_numbers(batch[name].values)
+        values = floats.view(items.dtype)
         if name == "embed_state" or has_embedx.all():
             items[:] = values
         else:

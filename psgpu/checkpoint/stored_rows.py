@@ -40,7 +40,7 @@ def read_written_shard(checkpoint: Checkpoint, table: TableRecord, layout: Layou
     later_operations: tuple[RowOperation, ...] = ()
 
     def current_rows(name: str) -> Iterator[StoredRows]:
-        for batch in read_row_file(checkpoint.directory, checkpoint.file(name), layout):
+        for batch in read_row_file(checkpoint.directory, checkpoint.file(name), layout, checkpoint.manifest.precision):
             if len(later_keys):
                 batch = batch.take(np.flatnonzero(later_keys.find(batch.keys.copy()) < 0))
             apply_to_rows(layout, later_operations, batch)

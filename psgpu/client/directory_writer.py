@@ -16,7 +16,7 @@ from psgpu.client.row_transfer import scan_deleted, scan_frozen, scan_frozen_rem
 from psgpu.client.shards import Shards
 from psgpu.client.team import Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
-from psgpu.config.table_config import TableConfig
+from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.errors import JobError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
@@ -24,6 +24,7 @@ from psgpu.system.shared_storage import wait_until_seen
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.lifecycle import Selection
+from psgpu.table.quantization import PRECISIONS, encoded_words
 from psgpu.table.row_operation import RowOperation
 
 _SMALL_FILES_BYTES = 1 << 16  # allowed for the manifest and the descriptor
@@ -34,12 +35,15 @@ WriteShard = Callable[[TableConfig, int], ShardFiles]  # writes one shard's file
 class DirectoryWriter:
     """One member of a team calls `begin`. Then all call `finish`, with one of the other methods."""
 
-    def __init__(self, shards: Shards, lease: pb.Lease, descriptor: Descriptor, directory: Location) -> None:
+    def __init__(
+        self, shards: Shards, lease: pb.Lease, descriptor: Descriptor, directory: Location, precision: RowPrecision
+    ) -> None:
         self._shards = shards
         self._lease = lease
         self._descriptor = descriptor
         self._directory = directory
         self._staging = directory.staging()
+        self._precision = precision
 
     def begin(self, content: Selection | Literal["changes"], extra_files: Mapping[str, bytes]) -> None:
         """Make the staging directory. Raises if its files are known not to fit."""
@@ -133,7 +137,9 @@ class DirectoryWriter:
     ) -> Written:
         """The file of a table that does not fit into memory would only push everything else out of the page cache."""
         fits_memory = not self._shards.table(table.id).reads_disk
-        return write_row_file(self._staging / name, Layout.of(table), batches, serving, keep_cached=fits_memory)
+        return write_row_file(
+            self._staging / name, Layout.of(table), batches, serving, keep_cached=fits_memory, precision=self._precision
+        )
 
     def _estimate_bytes(self, content: Selection | Literal["changes"]) -> int:
         """The size of the row files. A delta's rows count as nothing, as their number is not known beforehand."""
@@ -147,7 +153,7 @@ class DirectoryWriter:
             show_and_click = 2 * layout.count_words
             slot_and_embedx_offset = 2
             key_words = key + show_and_click + slot_and_embedx_offset + layout.embed_dim
-            embedx_words = layout.embedx_dim
+            embedx_words = encoded_words(PRECISIONS.index(self._precision), layout.embedx_dim)
             if content in ("all", "changes"):  # with the history and the optimizer's state
                 state_offsets = 2
                 key_words += wire.HISTORY_WORDS + state_offsets + (layout.embedx_state - layout.embed_state)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, get_args
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import verify_file
@@ -18,8 +18,8 @@ from psgpu.client.save_base import choose_base
 from psgpu.client.shards import Shards
 from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
-from psgpu.config.table_config import TableConfig
-from psgpu.errors import ServiceError
+from psgpu.config.table_config import RowPrecision, TableConfig
+from psgpu.errors import InputError, ServiceError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc.wire import ServerRestarted
 from psgpu.system.storage import Location
@@ -146,10 +146,12 @@ class HeldTables:
         saved = finish(self._team)
         return lambda _: saved
 
-    def follows(self, root: Location) -> bool:
-        """Whether the newest publication there is the last one that these tables gave."""
+    def follows(self, root: Location, precision: RowPrecision | None = None) -> bool:
+        """Whether the newest publication there is the last one that these tables gave, and has any given precision."""
         newest = run_once(self._team, partial(newest_publication, root))
-        return newest is not None and newest.manifest.id == _common_publication(self._describe())
+        if newest is None or precision not in (None, newest.manifest.precision):
+            return False
+        return newest.manifest.id == _common_publication(self._describe())
 
     def publish(
         self,
@@ -158,17 +160,20 @@ class HeldTables:
         extra_files: Mapping[str, bytes],
         *,
         model: ModelRecord | None = None,
+        precision: RowPrecision = "fp32",
     ) -> Checkpoint:
-        """Write the selected rows as the next publication under `root`.
+        """Write the selected rows as the next publication under `root`, with their embedx in that precision.
 
         The "eligible" rows make a base that changes nothing in the tables. One goes before a delta that could not
-        follow the newest publication.
+        follow the newest publication, or that has another precision.
         """
+        if precision not in get_args(RowPrecision):
+            raise InputError(f"precision is {precision!r}; choose from {', '.join(get_args(RowPrecision))}")
 
         def attempt(shards: Shards) -> Checkpoint:
-            if selection == "delta" and not self.follows(root):
-                self._publish_once(shards, root, "eligible", extra_files, model)
-            return self._publish_once(shards, root, selection, extra_files, model)
+            if selection == "delta" and not self.follows(root, precision):
+                self._publish_once(shards, root, "eligible", extra_files, model, precision)
+            return self._publish_once(shards, root, selection, extra_files, model, precision)
 
         return self._despite_restarts(self._team, attempt)
 
@@ -195,15 +200,17 @@ class HeldTables:
         selection: Selection,
         extra_files: Mapping[str, bytes],
         model: ModelRecord | None,
+        precision: RowPrecision,
     ) -> Checkpoint:
         newest = run_once(self._team, partial(newest_publication, root))
         metadata = Metadata(
             kind="delta" if selection == "delta" else "base",
             sequence=newest.manifest.sequence + 1 if newest else 1,
             parent=newest.manifest.id if newest else "",
+            precision=precision,
             model=model,
         )
-        writer = self._writer(shards, root, metadata.sequence)
+        writer = self._writer(shards, root, metadata)
         run_once(self._team, partial(writer.begin, selection, extra_files))
         published = writer.finish(self._team, partial(writer.selected_rows, selection), extra_files, metadata)
         request = pb.MaintainRequest(
@@ -247,10 +254,11 @@ class HeldTables:
             for future in in_flight:
                 future.result()
 
-    def _writer(self, shards: Shards, root: Location, number: int) -> "DirectoryWriter":
+    def _writer(self, shards: Shards, root: Location, metadata: Metadata) -> "DirectoryWriter":
         from psgpu.client.directory_writer import DirectoryWriter
 
-        return DirectoryWriter(shards, self._lease, self._descriptor, manifest.numbered(root, number))
+        directory = manifest.numbered(root, metadata.sequence)
+        return DirectoryWriter(shards, self._lease, self._descriptor, directory, metadata.precision)
 
     def _freeze(
         self, shards: Shards, root: Location, extra_files: Mapping[str, bytes], metadata: Metadata
@@ -262,7 +270,7 @@ class HeldTables:
         parent = "" if has_deleted else _common_publication(descriptions)
         metadata = replace(metadata, sequence=manifest.next_number(root), parent=parent)
         base = choose_base(root, self._last, self._descriptor, descriptions)
-        self._writer(shards, root, metadata.sequence).begin("changes" if base else "all", extra_files)
+        self._writer(shards, root, metadata).begin("changes" if base else "all", extra_files)
         frozen = []
         if all(reply.revision for reply in descriptions):
             request = pb.FreezeRequest(lease=self._lease, changes_since=base.manifest.id if base else "")
@@ -273,7 +281,7 @@ class HeldTables:
     def _finish_save(
         self, root: Location, begun: _BegunSave, extra_files: Mapping[str, bytes], team: Team
     ) -> Checkpoint:
-        writer = self._writer(self._shards.pinned_to(begun.instances), root, begun.metadata.sequence)
+        writer = self._writer(self._shards.pinned_to(begun.instances), root, begun.metadata)
         write_shard: WriteShard
         if begun.base:
             write_shard = partial(writer.frozen_changes, begun.base, begun.frozen)

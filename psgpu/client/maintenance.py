@@ -13,6 +13,7 @@ from psgpu.client.held_tables import HeldTables, newest_publication
 from psgpu.client.shards import Shards
 from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import check_layouts
+from psgpu.config.table_config import RowPrecision
 from psgpu.rpc.access import FilePath
 from psgpu.system.locks.directory_lock import lock_directory
 from psgpu.system.locks.holder import Lock
@@ -84,16 +85,19 @@ class Tables:
         """End a day: every key has gone unseen for one more."""
         self._tables.age()
 
-    def publish_base(self, directory: FilePath) -> str:
-        """Add a publication of all rows that are worth serving to the directory. Returns its path."""
-        return self._publish(directory, "base")
+    def publish_base(self, directory: FilePath, *, precision: RowPrecision | None = None) -> str:
+        """Add a publication of all rows that are worth serving to the directory. Returns its path.
 
-    def publish_delta(self, directory: FilePath) -> str:
+        `precision` is that of embedx: "fp32", "fp16" or "int8". By default it is the newest publication's, or "fp32".
+        """
+        return self._publish(directory, "base", precision)
+
+    def publish_delta(self, directory: FilePath, *, precision: RowPrecision | None = None) -> str:
         """Add a publication of what has changed since the last one to the directory. Returns its path.
 
-        If the directory's newest publication is not these tables' last, a base goes first.
+        If the directory's newest publication is not these tables' last, or has another `precision`, a base goes first.
         """
-        return self._publish(directory, "delta")
+        return self._publish(directory, "delta", precision)
 
     def save(self, directory: FilePath) -> str:
         """Add a numbered checkpoint of the tables to the directory. Returns its path.
@@ -113,7 +117,7 @@ class Tables:
             warn_of_unfinished_pass(stored)
             self._tables.load(stored)
 
-    def _publish(self, directory: FilePath, selection: Selection) -> str:
+    def _publish(self, directory: FilePath, selection: Selection, precision: RowPrecision | None) -> str:
         """Publish the tables together with the dense model of the previous publication, if that has one."""
         root = locate(directory)
         with self._locking(root, role=f"Tables.publish_{selection}"):
@@ -123,7 +127,9 @@ class Tables:
             if previous and previous.has(ROOT_SCOPE):
                 extra_files[ROOT_SCOPE] = previous.read(ROOT_SCOPE)
                 model = previous.manifest.model
-            return str(self._tables.publish(root, selection, extra_files, model=model).directory)
+            if precision is None:
+                precision = previous.manifest.precision if previous else "fp32"
+            return str(self._tables.publish(root, selection, extra_files, model=model, precision=precision).directory)
 
     @contextlib.contextmanager
     def _locking(self, root: Location, role: str) -> Iterator[None]:

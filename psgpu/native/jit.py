@@ -134,6 +134,17 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def recast(_: Any, pointer: Any, kind: Any) -> Any:
+    """The same address, as a pointer to elements of a NumPy scalar type."""
+    result = types.CPointer(kind.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(pointer, kind), generate
+
+
+@intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     """Start loading a cache line. Any address is allowed."""
 

@@ -1,0 +1,57 @@
+"""fp16 and int8 embedx against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from psgpu.table.quantization import FP16, INT8, codes_of, decode_rows, encode_rows, scales_of
+
+LARGEST = np.finfo(np.float32).max
+ANY_ROWS = arrays(
+    np.float32,
+    array_shapes(min_dims=2, max_dims=2, max_side=70),
+    elements=st.floats(width=32, allow_nan=False, allow_infinity=False),
+)
+
+
+def rounded(precision, weights):
+    return decode_rows(precision, encode_rows(precision, weights), weights.shape[1])
+
+
+def test_fp16_rounds_as_numpy_does_at_every_half_float_and_between_any_two():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[1:] + halves[:-1]) / 2
+    sizes = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, LARGEST), np.float32([1e-45])])
+    weights = np.stack([sizes, -sizes, sizes], axis=1)
+    expected = weights.astype(np.float16)
+    assert codes_of(FP16, encode_rows(FP16, weights), 3).tobytes() == expected.tobytes()
+    assert rounded(FP16, weights).tobytes() == expected.astype(np.float32).tobytes()
+
+
+@given(ANY_ROWS)
+def test_int8_is_within_half_a_step_of_any_weights(weights):
+    steps = np.abs(weights).max(axis=1, keepdims=True).astype(np.float64) / 127
+    errors = np.abs(rounded(INT8, weights).astype(np.float64) - weights)
+    assert (errors <= 0.5001 * steps + 1.5e-36).all()
+
+
+def test_int8_gives_the_largest_weight_the_largest_code():
+    weights = np.float32([[0.5, -127, 1.5, 2.6, 0], [0, 0, 0, 0, 0], [1e-37, 0, -1e-45, 0, 0], [LARGEST, 1, 0, 0, 0]])
+    words = encode_rows(INT8, weights)
+    assert codes_of(INT8, words, 5).tolist() == [[0, -127, 2, 3, 0], [0] * 5, [0] * 5, [127, 0, 0, 0, 0]]
+    assert scales_of(words)[:3].tolist() == [1, 0, 0]
+    assert np.isfinite(decode_rows(INT8, words, 5)).all()
+
+
+@pytest.mark.parametrize("precision", [FP16, INT8])
+@given(weights=ANY_ROWS)
+def test_rounding_again_changes_nothing(precision, weights):
+    assert encode_rows(precision, rounded(precision, weights)).tobytes() == encode_rows(precision, weights).tobytes()
+
+
+def test_int8_keeps_its_scale_when_rounded_again_whatever_the_largest_weight():
+    bits = np.random.default_rng(0).integers(0, 0x7F800000, (1_000_000, 1), dtype=np.uint32)
+    weights = bits.view(np.float32) * np.float32([1, -0.3])
+    assert encode_rows(INT8, rounded(INT8, weights)).tobytes() == encode_rows(INT8, weights).tobytes()
