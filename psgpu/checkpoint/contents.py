@@ -16,6 +16,7 @@ from psgpu.system.locks.directory_lock import lock_output
 from psgpu.system.storage import Location
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.sparse_table import Table
+from psgpu.table.store.memory_store import MemoryStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +67,19 @@ def seeds_of(checkpoint: Checkpoint) -> dict[int, int]:
 
 
 def load_tables(checkpoint: Checkpoint, descriptor: Descriptor) -> dict[int, Table]:
-    """Build the descriptor's tables in memory, by id, from `rows_of`. One that the checkpoint lacks is empty."""
+    """Build the descriptor's tables in memory, by id, from `rows_of`. One that the checkpoint lacks is empty.
+
+    Those of a publication hold only what it has, in its precision.
+    """
     seeds = seeds_of(checkpoint)
     tables = {}
     for config in descriptor.tables:
-        table = Table(config, seeds.get(config.id, config.id))
+        store = MemoryStore(Layout.of(config, checkpoint.serving_precision))
+        table = Table(config, seeds.get(config.id, config.id), store)
         for rows in rows_of(checkpoint, config):
             table.restore(rows)
+        if table.layout.serving:
+            table.warm_up_serving()
         tables[config.id] = table
     return tables
 

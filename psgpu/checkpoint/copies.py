@@ -52,7 +52,7 @@ def export_parquet(checkpoint: Checkpoint, output: Location) -> None:
 
 def _export_table(checkpoint: Checkpoint, table: TableConfig, path: Location) -> None:
     layout = Layout.of(table)
-    serving = checkpoint.manifest.kind in ("base", "delta")
+    serving = checkpoint.serving_precision is not None
     columns = [column for column in row_schema(layout, serving) if not column.name.endswith("_state")]
     schema = pyarrow.schema(columns, metadata={"psgpu-table": "1"})
     with (

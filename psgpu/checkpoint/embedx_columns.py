@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from psgpu.config.table_config import RowPrecision
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.errors import InputError
+from psgpu.native.half_floats import LARGEST_HALF
 from psgpu.table import quantization
-from psgpu.table.layout import Keys
-from psgpu.table.quantization import LARGEST_HALF, PRECISIONS, Floats
+from psgpu.table.layout import PRECISIONS, Keys
+from psgpu.table.quantization import Floats
 
 
 def to_columns(

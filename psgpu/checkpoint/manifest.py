@@ -54,6 +54,11 @@ class Checkpoint:
     directory: Location
     manifest: Manifest
 
+    @property
+    def serving_precision(self) -> RowPrecision | None:
+        """That of a publication's rows. None for the other kinds, whose rows can be trained."""
+        return self.manifest.precision if self.manifest.kind in ("base", "delta") else None
+
     def has(self, name: str) -> bool:
         return any(file.name == name for file in self.manifest.files)
 

@@ -163,7 +163,10 @@ def _from_arrow(layout: Layout, batch: pa.RecordBatch, precision: RowPrecision) 
     if layout.embed_dim:
         rows[:, layout.weights] = _finite_numbers(batch["embed_w"])
 
-    has_embedx = np.diff(to_numbers(batch["embedx"].offsets, np.int32)) > 0
+    lengths = np.diff(to_numbers(batch["embedx"].offsets, np.int32))
+    has_embedx = lengths > 0
+    if (lengths != has_embedx * layout.embedx_dim).any():
+        raise ValueError(f"a row's embedx does not have {layout.embedx_dim} weights")
     rows[:, layout.has_embedx] = has_embedx
     for name, words in _list_columns(layout, serving).items():
         if words.stop == words.start:

@@ -22,9 +22,9 @@ from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.system.shared_storage import wait_until_seen
 from psgpu.system.storage import Location
-from psgpu.table.layout import Layout, StoredRows
+from psgpu.table.layout import PRECISIONS, Layout, StoredRows
 from psgpu.table.lifecycle import Selection
-from psgpu.table.quantization import PRECISIONS, encoded_words
+from psgpu.table.quantization import encoded_words
 from psgpu.table.row_operation import RowOperation
 
 _SMALL_FILES_BYTES = 1 << 16  # allowed for the manifest and the descriptor

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, get_args
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.checked_files import verify_file
@@ -23,7 +23,7 @@ from psgpu.errors import InputError, ServiceError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc.wire import ServerRestarted
 from psgpu.system.storage import Location
-from psgpu.table.layout import Layout
+from psgpu.table.layout import PRECISIONS, Layout
 from psgpu.table.lifecycle import Selection
 
 if TYPE_CHECKING:  # pyarrow is slow to import, so the modules that need it are imported where they are used
@@ -167,8 +167,8 @@ class HeldTables:
         The "eligible" rows make a base that changes nothing in the tables. One goes before a delta that could not
         follow the newest publication, or that has another precision.
         """
-        if precision not in get_args(RowPrecision):
-            raise InputError(f"precision is {precision!r}; choose from {', '.join(get_args(RowPrecision))}")
+        if precision not in PRECISIONS:
+            raise InputError(f"precision is {precision!r}; choose from {', '.join(PRECISIONS)}")
 
         def attempt(shards: Shards) -> Checkpoint:
             if selection == "delta" and not self.follows(root, precision):

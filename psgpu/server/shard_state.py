@@ -12,11 +12,12 @@ import numpy as np
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import LeaseRecord, MaintenanceEntry, ShardRecord, StateEntry
 from psgpu.config.paddle.descriptor import Descriptor
-from psgpu.config.table_config import TableConfig
+from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.server.changes import Changes, RemovedKeys
-from psgpu.table.layout import Keys
+from psgpu.table.layout import Keys, Layout
 from psgpu.table.sharding import table_seed
 from psgpu.table.sparse_table import Table
+from psgpu.table.store.memory_store import MemoryStore
 
 if TYPE_CHECKING:  # a server without a disk does not load it
     from psgpu.tier.disk_tier import DiskTier
@@ -51,7 +52,10 @@ class ShardState:
         self.changes = Changes()  # since a checkpoint
 
     def load(self, stored: Checkpoint) -> None:
-        """Replace the tables by the stored ones. Readers get the old tables until the new ones are whole."""
+        """Replace the tables by the stored ones. Readers get the old tables until the new ones are whole.
+
+        Those of a base hold only what it has, in its precision, and cannot be trained.
+        """
         from psgpu.checkpoint.contents import rows_of, seeds_of  # pyarrow is slow to import
 
         seeds = seeds_of(stored)
@@ -62,12 +66,16 @@ class ShardState:
             loaded = {}
             for config in self.descriptor.tables:
                 with self.writing:
-                    loaded[config.id] = self._new_table(config, seeds.get(config.id, config.id))
+                    loaded[config.id] = self._new_table(
+                        config, seeds.get(config.id, config.id), stored.serving_precision
+                    )
                 with contextlib.suppress(MemoryError):  # it is only a hint, and the rows may fit all the same
                     loaded[config.id].store.expect(expected_keys.get(config.id, 0))
                 for rows in rows_of(stored, config, self.position):
                     with self.writing:
                         loaded[config.id].restore(rows)
+                if stored.serving_precision:
+                    loaded[config.id].warm_up_serving()
             tables = loaded
         finally:
             self._replace_tables(tables)
@@ -168,8 +176,10 @@ class ShardState:
         self.publication = publication
         self.deleted = {table_id: RemovedKeys() for table_id in self.tables}
 
-    def _new_table(self, config: TableConfig, seed: int) -> Table:
-        return Table(config, seed, self.tier.new_store(config) if self.tier else None)
+    def _new_table(self, config: TableConfig, seed: int, serving_precision: RowPrecision | None = None) -> Table:
+        if self.tier:
+            return Table(config, seed, self.tier.new_store(config, serving_precision))
+        return Table(config, seed, MemoryStore(Layout.of(config, serving_precision)))
 
     def _replace_tables(self, tables: dict[int, Table]) -> None:
         with self.writing:

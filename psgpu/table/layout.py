@@ -7,14 +7,17 @@ and its state are zeros. Padding to 16 bytes makes the usual row exactly one cac
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table_config import RULES, Rule, TableConfig
+from psgpu.config.table_config import RULES, RowPrecision, Rule, TableConfig
 
 NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM, FTRL = range(len(RULES))
+
+PRECISIONS: tuple[RowPrecision, ...] = get_args(RowPrecision)
+FP32, FP16, INT8 = range(len(PRECISIONS))
 
 # Positions among a rule's settings. A row has two *parts*, embed_w and embedx, and each has its own rule.
 _RULE_SETTINGS = 11
@@ -63,9 +66,13 @@ class Layout(NamedTuple):
     embedx_state: int
     end: int  # where the padding begins
     words: int  # in a row, with the padding
+    # What a store keeps of a row. Whole rows are the same whatever these are.
+    serving: int  # 1 if it keeps no history and no optimizer state, which then read as zeros
+    precision: int  # of embedx: a position in PRECISIONS
 
     @classmethod
-    def of(cls, table: TableConfig) -> "Layout":
+    def of(cls, table: TableConfig, serving_precision: RowPrecision | None = None) -> "Layout":
+        """With a `serving_precision`, a store keeps only what a publication in that precision has."""
         count_words = 2 if table.double_counts else 1
         embed_dim = table.width - table.embedx_dim
         embed_rule = RULES.index(table.embed.name) if table.embed else NAIVE
@@ -90,6 +97,8 @@ class Layout(NamedTuple):
             embedx_state=embedx_state,
             end=end,
             words=math.ceil(end / _PADDING_WORDS) * _PADDING_WORDS,
+            serving=int(serving_precision is not None),
+            precision=PRECISIONS.index(serving_precision or "fp32"),
         )
 
     @property

@@ -8,24 +8,14 @@ Zeros fill the last word. Encoding what `decode` gave returns the same words, so
 file to a replica without being rounded twice.
 """
 
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table_config import RowPrecision
+from psgpu.native.half_floats import from_halves, to_half
 from psgpu.native.jit import Pointer, at, copy, inline, kernel, load, recast
-
-PRECISIONS: tuple[RowPrecision, ...] = get_args(RowPrecision)
-FP32, FP16, INT8 = range(len(PRECISIONS))
-
-LARGEST_HALF = 65504.0
-_LEAST_NORMAL_HALF = 2.0**-14
-_HALF_STEP = 2.0**-24  # between the half floats below that
-_HALF_SIGN = 0x8000
-_HALF_EXPONENT = 0x7C00
-_EXTRA_BITS = 13  # that a float32's mantissa has
-_EXPONENT_OFFSET = (127 - 15) << 23  # the difference of the two biases, at a float32's exponent
+from psgpu.table.layout import FP16, FP32
 
 _LARGEST_CODE = 127
 _LEAST_SCALE = 2.0**-126  # a smaller float32 lacks digits
@@ -94,7 +84,7 @@ def encode(precision: int, words: Pointer, weights: Pointer, n: int) -> None:
         words[(n - 1) // 2] = 0
         halves = recast(words, np.uint16)
         for i in range(n):
-            halves[i] = _to_half(weights[i])
+            halves[i] = to_half(weights[i])
     else:
         scale = _scale_of(weights, n)
         words[0] = scale
@@ -110,9 +100,7 @@ def decode(precision: int, weights: Pointer, words: Pointer, n: int) -> None:
     if precision == FP32:
         copy(weights, words, n)
     elif precision == FP16:
-        halves = recast(words, np.uint16)
-        for i in range(n):
-            weights[i] = _from_half(halves[i])
+        from_halves(weights, recast(words, np.uint16), n)
     else:
         scale = words[0]
         codes = recast(at(words, 1), np.int8)
@@ -129,27 +117,3 @@ def _scale_of(weights: Pointer, n: int) -> np.float32:
     exact = np.float64(np.int32(largest_bits).view(np.float32)) / _LARGEST_CODE
     scale = np.int64(np.float64(exact).view(np.int64) & _SCALE_BITS).view(np.float64)
     return np.float32(scale if scale >= _LEAST_SCALE else 0)
-
-
-# numba has no half floats, and on a processor without them LLVM would call a library that may be missing.
-
-
-@inline
-def _to_half(weight: np.float32) -> np.uint16:
-    sign = (np.float32(weight).view(np.int32) >> 16) & _HALF_SIGN
-    size = np.float32(min(abs(weight), np.float32(LARGEST_HALF)))
-    if size < np.float32(_LEAST_NORMAL_HALF):
-        return np.uint16(sign | np.int32(np.rint(size * np.float32(1 / _HALF_STEP))))
-    bits = np.float32(size).view(np.int32) - _EXPONENT_OFFSET
-    is_odd = (bits >> _EXTRA_BITS) & 1
-    just_below_half = (1 << (_EXTRA_BITS - 1)) - 1
-    return np.uint16(sign | ((bits + just_below_half + is_odd) >> _EXTRA_BITS))
-
-
-@inline
-def _from_half(half: np.uint16) -> np.float32:
-    size = np.int32(half & ~_HALF_SIGN)
-    if_normal = np.int32((size << _EXTRA_BITS) + _EXPONENT_OFFSET)
-    if_small = np.float32(np.float32(size) * np.float32(_HALF_STEP)).view(np.int32)
-    bits = if_normal if half & _HALF_EXPONENT else if_small
-    return np.int32(bits | ((half & _HALF_SIGN) << 16)).view(np.float32)

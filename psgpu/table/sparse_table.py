@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table_config import TableConfig
+from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.errors import InputError
 from psgpu.table import lifecycle
 from psgpu.table.layout import (
     COUNT_COLUMNS,
     DELTA_SCORE,
     HISTORY_COLUMNS,
+    PRECISIONS,
     SCORE_COLUMNS,
     STORED_DELTA_SCORE,
     Keys,
@@ -49,16 +50,24 @@ class Table:
     """Like its store, it is safe for any number of readers beside one writer."""
 
     def __init__(self, config: TableConfig, seed: int, store: RowStore | None = None) -> None:
-        """Without a `store`, the rows are in memory."""
+        """Without a `store`, the rows are in memory.
+
+        If the store's layout is for serving, rows can be read, restored and removed, but not trained.
+        """
         self.config = config
         self.seed = seed
-        self.layout = Layout.of(config)
-        self.store = MemoryStore(self.layout) if store is None else store
+        self.store = MemoryStore(Layout.of(config)) if store is None else store
+        self.layout = self.store.layout
         self._settings = settings(config)
         self._pull_kernels = {counts: packed_rows.pull(self.layout, counts) for counts in (False, True)}
 
     def __len__(self) -> int:
         return len(self.store)
+
+    @property
+    def precision(self) -> RowPrecision:
+        """That in which embedx is held. Reads give float32 all the same."""
+        return PRECISIONS[self.layout.precision]
 
     def read(self, keys: Keys) -> Rows:
         """The keys' whole rows. An absent key gives its initial row and is not stored."""
@@ -109,7 +118,7 @@ class Table:
         heads, exists = self.store.read(keys, copy_heads)
         scores = np.empty((len(heads), SCORE_COLUMNS), np.float64)
         scores[:, :STORED_DELTA_SCORE] = packed_rows.counts_of(self.layout, heads)
-        scores[:, STORED_DELTA_SCORE] = packed_rows.history_of(heads)[:, DELTA_SCORE]
+        scores[:, STORED_DELTA_SCORE] = packed_rows.history_of(self.layout, heads)[:, DELTA_SCORE]
         return scores, exists
 
     def scan(
@@ -144,6 +153,7 @@ class Table:
 
     def push(self, keys: Keys, counts: Floats, grads: Floats, write: Write = PLAIN_WRITE) -> None:
         """Update each key once, from its merged counts [n, 3] and gradients [n, width]. An error changes nothing."""
+        assert not self.layout.serving
         keys, counts, grads = merge_pushes(keys, counts, grads)
 
         def step(old: Packed) -> StoredRows:
@@ -159,6 +169,7 @@ class Table:
 
     def write(self, keys: Keys, rows: Rows, scoring: TableConfig, write: Write = PLAIN_WRITE) -> None:
         """Replace or create trained rows. `scoring` turns the change in counts into delta_score."""
+        assert not self.layout.serving
 
         def with_history(old: Packed) -> StoredRows:
             return StoredRows(keys, rows, self._next_history(scoring, old, rows, _NO_PUSHED_COUNTS))
@@ -167,7 +178,7 @@ class Table:
         self.store.update(keys, with_history, write, may_fail=False)
 
     def restore(self, stored: StoredRows, write: Write = PLAIN_WRITE) -> None:
-        """Store rows with their history, as `scan` gave them."""
+        """Store rows with their history, as `scan` gave them. An embedx that is in the table's precision is exact."""
         self._check_finite(stored.rows)
         self.store.put(stored, write)
 
@@ -194,13 +205,20 @@ class Table:
             self.store.apply(RowOperation(kind="age"))
             self.store.remove(keys)
 
+    def warm_up_serving(self) -> None:
+        """Likewise for reads alone, as each layout for serving has its own kernels. Nothing changes."""
+        for keys in (np.frombuffer(b"", np.uint64), np.empty(0, np.uint64)):  # read-only or not
+            self.read(keys)
+            self.pull(keys)
+            self.pull(keys, counts=True)
+
     def _walk(self, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
         return self.store.walk(_SCANNED_WORDS // self.layout.words, use)
 
     def _facts(self, packed: Packed) -> tuple[lifecycle.Counts, lifecycle.History]:
         """Copies of the counts and of the history."""
         heads = packed.heads.take(packed.found, axis=0)
-        return packed_rows.counts_of(self.layout, heads), packed_rows.history_of(heads)
+        return packed_rows.counts_of(self.layout, heads), packed_rows.history_of(self.layout, heads)
 
     def _unpack(self, keys: Keys, packed: Packed) -> Rows:
         return packed.whole_rows(self.layout, keys, self._settings, self.seed)

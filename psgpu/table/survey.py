@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.config.table_config import TableConfig
+from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.table import lifecycle
 from psgpu.table.layout import UNSEEN_DAYS, Layout, StoredRows
 from psgpu.table.store.packed_rows import nbytes
@@ -44,9 +44,14 @@ class _Tally:
         }
 
 
-def survey(table: TableConfig, batches: Iterable[StoredRows]) -> dict[str, Any]:
-    """Count the keys of the table and of each slot. `bytes` is that of keys and rows in a server, without the index."""
-    layout = Layout.of(table)
+def survey(
+    table: TableConfig, batches: Iterable[StoredRows], serving_precision: RowPrecision | None = None
+) -> dict[str, Any]:
+    """Count the keys of the table and of each slot.
+
+    `bytes` is that of keys and rows in a server, without the index. A replica's rows have a `serving_precision`.
+    """
+    layout = Layout.of(table, serving_precision)
     slots: defaultdict[int, _Tally] = defaultdict(_Tally)
     for batch in batches:
         slot_numbers, slot_of_row = np.unique(batch.rows[:, layout.slot], return_inverse=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from psgpu.checkpoint.records import MaintenanceEntry
-from psgpu.config.table_config import TableConfig
+from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.errors import JobError, warn
 from psgpu.system.pace import BACKGROUND, FULL_SPEED
 from psgpu.table.layout import WORD_BYTES, Layout
@@ -57,8 +57,11 @@ class DiskTier:
     def live_bytes(self) -> int:
         return sum(store.live_bytes for store in self.stores)
 
-    def new_store(self, table: TableConfig) -> TieredStore:
-        store = TieredStore(table.id, Layout.of(table), self.segments, self._cache_bytes, self._room_for)
+    def new_store(self, table: TableConfig, serving_precision: RowPrecision | None = None) -> TieredStore:
+        """Rows for serving are that small on the disk too. No restart could read them, so they must not be durable."""
+        assert serving_precision is None or not self.segments.is_durable
+        layout = Layout.of(table, serving_precision)
+        store = TieredStore(table.id, layout, self.segments, self._cache_bytes, self._room_for)
         self.stores = [*self.stores, store]
         return store
 

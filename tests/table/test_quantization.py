@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from psgpu.table.quantization import FP16, INT8, codes_of, decode_rows, encode_rows, scales_of
+from psgpu.table.layout import FP16, INT8
+from psgpu.table.quantization import codes_of, decode_rows, encode_rows, scales_of
 
 LARGEST = np.finfo(np.float32).max
 ANY_ROWS = arrays(
@@ -20,13 +21,14 @@ def rounded(precision, weights):
     return decode_rows(precision, encode_rows(precision, weights), weights.shape[1])
 
 
-def test_fp16_rounds_as_numpy_does_at_every_half_float_and_between_any_two():
+@pytest.mark.parametrize("dim", [3, 11])
+def test_fp16_rounds_as_numpy_does_at_every_half_float_and_between_any_two(dim):
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = (halves[1:] + halves[:-1]) / 2
     sizes = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, LARGEST), np.float32([1e-45])])
-    weights = np.stack([sizes, -sizes, sizes], axis=1)
+    weights = np.stack([np.roll(sizes, i) * (-1) ** i for i in range(dim)], axis=1)
     expected = weights.astype(np.float16)
-    assert codes_of(FP16, encode_rows(FP16, weights), 3).tobytes() == expected.tobytes()
+    assert codes_of(FP16, encode_rows(FP16, weights), dim).tobytes() == expected.tobytes()
     assert rounded(FP16, weights).tobytes() == expected.astype(np.float32).tobytes()
 
 

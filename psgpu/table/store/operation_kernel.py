@@ -35,6 +35,7 @@ def encode(operations: Sequence[RowOperation]) -> Floats:
 
 def apply_to_heads(layout: Layout, operations: Floats, heads: Floats, had: NDArray[np.int64] = _NONE_HAD) -> None:
     """Apply the encoded operations in order. With `had`, head i skips the first `had[i]` of them."""
+    assert not layout.serving
     _apply(operations, had, layout.count_words == 2, heads, COUNTS, heads, HISTORY)
 
 

@@ -6,6 +6,8 @@ with embedx has a *tail*.
     head: link  delta_score  unseen_days  show  click  slot  embed_w  embed state
     tail: embedx  embedx state
 
+A layout for serving leaves out the history and the two states, and has embedx in its precision (`quantization.py`).
+
 A link is a uint32: the number of the head's tail plus one, or 0 for none. Free tails form a list, in which the first
 word of each is the link to the next. Callers reserve the memory, and heads beyond the last row have the link 0.
 """
@@ -30,9 +32,10 @@ from psgpu.table.layout import (
     Rows,
     StoredRows,
 )
+from psgpu.table.quantization import decode, encode, encoded_words
 from psgpu.table.rules import read_counts, score, start_row
 
-# Where a head's fields begin.
+# Where a head's fields begin, unless it is for serving.
 HISTORY = 1
 COUNTS = HISTORY + HISTORY_COLUMNS
 
@@ -92,7 +95,8 @@ class Packed(NamedTuple):
 
     def unpacked(self, layout: Layout, keys: Keys) -> StoredRows:
         """A copy of the rows with their history. None may be absent."""
-        histories = history_of(self.heads).view(np.uint64)[:, 0]  # NumPy copies one item faster than two floats
+        # NumPy copies one item faster than two floats.
+        histories = history_of(layout, self.heads).view(np.uint64)[:, 0]
         history = histories[self.found].view(np.float32).reshape(-1, HISTORY_COLUMNS)
         return StoredRows(keys, self.whole_rows(layout, keys, _NO_SETTINGS, seed=0), history)
 
@@ -102,11 +106,11 @@ def new_tail_pool() -> TailPool:
 
 
 def head_words(layout: Layout) -> int:
-    return COUNTS + _counts_and_slot_words(layout) + layout.embed_dim + _embed_state_words(layout)
+    return _first_count_word(layout) + _counts_and_slot_words(layout) + layout.embed_dim + _embed_state_words(layout)
 
 
 def tail_words(layout: Layout) -> int:
-    return layout.embedx_dim + layout.end - layout.embedx_state
+    return encoded_words(layout.precision, layout.embedx_dim) + _embedx_state_words(layout)
 
 
 def nbytes(layout: Layout, keys: int, with_embedx: int) -> int:
@@ -114,14 +118,21 @@ def nbytes(layout: Layout, keys: int, with_embedx: int) -> int:
     return WORD_BYTES * (keys * head_words(layout) + with_embedx * tail_words(layout))
 
 
-def history_of(heads: Floats) -> Floats:
+def history_of(layout: Layout, heads: Floats) -> Floats:
     """A view [n, 2] of the heads' delta_score and unseen_days."""
+    if layout.serving:
+        return np.broadcast_to(np.zeros(HISTORY_COLUMNS, np.float32), (len(heads), HISTORY_COLUMNS))
     return heads[:, HISTORY : HISTORY + HISTORY_COLUMNS]
 
 
 def counts_of(layout: Layout, heads: Floats) -> NDArray[np.floating]:
     """A view [n, 2] of the heads' show and click."""
-    return layout.counts(heads[:, COUNTS : COUNTS + 2 * layout.count_words])
+    start = _first_count_word(layout)
+    return layout.counts(heads[:, start : start + 2 * layout.count_words])
+
+
+def _first_count_word(layout: Layout) -> int:
+    return HISTORY if layout.serving else COUNTS
 
 
 def _counts_and_slot_words(layout: Layout) -> int:
@@ -129,7 +140,11 @@ def _counts_and_slot_words(layout: Layout) -> int:
 
 
 def _embed_state_words(layout: Layout) -> int:
-    return layout.embedx_state - layout.embed_state
+    return 0 if layout.serving else layout.embedx_state - layout.embed_state
+
+
+def _embedx_state_words(layout: Layout) -> int:
+    return 0 if layout.serving else layout.end - layout.embedx_state
 
 
 @inline
@@ -165,9 +180,12 @@ def _prefetch_rows(heads: Pointer, head_size: int, tails: Pointer, tail_size: in
 def unpack(layout: Layout) -> Callable[..., None]:
     head_size = head_words(layout)
     tail_size = tail_words(layout)
+    counts = _first_count_word(layout)
     counts_and_slot = _counts_and_slot_words(layout)
     embed_state_size = _embed_state_words(layout)
+    embedx_state_size = _embedx_state_words(layout)
     embedx_dim = layout.embedx_dim
+    precision = layout.precision
 
     def run(
         settings: Floats, seed: np.uint64, heads: Floats, tails: Floats, keys: Keys, found: Found, rows: Rows
@@ -182,14 +200,14 @@ def unpack(layout: Layout) -> Callable[..., None]:
             head = at(heads, found[i] * head_size)
             for word in range(layout.words):
                 row[word] = 0
-            copy(row, at(head, COUNTS), counts_and_slot)
-            copy(at(row, layout.weights), at(head, COUNTS + counts_and_slot), layout.embed_dim)
+            copy(row, at(head, counts), counts_and_slot)
+            copy(at(row, layout.weights), at(head, counts + counts_and_slot), layout.embed_dim)
             copy(at(row, layout.embed_state), at(head, head_size - embed_state_size), embed_state_size)
             if _link(head):
                 tail = _tail_at(at(tails, 0), tail_size, _link(head))
                 row[layout.has_embedx] = 1
-                copy(at(row, layout.embedx), tail, embedx_dim)
-                copy(at(row, layout.embedx_state), at(tail, embedx_dim), tail_size - embedx_dim)
+                decode(precision, at(row, layout.embedx), tail, embedx_dim)
+                copy(at(row, layout.embedx_state), at(tail, tail_size - embedx_state_size), embedx_state_size)
 
     return run
 
@@ -198,8 +216,10 @@ def unpack(layout: Layout) -> Callable[..., None]:
 def pull(layout: Layout, with_counts: bool) -> Callable[..., None]:
     head_size = head_words(layout)
     tail_size = tail_words(layout)
+    counts = _first_count_word(layout)
     counts_and_slot = _counts_and_slot_words(layout)
     embedx_dim = layout.embedx_dim
+    precision = layout.precision
     width = layout.width
     first_weight = 2 if with_counts else 0
     columns = first_weight + width
@@ -227,10 +247,11 @@ def pull(layout: Layout, with_counts: bool) -> Callable[..., None]:
                 continue
             head = at(heads, found[i] * head_size)
             if with_counts:
-                values[SHOW], values[CLICK] = read_counts(layout, at(head, COUNTS))
-            copy(weights, at(head, COUNTS + counts_and_slot), layout.embed_dim)
+                values[SHOW], values[CLICK] = read_counts(layout, at(head, counts))
+            copy(weights, at(head, counts + counts_and_slot), layout.embed_dim)
             if _link(head):
-                copy(at(weights, layout.embed_dim), _tail_at(at(tails, 0), tail_size, _link(head)), embedx_dim)
+                tail = _tail_at(at(tails, 0), tail_size, _link(head))
+                decode(precision, at(weights, layout.embed_dim), tail, embedx_dim)
 
     return run
 
@@ -269,9 +290,12 @@ def next_history(layout: Layout) -> Callable[..., None]:
 def pack(layout: Layout) -> Callable[..., None]:
     head_size = head_words(layout)
     tail_size = tail_words(layout)
+    counts = _first_count_word(layout)
     counts_and_slot = _counts_and_slot_words(layout)
     embed_state_size = _embed_state_words(layout)
+    embedx_state_size = _embedx_state_words(layout)
     embedx_dim = layout.embedx_dim
+    precision = layout.precision
 
     def run(heads: Floats, tails: Floats, pool: TailPool, found: Found, rows: Rows, history: Floats) -> None:
         """Store `rows` and their `history` at the row numbers `found`, none of which is -1."""
@@ -279,14 +303,14 @@ def pack(layout: Layout) -> Callable[..., None]:
             _prefetch_rows(at(heads, 0), head_size, at(tails, 0), tail_size, at(found, i), len(found) - i)
             row = at(rows, i * layout.words)
             head = at(heads, found[i] * head_size)
-            copy(at(head, HISTORY), at(history, HISTORY_COLUMNS * i), HISTORY_COLUMNS)
-            copy(at(head, COUNTS), row, counts_and_slot)
-            copy(at(head, COUNTS + counts_and_slot), at(row, layout.weights), layout.embed_dim)
+            copy(at(head, HISTORY), at(history, HISTORY_COLUMNS * i), counts - HISTORY)
+            copy(at(head, counts), row, counts_and_slot)
+            copy(at(head, counts + counts_and_slot), at(row, layout.weights), layout.embed_dim)
             copy(at(head, head_size - embed_state_size), at(row, layout.embed_state), embed_state_size)
             if embedx_dim and row[layout.has_embedx]:
                 tail = _own_tail(head, at(tails, 0), tail_size, at(pool, 0))
-                copy(tail, at(row, layout.embedx), embedx_dim)
-                copy(at(tail, embedx_dim), at(row, layout.embedx_state), tail_size - embedx_dim)
+                encode(precision, tail, at(row, layout.embedx), embedx_dim)
+                copy(at(tail, tail_size - embedx_state_size), at(row, layout.embedx_state), embedx_state_size)
             else:
                 _free_tail(head, at(tails, 0), tail_size, at(pool, 0))
 
