@@ -19,7 +19,7 @@ _NEEDS = {
     ("table_dir",): ("cache_memory",),
     ("cache_memory",): ("table_dir",),
     ("tables", "token_file", "tls_ca"): ("servers",),
-    ("publish_every",): ("publish",),
+    ("publish_every", "publish_precision"): ("publish",),
     ("publish",): ("publish_every", "end_of_day"),
     ("early_stop",): ("eval", "eval_fraction"),
     ("early_stop_metric",): ("early_stop",),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from psgpu.config.options import Inherit, Options, option
-from psgpu.config.table_config import MAX_EMBEDX_DIM, RuleName
+from psgpu.config.table_config import MAX_EMBEDX_DIM, RowPrecision, RuleName
 from psgpu.schema import Loss, Pooling
 
 MAX_SEED = 2**63 - 1
@@ -512,6 +512,7 @@ class Checkpoints(Options):
     )
     publish: str | None = option(None, metavar="DIR", help="directory for bases and deltas")
     publish_every: int | None = option(None, minimum=1, help="passes between deltas")
+    publish_precision: RowPrecision = option("fp32", help="of the published embedx, which replicas then hold so")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from psgpu.config.job import JobOptions
 from psgpu.job.cluster import Cluster
 from psgpu.job.output import Output
+from psgpu.job.report.changed_settings import report_changed_settings
 from psgpu.job.report.description import dry_run_lines
 from psgpu.job.report.summary import warn_of_unused_settings
 from psgpu.job.resolve.data_source import Files
@@ -26,7 +27,7 @@ def dry_run(request: Request, placement: Placement, cluster: Cluster, files: Fil
         raise reportable(error) from None  # as from a worker's process
     output.settings_texts(plan)  # it may refuse an option
     warn_of_unused_settings(plan, request)
-    print(*dry_run_lines(plan, placement, request.options), sep="\n")
+    print(*dry_run_lines(plan, placement, request.options), *report_changed_settings(plan, request), sep="\n")
 
 
 def _check_credentials(options: JobOptions) -> None:

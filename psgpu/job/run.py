@@ -25,6 +25,7 @@ from psgpu.job.interfaces import cluster_interface
 from psgpu.job.launchers import Launcher, check_same_plan, worker_ranks
 from psgpu.job.output import Output
 from psgpu.job.own_server import Listening, Serve
+from psgpu.job.report.changed_settings import report_changed_settings
 from psgpu.job.report.display import Display
 from psgpu.job.report.history import History
 from psgpu.job.report.summary import make_summary, warn_of_other_thresholds, warn_of_unused_settings
@@ -39,7 +40,7 @@ from psgpu.process.children import Child, Children
 from psgpu.system.shared_storage import LONGEST_DELAY_SECONDS, catch_up, wait_until_seen
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
-from psgpu.worker.messages import Done, Event, Start
+from psgpu.worker.messages import Done, Event, Note, Start
 
 _SAME_SIGNAL_SECONDS = 5  # Slurm and systemd signal every process of a job, and torchrun then passes its own signal on
 
@@ -215,6 +216,8 @@ class Run:
     def _reporting(self, plan: JobPlan) -> Iterator[Callable[[Event], None]]:
         """Give a function that shows an event and adds it to the history."""
         display = Display(plan, self._placement, self._options)
+        for line in report_changed_settings(plan, self._request):
+            display.show(Note(line))
         with contextlib.closing(display), contextlib.closing(History(plan, self._options.tensorboard)) as history:
 
             def on_event(event: Event) -> None:

@@ -137,7 +137,9 @@ class Saver:
 
     def _publish(self, selection: Selection) -> None:
         root = locate(self._schedule.publish_to)
-        published = self._tables.publish(root, selection, self._model_files(), model=self._record)
+        published = self._tables.publish(
+            root, selection, self._model_files(), model=self._record, precision=self._schedule.publish_precision
+        )
         keys = sum(table.keys for table in published.manifest.tables)
         self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys"))
 
@@ -159,8 +161,10 @@ class Saver:
 
     def _align_publications(self, state: JobState) -> None:
         """Publish a base if the directory's newest publication is not the last one that this job has given."""
+        if not self._is_trained(state):
+            return  # the first delta brings its base along
         root = locate(self._schedule.publish_to)
-        follows = self._tables.follows(root)
+        follows = self._tables.follows(root, self._schedule.publish_precision)
         newest = self._group.broadcast_object(newest_publication(root) if self._is_first else None)
         if self._has_trained_all(state):  # its last publication may have failed
             is_needed = not (follows and self._group.broadcast_object(self._has_this_model(newest)))
@@ -168,6 +172,16 @@ class Saver:
             is_needed = not follows and bool(newest or self._schedule.publish_every)
         if is_needed:
             self._publish("eligible")
+
+    def _is_trained(self, state: JobState) -> bool:
+        """Whether both the rows and the dense weights that the job starts with have come from training."""
+        start = self._plan.start
+        if state.passes:
+            return True
+        if start.resumes or not (start.source_of("tables") and start.source_of("dense")):
+            return False
+        assert start.checkpoint
+        return start.checkpoint.manifest.progress is None or state.earlier_passes > 0
 
     def _has_trained_all(self, state: JobState) -> bool:
         place = state.place

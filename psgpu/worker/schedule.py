@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from psgpu.config.sections import StopMetric
+from psgpu.config.table_config import RowPrecision
 from psgpu.worker.job_state import JobState, Phase, Place, best_epoch
 
 CHECKPOINT_SECONDS = 1800  # between checkpoints, unless they go by passes
@@ -34,6 +35,7 @@ class Schedule:
     end_of_day: bool = False
     publish_to: str = ""  # the directory for publications, if there is one
     publish_every: int = 0  # training passes between deltas; 0 publishes none
+    publish_precision: RowPrecision = "fp32"
 
     @property
     def first(self) -> Place:

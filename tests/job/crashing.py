@@ -78,7 +78,7 @@ def _moment_test(moment, directory, reference, *, number, share):
             return lambda: _dumped_bytes(output) > share * whole_dump
         case "saving":
             return lambda: _has_begun(output / "checkpoint", number)
-        case "publishing":  # the first publication is the base from before training
+        case "publishing":  # the first publication is the base that the first delta follows
             return lambda: _has_begun(publications, number + 1)
         case "end of the day" if number % 2:  # at its shrink, which follows the last training pass
             return lambda: _dumped_bytes(output) == whole_dump

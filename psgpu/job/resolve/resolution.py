@@ -155,6 +155,7 @@ def _schedule(options: JobOptions, data: DataPlan) -> Schedule:
         end_of_day=options.end_of_day,
         publish_to=_absolute(options.publish) if options.publish else "",
         publish_every=options.publish_every or 0,
+        publish_precision=options.publish_precision,
     )
 
 

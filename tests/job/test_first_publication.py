@@ -1,0 +1,61 @@
+"""What a new job publishes first, and what it says of the job that it starts from."""
+
+import pytest
+
+from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
+from tests.making import write_log
+from tests.running import train_here
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    log = write_log(tmp_path_factory.mktemp("log"), [400])
+    return log.options | {"hidden": "4", "batch_size": 50, "pass_size": 400, "base_threshold": 0}
+
+
+@pytest.fixture(scope="module")
+def yesterday(options, tmp_path_factory):
+    output = tmp_path_factory.mktemp("yesterday")
+    train_here(**options, output=output, dense_lr=0.02, sparse_lr=0.2, sparse_l2=0.001)
+    return output
+
+
+def publications(directory):
+    return [open_checkpoint(path) for path in sorted(directory.glob("0*"))]
+
+
+@pytest.mark.parametrize("parts", [None, "tables", "dense"])
+def test_a_model_with_an_untrained_part_is_not_published(options, yesterday, tmp_path, parts):
+    start = {"init_from": yesterday, "init_parts": parts} if parts else {}
+    train_here(**options, **start, output=tmp_path / "out", publish=tmp_path / "models", publish_every=1)
+    base, delta = publications(tmp_path / "models")
+    trained = open_checkpoint(tmp_path / "out")
+    assert (base.manifest.kind, delta.manifest.kind) == ("base", "delta")
+    assert base.manifest.tables[0].keys == trained.manifest.tables[0].keys > 0
+    assert base.read(ROOT_SCOPE) == trained.read(ROOT_SCOPE)
+
+
+def test_a_whole_trained_model_is_published_before_the_first_pass(options, yesterday, tmp_path):
+    publishing = {"publish": tmp_path / "models", "publish_every": 1, "publish_precision": "int8"}
+    train_here(**options, **publishing, init_from=yesterday, output=tmp_path / "out")
+    base, delta = publications(tmp_path / "models")
+    assert base.read(ROOT_SCOPE) != delta.read(ROOT_SCOPE)
+    assert base.manifest.tables[0].keys == open_checkpoint(yesterday).manifest.tables[0].keys
+    assert base.manifest.precision == delta.manifest.precision == "int8"
+
+
+def test_init_from_names_the_settings_that_differ(options, yesterday, tmp_path, caplog, capsys):
+    train_here(**options, init_from=yesterday, output=tmp_path / "out", sparse_l2=0, sparse_lr=0.1)
+    (warning,) = [message for message in caplog.messages if "not inherited" in message]
+    assert warning.endswith("at their defaults: --dense-lr 0.001 (was 0.02)")
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("settings that differ")]
+    assert line.split(": ")[1].split("; ") == [
+        "--sparse-l2 0 (was 0.001)",
+        "table 0 embed.learning_rate 0.1 (was 0.2)",
+        "table 0 embedx.learning_rate 0.1 (was 0.2)",
+    ]
+
+
+def test_init_from_with_the_same_settings_names_none(options, yesterday, tmp_path, caplog, capsys):
+    train_here(**options, init_from=yesterday, output=tmp_path / "out", dense_lr=0.02, sparse_l2=0.001, dry_run=True)
+    assert "(was " not in caplog.text + capsys.readouterr().out
