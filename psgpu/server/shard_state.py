@@ -14,6 +14,7 @@ from psgpu.checkpoint.records import LeaseRecord, MaintenanceEntry, ShardRecord,
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.server.changes import Changes, RemovedKeys
+from psgpu.system.machine import return_freed_memory
 from psgpu.table.layout import Keys, Layout
 from psgpu.table.sharding import table_seed
 from psgpu.table.sparse_table import Table
@@ -79,6 +80,7 @@ class ShardState:
             tables = loaded
         finally:
             self._replace_tables(tables)
+        return_freed_memory()  # that of the batches
 
         manifest = stored.manifest
         shard = manifest.shard or ShardRecord(shard=self.position)
