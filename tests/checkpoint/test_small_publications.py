@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+import psgpu
 from psgpu import Client, InputError, ServiceError, Tables
 from psgpu.checkpoint.checked_files import write_file
 from psgpu.checkpoint.contents import load_tables, rows_of
@@ -22,8 +23,8 @@ from psgpu.server.server import Server
 from psgpu.system.storage import locate
 from psgpu.table.layout import Layout
 from psgpu.table.survey import survey
-from tests.making import table_text
-from tests.running import run, wait_until
+from tests.making import table_text, write_log
+from tests.running import run, train_here, wait_until
 
 SMALL = ["fp16", "int8"]
 SCORE = "base_threshold: 0 delete_threshold: 5"
@@ -282,7 +283,21 @@ def test_psgpu_table_shows_checks_and_exports_the_rounded_rows(tmp_path):
     assert exported == [row if key % 3 else [] for key, row in zip(KEYS, embedx, strict=True)]
 
 
-def test_nothing_trains_on_a_base(tmp_path):
+def test_a_job_s_model_predicts_from_int8_rows_and_no_job_starts_from_them(tmp_path):
+    options = write_log(tmp_path / "log", [400]).options
+    train_here(**options, output=tmp_path / "job", publish=tmp_path / "models", publish_every=9, base_threshold=0)
+    with served(load=str(tmp_path / "job")) as address, Tables(address) as tables:
+        bases = [tables.publish_base(tmp_path / "models", precision=own) for own in ("fp32", "int8")]
+    first = open_checkpoint(bases[0])
+    keys = [[key] for key in next(rows_of(first, first.descriptor().tables[0])).keys[:50]]
+    frame = {"x": [[0.5, 1]] * 50, "7": keys, "tags": keys, "3": keys}
+    whole, small = (psgpu.load(base).predict(frame) for base in bases)
+    assert 0 < np.abs(whole - small).max() < 1e-4
+    with pytest.raises(InputError, match="is a base, and this needs a checkpoint"):
+        train_here(**options, output=tmp_path / "next", init_from=bases[1])
+
+
+def test_no_server_trains_on_a_base(tmp_path):
     with served(descriptor_of()) as address, Tables(address) as tables:
         base = tables.publish_base(tmp_path, precision="int8")
         with pytest.raises(InputError, match="is a base, and this needs a checkpoint"):

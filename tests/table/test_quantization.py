@@ -1,13 +1,16 @@
-"""fp16 and int8 embedx against NumPy."""
+"""fp16 and int8 embedx against NumPy, and a table that holds them against a dict."""
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from psgpu.table.layout import FP16, INT8
+from psgpu.table.layout import FP16, INT8, Layout, StoredRows
 from psgpu.table.quantization import codes_of, decode_rows, encode_rows, scales_of
+from psgpu.table.sparse_table import Table
+from psgpu.table.store.memory_store import MemoryStore
+from tests.making import table_config
 
 LARGEST = np.finfo(np.float32).max
 ANY_ROWS = arrays(
@@ -57,3 +60,30 @@ def test_int8_keeps_its_scale_when_rounded_again_whatever_the_largest_weight():
     bits = np.random.default_rng(0).integers(0, 0x7F800000, (1_000_000, 1), dtype=np.uint32)
     weights = bits.view(np.float32) * np.float32([1, -0.3])
     assert encode_rows(INT8, rounded(INT8, weights)).tobytes() == encode_rows(INT8, weights).tobytes()
+
+
+@pytest.mark.parametrize(("precision", "dim"), [("fp16", 1), ("int8", 7)])
+@settings(max_examples=30)
+@given(steps=st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 20), unique=True)), max_size=12))
+def test_a_serving_table_keeps_the_rows_that_were_restored_and_not_removed(precision, dim, steps):
+    config = table_config(dim=dim)
+    layout = Layout.of(config, precision)
+    table = Table(config, seed=0, store=MemoryStore(layout))
+    rng = np.random.default_rng(0)
+    expected = {}
+    for is_removal, numbers in steps:
+        keys = np.array(numbers, np.uint64)
+        if is_removal:
+            table.store.remove(keys)
+            expected = {key: row for key, row in expected.items() if key not in numbers}
+            continue
+        rows = np.zeros((len(keys), layout.words), np.float32)
+        rows[:, : layout.embed_state] = rng.normal(size=(len(keys), layout.embed_state))
+        rows[:, layout.has_embedx] = rng.integers(2, size=len(keys))
+        embedx = rows[:, layout.embedx : layout.embed_state]
+        embedx[:] = rounded(layout.precision, embedx * rows[:, [layout.has_embedx]])
+        table.restore(StoredRows(keys, rows, np.zeros((len(keys), 2), np.float32)))
+        expected |= dict(zip(numbers, rows.tolist(), strict=True))
+    held = {key: row for own in table.batches() for key, row in zip(own.keys.tolist(), own.rows.tolist(), strict=True)}
+    assert held == expected
+    assert table.store.keys_with_embedx == sum(row[layout.has_embedx] for row in expected.values())
