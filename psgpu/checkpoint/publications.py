@@ -1,8 +1,15 @@
-"""Finding the publications of a directory that make up one state of the tables."""
+"""A base and its deltas: finding them, and applying a delta to tables."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from psgpu.checkpoint import manifest
+from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.row_files import read_key_file
 from psgpu.errors import InputError
+from psgpu.system.pace import Pace
+from psgpu.table.sparse_table import Table
 
 
 def with_ancestors(stored: Checkpoint) -> list[Checkpoint]:
@@ -24,3 +31,26 @@ def _parent_of(delta: Checkpoint) -> Checkpoint:
     if parent.manifest.id != delta.manifest.parent:
         raise InputError(f"{delta.directory} follows another publication than {directory}")
     return parent
+
+
+def apply_delta(
+    delta: Checkpoint,
+    tables: Mapping[int, Table],
+    pace: Pace,
+    position: tuple[int, int] = (0, 1),
+    writing: AbstractContextManager[object] | None = None,
+) -> None:
+    """Change the tables of shard I of N in place, in short turns. Each holds the lock `writing`, if there is one."""
+    lock = writing or nullcontext()
+    for record in delta.manifest.tables:
+        table = tables[record.id]
+        step = pace.rows_per_turn(table.layout.words)
+        for name in record.deleted:
+            for keys in read_key_file(delta.directory, delta.file(name)):
+                for start in pace.over(range(0, len(keys), step)):
+                    with lock:
+                        table.store.remove(keys[start : start + step])
+        for batch in rows_of(delta, table.config, position):
+            for start in pace.over(range(0, len(batch.keys), step)):
+                with lock:
+                    table.restore(batch.part(slice(start, start + step)))

@@ -34,7 +34,9 @@ def is_loopback(address: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Access(Options):
+class Access(Options):
+    """Any server has these."""
+
     section = "access"
     tls_cert: str | None = option(None, metavar="FILE", help="serve TLS with this certificate chain")
     tls_key: str | None = option(None, metavar="FILE", help="its private key")
@@ -44,6 +46,12 @@ class _Access(Options):
         None, metavar="FILE", help="token for all calls (default: $PSGPU_WRITE_TOKEN)"
     )
     insecure: bool = option(False, help="allow listening beyond loopback without TLS and authentication")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        uses_tls = self.tls_cert or self.tls_key or self.tls_client_ca
+        if uses_tls and not (self.tls_cert and self.tls_key):
+            raise InputError("TLS needs both --tls-cert and --tls-key")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +90,7 @@ class _Server(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(_Server, LifeCycle, _Access):
+class ServerConfig(_Server, LifeCycle, Access):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_address(self.listen)
@@ -101,9 +109,6 @@ class ServerConfig(_Server, LifeCycle, _Access):
             raise InputError("--fsync has no effect with --read-only or --follow")
         if self.fsync != "second" and not self.data_dir:
             raise InputError("--fsync has no effect without --data-dir")
-        uses_tls = self.tls_cert or self.tls_key or self.tls_client_ca
-        if uses_tls and not (self.tls_cert and self.tls_key):
-            raise InputError("TLS needs both --tls-cert and --tls-key")
         if self.memory_limit and self.refuses_writes:
             raise InputError("--max-memory refuses writes, and with --read-only or --follow there are none")
         if self.load and self.seed is not None:

@@ -35,6 +35,7 @@ SCORES_WORDS = 6  # show, click and delta_score as float64
 
 MAX_MESSAGE_BYTES = 64 << 20
 MESSAGE_BYTES = 4_000_000  # what psgpu itself sends: few calls, and within other gRPC clients' default limit of 4 MiB
+_MOST_DETAIL_BYTES = 2000  # each may take three in a header
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 1024),  # with room for the fields around the arrays
     ("grpc.max_send_message_length", -1),  # no limit
@@ -46,7 +47,7 @@ class UnknownTable(InputError):
 
 
 class TooLarge(InputError):
-    """The reply would not fit into a message."""
+    """The request is beyond a limit, or its reply would not fit into a message."""
 
 
 class Unauthenticated(ServiceError):
@@ -61,9 +62,18 @@ class ServerRestarted(ServiceError):
     """The call was meant for an earlier process of the server."""
 
 
+class NotFound(InputError):
+    """The server has no such model, or no such version of it."""
+
+
+class Unavailable(ServiceError):
+    """The server cannot answer now, and a later call may succeed."""
+
+
 # The status code that a server answers each error with. Subclasses come before their bases.
 STATUS = {
     UnknownTable: grpc.StatusCode.NOT_FOUND,
+    NotFound: grpc.StatusCode.NOT_FOUND,
     TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     LeaseError: grpc.StatusCode.FAILED_PRECONDITION,
@@ -71,6 +81,7 @@ STATUS = {
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     ServerRestarted: grpc.StatusCode.ABORTED,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
     JobError: grpc.StatusCode.INTERNAL,
 }
 
@@ -78,6 +89,11 @@ STATUS = {
 def status_of(error: Exception) -> grpc.StatusCode:
     """The status code for an error of one of the classes in STATUS."""
     return next(code for kind, code in STATUS.items() if isinstance(error, kind))
+
+
+def details_of(error: Exception) -> str:
+    """The error's text for a status. It may quote a request, and a client drops a status of more than 8 KiB."""
+    return str(error).encode(errors="replace")[:_MOST_DETAIL_BYTES].decode(errors="ignore")
 
 
 def keys_per_message(words: int) -> int:

@@ -1,16 +1,13 @@
-"""Keeping a read-only server at the newest publication of a directory."""
+"""Keeping a replica, of tables or of a whole model, at the newest publication of a directory."""
 
 import threading
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.row_files import read_key_file
-from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.errors import InputError, warn
-from psgpu.server.shard_state import ShardState
 from psgpu.system.pace import BACKGROUND, FULL_SPEED, Pace
 from psgpu.system.storage import Location, reading
 
@@ -18,6 +15,17 @@ POLL_SECONDS = 0.5
 _RETRY_FACTOR = 10  # a damaged publication is read again after this many times the time that reading it took
 _LONGEST_RETRY_SECONDS = 300  # as the reading may have waited through an outage
 _SILENCE_SECONDS = 10  # a look at the directory that takes longer counts as failing
+
+
+class Replica(Protocol):
+    """What a follower keeps up to date. Only the follower's thread changes it."""
+
+    @property
+    def publication(self) -> str:
+        """The id of the one that it holds, which a delta may follow, or an empty text."""
+
+    def prepare(self, publication: Checkpoint) -> Callable[[Pace], None]:
+        """Raise if a base, or the next delta, does not fit. Change nothing, and return the function that applies it."""
 
 
 class _Refusal(NamedTuple):
@@ -28,7 +36,11 @@ class _Refusal(NamedTuple):
 
 def newest_base(root: Location, after: int = -1) -> Checkpoint | None:
     """Find the newest base under `root` whose number is above `after`."""
-    for number in reversed(manifest.complete_numbers(root, after)):
+    return _newest_base_among(root, manifest.complete_numbers(root, after))
+
+
+def _newest_base_among(root: Location, numbers: list[int]) -> Checkpoint | None:
+    for number in reversed(numbers):
         try:
             publication = manifest.open_checkpoint(manifest.numbered(root, number)).require("base", "delta")
         except InputError:
@@ -44,14 +56,17 @@ class Follower:
     A number alone does not name a publication, as the directory may have been cleared and filled again.
     """
 
-    def __init__(self, root: Location, state: ShardState, loaded: Checkpoint) -> None:
-        """`loaded` is what the state holds already: a base, or a checkpoint that may follow a publication."""
+    def __init__(self, root: Location, replica: Replica, loaded: Checkpoint | None) -> None:
+        """`loaded` is what the replica holds, if anything: a publication, or a checkpoint that may follow one."""
         self._root = root
-        self._state = state
+        self._replica = replica
+        self._is_empty = loaded is None
         self.served = 0  # the number of the publication that the tables hold, if they hold one
         self._served_created = 0.0
         self._served_manifest = b""  # its file, as it was seen last
-        publication = loaded if loaded.manifest.kind == "base" else self._find(state.publication)
+        publication = loaded
+        if loaded and loaded.manifest.kind == "checkpoint":
+            publication = self._find(replica.publication)
         if publication:
             self._note_served(publication)
         self.newest = self.served  # the highest number in the directory
@@ -108,7 +123,8 @@ class Follower:
         except Exception as error:  # whatever the storage does, the next poll may succeed
             reason = str(error) or type(error).__name__
             if reason != self._error:
-                warn(f"still serving publication {self.served}: {reason}")
+                serving = "nothing to serve yet" if self._is_empty else f"still serving publication {self.served}"
+                warn(f"{serving}: {reason}")
             self._error = reason
 
     def _catch_up(self, pace: Pace) -> None:
@@ -122,21 +138,38 @@ class Follower:
         finally:
             self._looking_since = None
         if base:
-            self._verify(base)
-            self._state.load(base)
-            self._note_served(base)
+            try:
+                self._take(base, pace)
+            except InputError:
+                if self._is_empty:
+                    self._start_before(base, numbers, pace)
+                raise
             if has_begun_again:
                 warn(f"{self._root} has begun again; now serving its base {self.served}")
                 numbers = self._waiting_numbers()
+        if self._is_empty and numbers:
+            raise InputError(f"{self._root} has no base that can be read")
+        self._take_deltas(numbers, pace)
+        self._behind_since = None
+
+    def _start_before(self, bad_base: Checkpoint, numbers: list[int], pace: Pace) -> None:
+        """Come to the state that a replica would have which had been running when the bad base appeared."""
+        earlier = [number for number in numbers if number < int(bad_base.directory.name)]
+        base = _newest_base_among(self._root, earlier)
+        if base:
+            self._take(base, pace)
+            self._take_deltas(earlier, pace)
+
+    def _take_deltas(self, numbers: list[int], pace: Pace) -> None:
         for number in numbers:
             if number <= self.served:  # the base has replaced it
                 continue
             if number != self.served + 1:
                 raise InputError(f"{manifest.numbered(self._root, self.served + 1)} is missing, and {number} exists")
             delta = self._open(number).require("delta")
-            self._apply(delta, pace)
-            self._note_served(delta)
-        self._behind_since = None
+            if delta.manifest.parent != self._replica.publication:
+                raise InputError(f"{delta.directory} follows another publication than the one that is served")
+            self._take(delta, pace)
 
     def _waiting_numbers(self) -> list[int]:
         """List those above the served one, and note the lag."""
@@ -154,7 +187,7 @@ class Follower:
         """Whether the directory has the served publication, or the one that follows it."""
         if not self.served:
             return True
-        if self.served + 1 in waiting and self._open(self.served + 1).manifest.parent == self._state.publication:
+        if self.served + 1 in waiting and self._open(self.served + 1).manifest.parent == self._replica.publication:
             return True
         file = manifest.numbered(self._root, self.served) / manifest.MANIFEST
         with reading(file):
@@ -162,7 +195,7 @@ class Follower:
                 return False
             text = file.read()
         if text != self._served_manifest:  # parsing it at every poll would hold up pulls
-            if self._open(self.served).manifest.id != self._state.publication:
+            if self._open(self.served).manifest.id != self._replica.publication:
                 return False
             self._served_manifest = text
         return True
@@ -175,7 +208,13 @@ class Follower:
             raise InputError(f"{self._root} no longer has it, and has no base that was published after it")
         return base
 
-    def _verify(self, publication: Checkpoint) -> None:
+    def _take(self, publication: Checkpoint, pace: Pace) -> None:
+        apply = self._prepare(publication)  # first, as a delta changes the tables in place
+        apply(pace)
+        self._is_empty = False
+        self._note_served(publication)
+
+    def _prepare(self, publication: Checkpoint) -> Callable[[Pace], None]:
         """Raise if it is damaged or does not fit. It is then read again only now and then, in case it was mended."""
         refusal = self._last_refusal
         if refusal and refusal.publication == publication.manifest.id and time.monotonic() < refusal.retry_at:
@@ -183,28 +222,9 @@ class Follower:
         began = time.monotonic()
         try:
             publication.verify()
-            check_layouts(publication.descriptor(), self._state.descriptor, str(publication.directory), "the server")
+            return self._replica.prepare(publication)
         except InputError as error:
             now = time.monotonic()
             retry_at = now + min(_RETRY_FACTOR * (now - began), _LONGEST_RETRY_SECONDS)
             self._last_refusal = _Refusal(publication=publication.manifest.id, reason=str(error), retry_at=retry_at)
             raise
-
-    def _apply(self, delta: Checkpoint, pace: Pace) -> None:
-        if delta.manifest.parent != self._state.publication:
-            raise InputError(f"{delta.directory} follows another publication than the one that is served")
-        self._verify(delta)  # first, as the tables are changed in place
-        for record in delta.manifest.tables:
-            table = self._state.tables[record.id]
-            step = pace.rows_per_turn(table.layout.words)
-            for name in record.deleted:
-                for keys in read_key_file(delta.directory, delta.file(name)):
-                    for start in pace.over(range(0, len(keys), step)):
-                        with self._state.writing:
-                            table.store.remove(keys[start : start + step])
-            for batch in rows_of(delta, table.config, self._state.position):
-                for start in pace.over(range(0, len(batch.keys), step)):
-                    with self._state.writing:
-                        table.restore(batch.part(slice(start, start + step)))
-        self._state.checkpoint = ""
-        self._state.publication = delta.manifest.id

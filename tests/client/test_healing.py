@@ -97,7 +97,7 @@ def test_a_reply_comes_although_the_answers_to_pings_wait_behind_it(monkeypatch)
 
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_shrink_whose_reply_is_lost_happens_once_and_tells_its_count(tmp_path, monkeypatch, restarts):
-    monkeypatch.setattr("psgpu.server.server.DRAIN_SECONDS", 0)  # it would wait for a goodbye that the proxy loses
+    monkeypatch.setattr("psgpu.server.port.grpc_port.DRAIN_SECONDS", 0)  # the proxy would lose its goodbye
     with Restartable(CLICKS, data_dir=tmp_path) as server, Proxy(server.address) as proxy:
         with Client(server.address) as client:
             client.push(KEYS, np.ones((100, 9)), show=100)

@@ -13,7 +13,7 @@ from psgpu import Client, InputError, serve
 from psgpu.client.credentials import Credentials
 from psgpu.config.server_options import ServerConfig
 from psgpu.rpc.access import read_tls_files
-from psgpu.server.gate import Gate
+from psgpu.server.port.gate import Gate
 from tests.running import program
 
 CURVE = "ec -pkeyopt ec_paramgen_curve:"

@@ -1,7 +1,7 @@
 import threading
 
-from psgpu.server import call_threads
-from psgpu.server.call_threads import CallThreads
+from psgpu.server.port import call_threads
+from psgpu.server.port.call_threads import CallThreads
 from tests.running import wait_until
 
 

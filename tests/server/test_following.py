@@ -13,6 +13,7 @@ from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.server import follower as following
 from psgpu.server.server import Server
+from psgpu.server.shard_replica import ShardReplica
 from psgpu.server.shard_state import ShardState
 from psgpu.system.storage import locate
 from tests.running import wait_until
@@ -47,7 +48,7 @@ class Replica:
         self._state = ShardState(VECTORS, (0, 1))
         base = open_checkpoint(self.link / "000001")
         self._state.load(base)
-        self.follower = following.Follower(locate(self.link), self._state, base)
+        self.follower = following.Follower(locate(self.link), ShardReplica(self._state), base)
         self.follower.start()
         assert self.keys == 3
 

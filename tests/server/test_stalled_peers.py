@@ -16,7 +16,7 @@ from psgpu import Client
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.protos import service_pb2 as pb
-from psgpu.server import monitor, peer_limits
+from psgpu.server.port import monitor, peer_limits
 from psgpu.server.server import Server
 from tests.client.slow_link import SlowLink
 from tests.running import address_of, started, wait_until
@@ -104,7 +104,7 @@ def test_a_watcher_hears_of_a_stop_that_comes_just_after_its_first_status(monkey
     with serving() as (server, _), grpc.insecure_channel(server.address) as channel:
         states = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=10)
         assert next(states).status == health_pb2.HealthCheckResponse.SERVING
-        server._standard_services.report_not_serving()
+        server._port._standard_services.report(is_serving=False)
         is_stopping.set()
         assert next(states).status == health_pb2.HealthCheckResponse.NOT_SERVING
 

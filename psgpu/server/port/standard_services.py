@@ -8,12 +8,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from psgpu.rpc import wire
-from psgpu.server.calls import receive
-from psgpu.server.peer_limits import PeerWaits
+from psgpu.server.port.calls import receive
+from psgpu.server.port.peer_limits import PeerWaits
 
-_FAREWELL_SECONDS = 1  # for the watchers to hear that the server stops
-_KNOWN_SERVICES = ("", wire.SERVICE.full_name)  # the empty name stands for the whole server
+_TELLING_SECONDS = 1  # for the watchers to hear of a change
 
 Health = health_pb2.HealthCheckResponse
 Send = Callable[[Any], None]  # returns once the peer has taken the message, or the call has ended
@@ -25,13 +23,15 @@ class StandardServices:
     gRPC's own health servicer sends to watchers under a lock. One who does not read would stop the whole server.
     """
 
-    def __init__(self, waits: PeerWaits) -> None:
+    def __init__(self, service: str, waits: PeerWaits, descriptors: Any, is_ready: bool) -> None:
+        """`descriptors` is the pool that knows the server's own service, or None for the default one."""
+        self._known_services = ("", service)  # the empty name stands for the whole server
         self._waits = waits
-        self._health = Health.SERVING
+        self._health = Health.SERVING if is_ready else Health.NOT_SERVING
         self._watchers: set[Send] = set()
         self._lock = threading.Lock()  # so that a watcher joins either before the health changes, or after
-        names = [wire.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        self._reflection = reflection.ReflectionServicer(names)
+        names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        self._reflection = reflection.ReflectionServicer(names, descriptors)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         health_coding = (health_pb2.HealthCheckRequest.FromString, health_pb2.HealthCheckResponse.SerializeToString)
@@ -49,27 +49,27 @@ class StandardServices:
             grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {"ServerReflectionInfo": reflect}),
         ]
 
-    def report_not_serving(self) -> None:
+    def report(self, is_serving: bool) -> None:
         with self._lock:
-            self._health = Health.NOT_SERVING
+            self._health = Health.SERVING if is_serving else Health.NOT_SERVING
             watchers = list(self._watchers)
-        telling = threading.Thread(target=self._tell, args=(watchers,), name="farewell", daemon=True)
+        telling = threading.Thread(target=self._tell, args=(watchers,), name="health", daemon=True)
         telling.start()
-        telling.join(_FAREWELL_SECONDS)
+        telling.join(_TELLING_SECONDS)
 
     def _tell(self, watchers: list[Send]) -> None:
         for send in watchers:
             send(Health(status=self._health))
 
     def _check(self, requests: Iterator[Any], call: grpc.ServicerContext) -> Any:
-        if receive(requests, call, self._waits).service not in _KNOWN_SERVICES:
+        if receive(requests, call, self._waits).service not in self._known_services:
             call.abort(grpc.StatusCode.NOT_FOUND, "no such service")
         self._waits.begin_last(call)
         return Health(status=self._health)
 
     def _watch(self, requests: Iterator[Any], call: grpc.ServicerContext, send: Send) -> None:
         """Once a watcher has taken the first status, it holds no thread, and may stay."""
-        is_known = receive(requests, call, self._waits).service in _KNOWN_SERVICES
+        is_known = receive(requests, call, self._waits).service in self._known_services
         first_status = self._health if is_known else Health.SERVICE_UNKNOWN
         self._send_status(first_status, call, send)
         if not is_known:
