@@ -9,6 +9,7 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.row_files import read_key_file
 from psgpu.errors import InputError
 from psgpu.system.pace import Pace
+from psgpu.system.storage import Location, reading
 from psgpu.table.sparse_table import Table
 
 
@@ -33,6 +34,16 @@ def _parent_of(delta: Checkpoint) -> Checkpoint:
     return parent
 
 
+def check_followable(root: Location, option: str) -> None:
+    """Raise if the directory holds something else than publications. It may be empty, or not there yet."""
+    with reading(root):
+        is_single = (root / manifest.MANIFEST).kind
+        is_job_output = manifest.complete_numbers(root / "checkpoint") and not manifest.complete_numbers(root)
+    if is_single or is_job_output:
+        found = "one checkpoint or publication" if is_single else "a job's output"
+        raise InputError(f"{option}: {root} is {found}. Give the directory that --publish names.")
+
+
 def apply_delta(
     delta: Checkpoint,
     tables: Mapping[int, Table],
@@ -41,6 +52,10 @@ def apply_delta(
     writing: AbstractContextManager[object] | None = None,
 ) -> None:
     """Change the tables of shard I of N in place, in short turns. Each holds the lock `writing`, if there is one."""
+    precision = delta.manifest.precision
+    for table in tables.values():
+        if table.layout.serving and table.precision != precision:  # its rows would be rounded in silence
+            raise InputError(f"{delta.directory} is in {precision}, and follows rows in {table.precision}")
     lock = writing or nullcontext()
     for record in delta.manifest.tables:
         table = tables[record.id]

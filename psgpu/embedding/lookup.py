@@ -33,7 +33,7 @@ class Lookup:
         pooled = kernels.buffer("pooled", samples, self._slots, width)
         kernels.pool(weights, plan.routing, pooled)
         if self._cvm:
-            _apply_cvm(pooled)
+            apply_cvm(pooled)
         return pooled
 
     def backward(self, cache: Cache, plan: Plan, grads: Tensor, global_samples: Tensor, bad: Tensor) -> None:
@@ -56,7 +56,7 @@ class Lookup:
         kernels.update(cache, plan.targets, plan.counts, grads, routing, global_samples, bad)
 
 
-def _apply_cvm(pooled: Tensor) -> None:
+def apply_cvm(pooled: Tensor) -> None:
     """Turn show and click, the first two columns, into ln(show + 1) and ln(click + 1) - ln(show + 1)."""
     pooled[..., :CVM_COLUMNS].log1p_()
     pooled[..., 1].sub_(pooled[..., 0])

@@ -83,6 +83,19 @@ def read_tls_files(*, ca: FilePath | None, cert: FilePath | None, key: FilePath 
     return files
 
 
+def server_context(files: TlsFiles) -> ssl.SSLContext:
+    """Return the settings of a port that is not gRPC's. With an authority, it demands client certificates."""
+    assert files.cert and files.key
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with _as_file(files.cert) as cert, _as_file(files.key) as key:
+        context.load_cert_chain(cert, key)
+    if files.ca:
+        with _as_file(files.ca) as authority:
+            context.load_verify_locations(authority)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
 def _certificates(path: FilePath, pem: bytes) -> list[Certificate]:
     """There is at least one."""
     with contextlib.suppress(ValueError):

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu.data.samples import Samples
-from psgpu.scoring.frames import FrameParser
+from psgpu.scoring.inputs.frames import FrameParser
 from tests.data.reading import read
 
 WORDS = ["a", "Zürich", "New York", 'tv 32"', '"Best of', "x, y", "x;y", "x\ty", "two\nlines", "C:\\tmp", "it's", "NA"]

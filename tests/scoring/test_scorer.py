@@ -10,9 +10,9 @@ import torch
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.client.shards import Shards
-from psgpu.embedding.row_source import RemoteRows
+from psgpu.scoring.model_rows import RowsOnServers
 from psgpu.scoring.predictor import Predictor
+from psgpu.scoring.served_model import ServedModel
 from tests.running import serving, train_here
 
 pytestmark = pytest.mark.xdist_group("scorer")
@@ -51,8 +51,10 @@ def job(later, tmp_path_factory):
 
 def test_local_and_remote_rows_give_the_predictions_of_the_jobs_evaluation(job, later):
     local = psgpu.load(job).predict(later)
-    with serving(2, load=job) as addresses, Shards(addresses, timeout=60) as shards:
-        remote = Predictor(open_checkpoint(job), source=RemoteRows(shards)).predict(later)
+    with serving(2, load=job) as addresses, psgpu.Client(addresses) as client:
+        served = ServedModel(RowsOnServers(lambda: client))
+        served.load(open_checkpoint(job))
+        remote = Predictor(served).predict(later)
     assert remote.tolist() == local.tolist()
     evaluated = np.ravel(psgpu.read_dump(job / "dump/eval")["prediction"].to_pylist())
     np.testing.assert_allclose(local, evaluated, atol=1e-6)

@@ -29,7 +29,7 @@ class Crosses:
 
     def too_large(self, samples: Samples) -> Refused | None:
         """Return the samples in which a cross would have more keys than a slot may, if there are any."""
-        sizes = self._sizes(samples)
+        sizes = self.sizes(samples)
         if sizes.max(initial=0) <= MAX_KEYS_IN_SLOT:
             return None
 
@@ -43,7 +43,7 @@ class Crosses:
         """Return the samples with a slot for each cross after their other slots."""
         unweighted = replace(samples, weights=None)
         sources = {slot: unweighted.with_slots([slot]).keys for slots in self._slots.values() for slot in slots}
-        sizes = self._sizes(samples)
+        sizes = self.sizes(samples)
         crosses = []
         for (name, slots), own_sizes in zip(self._slots.items(), sizes.T, strict=True):
             offsets = offsets_of(own_sizes > 0)  # a sample that lacks one of the features has no combination at all
@@ -53,7 +53,7 @@ class Crosses:
             crosses.append(keys)
         return samples.with_more_slots(sizes, Ragged.join(crosses))
 
-    def _sizes(self, samples: Samples) -> NDArray[np.float64]:
+    def sizes(self, samples: Samples) -> NDArray[np.float64]:
         """Return [samples, crosses]. A product of sizes may be too large for an integer."""
         return np.stack([samples.sizes[:, slots].prod(axis=1, dtype=np.float64) for slots in self._slots.values()], 1)
 

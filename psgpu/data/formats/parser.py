@@ -109,8 +109,7 @@ class Parser(abc.ABC):
         if self._buckets:
             parsed = parsed._replace(samples=self._buckets.add_keys(parsed.samples))
         if self._crosses:
-            parsed = self._without(parsed, self._crosses.too_large(parsed.samples))
-            parsed = parsed._replace(samples=self._crosses.add_keys(parsed.samples))
+            parsed = self._with_crosses(parsed, self._crosses)
         samples = parsed.samples
         schema = self.columns.schema
         take_logarithm = schema.dense_transform == "log1p"
@@ -119,6 +118,10 @@ class Parser(abc.ABC):
         if not self._has_had_keys.all():
             self._has_had_keys |= samples.sizes.any(axis=0)
         return parsed
+
+    def _with_crosses(self, parsed: Parsed, crosses: Crosses) -> Parsed:
+        parsed = self._without(parsed, crosses.too_large(parsed.samples))
+        return parsed._replace(samples=crosses.add_keys(parsed.samples))
 
     def _without(self, parsed: Parsed, refused: Refused | None) -> Parsed:
         """Make bad lines of the refused samples."""

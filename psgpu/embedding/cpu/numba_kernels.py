@@ -41,7 +41,7 @@ class NumbaKernels(Kernels):
         if routing.factors is not None:
             self._pool_with_factors(weights, routing, routing.factors.numpy(), out)
             return
-        pool = _pool(weights.shape[1])
+        pool = pool_kernel(weights.shape[1])
         weight_array = weights.numpy()
         inverse = routing.inverse.numpy()
         offsets = routing.offsets.numpy()
@@ -104,7 +104,7 @@ class NumbaKernels(Kernels):
 
     def _pool_with_factors(self, weights: Tensor, routing: Routing, factors: Floats, out: Tensor) -> None:
         columns = weights.shape[1]
-        pool = _pool_with_factors(columns, columns - self.layout.width)
+        pool = weighted_pool_kernel(columns, columns - self.layout.width)
         weight_array = weights.numpy()
         inverse = routing.inverse.numpy()
         offsets = _offsets(routing)
@@ -146,7 +146,7 @@ def _gather(layout: Layout, columns: int) -> Callable[..., None]:
 
 
 @specialised
-def _pool(width: int) -> Callable[..., None]:
+def pool_kernel(width: int) -> Callable[..., None]:
     is_wide = width > LINE_WORDS  # a batch's narrow rows fit the processor's cache, and need no prefetch
 
     def run(weights: Floats, inverse: Integers, offsets: Integers, out: Floats) -> None:
@@ -193,7 +193,7 @@ def _merge(width: int) -> Callable[..., None]:
 
 
 @specialised
-def _pool_with_factors(width: int, count_columns: int) -> Callable[..., None]:
+def weighted_pool_kernel(width: int, count_columns: int) -> Callable[..., None]:
     def run(weights: Floats, inverse: Integers, offsets: Integers, factors: Floats, out: Floats) -> None:
         for bag in range(len(offsets) - 1):
             total = at(out, bag * width)

@@ -20,7 +20,7 @@ Headers = tuple[tuple[str, str], ...]
 @dataclass(frozen=True, kw_only=True)
 class Method:
     name: str
-    check: Callable[[Headers], None]  # raises to refuse a call before its request is read
+    check: Callable[[Headers], object]  # raises to refuse a call before its request is read
     parse: Callable[[bytes], Any]
     answer: Callable[[Any], Any]
     serialize: Callable[[Any], bytes]

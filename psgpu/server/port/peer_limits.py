@@ -7,6 +7,7 @@ message and one thread. gRPC does not tell how far a message has come, so the bo
 import contextlib
 import resource
 import threading
+from typing import Protocol
 
 import grpc
 
@@ -17,14 +18,19 @@ MOST_THREADS = 2 * MOST_WAITING  # of a pool
 SLOW_SECONDS = 2
 MOST_SLOW = 32
 LONGEST_SECONDS = 60
+HANDSHAKE_SECONDS = 20
+IDLE_SECONDS = 300  # without a call. The client connects again when it has one
 
 _TICKS_PER_SECOND = 4
 _KEEPALIVE_SECONDS = 20  # of silence before a ping, and then for its answer
-_HANDSHAKE_SECONDS = 20
-_IDLE_SECONDS = 300  # without a call. The client connects again when it has one
 _CALLS_PER_CONNECTION = 256
 _MOST_FILES = 1 << 16
-_SHARE_OF_FILES = 0.75  # for connections. The others are for the data directory
+_SHARE_OF_FILES = 0.75  # for gRPC's connections. The others are for the data directory, or for HTTP
+_HTTP_SHARE_OF_FILES = 0.125
+
+
+class Call(Protocol):
+    def cancel(self) -> object: ...
 
 
 class PeerWaits:
@@ -37,13 +43,13 @@ class PeerWaits:
     def __init__(self) -> None:
         # Time is counted in ticks, so that a pause of this process does not make every peer look slow.
         self._tick = 0
-        self._young: dict[grpc.ServicerContext, int] = {}  # each with the tick at which it began, oldest first
-        self._slow: dict[grpc.ServicerContext, int] = {}
+        self._young: dict[Call, int] = {}  # each with the tick at which it began, oldest first
+        self._slow: dict[Call, int] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="peer waits", daemon=True).start()
 
-    def begin(self, call: grpc.ServicerContext) -> None:
+    def begin(self, call: Call) -> None:
         with self._lock:
             self._young[call] = self._tick
             if len(self._young) + len(self._slow) <= MOST_WAITING:
@@ -52,7 +58,7 @@ class PeerWaits:
             del self._young[oldest]
         oldest.cancel()
 
-    def end(self, call: grpc.ServicerContext) -> None:
+    def end(self, call: Call) -> None:
         with self._lock:
             self._young.pop(call, None)
             self._slow.pop(call, None)
@@ -74,7 +80,7 @@ class PeerWaits:
             for call in overdue:
                 call.cancel()
 
-    def _take_overdue(self) -> list[grpc.ServicerContext]:
+    def _take_overdue(self) -> list[Call]:
         overdue = list(self._take_older(self._slow, LONGEST_SECONDS))
         for call, began in self._take_older(self._young, SLOW_SECONDS).items():
             if len(self._slow) < MOST_SLOW:
@@ -83,7 +89,7 @@ class PeerWaits:
                 overdue.append(call)
         return overdue
 
-    def _take_older(self, waits: dict[grpc.ServicerContext, int], seconds: int) -> dict[grpc.ServicerContext, int]:
+    def _take_older(self, waits: dict[Call, int], seconds: int) -> dict[Call, int]:
         older = {call: began for call, began in waits.items() if self._tick - began > seconds * _TICKS_PER_SECOND}
         for call in older:
             del waits[call]
@@ -99,11 +105,15 @@ def connection_options() -> list[tuple[str, int]]:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),  # no limit
         ("grpc.http2.min_ping_interval_without_data_ms", 1000 * wire.LEAST_PING_SECONDS // 2),
-        ("grpc.server_handshake_timeout_ms", 1000 * _HANDSHAKE_SECONDS),
-        ("grpc.max_connection_idle_ms", 1000 * _IDLE_SECONDS),
+        ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_SECONDS),
+        ("grpc.max_connection_idle_ms", 1000 * IDLE_SECONDS),
         ("grpc.max_concurrent_streams", _CALLS_PER_CONNECTION),
         ("grpc.max_allowed_incoming_connections", int(_SHARE_OF_FILES * _raise_file_limit())),
     ]
+
+
+def most_http_connections() -> int:
+    return int(_HTTP_SHARE_OF_FILES * _raise_file_limit())
 
 
 def _raise_file_limit() -> int:

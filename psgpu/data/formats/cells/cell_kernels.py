@@ -42,7 +42,7 @@ _LENGTH_AT = _SPELLING_BYTES - 1
 def read_numbers(texts: Ragged, states: States) -> NDArray[np.float32]:
     """Return each cell's number, or NaN. A cell that is neither a number, nor a boolean, nor missing becomes BAD."""
     numbers = np.empty(len(texts), np.float32)
-    _read_numbers(texts.data, texts.offsets, _number_scratch(), states, numbers)
+    read_numbers_into(texts.data, texts.offsets, number_scratch(), states, numbers)
     return numbers
 
 
@@ -60,7 +60,7 @@ def read_keys(texts: Ragged, states: States, raw: bool, seed: np.uint64) -> NDAr
     An empty cell becomes MISSING, and a raw one that is no 64-bit integer BAD.
     """
     keys = np.empty(len(texts), np.uint64)
-    _read_keys(texts.data, texts.offsets, _number_scratch(), raw, seed, states, keys)
+    read_keys_into(texts.data, texts.offsets, number_scratch(), raw, seed, states, keys)
     return keys
 
 
@@ -81,7 +81,7 @@ def hash_integers(values: NDArray[np.uint64], is_signed: bool, seed: np.uint64) 
     places = np.empty(len(values), np.int64)
     count = _drop_repeats(values, np.zeros(2**_RECENT_BITS, np.int64), distinct, places)
     keys = np.empty(count, np.uint64)
-    _hash_integers(distinct, is_signed, seed, np.empty((_SPELLED_AT_ONCE, _SPELLING_BYTES), np.uint8), keys)
+    hash_integers_into(distinct, is_signed, seed, spelling_scratch(), keys)
     return keys.take(places)
 
 
@@ -93,8 +93,12 @@ def look_up(
     return keys if _look_up(entry_keys, entry_states, indices, states, keys) else None
 
 
-def _number_scratch() -> Bytes:
+def number_scratch() -> Bytes:
     return np.empty(_MAX_NUMBER_BYTES + 1 + PADDING, np.uint8)
+
+
+def spelling_scratch() -> Bytes:
+    return np.empty((_SPELLED_AT_ONCE, _SPELLING_BYTES), np.uint8)
 
 
 @inline
@@ -136,7 +140,7 @@ def _find_word(cell: Pointer, length: int) -> int:
 
 
 @kernel
-def _read_numbers(data: Bytes, offsets: Offsets, scratch: Bytes, states: States, out: NDArray[np.float32]) -> None:
+def read_numbers_into(data: Bytes, offsets: Offsets, scratch: Bytes, states: States, out: NDArray[np.float32]) -> None:
     cell = at(scratch, 0)
     for i in range(len(out)):
         start, length = _trim(at(data, 0), offsets[i], offsets[i + 1])
@@ -201,7 +205,7 @@ def _check_numbers(numbers: NDArray[np.float32], states: States) -> None:
 
 
 @kernel
-def _read_keys(
+def read_keys_into(
     data: Bytes, offsets: Offsets, scratch: Bytes, raw: bool, seed: np.uint64, states: States, out: NDArray[np.uint64]
 ) -> None:
     cell = at(scratch, 0)
@@ -264,10 +268,10 @@ def _drop_repeats(
 
 
 @kernel
-def _hash_integers(
+def hash_integers_into(
     values: NDArray[np.uint64], is_signed: bool, seed: np.uint64, spellings: Bytes, out: NDArray[np.uint64]
 ) -> None:
-    """Spell several values, each in a row of `spellings`, and only then hash them.
+    """Spell several values, each in a row of `spellings`, and only then hash them. `out` may be `values`.
 
     Hashing a text right after writing it would stall until those stores have reached the cache.
     """

@@ -1,6 +1,7 @@
 """A caller's Arrow table, data frame or dict of columns, to samples."""
 
 import numbers
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, cast
 
@@ -8,40 +9,44 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from psgpu.config.slot import Slot
-from psgpu.data.columns import choose_columns
 from psgpu.data.formats.cells.cell_arrays import spelled
 from psgpu.data.formats.cells.number_forms import MAX_EXACT_FLOAT64
 from psgpu.data.formats.tables.binary_tables import BATCH_ROWS
-from psgpu.data.formats.tables.table_block import TableBlock, places_of
-from psgpu.data.formats.tables.tabular import TableParser
+from psgpu.data.formats.tables.table_block import places_of
 from psgpu.data.samples import Samples
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError
 from psgpu.schema import Schema
+from psgpu.scoring.inputs.caller_parser import CallerParser
+from psgpu.scoring.inputs.few_rows import MOST_ROWS, FewRows
+from psgpu.scoring.inputs.request_parser import RequestParser
 
 
 class FrameParser:
     """Reads the schema's features with the parser that training uses for tables. Safe from any thread."""
 
     def __init__(self, schema: Schema) -> None:
-        self._warned: set[str] = set()
-        names = dict.fromkeys([*schema.dense, *schema.with_mode("raw", "hashed")])
-        self.columns = choose_columns(schema, [Slot(name, holds_keys=True) for name in names], ins_id=None)
-        self._parser = TableParser(self.columns, most_bad=0)
+        self._parser = CallerParser(schema)
+        self.columns = self._parser.columns
+        self._few_rows = FewRows(self.columns, self._parser.wanted)
+        self._request_parser = RequestParser(schema, MOST_ROWS)
 
     def parse(self, frame: Any) -> Iterator[Samples]:
         """Yield the rows in order, a bounded number at a time. A bad row is raised by its number, from 0."""
+        samples = self.parse_if_few(frame)
+        return self.parse_as_table(frame) if samples is None else iter([samples])
+
+    def parse_if_few(self, frame: Any) -> Samples | None:
+        """Return None for many rows, and for anything unusual or wrong, which `parse_as_table` then names."""
+        try:
+            tensors = self._few_rows.tensors_of(frame)
+            return None if tensors is None else self._request_parser.parse_if_usual(tensors)
+        except (ValueError, OverflowError, struct.error, pa.ArrowException):
+            return None
+
+    def parse_as_table(self, frame: Any) -> Iterator[Samples]:
         table = _wanted_columns(frame, self._parser.wanted)
         for start in range(0, len(table), BATCH_ROWS):
-            part = table.slice(start, BATCH_ROWS)
-            row_numbers = np.arange(start, start + len(part))
-            parsed = self._parser.convert(TableBlock(part, row_numbers, lines=len(part), bad=[], size=0), "the table")
-            if parsed.bad:
-                raise InputError(f"row {parsed.bad[0].line}: {parsed.bad[0]}")
-            for subject in self._parser.notes.copy().keys() - self._warned:
-                self._warned.add(subject)
-                warn(self._parser.notes[subject])
-            yield parsed.samples
+            yield self._parser.parse_table(table.slice(start, BATCH_ROWS), "the table", first_row=start)
 
 
 def _wanted_columns(frame: Any, wanted: Sequence[str]) -> pa.Table:

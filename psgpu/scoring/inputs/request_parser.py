@@ -1,0 +1,57 @@
+"""The tensors of a request, to samples."""
+
+from functools import lru_cache
+
+from psgpu.data.derived.crosses import Crosses
+from psgpu.data.formats.parser import Parsed
+from psgpu.data.samples import Samples
+from psgpu.schema import Schema
+from psgpu.scoring.inputs.caller_parser import CallerParser
+from psgpu.scoring.inputs.model_inputs import Arrangement, ModelInputs, check_value_count
+from psgpu.scoring.inputs.quick_columns import Plan, QuickColumns
+from psgpu.scoring.inputs.tensor_table import table_of
+from psgpu.scoring.inputs.tensors import Header, Tensors
+
+_REMEMBERED_COLUMNS = 1 << 16  # in all plans. A request whose shapes are new takes longer
+
+
+class RequestParser(CallerParser):
+    """The parser that training uses for tables, with a quicker way for the usual request. Safe from any thread."""
+
+    def __init__(self, schema: Schema, most_rows: int) -> None:
+        super().__init__(schema)
+        self.inputs = ModelInputs(schema, self.wanted)
+        self._most_rows = most_rows
+        self._quick = QuickColumns(self.columns)
+        self._binary = {feature.name for feature in schema.features if feature.spelling == "bytes"}
+        self._planned = lru_cache(_REMEMBERED_COLUMNS // len(self.wanted))(self._plan)
+
+    def parse(self, tensors: Tensors) -> Samples:
+        """A bad row is raised by its number, from 0."""
+        samples = self.parse_if_usual(tensors)
+        return self.parse_as_table(tensors) if samples is None else samples
+
+    def parse_if_usual(self, tensors: Tensors) -> Samples | None:
+        _, plan = self._planned(tensors.headers)
+        if plan is None:
+            return None
+        samples = self._quick.read(plan, tensors, self._new_values(plan.rows))
+        if samples is None:
+            return None
+        return self.samples_of(self._finish(Parsed(samples, lines=plan.rows, bad=[], size=0)))
+
+    def parse_as_table(self, tensors: Tensors) -> Samples:
+        arrangement, _ = self._planned(tensors.headers)
+        return self.parse_table(table_of(tensors, arrangement, self._binary), "the request")
+
+    def _plan(self, headers: tuple[Header, ...]) -> tuple[Arrangement, Plan | None]:
+        arrangement = self.inputs.arrange(headers, self._most_rows)
+        return arrangement, self._quick.plan(arrangement, headers) if arrangement.rows else None
+
+    def _finish(self, parsed: Parsed, may_lack_dense: bool = True) -> Parsed:
+        check_value_count(len(parsed.samples.keys.data))  # text may have been split into many
+        return super()._finish(parsed, may_lack_dense)
+
+    def _with_crosses(self, parsed: Parsed, crosses: Crosses) -> Parsed:
+        check_value_count(len(parsed.samples.keys.data) + crosses.sizes(parsed.samples).sum())
+        return super()._with_crosses(parsed, crosses)

@@ -1,0 +1,1 @@
+"""psgpu-score: the Open Inference Protocol over gRPC and HTTP."""
