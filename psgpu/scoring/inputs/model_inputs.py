@@ -31,7 +31,9 @@ class Arrangement(NamedTuple):
 class _Column(NamedTuple):
     datatype: str  # the usual one
     width: int = 1
-    is_sequence: bool = False  # and nothing splits its text, so it must be given as lists
+    holds_lists: bool = False  # and no separator splits its text, so it usually comes with lengths
+    is_sequence: bool = False
+    splits_text: bool = False
     takes_floats: bool = True
 
 
@@ -48,7 +50,7 @@ class ModelInputs:
         for name, column in self._columns.items():
             shape = (ANY_SIZE,) if column.width == 1 else (ANY_SIZE, column.width)
             headers.append(Header(name, column.datatype, shape))
-            if column.is_sequence:
+            if column.holds_lists:
                 headers.append(Header(name + LENGTHS, "INT64", (ANY_SIZE,)))
         return headers
 
@@ -96,9 +98,10 @@ class ModelInputs:
         list_size = shape[1] if len(shape) == 2 else None
         if column.width > 1 and header.datatype != TEXT and list_size != column.width:
             raise InputError(f'input "{name}" has shape {list(shape)}, and must have [rows, {column.width}]')
-        if column.is_sequence and list_size is None:
+        needs_lists = column.is_sequence and not (column.splits_text and header.datatype == TEXT)
+        if needs_lists and list_size is None:
             raise InputError(f'input "{name}" is a sequence, so it needs "{name}{LENGTHS}" or the shape [rows, length]')
-        if list_size == 1 and not column.is_sequence:  # as many clients give any column
+        if list_size == 1 and not needs_lists:  # as many clients give any column
             list_size = None
         return Source(header, position, rows, list_size=list_size)
 
@@ -116,15 +119,19 @@ def _columns_of(schema: Schema) -> dict[str, _Column]:
             columns[feature.sources[0]] = _Column(TEXT)
     for feature in schema.features:
         if feature.key_mode in ("hashed", "raw"):
-            is_split = bool(feature.separator or schema.list_separator or feature.printed_lists)
+            has_separator = bool(feature.separator or schema.list_separator)
             column = _Column(
-                datatype=TEXT if feature.key_mode == "hashed" else "UINT64",
-                is_sequence=bool(feature.length) and not is_split,
+                datatype=TEXT if feature.key_mode == "hashed" or has_separator else "UINT64",
+                holds_lists=bool(feature.length or feature.printed_lists) and not has_separator,
+                is_sequence=bool(feature.length),
+                splits_text=has_separator or feature.printed_lists,
                 takes_floats=feature.spelling == "number",
             )
             columns[feature.name] = column
             if feature.weights:
-                columns[feature.weights] = _Column("FP32", is_sequence=column.is_sequence)
+                columns[feature.weights] = column._replace(
+                    datatype=TEXT if has_separator else "FP32", takes_floats=True
+                )
     for dense in schema.dense_features:
         columns[dense.name] = _Column("FP32", width=dense.width)
     return columns
