@@ -15,7 +15,7 @@ import psgpu
 from psgpu.job import programs
 from tests.running import ROOT, run
 
-COMMANDS = ["train", "serve", "predict", "table", "dump"]
+COMMANDS = ["train", "serve", "score", "predict", "table", "dump"]
 SOURCES = [path for path in (ROOT / "psgpu").rglob("*.py") if path != ROOT / "psgpu/__init__.py"]
 
 
