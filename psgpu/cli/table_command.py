@@ -3,7 +3,9 @@
 Each subcommand is a function, whose docstring is its help. It imports what it needs, so that --help is quick.
 """
 
+import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +51,9 @@ def _parser() -> Parser:
 
     export = top.subcommand(_export)
     export.add_argument("checkpoint", metavar="CHECKPOINT")
-    export.add_argument("--to", required=True, choices=["paddle", "parquet"])
+    export.add_argument("--to", required=True, choices=["paddle", "parquet", "onnx"])
     export.add_argument("--output", required=True, metavar="PATH")
+    export.add_argument("--model", metavar="FILE.py:Class", help="for onnx: where the model's class is now")
 
     imports = top.subcommand(_import)
     imports.add_argument("path", metavar="PATH", help="a saved model, or one table's directory")
@@ -185,8 +188,27 @@ def _shrink_stored(checkpoint: str, fleet_desc: str | None, shrinking: Shrinking
     return shrink_checkpoint(stored, with_thresholds(descriptor, shrinking), locate(output) if output else None)
 
 
-def _export(checkpoint: str, to: str, output: str) -> None:
-    """Write the tables as Paddle's text, or as Parquet."""
+def _export(checkpoint: str, to: str, output: str, model: str | None = None) -> None:
+    """Write the tables as Paddle's text or as Parquet, or the dense model as ONNX and print its description."""
+    if to == "onnx":
+        _export_dense_model(checkpoint, output, model)
+    elif model is not None:
+        raise InputError(f"--model has no effect with --to {to}, which writes the tables alone")
+    else:
+        _export_tables(checkpoint, to, output)
+
+
+def _export_dense_model(checkpoint: str, output: str, model: str | None) -> None:
+    stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")
+    warn_of_unfinished_pass(stored)
+    from psgpu.scoring.onnx_export import export_onnx  # it loads torch, which a wrong path need not wait for
+
+    with contextlib.redirect_stdout(sys.stderr):  # a user's model may print
+        description = export_onnx(stored, locate(output), model)
+    print_json(description)
+
+
+def _export_tables(checkpoint: str, to: str, output: str) -> None:
     from psgpu.checkpoint.copies import atomic_output, export_parquet
     from psgpu.checkpoint.paddle_tables import check_exportable, export_tables
 
