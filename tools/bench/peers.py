@@ -23,6 +23,7 @@ _INSTALLS = {
     ],
     "rechub": ["torch==2.13.0 numpy pandas scikit-learn tqdm", "--no-deps torch-rechub==0.9.0"],
     "rocksdb": ["rocksdict==0.3.29 numpy"],
+    "triton": ["nvidia-pytriton==0.7.0 onnxruntime"],
     "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
 

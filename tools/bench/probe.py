@@ -17,6 +17,9 @@ Figures = dict[str, float]
 
 _M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
 _M_MMAP_THRESHOLD = -3
+_MMAP_BYTES = 32 << 20  # psgpu's settings, which the peers get too
+_TRIM_BYTES = 256 << 20
+ALLOCATOR_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(_MMAP_BYTES), "MALLOC_TRIM_THRESHOLD_": str(_TRIM_BYTES)}
 
 
 def probe_command(call: str, arguments: dict[str, Any], python: str | Path = sys.executable) -> list[str]:
@@ -91,9 +94,9 @@ def calls_per_second(work: Callable[[], object], finish: Callable[[], None], lea
 
 def run_probe(*probes: Callable[..., Figures]) -> None:
     """Run the probe that the command line names, with its arguments as JSON, and print its figures as the last line."""
-    libc = ctypes.CDLL(None)  # the peers get psgpu's allocator settings too
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_BYTES)
     by_name = {probe.__name__: probe for probe in probes}
     arguments = json.loads(sys.argv[2]) if len(sys.argv) > 2 else {}
     figures = by_name[sys.argv[1]](**arguments)

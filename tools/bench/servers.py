@@ -28,6 +28,7 @@ _HAS_EMBEDX_WORD = 3
 class Server(NamedTuple):
     address: str
     pid: int
+    http_address: str = ""
 
 
 @contextlib.contextmanager
@@ -38,7 +39,9 @@ def started(module: str, *words: Any, data_limit: int | None = None, code: Path 
     with subprocess.Popen(command, cwd=code, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
-            yield Server(address=process.stdout.readline().split()[-1], pid=process.pid)
+            address = process.stdout.readline().split()[-1]
+            http_address = process.stdout.readline().split()[-1] if "--http-listen" in words else ""
+            yield Server(address, process.pid, http_address)
         finally:
             process.kill()
 
@@ -51,10 +54,20 @@ def psgpu_server(
 
 def echo() -> Figures:
     """Serve for ever. Echo returns its request, Take returns nothing, and Give as many bytes as the request says."""
-    server = grpc.server(ThreadPoolExecutor(8), options=wire.OPTIONS)
     answers = {"Echo": lambda data, _: data, "Take": lambda data, _: b"", "Give": lambda size, _: bytes(int(size))}
+    return _serve("bare", answers)
+
+
+def fixed_reply(reply: str) -> Figures:
+    """Serve for ever, and answer every inference request, unread, with these bytes in hexadecimal."""
+    data = bytes.fromhex(reply)
+    return _serve("inference.GRPCInferenceService", {"ModelInfer": lambda request, _: data})
+
+
+def _serve(service: str, answers: dict[str, Callable[[bytes, Any], bytes]]) -> Figures:
+    server = grpc.server(ThreadPoolExecutor(8), options=wire.OPTIONS)
     handlers = {name: grpc.unary_unary_rpc_method_handler(answer) for name, answer in answers.items()}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bare", handlers)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     print(f"listening on 127.0.0.1:{port}", flush=True)
@@ -148,4 +161,4 @@ def memory(fleet: str, embedx: bool, count: int = 20_000_000) -> Figures:
 
 
 if __name__ == "__main__":
-    run_probe(echo, transfer, memory)
+    run_probe(echo, fixed_reply, transfer, memory)

@@ -10,6 +10,7 @@ from tools.bench.workloads import W, descriptor
 
 SMALL = [64, 32]  # hidden layers
 LARGE = [400, 400, 400]
+_SCORING_MODELS = {"small": SMALL, "large": LARGE}
 _LR = {"model": "lr", "hidden": None}
 
 Formula = Callable[[Figures], float]  # of the medians, which are named "probe.figure"
@@ -43,6 +44,7 @@ def probes() -> dict[str, Probe]:
         | _step_probes()
         | _sequence_probes()
         | _service_probes()
+        | _scoring_probes()
         | _disk_probes()
         | _dump_probes()
         | _pipeline_probes()
@@ -148,6 +150,17 @@ def _service_probes() -> dict[str, Probe]:
     }
 
 
+def _scoring_probes() -> dict[str, Probe]:
+    found = {}
+    for model, hidden in _SCORING_MODELS.items():
+        arguments = {"hidden": hidden}
+        once = model == "large"
+        found[f"score_{model}"] = Probe("scoring", "scoring:beside_triton", arguments)
+        found[f"deltas_{model}"] = Probe("scoring", "scoring:during_deltas", arguments, slow=once)
+        found[f"predict_{model}"] = Probe("scoring", "predicting:beside_release", arguments, slow=once)
+    return found
+
+
 def _disk_probes() -> dict[str, Probe]:
     found = {}
     for dim in (8, 63):
@@ -243,6 +256,34 @@ def _over_fastest_peer(case: str) -> Formula:
     return ratio(f"{case}.rate", f"{case}_fbgemm.rate", f"{case}_torchrec.rate", f"{case}_embedding.rate")
 
 
+def _scoring_targets(model: str, candidates: int) -> list[Target]:
+    case = f"Scoring {candidates}, {model} model"
+    score = f"score_{model}.{candidates}"
+    deltas = f"deltas_{model}.{candidates}"
+
+    def over_floor(bare_factor: float) -> Formula:
+        def formula(medians: Figures) -> float:
+            floor = bare_factor * medians[f"{score}_bare_p50_ms"] + medians[f"{score}_dense_p50_ms"]
+            return medians[f"{score}_psgpu_p50_ms"] / floor
+
+        return formula
+
+    return [
+        Target(f"{case}: p50 / Triton", ratio(f"{score}_psgpu_p50_ms", f"{score}_triton_p50_ms"), most=1),
+        Target(f"{case}: requests/s / Triton", ratio(f"{score}_psgpu_rate", f"{score}_triton_rate"), least=1),
+        Target(f"{case}: p50 / (bare gRPC + the dense model)", over_floor(bare_factor=1), most=1.5),
+        Target(f"{case}: p50 / (1.5 bare gRPC + the dense model)", over_floor(bare_factor=1.5), most=1),
+        Target(f"{case}: HTTP's p50 / Triton", ratio(f"{score}_psgpu_http_p50_ms", f"{score}_triton_http_p50_ms")),
+        Target(f"{case}: p99 during deltas / idle", ratio(f"{deltas}_delta_p99_ms", f"{deltas}_idle_p99_ms"), most=3),
+    ]
+
+
+def _predict_target(model: str, rows: int, form: str) -> Target:
+    speed = ratio(f"predict_{model}.released_{rows}_{form}_p50_ms", f"predict_{model}.{rows}_{form}_p50_ms")
+    name = f"predict on {rows}, {form}, {model} model: speed / {RELEASE}"
+    return Target(name, speed, least=5 if rows == 1 else None)
+
+
 _TRANSFER = ratio("transfer.bytes_per_second", "transfer.echo_bytes_per_second")
 _LIFE_FIGURES = (
     "bytes_per_key",
@@ -327,6 +368,13 @@ TARGETS = [
     Target("Its p99 during compaction / idle", ratio("busy.compaction_p99_ms", "busy.idle_p99_ms"), most=5),
     Target("Its p99 during a delta / idle", ratio("busy.delta_p99_ms", "busy.replica_idle_p99_ms"), most=5),
     Target("Its p99 beside 1,000 stalled calls / idle", ratio("stalled.stalled_p99_ms", "stalled.idle_p99_ms"), most=3),
+    *(target for model in _SCORING_MODELS for size in (1, 200) for target in _scoring_targets(model, size)),
+    *(
+        _predict_target(model, rows, form)
+        for model in _SCORING_MODELS
+        for rows in (1, 200)
+        for form in ("arrow", "dict", "frame")
+    ),
     Target("100 million keys, bytes of memory a key beside the cache", figure("capacity.bytes_per_key"), most=28),
     Target("W on a table of 10 times its cache / in memory", ratio("w8_disk.rate", "w8_memory.rate"), least=0.8),
     Target("The same at embedx_dim 63 ", ratio("w63_disk.rate", "w63_memory.rate"), least=0.8),
