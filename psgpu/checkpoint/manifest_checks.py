@@ -48,6 +48,9 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     if manifest.progress:
         epochs = manifest.model.options.get("epochs") if manifest.model else None
         yield from _progress_faults(manifest.progress, epochs)
+        yield from _ledger_faults(
+            manifest.progress, watches=bool(manifest.model and manifest.model.options.get("watch"))
+        )
 
 
 def _table_faults(table: TableRecord, sizes: dict[str, int]) -> Iterator[str]:
@@ -140,6 +143,20 @@ def _progress_faults(progress: ProgressRecord, epochs: object) -> Iterator[str]:
     position = progress.position
     if files and (position.file >= len(files) or position.start > files[position.file].size):
         yield "its job's position is beyond the end of the data"
+
+
+def _ledger_faults(progress: ProgressRecord, watches: bool) -> Iterator[str]:
+    ledger = progress.ledger
+    if ledger is None:
+        if watches:
+            yield "its job has --watch, and no ledger of files"
+        return
+    if not watches or progress.place is None or progress.place.phase != "train":
+        yield "it has a ledger of files, and its job is not watching"
+    paths = [file.path for file in ledger.files]
+    yield from _repeats("trained file", paths)
+    if ledger.current and ledger.current not in paths:
+        yield f"its job has stopped in the file {_shown(ledger.current)}, which its ledger lacks"
 
 
 def _repeats(what: str, names: Iterable[Hashable]) -> Iterator[str]:

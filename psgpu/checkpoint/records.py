@@ -183,6 +183,47 @@ class AdmissionRecord:
     evicted: tuple[tuple[int, Count], ...] = ()
 
 
+class TrainedFileRecord(NamedTuple):
+    """A file that a job with --watch has begun, as it was when it was last read."""
+
+    path: str  # the real one
+    size: Count
+    modified: int  # in nanoseconds since the epoch
+    fingerprint: str
+    inode: Unsigned  # 0 in a remote store
+    number: Count  # among the job's files, from 0
+    samples: Count  # the first ones, which have been trained
+    finished: bool  # it had no others
+
+
+@dataclass(frozen=True, kw_only=True)
+class LedgerRecord:
+    """`Ledger` explains the fields. It needs version 4."""
+
+    files: tuple[TrainedFileRecord, ...]
+    current: str = ""
+    forgotten_until: int = 0
+    files_begun: Count = 0
+    samples: Count = 0
+    day_began: Amount
+    day_samples: Count = 0
+    days: Count = 0
+
+
+class TakenFileRecord(NamedTuple):
+    path: str  # the real one
+    size: Count
+    arrived: Amount  # in seconds since the epoch. It decides the file's day
+    first_pass: Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class JournalRecord:
+    """The files that a job with --watch has taken lately, in their order."""
+
+    files: tuple[TakenFileRecord, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProgressRecord:
     """How far the job that wrote a checkpoint had come. `JobState` explains the fields."""
@@ -199,6 +240,7 @@ class ProgressRecord:
     dumps: dict[str, Count] = field(default_factory=dict)
     data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)
     admission: AdmissionRecord = field(default_factory=AdmissionRecord)
+    ledger: LedgerRecord | None = None  # of a job with --watch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -359,6 +401,8 @@ def manifest_to_json(manifest: Manifest) -> Json:
         del progress["admission"]
     if manifest.progress and not manifest.progress.steps:
         del progress["steps"]
+    if manifest.progress and not manifest.progress.ledger:
+        del progress["ledger"]
     for table in content["tables"]:
         if not table["changes"]:
             del table["changes"]
@@ -367,7 +411,7 @@ def manifest_to_json(manifest: Manifest) -> Json:
 
 def manifest_version(manifest: Manifest) -> int:
     """Return the oldest version that can hold it, so that older servers follow a job that uses nothing new."""
-    if manifest.precision != "fp32":
+    if manifest.precision != "fp32" or (manifest.progress and manifest.progress.ledger):
         return 4
     if manifest.progress and manifest.progress.steps:
         return 3
@@ -379,6 +423,10 @@ def manifest_version(manifest: Manifest) -> int:
 def manifest_from_json(content: Json, source: object) -> Manifest:
     state_field = "shard" if content.get("kind") == "snapshot" else "progress"
     return _from_json(Manifest, content | {state_field: content.get("state")}, source)
+
+
+def journal_from_json(content: Json, source: object) -> JournalRecord:
+    return _from_json(JournalRecord, content, source)
 
 
 def log_entry_from_json(content: Json, source: object) -> LogEntry:

@@ -49,7 +49,7 @@ def _manifest_2_to_3(content: Json) -> Json:
 
 
 def _manifest_3_to_4(content: Json) -> Json:
-    """Version 4 adds the `precision` of a publication's rows. Its absence means float32."""
+    """Version 4 adds the `precision` of a publication's rows, float32 if absent, and a watching job's `ledger`."""
     return content
 
 
@@ -60,4 +60,5 @@ def _directory_1_to_2(content: Json) -> Json:
 
 # Of checkpoints and publications.
 MANIFEST_FORMAT = StoredFormat(upgrades=(_manifest_1_to_2, _manifest_2_to_3, _manifest_3_to_4))
+JOURNAL_FORMAT = StoredFormat()  # of a job with --watch
 DIRECTORY_FORMAT = StoredFormat(upgrades=(_directory_1_to_2,))  # of a server's catalog and segments

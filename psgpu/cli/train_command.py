@@ -29,6 +29,10 @@ def _print_summary(summary: dict[str, Any]) -> None:
 
     if "best_epoch" in summary:
         print(f"kept epoch {summary['best_epoch']} of {len(summary['epochs'])}")
+    if watched := summary.get("watch"):
+        print(
+            f"stopped after {watched['samples']:,} samples of {watched['files']:,} files. --resume goes on from there"
+        )
     for phase in ("train", "eval"):
         if phase in summary:
             print(metrics_text(phase, summary[phase]))

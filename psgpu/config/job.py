@@ -7,6 +7,7 @@ from psgpu.config import sections
 from psgpu.config.characters import check_characters
 from psgpu.config.life_cycle import LifeCycle
 from psgpu.config.options import GivenOptions, Options, flag, option, size_bytes
+from psgpu.config.watching import Watching, day_offset
 from psgpu.errors import InputError
 from psgpu.schema import plain
 
@@ -19,8 +20,11 @@ _NEEDS = {
     ("table_dir",): ("cache_memory",),
     ("cache_memory",): ("table_dir",),
     ("tables", "token_file", "tls_ca"): ("servers",),
-    ("publish_every", "publish_precision"): ("publish",),
-    ("publish",): ("publish_every", "end_of_day"),
+    ("settle_seconds", "checkpoint_interval", "metrics_window", "end_of_day_at"): ("watch",),
+    ("publish_interval", "base_every", "keep_bases"): ("watch",),
+    ("publish_every", "publish_precision", "publish_interval", "keep_bases"): ("publish",),
+    ("base_every",): ("publish_interval", "publish_every"),
+    ("publish",): ("publish_every", "end_of_day", "publish_interval", "end_of_day_at"),
     ("early_stop",): ("eval", "eval_fraction"),
     ("early_stop_metric",): ("early_stop",),
     ("tls_cert", "tls_key"): ("tls_ca",),
@@ -41,6 +45,13 @@ _EXCLUDES = {
     "cache": (("cache_dir", "parsed_memory"), "that needs the cache"),
     "early_stop": (("end_of_day", "publish"), "the last epoch may be given up"),
 }
+_NOT_WITH_WATCH = {
+    ("epochs", "cache_dir", "parsed_memory"): "each file is trained once",
+    ("eval", "eval_fraction", "early_stop", "group"): "it has no epochs to evaluate, and reports rolling metrics",
+    ("end_of_day",): "its training has no end. Give --end-of-day-at",
+    ("checkpoint",): "only a checkpoint knows which files have been trained",
+    ("dump_fields", "dump_param", "profile"): "that would grow without end",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +69,7 @@ class JobOptions(
     sections.Run,
     sections.Step,
     sections.Checkpoints,
+    Watching,
     sections.Workers,
     sections.Readers,
     sections.Caches,
@@ -73,6 +85,8 @@ class JobOptions(
         return self.compile_backend == "cudagraphs" or self.compile_mode in ("reduce-overhead", "max-autotune")
 
     def check(self) -> None:
+        if self.watch:
+            self._check_watching()
         self._check_pairs()
         check_characters(self.delimiter, self.quote, self.escape)
         for name, count in Counter(map(plain, self.columns)).items():
@@ -106,6 +120,18 @@ class JobOptions(
         if self.init_parts and "optimizer" in self.init_parts and "dense" not in self.init_parts:
             raise InputError("--init-parts: the optimizer's state is of no use without dense")
 
+    def _check_watching(self) -> None:
+        changed = self.changed_names()
+        for names, reason in _NOT_WITH_WATCH.items():
+            if refused := [name for name in names if name in changed]:
+                raise InputError(f"--watch does not go with {self._flag_as_given(refused[0])}: {reason}")
+        if self.publish and changed.isdisjoint({"publish_interval", "publish_every", "end_of_day_at"}):
+            raise InputError("--publish has no effect without --publish-interval, --publish-every or --end-of-day-at")
+        day_offset(self.end_of_day_at)
+
+    def _flag_as_given(self, name: str) -> str:
+        return flag(f"no_{name}" if getattr(self, name) is False else name)
+
     def _check_pairs(self) -> None:
         changed = self.changed_names()  # a default is never in the way, and job.toml spells them all out
         for names, needed in _NEEDS.items():
@@ -115,8 +141,7 @@ class JobOptions(
         for name, (others, reason) in _EXCLUDES.items():
             for other in others:
                 if name in changed and other in changed:
-                    own = flag(f"no_{name}" if getattr(self, name) is False else name)
-                    raise InputError(f"{own} does not go with {flag(other)}: {reason}")
+                    raise InputError(f"{self._flag_as_given(name)} does not go with {flag(other)}: {reason}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +151,7 @@ class JobConfig(sections.Job, JobOptions):
     def check(self) -> None:
         if not self.train:
             raise InputError("--train needs at least one path")
-        if self.group and not (self.eval or self.eval_fraction):  # a prediction has neither, and takes --group
+        if self.group and not (self.eval or self.eval_fraction or self.watch):  # a prediction takes it without
             raise InputError("--group has no effect without --eval or --eval-fraction")
         super().check()
 

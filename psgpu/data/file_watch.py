@@ -15,6 +15,8 @@ from psgpu.data.paths import DataFile
 from psgpu.errors import InputError, warn
 from psgpu.system.storage import Local, Location, locate, reading
 
+RESTART_ADVICE = "Start again once nothing writes to it."
+
 _SECOND = 10**9
 _BEFORE_ANY_LISTING = time.time_ns() - 600 * _SECOND  # with room for a slow start, and for a file server's clock
 _REMOTE_SECONDS = 5  # between two questions about a remote file that is being read
@@ -75,7 +77,7 @@ class FileWatch:
 
 
 def changed(file: DataFile, how: str) -> InputError:
-    return InputError(f"{file.path}: changed after the start: {how}. Start again once nothing writes to it.")
+    return InputError(f"{file.path}: changed after the start: {how}. {RESTART_ADVICE}")
 
 
 def resized(file: DataFile, size: int) -> InputError:

@@ -21,9 +21,9 @@ def covers(size: int, pieces: int) -> bool:
 
 
 def fingerprint(stream: Any, size: int, pieces: int) -> str:
-    """Hash the file's start and evenly spaced pieces, the last at its end."""
+    """Hash the start of the file's first `size` bytes and evenly spaced pieces of them, the last at their end."""
     stream.seek(0)
-    digest = xxhash.xxh3_64(stream.read(_PIECE_BYTES))
+    digest = xxhash.xxh3_64(stream.read(min(size, _PIECE_BYTES)))
     if size > _PIECE_BYTES:
         for piece in range(1, pieces + 1):
             stream.seek((size - _PIECE_BYTES) * piece // pieces)

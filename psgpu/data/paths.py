@@ -26,6 +26,10 @@ _CONTAINERS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arr
 HEAD_BYTES = 1 << 16  # how much of a file's start is looked at
 
 
+class NoSamples(InputError):
+    """The files are empty, or have only a header."""
+
+
 @dataclass(frozen=True)
 class DataFile:
     path: str
@@ -103,6 +107,13 @@ def find_files(paths: Sequence[str], skip: Collection[str] = ()) -> list[DataFil
     return described
 
 
+def describe_found(statuses: Mapping[Location, Status]) -> list[DataFile]:
+    """Like `find_files`, for files that a search of directories has found already."""
+    described = _describe_all(statuses, root="/")
+    _check_no_logged_table([file.path for file in described if file.container == "parquet"], named=())
+    return described
+
+
 def natural_order(name: str) -> tuple[list[int | str], str]:
     """Return a sort key that compares runs of digits as numbers, so that part-9 comes before part-10."""
     parts = re.split(r"([0-9]+)", name)  # the digits are at the odd positions
@@ -132,7 +143,7 @@ def shared_names(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def no_samples(files: Sequence[DataFile]) -> InputError:
     others = f" or in the {len(files) - 1} files after it" if len(files) > 1 else ""
-    return InputError(f"no samples in {files[0].path}{others}")
+    return NoSamples(f"no samples in {files[0].path}{others}")
 
 
 def _given_twice(file: Location, first: Location) -> InputError:

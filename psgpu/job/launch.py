@@ -143,6 +143,9 @@ def _usable_gpus(device: str) -> int:
 
 
 def _find_data(request: Request, output: Output) -> dict[Phase, list[DataFile]]:
-    """A directory of data may also hold the job's settings and its output, which are not data."""
-    not_data = output.own_paths | {locate(path).real() for path in request.settings_files}
-    return {phase: find_files(paths, not_data) for phase, paths in request.paths.items()}
+    if not request.options.watch:
+        return {phase: find_files(paths, request.not_data) for phase, paths in request.paths.items()}
+    from psgpu.job.first_files import wait_for_first_files  # it loads numba
+
+    output.check_before_start({})  # rather than after a long wait
+    return {Phase.TRAIN: wait_for_first_files(request)}

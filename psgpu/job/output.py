@@ -17,6 +17,7 @@ from psgpu.data.paths import DataFile
 from psgpu.dump.dump_writer import truncate_to_checkpoint
 from psgpu.errors import InputError, warn
 from psgpu.job.directories import check_writable
+from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS, SUMMARY
 from psgpu.job.resolve.request import Request
 from psgpu.system.locks.directory_lock import lock_directory
 from psgpu.system.locks.holder import Lock
@@ -25,11 +26,6 @@ from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase
 from psgpu.worker.messages import Start
 
-_SUMMARY = "summary.json"
-_JOB_ID = "job.id"
-_JOB_OPTIONS = "job.toml"
-# A new job removes these in this order. The summary marks success, so it goes first.
-_RESULTS = (_SUMMARY, "checkpoint", "dump", "profile", "metrics.jsonl", "predictions.parquet", ".predictions")
 _WAITS_PER_TIMEOUT = 3  # the leader may have to wait out a dead run's two locks, and the other launchers with it
 
 
@@ -41,14 +37,12 @@ class Output:
         self._request = request
         self._options = request.options
         self._locks: list[Lock] = []  # the output's comes first
-        self._own_names = {*_RESULTS, _JOB_ID, _JOB_OPTIONS}
-        if not request.fleet_desc:  # the job then writes the descriptor that it has made
-            self._own_names.add(DESCRIPTOR)
-        self.own_paths = {(self.path / name).real() for name in self._own_names}
+        self._own_names = request.output_names
+        self._own_paths = {(self.path / name).real() for name in self._own_names}
 
     def job_id(self) -> str:
         """Return the id of the job that is there, or a new one. A checkpoint has its job's id too."""
-        path = self.path / _JOB_ID
+        path = self.path / JOB_ID
         with reading(path):
             if not path.kind:
                 return uuid.uuid4().hex
@@ -60,7 +54,7 @@ class Output:
 
     def summary(self) -> dict[str, Any] | None:
         """Return the summary of the job that has finished there, if one has. A checkpoint can replace a damaged one."""
-        path = self.path / _SUMMARY
+        path = self.path / SUMMARY
         with reading(path):
             if not path.kind:
                 return None
@@ -69,7 +63,7 @@ class Output:
             raise InputError(f"{path} is damaged, and the job has no checkpoint. Remove the file to run the job again.")
         if summary is None:
             warn(f"{path} is damaged, and is written anew from the checkpoint")
-        return summary
+        return None if summary and "watch" in summary else summary  # such a job has only stopped
 
     def check_before_start(self, files: Mapping[Phase, Sequence[DataFile]]) -> None:
         """Raise if the output cannot be written, holds one of the inputs, or holds a result that must stay."""
@@ -92,14 +86,14 @@ class Output:
         self._take_locks(plan, start)
         with writing(self.path):
             self._check_no_result()  # again, now that no other job can write one
-            replace_file(self.path / _JOB_ID, start.job_file)  # from now on an older run adds nothing to the dumps
+            replace_file(self.path / JOB_ID, start.job_file)  # from now on an older run adds nothing to the dumps
             if resumed := plan.start.resumed:
                 if complete_numbers(self.path / "checkpoint", after=resumed.manifest.sequence):
                     raise InputError(f"{self.path} has gained a checkpoint while this job started. Run it again.")
-                (self.path / _SUMMARY).remove()  # a damaged one
+                (self.path / SUMMARY).remove()  # a damaged one, or that of a watching job's last stop
                 truncate_to_checkpoint(self.path / "dump", plan.state.dumps)
             else:
-                for name in _RESULTS:
+                for name in RESULTS:
                     (self.path / name).remove()
         for name, text in settings.items():
             replace_file(self.path / name, text.encode())
@@ -111,7 +105,7 @@ class Output:
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._locks[0].confirm()
-        replace_file(self.path / _SUMMARY, (json.dumps(summary, indent=1) + "\n").encode())
+        replace_file(self.path / SUMMARY, (json.dumps(summary, indent=1) + "\n").encode())
 
     def close(self) -> None:
         while self._locks:
@@ -121,7 +115,7 @@ class Output:
         """Return the texts that let a user repeat a training job."""
         if not self._request.trains:
             return {}
-        texts = {_JOB_OPTIONS: format_options(plan.options, JobConfig)}
+        texts = {JOB_OPTIONS: format_options(plan.options, JobConfig)}
         if not self._request.fleet_desc and not plan.start.resumes:
             texts[DESCRIPTOR] = plan.descriptor.text
         return texts
@@ -130,7 +124,7 @@ class Output:
         path = locate(input_path)
         link = os.path.join(path.parent.real(), path.name)  # if the input is a link, both it and its target count
         for form in (path.real(), link):
-            if any(form == own or form.startswith(own + os.sep) for own in self.own_paths):
+            if any(form == own or form.startswith(own + os.sep) for own in self._own_paths):
                 raise InputError(f"{path} is an input, and lies where this job writes. Choose another --output.")
 
     def _check_no_result(self) -> None:
@@ -142,8 +136,8 @@ class Output:
         has_checkpoints = bool(complete_numbers(self.path / "checkpoint"))
         if self._options.resume and has_checkpoints:
             return
-        has_foreign_files = _JOB_ID not in present and not present.isdisjoint(self._own_names)
-        has_result = _SUMMARY in present or has_checkpoints
+        has_foreign_files = JOB_ID not in present and not present.isdisjoint(self._own_names)
+        has_result = SUMMARY in present or has_checkpoints
         if has_foreign_files or (has_result and not self._options.resume):
             ways = "--resume or --overwrite" if has_checkpoints and self._options.checkpoint else "--overwrite"
             raise InputError(f"{self.path} already holds a result. Choose another --output, or pass {ways}.")

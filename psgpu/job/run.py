@@ -71,6 +71,8 @@ class Run:
     def run(self, files: Files) -> JobResult:
         launchers = self._workers.gather(self._own_launcher())
         self._configure_servers(launchers)
+        if self._options.watch:  # each launcher may have found other ones first
+            files = self._workers.gather(files)[0]
         plan = resolve(
             self._request,
             self._placement,
@@ -188,7 +190,7 @@ class Run:
         with self._pausing_on_sigterm(plan):
             reports = self._workers.run(start, on_event, check)
         state = reports[0].state
-        if not (state and state.place):
+        if plan.watch or not (state and state.place):  # SIGTERM is a watching job's proper end
             return reports
         if not (state.passes or state.steps):
             raise JobError("stopped by SIGTERM before the first step")

@@ -11,6 +11,7 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.config.model_settings import ModelSettings
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.data.columns import Columns
+from psgpu.data.detect.later_files import LaterFiles
 from psgpu.data.paths import DataFile
 from psgpu.schema import Schema
 from psgpu.system.storage import Location
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from psgpu.data.formats.parser import Format
 
 Part = Literal["tables", "dense", "optimizer"]
+
+JOURNAL = "journal.json"  # in the output of a job with --watch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +68,21 @@ class DataPlan:
 
     def columns_of(self, phase: Phase) -> Columns:
         return self.eval_columns if phase is Phase.EVAL else self.columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchPlan:
+    """Of a job with `--watch`. The files of its `DataPlan` are only those from which the format was detected."""
+
+    paths: tuple[str, ...]  # absolute
+    not_data: frozenset[str]  # real paths that may lie under those
+    later_files: LaterFiles
+    settle_seconds: float
+    day_offset: float | None  # the seconds after midnight in UTC at which a day ends, if days end
+    publish_seconds: float | None
+    base_every: int
+    kept_bases: int  # 0 removes no publication
+    metrics_window: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +150,7 @@ class Topology:
 class JobPlan:
     descriptor: Descriptor
     data: DataPlan
+    watch: WatchPlan | None = None
     cache: CachePlan
     model: ModelSettings
     step: StepPlan

@@ -15,6 +15,7 @@ from psgpu.checkpoint.records import (
     ProgressRecord,
 )
 from psgpu.config.sections import StopMetric
+from psgpu.worker.ledger import Ledger
 
 
 class Phase(enum.Enum):
@@ -83,6 +84,7 @@ class JobState:
     earlier_passes: int = 0  # of the jobs that it comes from, so that admission draws anew each day
     not_admitted: Counter[int] = field(default_factory=Counter)  # keys by table id, once for each pass
     evicted: Counter[int] = field(default_factory=Counter)
+    ledger: Ledger | None = None  # under --watch, in place of `position` and `data`
 
     @classmethod
     def from_record(cls, record: ProgressRecord) -> Self:
@@ -104,6 +106,7 @@ class JobState:
             earlier_passes=record.admission.earlier_passes,
             not_admitted=Counter(dict(record.admission.not_admitted)),
             evicted=Counter(dict(record.admission.evicted)),
+            ledger=Ledger.from_record(record.ledger) if record.ledger else None,
         )
 
     def to_record(self) -> ProgressRecord:
@@ -127,6 +130,7 @@ class JobState:
                 not_admitted=tuple(self.not_admitted.items()),
                 evicted=tuple(self.evicted.items()),
             ),
+            ledger=self.ledger.to_record() if self.ledger else None,
         )
 
 

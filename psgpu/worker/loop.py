@@ -37,6 +37,7 @@ from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, PhaseEnd
 from psgpu.worker.messages import Caution, Event, Note, Start
 from psgpu.worker.record.data_warnings import DataWarnings
+from psgpu.worker.record.finite_watch import NotFinite
 from psgpu.worker.record.phase_metrics import phase_metrics
 from psgpu.worker.record.recorder import Recorder
 from psgpu.worker.record.statistics import Statistics
@@ -187,8 +188,11 @@ class WorkerLoop:
         self._watch.begin_pass()
         if self._recorder is None:
             self._recorder = self._new_recorder()
-            if current.place.number > 0 or self.state.steps > 0:
+            if self._continues_phase(current):
                 self._continue_phase(current, self._recorder)
+
+    def _continues_phase(self, current: Pass) -> bool:
+        return current.place.number > 0 or self.state.steps > 0
 
     def _continue_phase(self, current: Pass, recorder: Recorder) -> None:
         """Restore what a job needs that has resumed in the middle of a phase."""
@@ -251,13 +255,15 @@ class WorkerLoop:
             self._resident.write_back()
 
     def _raise_if_not_finite(self, current: Pass, steps: int, parameter: str | None) -> None:
+        if failure := self._first_failure(current, steps, parameter):
+            raise failure.error(current.place, self._plan.data.pass_size // self._plan.data.batch_size)
+
+    def _first_failure(self, current: Pass, steps: int, parameter: str | None) -> NotFinite | None:
         trains = current.place.phase is Phase.TRAIN
         sums = self._statistics.all_sums()
         watched = steps - current.first_step
         first = self._watch.first_failure(self._group, trains=trains, steps=watched, sums=sums, parameter=parameter)
-        if first:
-            first = first._replace(step=current.first_step + first.step)
-            raise first.error(current.place, self._plan.data.pass_size // self._plan.data.batch_size)
+        return first._replace(step=current.first_step + first.step) if first else None
 
     def _new_recorder(self) -> Recorder:
         self._statistics.clear()

@@ -25,6 +25,7 @@ from psgpu.worker.loop import WorkerLoop
 from psgpu.worker.messages import Done, Gather, Gathered, Pause, Prepare, Ready, Start
 from psgpu.worker.record.profiler import profiling
 from psgpu.worker.root_scope_arrays import as_arrays
+from psgpu.worker.watch_loop import WatchLoop
 
 _WEIGHTS_PER_SLOT = 1500  # a slot costs the feed about as much time as this many weights cost the model
 
@@ -113,7 +114,8 @@ class Worker:
         )
 
     def _loop(self, shards: Shards, start: Start, timers: StageTimers) -> WorkerLoop:
-        return WorkerLoop(
+        kind = WatchLoop if self._plan.watch else WorkerLoop
+        return kind(
             plan=self._plan,
             rank=self._rank,
             start=start,

@@ -72,6 +72,26 @@ class Progress:
     rmse: float | None  # only for a squared loss, which has neither of the others
 
 
+@dataclass(frozen=True, kw_only=True)
+class PassEnd:
+    """Under --watch, where no phase ends."""
+
+    number: int  # from 0
+    file: str
+    ends_file: bool
+    trained: int  # samples, in the whole job
+    metrics: dict[str, Any]
+    rolling: dict[str, Any]  # those of the newest passes, with this one
+
+
+@dataclass(frozen=True)
+class SkippedFile:
+    """Under --watch: the file, or the rest of it, is not trained as it is now."""
+
+    path: str
+    reason: str  # it names the file
+
+
 @dataclass(frozen=True)
 class Note:
     """A line for the user."""
@@ -95,4 +115,4 @@ class Done:
     root_scope: "dict[str, NDArray[Any]]"  # from the job's first process; empty from the others
 
 
-Event = Progress | PhaseEnd | Note | Caution  # from worker 0, between Start and Done
+Event = Progress | PhaseEnd | PassEnd | SkippedFile | Note | Caution  # from worker 0, between Start and Done

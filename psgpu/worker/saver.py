@@ -20,7 +20,6 @@ from psgpu.worker.dense.dense_model import DenseModel
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import JobState, Phase
 from psgpu.worker.messages import Caution, Event, Note
-from psgpu.worker.schedule import CHECKPOINT_SECONDS
 
 _SECONDS_AFTER_FAILURE = 10
 
@@ -50,11 +49,21 @@ class Saver:
         self._saving.set_result(None)
         self._overtaken: SaveOvertaken | None = None  # what became of the last checkpoint, if that
         self._unpublished: Exception | None = None  # why the last publication failed
+        self._newest_publication = 0  # its number, if a delta is known to be able to follow it
 
     @property
     def overdue(self) -> bool:
-        is_old = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        is_old = time.monotonic() - self._saved_at > self._schedule.checkpoint_seconds
         return self._saving.done() and (is_old or self._overtaken is not None)
+
+    @property
+    def was_overtaken(self) -> bool:
+        """Whether the last checkpoint has been given up. Workers learn that at different moments."""
+        return self._saving.done() and self._overtaken is not None
+
+    @property
+    def has_failed_to_publish(self) -> bool:
+        return self._unpublished is not None
 
     def check(self) -> None:
         """Raise if the last checkpoint has failed."""
@@ -86,7 +95,7 @@ class Saver:
             loaded = self._tables.load(checkpoint)
             if checkpoint and not loaded:
                 self._report(Note(f"the servers hold {checkpoint.directory} already"))
-        if self._schedule.publish_to:
+        if self._schedule.publish_to and not self._plan.watch:  # that has its own times
             self._align_publications(state)
         if keep and self._schedule.checkpoints:  # nothing else could bring a resumed job back to these rows
             self.save(state, statistics={})
@@ -120,6 +129,22 @@ class Saver:
             self._report(Caution(f"a publication has failed, and the job goes on without it: {error}"))
             self._unpublished = error
 
+    def publish_next(self, base_every: int) -> None:
+        """Publish a delta, or a base if its number is a multiple of `base_every` or no delta could follow."""
+        is_base = not self._newest_publication or (self._newest_publication + 1) % base_every == 0
+        self.publish("base" if is_base else "delta")
+
+    def needs_publishing(self, state: JobState) -> bool:
+        """At the start: whether the job has a trained model that the newest publication lacks."""
+        root = locate(self._schedule.publish_to)
+        if not self._is_trained(state):
+            return False
+        if not self._tables.follows(root, self._schedule.publish_precision):
+            return True
+        newest = self._group.broadcast_object(newest_publication(root) if self._is_first else None)
+        self._newest_publication = newest.manifest.sequence
+        return not self._group.broadcast_object(self._has_this_model(newest))
+
     def end_day(self) -> None:
         deleted = sum(self._tables.shrink().values())
         self._report(Note(f"the shrink deleted {deleted:,} keys"))
@@ -140,12 +165,17 @@ class Saver:
         published = self._tables.publish(
             root, selection, self._model_files(), model=self._record, precision=self._schedule.publish_precision
         )
+        self._newest_publication = published.manifest.sequence
         keys = sum(table.keys for table in published.manifest.tables)
         self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys"))
 
-    def _finish_save(self, finish: Callable[[Team], object], best: int) -> None:
+    def _finish_save(self, finish: Callable[[Team], manifest.Checkpoint], best: int) -> None:
         try:
-            finish(self._saving_group)
+            saved = finish(self._saving_group)
+            if ledger := saved.manifest.progress and saved.manifest.progress.ledger:
+                self._report(
+                    Note(f"saved {saved.directory}: {ledger.samples:,} samples of {ledger.files_begun:,} files")
+                )
             if self._is_first:
                 older = manifest.complete_numbers(self._root)[: -self._schedule.keep_checkpoints]
                 self._discard(number for number in older if number != best)
@@ -163,12 +193,12 @@ class Saver:
         """Publish a base if the directory's newest publication is not the last one that this job has given."""
         if not self._is_trained(state):
             return  # the first delta brings its base along
-        root = locate(self._schedule.publish_to)
-        follows = self._tables.follows(root, self._schedule.publish_precision)
-        newest = self._group.broadcast_object(newest_publication(root) if self._is_first else None)
         if self._has_trained_all(state):  # its last publication may have failed
-            is_needed = not (follows and self._group.broadcast_object(self._has_this_model(newest)))
-        else:  # with neither, the end of the day brings the first base
+            is_needed = self.needs_publishing(state)
+        else:  # without deltas and in an empty directory, the end of the day brings the first base
+            root = locate(self._schedule.publish_to)
+            follows = self._tables.follows(root, self._schedule.publish_precision)
+            newest = self._group.broadcast_object(newest_publication(root) if self._is_first else None)
             is_needed = not follows and bool(newest or self._schedule.publish_every)
         if is_needed:
             self._publish("eligible")

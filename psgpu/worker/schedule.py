@@ -27,6 +27,7 @@ class Schedule:
     epochs: int = 1
     checkpoints: bool = False
     checkpoint_every: int = 0  # training passes between checkpoints; 0 goes by the clock
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
     keep_checkpoints: int = 1
     patience: int = 0  # epochs without a better evaluation after which the job stops; 0 never stops early
     stop_metric: StopMetric = "auc"  # what makes an evaluation better
@@ -59,7 +60,7 @@ class Schedule:
     def due(self, state: JobState, place: Place, *, pause_asked: bool = False, overdue: bool = False) -> list[Action]:
         """Return what to do after the pass at `place`, which the state already counts.
 
-        `overdue` says that the last checkpoint is more than CHECKPOINT_SECONDS old. Workers must agree on both flags.
+        `overdue` says that the last checkpoint is older than `checkpoint_seconds`. Workers must agree on both flags.
         """
         trained = place.phase is Phase.TRAIN
         ends_phase = state.place is None or state.place.number == 0

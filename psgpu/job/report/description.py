@@ -148,7 +148,8 @@ def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> I
     yield from dialect_lines(plan)
     yield from role_lines(plan)
     for phase, files in plan.data.files.items():
-        yield f"{phase.label}: {len(files):,} files, {sum(file.size for file in files):,} bytes"
+        name = f"watching {listing(plan.watch.paths, 8)}; inspected" if plan.watch else phase.label
+        yield f"{name}: {len(files):,} files, {sum(file.size for file in files):,} bytes"
     if plan.start.checkpoint:
         parts = [*plan.start.parts, "progress"] if plan.start.resumes else plan.start.parts
         yield f"from {plan.start.checkpoint.directory}: {', '.join(parts)}"

@@ -12,11 +12,12 @@ from psgpu.job.report.description import dialect_lines, headline, role_lines
 from psgpu.job.resolve.placement import Placement
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import PhaseEnd
-from psgpu.worker.messages import Caution, Event, Note, Progress
+from psgpu.worker.messages import Caution, Event, Note, PassEnd, Progress, SkippedFile
 
 _LOG_SECONDS = 10
 _GUESSED_LINE_FORMATS = ("libsvm", "libsvm-positions", "libffm")
 _CLICK_METRICS = ("auc", "gauc", "logloss", "mae", "rmse", "actual_ctr", "predicted_ctr", "copc", "bucket_error")
+_BRIEF_CLICK_METRICS = ("auc", "logloss", "copc")
 _VALUE_METRICS = ("mae", "rmse", "actual_mean", "predicted_mean")
 
 
@@ -55,6 +56,10 @@ class Display:
                 warn(text)
             case PhaseEnd():
                 self._show_end(event)
+            case PassEnd():
+                _show_pass(event)
+            case SkippedFile(_, reason):
+                warn(f"not trained: {reason}")
             case Progress():
                 self._show_progress(event)
 
@@ -106,8 +111,18 @@ class Display:
         self._bar.update(self._bar.task_ids[0], completed=fraction, description=text, refresh=True)
 
 
-def _figures(metrics: Metrics) -> str:
-    names = _VALUE_METRICS if "predicted_mean" in metrics else _CLICK_METRICS
+def _show_pass(end: PassEnd) -> None:
+    own, rolling = (
+        f"{metrics['samples']:,} samples, {_figures(metrics, _BRIEF_CLICK_METRICS)}"
+        for metrics in (end.metrics, end.rolling)
+    )
+    _say(f"trained {end.file if end.ends_file else f'a pass of {end.file}'}: {own}; rolling: {rolling}")
+    if end.ends_file and end.metrics["bad_lines"]:
+        warn(f"{end.metrics['bad_lines']:,} bad lines of {end.file} were skipped")
+
+
+def _figures(metrics: Metrics, click_metrics: tuple[str, ...] = _CLICK_METRICS) -> str:
+    names = _VALUE_METRICS if "predicted_mean" in metrics else click_metrics
     shown = [name for name in names if name in metrics]
     if not metrics["samples"]:  # no label, so all but the mean prediction is undefined
         shown = [name for name in shown if metrics[name] is not None]

@@ -8,6 +8,7 @@ import json
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from psgpu.errors import InputError, JobError, warn
 from psgpu.job.report.board import Board
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, PhaseEnd
-from psgpu.worker.messages import Event, Progress
+from psgpu.worker.messages import Event, PassEnd, Progress, SkippedFile
 
 _VERSION = 1
 _PROGRESS_SECONDS = 30
 _CLOSING_SECONDS = 30
+_MOST_WATCHED_LINES = 2000  # the newest of a job that has no end
 
 
 class _Entry(NamedTuple):
@@ -37,7 +39,10 @@ class History:
             end.metrics["samples"] for end in plan.state.ended if end.phase is Phase.TRAIN
         )
         self._warned: set[str] = set()
-        self._records = list(self._earlier_records(plan))
+        self._passes = plan.state.passes  # this and the next are followed under --watch only
+        self._trained = plan.state.ledger.samples if plan.state.ledger else 0
+        most_lines = _MOST_WATCHED_LINES if plan.watch else None
+        self._lines = deque(map(json.dumps, self._earlier_records(plan)), most_lines)
         self._board_directory = tensorboard_directory
         self._board: Board | None = None
         if tensorboard_directory:
@@ -50,8 +55,15 @@ class History:
         self._writer.start()
 
     def add(self, event: Event) -> None:
-        """Record the end of each phase, and progress now and then."""
-        if isinstance(event, PhaseEnd):
+        """Record the end of each phase, and progress now and then. Under --watch, each pass and each skipped file."""
+        if isinstance(event, PassEnd):
+            self._passes = event.number + 1
+            self._trained = event.trained
+            values = {"file": event.file, "ends_file": event.ends_file, **event.metrics, "rolling": event.rolling}
+            self._record_watched("pass", values, _curves("train", event.metrics) | _curves("rolling", event.rolling))
+        elif isinstance(event, SkippedFile):
+            self._record_watched("skipped", {"file": event.path, "reason": event.reason}, points={})
+        elif isinstance(event, PhaseEnd):
             self._record("end", event, event.metrics, tag=event.phase.label)
             if event.phase is Phase.TRAIN:
                 self._trained_in_earlier_epochs += event.metrics["samples"]
@@ -95,25 +107,37 @@ class History:
             "trained": trained,
             "time": time.time(),
         }
-        points = _points(tag, values)
-        labels = values.get("labels", {})
-        if len(labels) > 1:  # a single label's curves are those of the phase
-            for label, own in labels.items():
-                points |= _points(f"{tag}/labels/{label}", own)
         self._recorded_at = time.monotonic()
+        self._unwritten.put(_Entry(record | values, _curves(tag, values)))
+
+    def _record_watched(self, kind: str, values: dict[str, Any], points: dict[str, float]) -> None:
+        record = {
+            "version": _VERSION,
+            "event": kind,
+            "phase": Phase.TRAIN.label,
+            "epoch": 1,
+            "trained": self._trained,
+            "time": time.time(),
+            "passes": self._passes,
+        }
         self._unwritten.put(_Entry(record | values, points))
 
     def _write_entries(self) -> None:
+        is_written = True
         while entry := self._unwritten.get():
-            self._records.append(entry.record)
-            self._write_lines()
+            self._lines.append(json.dumps(entry.record))
+            is_written = self._unwritten.empty()  # or else with the next, so that this keeps up with many small files
+            if is_written:
+                self._write_lines()
             self._draw(entry)
+        if not is_written:
+            self._write_lines()
         self._draw(None)
 
     def _write_lines(self) -> None:
         """The whole file is written again, since an object store cannot append. That also makes up for a failure."""
         try:
-            self._path.replace("".join(json.dumps(record) + "\n" for record in self._records).encode())
+            self._path.replace("".join(f"{line}\n" for line in self._lines).encode())
         except Exception as error:
             self._warn_once("write", f"{self._path}: cannot write: {_reason(error)}. The job goes on.")
 
@@ -141,11 +165,22 @@ def _reason(error: Exception) -> object:
     return getattr(error, "strerror", None) or error
 
 
+def _curves(tag: str, values: dict[str, Any]) -> dict[str, float]:
+    points = _points(tag, values)
+    labels = values.get("labels", {})
+    if len(labels) > 1:  # a single label's curves are those of the phase
+        for label, own in labels.items():
+            points |= _points(f"{tag}/labels/{label}", own)
+    return points
+
+
 def _points(tag: str, values: dict[str, Any]) -> dict[str, float]:
     return {f"{tag}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
 
 
 def _precedes_checkpoint(record: dict[str, Any], plan: JobPlan) -> bool:
+    if plan.watch:
+        return bool(record["passes"] <= plan.state.passes)
     phase_and_epoch = (record["phase"], record["epoch"])
     if any(phase_and_epoch == (end.phase.label, end.epoch) for end in plan.state.ended):
         return True

@@ -18,14 +18,26 @@ _VERSION = 1
 def make_summary(
     plan: JobPlan, state: JobState, *, profiles: list[dict[str, Any]], table_sizes: Mapping[int, dict[str, int]]
 ) -> dict[str, Any]:
-    """Its `train` and `eval` are those of the epoch that the job has kept: the best one, or the last."""
-    epochs: list[dict[str, Any]] = [{} for _ in range(state.ended[-1].epoch)]
+    """Its `train` and `eval` are those of the epoch that the job has kept: the best one, or the last.
+
+    A job with --watch has no epoch, and `watch` in their place.
+    """
+    epochs: list[dict[str, Any]] = [{} for _ in range(state.ended[-1].epoch if state.ended else 0)]
     for end in state.ended:
         epochs[end.epoch - 1][end.phase.label] = _with_labels(end.metrics, plan.schema.label)
     stops_early = plan.schedule.patience > 0
     kept = best_epoch(state.ended, plan.schedule.stop_metric) if stops_early else len(epochs)
 
-    summary = {"version": _VERSION, **epochs[kept - 1]}
+    summary: dict[str, Any] = {"version": _VERSION}
+    if ledger := state.ledger:
+        summary["watch"] = {
+            "files": ledger.files_begun,
+            "samples": ledger.samples,
+            "passes": state.passes,
+            "days": ledger.days,
+        }
+    else:
+        summary |= epochs[kept - 1]
     summary["tables"] = {str(table.id): table_sizes[table.id] for table in plan.descriptor.tables}
     for table in plan.descriptor.tables:
         if plan.schedule.admit_after:
@@ -52,7 +64,8 @@ def _with_labels(metrics: dict[str, Any], label: str) -> dict[str, Any]:
 
 def warn_of_other_thresholds(plan: JobPlan, servers: Descriptor) -> None:
     """A job shrinks and publishes by its own thresholds, and what it deletes is gone."""
-    if not (plan.schedule.end_of_day or plan.schedule.publish_to):
+    ends_days = plan.schedule.end_of_day or (plan.watch is not None and plan.watch.day_offset is not None)
+    if not (ends_days or plan.schedule.publish_to):
         return
     served = {table.id: table for table in servers.tables}
     names = [field.name for field in dataclasses.fields(LifeCycle)]

@@ -37,8 +37,9 @@ def check_fits_checkpoint(plan: JobPlan) -> None:
     source = checkpoint.directory
     earlier_options = stored_options(checkpoint.manifest.model)
     earlier_schema = stored_schema(checkpoint.manifest.model)
-    if plan.start.resumes:
+    if plan.start.resumes and not plan.watch:
         _check_same_data(plan.data.files, plan.state.data, saved_at=checkpoint.manifest.created)
+    if plan.start.resumes:
         _check_fixed_options(plan.options, earlier_options, source)
     if plan.start.source_of("tables"):
         _check_same_keys(plan.schema, earlier_schema, source)

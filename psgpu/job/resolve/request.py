@@ -7,7 +7,7 @@ option's default. Nothing here looks at the data or at the machine.
 from dataclasses import dataclass, replace
 from typing import Any
 
-from psgpu.checkpoint.manifest import OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
+from psgpu.checkpoint.manifest import DESCRIPTOR, OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.config.job import JobConfig, JobOptions, PredictConfig
@@ -22,6 +22,7 @@ from psgpu.config.paddle.descriptor import (
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.errors import InputError
+from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS
 from psgpu.schema import Schema
 from psgpu.system.shared_storage import catch_up
 from psgpu.system.storage import locate
@@ -64,6 +65,24 @@ class Request:
         paths = [self.fleet_desc, self.options.data_feed, self.trainer_desc, model_file(self.options.model or "")]
         return [path for path in paths if path]
 
+    @property
+    def output_names(self) -> set[str]:
+        """The entries of the output directory that are the job's."""
+        names = {*RESULTS, JOB_ID, JOB_OPTIONS}
+        if not self.fleet_desc:  # the job then writes the descriptor that it has made
+            names.add(DESCRIPTOR)
+        return names
+
+    @property
+    def not_data(self) -> set[str]:
+        """Real paths of the job's settings and of what it writes, which a directory of data may hold too."""
+        options = self.options
+        paths = [locate(options.output) / name for name in self.output_names]
+        paths += map(locate, self.settings_files)
+        if options.watch:  # it would come upon its own files there
+            paths += map(locate, filter(None, [options.publish, options.tensorboard, options.table_dir]))
+        return {path.real() for path in paths}
+
 
 def model_file(model: str) -> str | None:
     """Return the FILE.py of `--model FILE.py:Class`."""
@@ -77,6 +96,8 @@ def training_request(config: JobConfig) -> Request:
         trainer = read_trainer_desc(config.trainer_desc, config.allow_pipe_command)
     options = config.with_fallbacks(trainer.options)
     start = _training_start(options)
+    if options.watch and start.resumes:  # a stray file must not pass for data of another format
+        options = options.with_fallbacks({"format": _earlier_options(start).get("format")})
 
     if config.fleet_desc:
         descriptor = read_descriptor(config.fleet_desc)
@@ -138,6 +159,9 @@ def _training_start(options: JobOptions) -> StartingPoint:
         checkpoint = open_checkpoint(own).require("checkpoint")
         if not checkpoint.manifest.progress:
             raise InputError(f"{checkpoint.directory} is not a job's own, and cannot be resumed. Use --init-from.")
+        if options.watch != bool(checkpoint.manifest.progress.ledger):
+            had = "no --watch" if options.watch else "--watch"
+            raise InputError(f"--resume: the job in {checkpoint.directory} has {had}. --init-from starts a new job.")
         return StartingPoint(checkpoint=checkpoint, parts=("tables", "dense", "optimizer"), resumes=True)
     if options.init_from:
         return _start_from(_open_given(options.init_from).require("checkpoint"), options.init_parts or ())

@@ -2,22 +2,27 @@
 
 import math
 import os
+import time
 from dataclasses import asdict, fields
 from typing import Any, Literal
 
 from psgpu.config.job import JobOptions
 from psgpu.config.model_settings import ModelSettings
 from psgpu.config.options import is_path, size_bytes
+from psgpu.config.watching import day_offset
 from psgpu.data.detect.file_format import default_pass_size
+from psgpu.data.detect.later_files import LaterFiles
+from psgpu.data.formats.parser import read_slots
 from psgpu.errors import InputError, warn
 from psgpu.job.resolve.continuity import check_fits_checkpoint, describe_files
 from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request, model_file
 from psgpu.system.storage import locate
-from psgpu.worker.job_plan import CachePlan, DataPlan, DumpPlan, JobPlan, Selection, StepPlan, Topology
+from psgpu.worker.job_plan import CachePlan, DataPlan, DumpPlan, JobPlan, Selection, StepPlan, Topology, WatchPlan
 from psgpu.worker.job_state import JobState, Phase
-from psgpu.worker.schedule import Schedule
+from psgpu.worker.ledger import Ledger
+from psgpu.worker.schedule import CHECKPOINT_SECONDS, Schedule
 
 _DEFAULT_BATCH_SIZE = 512
 
@@ -33,6 +38,7 @@ def resolve(request: Request, placement: Placement, files: Files, *, workers: in
     plan = JobPlan(
         descriptor=request.descriptor,
         data=data,
+        watch=_watch_plan(request, source) if options.watch else None,
         cache=_cache_plan(options, data),
         model=ModelSettings.from_options(resolved),
         step=step_plan(options, placement.micro_batches),
@@ -102,6 +108,27 @@ def _data_plan(source: DataSource, workers: int) -> DataPlan:
     )
 
 
+def _watch_plan(request: Request, source: DataSource) -> WatchPlan:
+    options = source.options
+    header_names = (source.columns.schema.label, *read_slots(source.columns)) if source.format.tabular else ()
+    return WatchPlan(
+        paths=tuple(map(_absolute, request.paths[Phase.TRAIN])),
+        not_data=frozenset(request.not_data),
+        later_files=LaterFiles(
+            options=options,
+            format_name=source.format.name,
+            header_names=header_names,
+            command=source.feed.command if source.feed else None,
+        ),
+        settle_seconds=options.settle_seconds,
+        day_offset=day_offset(options.end_of_day_at),
+        publish_seconds=options.publish_interval,
+        base_every=options.base_every,
+        kept_bases=options.keep_bases or 0,
+        metrics_window=options.metrics_window,
+    )
+
+
 def _selections(options: JobOptions) -> dict[Phase, Selection]:
     fraction = options.eval_fraction or 0
     selections = {}
@@ -147,6 +174,7 @@ def _schedule(options: JobOptions, data: DataPlan) -> Schedule:
         epochs=options.epochs,
         checkpoints=options.checkpoint,
         checkpoint_every=options.checkpoint_every or 0,
+        checkpoint_seconds=options.checkpoint_interval if options.watch else CHECKPOINT_SECONDS,
         keep_checkpoints=options.keep_checkpoints,
         patience=options.early_stop or 0,
         stop_metric=options.early_stop_metric,
@@ -180,7 +208,10 @@ def _first_state(request: Request, schedule: Schedule, data: DataPlan) -> JobSta
     resumed = request.start.resumed
     if resumed and resumed.manifest.progress:
         return JobState.from_record(resumed.manifest.progress)
-    state = JobState(place=schedule.first, data=describe_files(data.files))
+    if request.options.watch:
+        state = JobState(place=schedule.first, ledger=Ledger(day_began=time.time()))
+    else:
+        state = JobState(place=schedule.first, data=describe_files(data.files))
     origin = request.start.checkpoint
     if origin and origin.manifest.progress:
         state.earlier_passes = origin.manifest.progress.admission.earlier_passes + origin.manifest.progress.passes

@@ -25,6 +25,8 @@ from psgpu.worker.feed.rows.admission import Admission
 from psgpu.worker.feed.rows.key_gate import KeyGate
 from psgpu.worker.feed.rows.resident import ResidentRows
 from psgpu.worker.feed.rows.write_back import WriteBack
+from psgpu.worker.feed.watching.turns import Gap
+from psgpu.worker.feed.watching.watch_source import WatchSource
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.job_state import Phase, Place
 
@@ -64,22 +66,7 @@ class Passes:
         self._preparing_pool = Pool(rank.readers, "prepare pool")
         self._dealing = self._new_dealing(embeddings, groups, device, None if prefetch else compute_threads)
 
-        cache = PassCache(
-            memory_bytes=_parsed_bytes(plan, rank),
-            directory=Path(plan.cache.directory or temporary_directory),
-            outlives_job=bool(plan.cache.directory),
-            rank=rank,
-            threads=self._preparing_pool,
-        )
-        self._source = PassSource(
-            plan=plan,
-            numberings=embeddings.numberings(),
-            cache=cache,
-            group=groups.feed,
-            device=device,
-            threads=self._preparing_pool,
-            timers=timers,
-        )
+        self._source = self._new_source(rank, temporary_directory, embeddings, groups, device)
         self._admission = Admission(embeddings, device, _resident_bytes(plan, rank, device), self._preparing_pool)
         self._preparation = Preparation(
             plan=plan,
@@ -98,6 +85,10 @@ class Passes:
         The workers make each window together, so all must take the same. If a pause is asked for while a pass is
         awaited, it ends early on all of them.
         """
+        return (turn for turn in self.with_gaps() if not isinstance(turn, Gap))
+
+    def with_gaps(self) -> Iterator[tuple[Pass, Iterator[Window]] | Gap]:
+        """Likewise, and under --watch also the gaps between files. Nothing is prepared while a gap is handled."""
         schedule = self._plan.schedule
         place = self._plan.state.place
         coming = None
@@ -105,6 +96,10 @@ class Passes:
             coming = coming or self._start_preparing(place)
             if not self._arrives_before_pause(coming):
                 return
+            if gap := self._gap_in(coming):
+                coming = None
+                yield gap
+                continue
             current, windows = self._begin(coming)
             ends_phase = current.reading.ends_phase
             place = schedule.after(current.place, ends_phase)
@@ -115,11 +110,43 @@ class Passes:
                 coming = self._start_preparing(place)
             yield current, windows
 
+    def note_checkpoint(self, passes: int) -> None:
+        """Under --watch: one with that many passes is complete."""
+        assert isinstance(self._source, WatchSource)
+        self._source.note_checkpoint(passes)
+
     def close(self) -> None:
         self._source.close()
         self._preparing_thread.shutdown(wait=False, cancel_futures=True)
         self._preparing_pool.close()
         self._dealing.close()
+
+    def _new_source(
+        self, rank: Rank, temporary_directory: str, embeddings: Embeddings, groups: Groups, device: Device
+    ) -> PassSource | WatchSource:
+        plan = self._plan
+        threads = self._preparing_pool
+        numberings = embeddings.numberings()
+        if plan.watch:
+            return WatchSource(
+                plan=plan, numberings=numberings, group=groups.feed, threads=threads, timers=self._timers
+            )
+        cache = PassCache(
+            memory_bytes=_parsed_bytes(plan, rank),
+            directory=Path(plan.cache.directory or temporary_directory),
+            outlives_job=bool(plan.cache.directory),
+            rank=rank,
+            threads=threads,
+        )
+        return PassSource(
+            plan=plan,
+            numberings=numberings,
+            cache=cache,
+            group=groups.feed,
+            device=device,
+            threads=threads,
+            timers=self._timers,
+        )
 
     def _new_dealing(
         self, embeddings: Embeddings, groups: Groups, device: Device, between_steps: Threads | None
@@ -147,10 +174,10 @@ class Passes:
             timers=self._timers,
         )
 
-    def _start_preparing(self, place: Place) -> Future[Prepared]:
+    def _start_preparing(self, place: Place) -> Future[Prepared | Gap]:
         return self._preparing_thread.submit(self._preparation.prepare, place, self._write_back.last_write)
 
-    def _arrives_before_pause(self, coming: Future[Prepared]) -> bool:
+    def _arrives_before_pause(self, coming: Future[Prepared | Gap]) -> bool:
         with self._timers.time("wait"):
             while True:
                 is_here = bool(wait([coming], _POLL_SECONDS).done)
@@ -162,9 +189,18 @@ class Passes:
                 if any(asked for _, asked in everyone):
                     return False
 
-    def _begin(self, coming: Future[Prepared]) -> tuple[Pass, Iterator[Window]]:
+    def _gap_in(self, coming: Future[Prepared | Gap]) -> Gap | None:
+        gap = coming.result()
+        if not isinstance(gap, Gap):
+            return None
+        if gap.amendment.new_day is not None:  # the servers may change rows
+            self._admission.forget()
+        return gap
+
+    def _begin(self, coming: Future[Prepared | Gap]) -> tuple[Pass, Iterator[Window]]:
         """Afterwards only the windows refer to the pass's samples, so their memory is free once those are used up."""
         prepared = coming.result()
+        assert isinstance(prepared, Prepared)
         with self._timers.time("build"):
             arrivals = prepared.take_arrivals()
             trains = prepared.summary.place.phase is Phase.TRAIN

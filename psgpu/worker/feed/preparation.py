@@ -17,6 +17,8 @@ from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
 from psgpu.worker.feed.reading.source import PassSource
 from psgpu.worker.feed.rows.admission import Admission, Arrival
 from psgpu.worker.feed.rows.key_census import FoundKeys, KeyCensus
+from psgpu.worker.feed.watching.turns import Gap
+from psgpu.worker.feed.watching.watch_source import WatchSource
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, Place
 
@@ -52,7 +54,7 @@ class Preparation:
         self,
         *,
         plan: JobPlan,
-        source: PassSource,
+        source: PassSource | WatchSource,
         admission: Admission,
         dealing: Dealing,
         group: Group,
@@ -70,12 +72,12 @@ class Preparation:
         self._timers = timers
         self._census: KeyCensus | None = None
 
-    def prepare(self, place: Place, earlier_rows_written: Future[None]) -> Prepared:
+    def prepare(self, place: Place, earlier_rows_written: Future[None]) -> Prepared | Gap:
         with self._device.on("feed"):
-            return self._prepare(place, earlier_rows_written)
+            parsed = self._source.take(place)
+            return parsed if isinstance(parsed, Gap) else self._prepare(place, parsed, earlier_rows_written)
 
-    def _prepare(self, place: Place, earlier_rows_written: Future[None]) -> Prepared:
-        parsed = self._source.take(place)
+    def _prepare(self, place: Place, parsed: ParsedPass, earlier_rows_written: Future[None]) -> Prepared:
         share, reading = parsed
         with self._timers.time("build"):
             ownerships = [assign_owners(table.keys, self._group, self._device, self._threads) for table in share.tables]
@@ -96,7 +98,7 @@ class Preparation:
         if place.phase is Phase.TRAIN:
             self._admission.note_training()
         steps = math.ceil(reading.size / self._plan.data.batch_size)
-        steps_taken = self._plan.state.steps if place == self._plan.state.place else 0
+        steps_taken = self._source.steps_taken(place)
         summary = Pass(
             place=place,
             reading=reading,

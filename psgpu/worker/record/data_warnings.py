@@ -23,6 +23,7 @@ class DataWarnings:
         self._plan = plan
         self._group = group
         self._noted_slots: set[str] = set()
+        self._has_named_unread_slots = False
 
     def after_pass(self, current: Pass, end: PhaseEnd | None) -> list[str]:
         """`end` is given if the pass has ended its phase."""
@@ -35,6 +36,14 @@ class DataWarnings:
             warnings += self._new_notes(current.reading)
             warnings.append(self._unlabelled_rows(end))
             warnings += self._labels_of_one_class(end)
+        return [warning for warning in warnings if warning]
+
+    def after_watched_pass(self, current: Pass) -> list[str]:
+        """Under --watch no phase ends, so each warning comes after the first pass that shows its cause."""
+        warnings = [self._missing_keys(current), *self._new_notes(current.reading)]
+        if not self._has_named_unread_slots and (unread := self._idle_slots(current.reading)):
+            self._has_named_unread_slots = True
+            warnings.append(unread)
         return [warning for warning in warnings if warning]
 
     def _missing_keys(self, current: Pass) -> str | None:

@@ -32,12 +32,13 @@ class NotFinite(NamedTuple):
     value: Value
     parameter: str = ""
 
-    def error(self, place: Place, steps_in_full_pass: int) -> JobError:
+    def error(self, place: Place, steps_in_full_pass: int | None) -> JobError:
+        """`steps_in_full_pass` is None if the passes differ in size."""
         trains = place.phase is Phase.TRAIN
         step = f"step {self.step + 1}"
         if self.value >= Value.PARAMETER and trains:
             step = f"by {step}"
-        if place.number > 0:
+        if place.number > 0 and steps_in_full_pass:
             whole = "epoch" if trains else "data"
             step += f" (step {place.number * steps_in_full_pass + self.step + 1:,} of the {whole})"
         if not trains:

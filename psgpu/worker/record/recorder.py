@@ -112,7 +112,7 @@ class Recorder:
         self.open_chunk = OpenChunk(0, [])  # the steps before those, if the job has resumed within a chunk
 
         self._report = report
-        self._reports_progress = rank.process == 0
+        self._reports_progress = rank.process == 0 and not plan.watch  # that reports each pass
         self._labelled = plan.data.columns.labelled
         self._reported_at = time.perf_counter()
         self._phase_began = self._reported_at - state.seconds

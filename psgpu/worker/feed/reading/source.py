@@ -86,6 +86,10 @@ class PassSource:
             self._stop_reading()
         return ParsedPass(parsed.share, reading)
 
+    def steps_taken(self, place: Place) -> int:
+        """Of the pass that was taken last, by an earlier run of the job."""
+        return self._plan.state.steps if place == self._plan.state.place else 0
+
     def close(self) -> None:
         """Any thread may call it. A `take` that is under way then fails, or at least starts no reader and no file."""
         self._is_closed = True

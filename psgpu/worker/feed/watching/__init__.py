@@ -1,0 +1,1 @@
+"""The feed of a job with `--watch`: which file comes next, and its passes."""

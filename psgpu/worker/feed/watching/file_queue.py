@@ -1,0 +1,190 @@
+"""The order of a watching job's files and ends of days. The first worker decides it for all.
+
+After a resume, the file that the job stopped in comes first, and then those of the journal. Others follow as they are
+found complete. Files that are found in one look go by the day on which they arrived, and then by name.
+"""
+
+import copy
+import time
+from collections import deque
+from dataclasses import replace
+
+from psgpu.checkpoint.records import TakenFileRecord, TrainedFileRecord
+from psgpu.config.watching import DAY_SECONDS
+from psgpu.data.lookout import Lookout, Sighting
+from psgpu.data.paths import natural_order
+from psgpu.errors import InputError, listing
+from psgpu.worker.feed.watching.file_verdicts import judge
+from psgpu.worker.feed.watching.journal import Journal
+from psgpu.worker.feed.watching.turns import FileTurn, Gap
+from psgpu.worker.job_plan import WatchPlan
+from psgpu.worker.ledger import Amendment, Ledger
+from psgpu.worker.messages import Caution, Note, SkippedFile
+
+REMEMBERED_GONE_FILES = 1000  # the newest. At twice as many, the older ones are forgotten
+_LEAST_FORGOTTEN_AGE_SECONDS = 3600  # so that a file that is a little late is never taken for a forgotten one
+_LONGEST_WAIT_SECONDS = 0.25  # in one call
+_LONGEST_SILENCE_SECONDS = 3600
+
+
+class FileQueue:
+    """It has its own copy of the ledger, which is ahead of the job's by what has been read and not yet trained."""
+
+    def __init__(self, watch: WatchPlan, ledger: Ledger, journal: Journal, quiet_seconds: float) -> None:
+        """After `quiet_seconds` without a file it says what it is waiting for."""
+        self._watch = watch
+        self._ledger = copy.deepcopy(ledger)
+        self._journal = journal
+        self._lookout = Lookout(watch.paths, watch.not_data, watch.settle_seconds)
+        # The size and the time with which each file was last dealt with. Skipped ones get a new chance in each run.
+        self._settled = {file.path: (file.size, file.modified) for file in ledger.files.values() if file.finished}
+        self._waiting: deque[str] = deque()  # real paths of complete files
+        self._gone: list[TrainedFileRecord] = []
+        self._stopped_in = ledger.current
+        self._to_journal: Sighting | None = None  # the file of the last turn, until its first pass is read
+        self._obstacle = ""  # why the last look has failed
+        self._obstacle_told = ""
+        self._quiet_seconds = quiet_seconds
+        self._last_file_at = time.monotonic()
+        self._note_after = quiet_seconds
+
+    def next(self) -> FileTurn | Gap:
+        """A gap is entered in the ledger at once, and a file by `note_pass`."""
+        turn = self._next()
+        if isinstance(turn, Gap):
+            self._ledger.amend(turn.amendment)
+        return replace(turn, catches_up=bool(self._journal.to_repeat))
+
+    def note_pass(self, number: int, entry: TrainedFileRecord) -> None:
+        """The pass of that number has been read, and will bring the file to this state."""
+        if file := self._to_journal:
+            arrived = max(file.arrived, self._ledger.day_began)
+            self._journal.add(TakenFileRecord(path=entry.path, size=entry.size, arrived=arrived, first_pass=number))
+            self._to_journal = None
+        self._ledger.note(entry)
+        self._last_file_at = time.monotonic()
+        self._note_after = self._quiet_seconds
+
+    def _next(self) -> FileTurn | Gap:
+        has_work = bool(self._stopped_in or self._journal.to_repeat or self._waiting)
+        if not (has_work and self._lookout.looked_at):
+            time.sleep(min(self._lookout.seconds_to_next_look, _LONGEST_WAIT_SECONDS))
+        if not self._lookout.seconds_to_next_look and (caution := self._look()):
+            return Gap(event=caution)
+        if not self._lookout.looked_at:
+            return Gap(event=self._waiting_note())
+        if self._stopped_in:
+            return self._continue_file()
+        if self._journal.to_repeat:
+            return self._repeat_file()
+        if amendment := self._forgetting():
+            return Gap(amendment=amendment)
+        if self._waiting:
+            file = self._lookout.files[self._waiting[0]]
+            return self._new_day(file.arrived) or self._take(self._waiting.popleft(), file)
+        unsettled = [file.arrived for file in self._lookout.files.values() if not self._lookout.is_complete(file)]
+        return self._new_day(min([self._lookout.looked_at, *unsettled])) or Gap(event=self._waiting_note())
+
+    def _look(self) -> Caution | None:
+        try:
+            self._lookout.look()
+        except InputError as error:
+            persists = str(error) == self._obstacle  # one that passes is a directory that was removed just then
+            self._obstacle = str(error)
+            if not persists or self._obstacle == self._obstacle_told:
+                return None
+            self._obstacle_told = self._obstacle
+            return Caution(f"no new file can be found until this is mended: {error}")
+        self._obstacle = ""
+        self._obstacle_told = ""
+
+        files = self._lookout.files
+        self._settled = {path: state for path, state in self._settled.items() if path in files}
+        self._gone = [file for file in self._ledger.files.values() if file.path not in files]
+        ready = {path for path, file in files.items() if self._is_new(path, file) and self._lookout.is_complete(file)}
+        found_now = sorted(ready.difference(self._waiting), key=self._order)
+        self._waiting = deque([*(path for path in self._waiting if path in ready), *found_now])
+        return None
+
+    def _is_new(self, path: str, file: Sighting) -> bool:
+        return self._settled.get(path) != (file.status.size, file.status.modified)
+
+    def _order(self, path: str) -> tuple[object, ...]:
+        """New names go before known ones, so that a rotated log is recognised before its successor is judged."""
+        file = self._lookout.files[path]
+        day = self._day_of(max(file.arrived, self._ledger.day_began))
+        return day, path in self._ledger.files, natural_order(file.location.path)
+
+    def _day_of(self, moment: float) -> int:
+        offset = self._watch.day_offset
+        return 0 if offset is None else int((moment - offset) // DAY_SECONDS)
+
+    def _new_day(self, moment: float) -> Gap | None:
+        is_later_day = self._day_of(moment) > self._day_of(self._ledger.day_began)
+        return Gap(amendment=Amendment(new_day=moment)) if is_later_day else None
+
+    def _continue_file(self) -> FileTurn | Gap:
+        entry = self._ledger.files[self._stopped_in]
+        self._stopped_in = ""
+        if self._journal.to_repeat and self._journal.to_repeat[0].path == entry.path:  # it stopped in its first pass
+            self._journal.to_repeat.popleft()
+        file = self._lookout.files.get(entry.path)
+        if file is None:
+            reason = f"{entry.path}: gone since the job stopped in it, after {entry.samples:,} samples"
+            return Gap(event=SkippedFile(entry.path, reason))
+        return self._take(entry.path, file) if file.status.size == entry.size else Gap()  # else it has to settle
+
+    def _repeat_file(self) -> FileTurn | Gap:
+        taken = self._journal.to_repeat[0]
+        if gap := self._new_day(taken.arrived):
+            return gap
+        self._journal.to_repeat.popleft()
+        file = self._lookout.files.get(taken.path)
+        if file is None:
+            reason = f"{taken.path}: taken after the checkpoint and gone, so the model lacks its samples for now"
+            return Gap(event=SkippedFile(taken.path, reason))
+        if file.status.size != taken.size or not self._is_new(taken.path, file):
+            return Gap()  # it has to settle, or has had its turn
+        return self._take(taken.path, file._replace(arrived=taken.arrived))
+
+    def _take(self, path: str, file: Sighting) -> FileTurn | Gap:
+        if path in self._waiting:
+            self._waiting.remove(path)
+        self._settled[path] = (file.status.size, file.status.modified)
+        try:
+            turn = judge(path, self._watch.later_files.describe(file.location, file.status), self._ledger, self._gone)
+        except InputError as error:
+            return Gap(event=SkippedFile(path, str(error)))
+        if isinstance(turn, FileTurn):
+            self._to_journal = file
+        elif turn.amendment.removed:  # it has moved. It may have more samples, and its old name another file
+            (old_path,) = turn.amendment.removed
+            self._gone = [old for old in self._gone if old.path != old_path]
+            self._settled.pop(old_path, None)
+            del self._settled[path]
+            self._waiting.appendleft(path)
+        return turn
+
+    def _forgetting(self) -> Amendment | None:
+        """A file that still waits must not become too old by it."""
+        if len(self._gone) < 2 * REMEMBERED_GONE_FILES:
+            return None
+        untrained = [file for path, file in self._lookout.files.items() if self._is_new(path, file)]
+        long_ago = time.time_ns() - _LEAST_FORGOTTEN_AGE_SECONDS * 10**9
+        limit = min([long_ago, *(file.status.modified for file in untrained)])
+        self._gone.sort(key=lambda file: file.modified)
+        forgotten = [file for file in self._gone[:-REMEMBERED_GONE_FILES] if file.modified < limit]
+        if not forgotten:
+            return None
+        del self._gone[: len(forgotten)]
+        return Amendment(removed=tuple(file.path for file in forgotten), forgotten_until=forgotten[-1].modified)
+
+    def _waiting_note(self) -> Note | None:
+        seconds = time.monotonic() - self._last_file_at
+        if seconds < self._note_after:
+            return None
+        self._note_after = seconds + min(seconds, _LONGEST_SILENCE_SECONDS)
+        reasons = [self._obstacle] if self._obstacle else self._lookout.reasons_to_wait()
+        return Note(
+            "; ".join([f"nothing to train on for {seconds:,.0f} s in {listing(self._watch.paths, 8)}", *reasons])
+        )

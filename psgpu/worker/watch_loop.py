@@ -1,0 +1,183 @@
+"""One worker's loop in a job with `--watch`. Its one phase has no end, and gaps come between its passes."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from psgpu.checkpoint.old_publications import OldPublications
+from psgpu.errors import JobError
+from psgpu.system.storage import locate
+from psgpu.worker.feed.dealing.windows import Window
+from psgpu.worker.feed.preparation import Pass
+from psgpu.worker.feed.watching.turns import Gap
+from psgpu.worker.feed.watching.watch_source import FileReading
+from psgpu.worker.job_state import Phase
+from psgpu.worker.ledger import Amendment
+from psgpu.worker.loop import WorkerLoop
+from psgpu.worker.messages import Caution, PassEnd
+from psgpu.worker.record.phase_metrics import phase_metrics
+from psgpu.worker.record.rolling_metrics import RollingMetrics
+from psgpu.worker.schedule import Action
+
+_RETRY_SECONDS = 10  # at least, after a publication has failed
+
+
+class WatchLoop(WorkerLoop):
+    """A checkpoint holds the ledger and the rows of one moment, which is why each sample counts once."""
+
+    def __init__(self, **parts: Any) -> None:
+        super().__init__(**parts)
+        assert self._plan.watch and self.state.ledger
+        self._watching = self._plan.watch
+        self._ledger = self.state.ledger
+        self._schedule = self._plan.schedule
+        self._rolling = RollingMetrics(self._plan.data.columns, self._watching.metrics_window)
+        self._is_unsaved = False
+        self._saved_passes = self.state.passes  # in the checkpoint that was begun last
+        publishes_deltas = self._watching.publish_seconds is not None or self._schedule.publish_every > 0
+        self._is_unpublished = publishes_deltas and self._saver.needs_publishing(self.state)
+        self._published_at: float | None = None  # the last attempt of this run, on the monotonic clock
+        self._owes_publication = self._is_unpublished  # one that does not wait for the next pass
+
+    def _run_passes(self) -> None:
+        with self._removing_old_publications():
+            for turn in self._passes.with_gaps():
+                goes_on = self._pass_gap(turn) if isinstance(turn, Gap) else self._train(*turn)
+                if not goes_on:
+                    return
+        if self._is_unsaved:  # a pause was asked for while a file was being read
+            self._checkpoint()
+
+    @contextlib.contextmanager
+    def _removing_old_publications(self) -> Iterator[None]:
+        if not (self._watching.kept_bases and self._group.rank == 0):
+            yield
+            return
+        old = OldPublications(locate(self._schedule.publish_to), self._watching.kept_bases, self._plan.timeout)
+        with contextlib.closing(old):
+            old.start()
+            yield
+
+    def _train(self, current: Pass, windows: Iterator[Window]) -> bool:
+        """Return whether the job goes on, like `_pass_gap`."""
+        reading = _reading_of(current)
+        if not current.first_step:
+            self._give_up_unfinished_pass()
+        self._ledger.note(reading.before)
+        self._phase_began = time.perf_counter()
+        self._begin_pass(current)
+        steps_done = self._take_steps(current, windows)
+        if steps_done < current.steps:
+            self._save_within_pass(current, steps_done)
+            return False
+        self._end_pass(current)
+        self._count_pass(current)
+
+        passes = self.state.passes
+        if self._schedule.publish_every and passes % self._schedule.publish_every == 0:
+            self._owes_publication = True
+        is_first = passes == 1  # a checkpoint fixes the features that were guessed, and the present day
+        is_regular = self._schedule.checkpoint_every > 0 and passes % self._schedule.checkpoint_every == 0
+        goes_on = self._do_what_is_due(saves=is_first or is_regular, catches_up=reading.catches_up)
+        self._release_pass(current)
+        return goes_on
+
+    def _pass_gap(self, gap: Gap) -> bool:
+        self._launcher.doing = "waiting for a file"
+        self._model.announce_steps(Phase.TRAIN, 0)  # later stages do not wait for a command for ever
+        if gap.event:
+            self._report(gap.event)
+        self._give_up_unfinished_pass()
+        ends_day = self._ledger.ends_day(gap.amendment)
+        self._ledger.amend(gap.amendment)
+        if gap.amendment != Amendment() and self.state.passes:
+            self._is_unsaved = True
+        if ends_day:
+            self._carry_out(Action.END_DAY)
+            self._note_publication()
+        return self._do_what_is_due(saves=ends_day, catches_up=gap.catches_up)
+
+    def _continues_phase(self, current: Pass) -> bool:
+        return self.state.steps > 0  # the statistics begin anew with each pass
+
+    def _give_up_unfinished_pass(self) -> None:
+        """Its rows never reached the tables, so its samples can count once if they come again."""
+        if self.state.steps:
+            steps = f"{self.state.steps:,} steps"
+            self._report(Caution(f"the file that the job stopped in is changed or gone, so the rows lose {steps}"))
+            self.state.steps = 0
+
+    def _raise_if_not_finite(self, current: Pass, steps: int, parameter: str | None) -> None:
+        if failure := self._first_failure(current, steps, parameter):
+            error = failure.error(current.place, steps_in_full_pass=None)
+            raise JobError(f"{_reading_of(current).after.path}: {error}")
+
+    def _count_pass(self, current: Pass) -> None:
+        assert self._recorder
+        reading = _reading_of(current)
+        self._recorder.close()
+        self._recorder = None
+        self._note_found_keys(current)
+        self._ledger.note(reading.after)
+        self.state.passes += 1
+        self.state.place = self._schedule.after(current.place, ends_phase=False)
+        self.state.steps = 0
+        self._is_unsaved = True
+        self._is_unpublished = True
+
+        summed = self._statistics.summed(self._group)
+        if self._group.rank == 0:
+            metrics = phase_metrics(self._plan.data.columns, summed, gaucs={})
+            end = PassEnd(
+                number=current.place.number,
+                file=reading.after.path,
+                ends_file=reading.after.finished,
+                trained=self._ledger.samples,
+                metrics=metrics | {"bad_lines": reading.bad_lines, "seconds": time.perf_counter() - self._phase_began},
+                rolling=self._rolling.add(summed, reading.size),
+            )
+            self._report(end)
+        for warning in self._warnings.after_watched_pass(current):
+            self._report(Caution(warning))
+
+    def _do_what_is_due(self, saves: bool, catches_up: bool) -> bool:
+        """A signal and the clock reach the workers at different moments, so all go by the first that has noticed.
+
+        While the job `catches_up` after a crash, replicas have a newer model than it, and it publishes none.
+        """
+        self._saver.check()
+        own = [self._launcher.pause_asked(), self._saver.overdue, self._saver.was_overtaken, self._is_time_to_publish()]
+        pauses, is_overdue, was_overtaken, is_time = map(bool, np.any(self._group.gather_integers(own), axis=0))
+        if self._is_unpublished and is_time and not (catches_up or pauses):
+            self._settle_tables()
+            self._saver.publish_next(self._watching.base_every)
+            self._note_publication()
+        if was_overtaken or (self._is_unsaved and (saves or pauses or is_overdue)):
+            self._checkpoint()
+        return not pauses
+
+    def _is_time_to_publish(self) -> bool:
+        waited = float("inf") if self._published_at is None else time.monotonic() - self._published_at
+        interval = self._watching.publish_seconds
+        if self._saver.has_failed_to_publish:
+            return waited >= max(interval or 0, _RETRY_SECONDS)
+        return self._owes_publication or (interval is not None and waited >= interval)
+
+    def _note_publication(self) -> None:
+        self._is_unpublished = self._saver.has_failed_to_publish
+        self._owes_publication = False
+        self._published_at = time.monotonic()
+
+    def _checkpoint(self) -> None:
+        self._carry_out(Action.SAVE)  # it waits for the last one
+        self._passes.note_checkpoint(self._saved_passes)
+        self._saved_passes = self.state.passes
+        self._is_unsaved = False
+
+
+def _reading_of(current: Pass) -> FileReading:
+    assert isinstance(current.reading, FileReading)
+    return current.reading
