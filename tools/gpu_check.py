@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ("kernels", "job", "compile", "bench")
+STAGES = ("kernels", "job", "compile", "score", "bench")
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
     from tools.gpu.requirements import UnfitMachineError, check_gpu, check_packages
 
     try:
-        check_packages(for_tests=stages != ["budget"])
+        check_packages(for_tests=stages != ["budget"], for_servers="score" in stages)
         if stages == ["budget"]:
             _print_budget(options.files)
         else:

@@ -10,10 +10,12 @@ import tomllib
 
 from tools.bench.probe import ROOT
 
-_ONLY_FOR_PSGPU_SERVE = {"cryptography", "grpcio-health-checking", "grpcio-reflection", "prometheus-client"}
+_ONLY_FOR_SERVERS = {"cryptography", "grpcio-health-checking", "grpcio-reflection", "prometheus-client"}
 _MODULES = {
     "beautifulsoup4": "bs4",
     "grpcio": "grpc",
+    "grpcio-health-checking": "grpc_health",
+    "grpcio-reflection": "grpc_reflection",
     "protobuf": "google.protobuf",
 }  # where the name differs from the package's
 _TRY_GPU = "import torch; torch.zeros(1, device='cuda').item(); print(torch.cuda.get_device_name())"
@@ -24,16 +26,18 @@ class UnfitMachineError(Exception):
     pass
 
 
-def check_packages(for_tests: bool) -> None:
+def check_packages(for_tests: bool, for_servers: bool) -> None:
     """Raise with all that is missing, so that it can be brought in one go."""
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     floors = dict(dependency.split(">=") for dependency in dependencies)
-    names = [name for name in floors if name not in _ONLY_FOR_PSGPU_SERVE]
+    names = [name for name in floors if for_servers or name not in _ONLY_FOR_SERVERS]
     for name in names:
         version = installed_version(name)
         if version and _numbers(version) < _numbers(floors[name]):
             print(f"gpu-check: warning: {name} is {version}, and psgpu asks for {floors[name]}", file=sys.stderr)
     names += ["triton", "pytest", "hypothesis"] if for_tests else ["triton"]
+    if for_servers:
+        names += ["aiohttp", "tritonclient"]
     missing = " ".join(name for name in names if not _is_installed(name))
     if missing:
         python = ".".join(platform.python_version_tuple()[:2])

@@ -16,6 +16,7 @@ from tools.gpu.tasks import StageRun
 _STAGE_SECONDS = 450  # with the checks before it, that is within 8 minutes
 
 _KERNELS = "tests/embedding/test_triton_kernels.py"
+_CUDA_GRAPH = "tests/job/test_cuda_graph.py"
 _STEP_OPTIONS = "tests/job/test_step_options.py"
 # pytest's arguments for each task, which runs those of the tests that are marked `gpu`. Tasks run side by side.
 TESTS: dict[str, dict[str, list[str]]] = {
@@ -27,16 +28,19 @@ TESTS: dict[str, dict[str, list[str]]] = {
         "copies and NCCL": ["tests/distributed"],
     },
     "job": {
-        "eager": [_STEP_OPTIONS, "-k", "not compile"],
+        "eager": [_STEP_OPTIONS, "tests/job/test_not_finite.py", "-k", "not compile"],
         "models, caches and prediction": ["tests/job/test_gpu_jobs.py"],
         "features and regularisation": ["tests/job/test_features.py", "tests/job/test_regularisation.py"],
-        "--cuda-graph": ["tests/job/test_cuda_graph.py", "tests/job/test_not_finite.py", "-k", "not compile"],
+        "replayed steps": [_CUDA_GRAPH, "-k", "replayed_steps"],
+        "refused models": [_CUDA_GRAPH, "-k", "model_that"],
+        "other graphs": [_CUDA_GRAPH, "-k", "not (replayed_steps or model_that or compile)"],
     },
     "compile": {
         "jobs": [_STEP_OPTIONS, "-k", "compiled_steps"],
         "weight loads": [_STEP_OPTIONS, "-k", "compile and not compiled_steps"],
-        "--cuda-graph": ["tests/job/test_cuda_graph.py", "-k", "compile"],
+        "--cuda-graph": [_CUDA_GRAPH, "-k", "compile"],
     },
+    "score": {"served scores": ["tests/scoring/test_served_scores.py"]},
 }
 
 
