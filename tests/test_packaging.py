@@ -85,7 +85,8 @@ def test_generated_code_is_current(tmp_path):
     files = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     assert len(files) == len(list(ROOT.glob("psgpu/protos/*_pb2.py")))
     for file in files:
-        for field in (field for message in file.message_type for field in message.field):
+        map_entries = [entry for message in file.message_type for entry in message.nested_type]
+        for field in (field for message in (*file.message_type, *map_entries) for field in message.field):
             field.ClearField("json_name")
         module = importlib.import_module(file.name.replace(".proto", "_pb2").replace("/", "."))
         # Load both the same way: protobuf 5 respells a default of 0.05 as 0.050000000000000003 when it loads a file.
