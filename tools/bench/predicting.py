@@ -24,7 +24,7 @@ FORMS = {
     "frame": lambda table: table.to_pandas(),
 }
 _DIFFERENT_CALLS = 100
-_TURNS = 10
+_TURNS = 6
 _TURN_SECONDS = 0.05
 
 
@@ -55,8 +55,10 @@ def _predicting(code: Path, checkpoint: Path, rows: Path) -> Iterator[Callable[[
     """Start `predict_on_demand` on the psgpu in the folder `code`, and give a function that has it take a turn."""
     arguments = {"checkpoint": str(checkpoint), "rows": str(rows), "code": str(code)}
     command = probe_command("predicting:predict_on_demand", arguments)
-    # The working directory holds today's code, and must not hide the release's.
-    environment = environment_with(code) | {"PYTHONSAFEPATH": "1"}
+    environment = environment_with(code) | {
+        "PYTHONSAFEPATH": "1",  # the working directory holds today's code, and must not hide the release's
+        "OMP_NUM_THREADS": "1",  # when a core is taken, torch's threads wait for each other for milliseconds
+    }
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
         def take_turn(case: str) -> list[float]:

@@ -33,9 +33,9 @@ from tools.bench.triton_server import MODEL_NAME, triton_server
 CANDIDATES = (1, 200)  # in a request
 _MOST_REQUESTS = 1000  # different ones of each size, which are sent in turn
 _COMPARED_REQUESTS = 20
-_TURNS = 10
-_LATENCY_SECONDS = 0.06  # of one contender's turn
-_LOAD_SECONDS = 0.15
+_TURNS = 8
+_LATENCY_SECONDS = 0.05  # of one contender's turn
+_LOAD_SECONDS = 0.12
 _IN_FLIGHT = 4
 _IDLE_SECONDS = 0.4  # after a delta. The server looks for the next one half a second after it
 _CALLS_AFTER_DELTA = 10  # the first of a new model count as part of the delta
