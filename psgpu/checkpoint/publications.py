@@ -37,6 +37,8 @@ def _parent_of(delta: Checkpoint) -> Checkpoint:
 def check_followable(root: Location, option: str) -> None:
     """Raise if the directory holds something else than publications. It may be empty, or not there yet."""
     with reading(root):
+        if root.kind == "file":
+            raise InputError(f"{option}: {root} is a file. Give the directory that --publish names.")
         is_single = (root / manifest.MANIFEST).kind
         is_job_output = manifest.complete_numbers(root / "checkpoint") and not manifest.complete_numbers(root)
     if is_single or is_job_output:

@@ -47,6 +47,7 @@ class ServedModel:
         chain = with_ancestors(stored)
         warn_of_unfinished_pass(stored)
         model = TrainedModel(stored, self._model_name, self._device)
+        _check_finite(model, stored)
         for link in chain:
             pull = self._rows.prepare(link)(FULL_SPEED)
         self._serve(stored, model, pull)
@@ -72,7 +73,9 @@ class ServedModel:
             self._on_first_version()
 
 
-def _check_finite(model: TrainedModel, publication: Checkpoint) -> None:
-    for name, parameter in model.module.named_parameters():
-        if parameter.isnan().any():
-            raise InputError(f'{publication.directory}: the dense weight "{name}" holds NaN')
+def _check_finite(model: TrainedModel, stored: Checkpoint) -> None:
+    """Buffers are left out, as a mask may hold infinity on purpose."""
+    weights = dict(model.module.named_parameters()) | (model.norm.variables() if model.norm else {})
+    for name, weight in weights.items():
+        if not weight.isfinite().all():
+            raise InputError(f'{stored.directory}: the dense weight "{name}" holds NaN or Inf')

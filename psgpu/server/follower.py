@@ -14,6 +14,7 @@ from psgpu.system.storage import Location, reading
 POLL_SECONDS = 0.5
 _RETRY_FACTOR = 10  # a damaged publication is read again after this many times the time that reading it took
 _LONGEST_RETRY_SECONDS = 300  # as the reading may have waited through an outage
+_STOP_SECONDS = 10  # to finish the publication that is being applied
 _SILENCE_SECONDS = 10  # a look at the directory that takes longer counts as failing
 
 
@@ -73,6 +74,7 @@ class Follower:
         self._error = ""
         self._looking_since: float | None = None
         self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="follower", daemon=True)
         self._behind_since: float | None = None
         self._last_refusal: _Refusal | None = None
 
@@ -92,11 +94,13 @@ class Follower:
     def start(self) -> None:
         """Catch up, and then go on in the background."""
         self._poll(FULL_SPEED)
-        threading.Thread(target=self._run, name="follower", daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
-        """The thread ends once it has applied what it is at."""
+        """Wait for the thread to apply what it is at. If Python ended while that is within torch, it would abort."""
         self._stopped.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_STOP_SECONDS)
 
     def _open(self, number: int) -> Checkpoint:
         return manifest.open_checkpoint(manifest.numbered(self._root, number))
@@ -162,6 +166,8 @@ class Follower:
 
     def _take_deltas(self, numbers: list[int], pace: Pace) -> None:
         for number in numbers:
+            if self._stopped.is_set():
+                return
             if number <= self.served:  # the base has replaced it
                 continue
             if number != self.served + 1:

@@ -59,6 +59,7 @@ WRONG_ARRAYS = {
     "lacks this input: user": {"user": None},
     'input "ITEM" is given twice': {"ITEM": GOOD["item"]},
     'input "user" is FP32; it holds categories': {"user": np.ones(3, np.float32)},
+    'input "item" is FP16; it holds categories': {"item": np.ones(3, np.float16)},
     'input "tags.lengths" is FP32, and must hold integers': {"tags.lengths": np.ones(3, np.float32)},
     "row 1: column \"price\" holds 'cheap'": {"price": texts("1", "cheap", ""), "price.lengths": None},
     'input "item" has shape [3, 1, 1]': {"item": np.ones((3, 1, 1), np.int64)},
@@ -112,7 +113,7 @@ def test_an_unknown_model_version_or_output(server, transport):
     status, message = refusal(server, transport, GOOD, outputs=[triton(transport).InferRequestedOutput("clicks")])
     assert status == "INVALID_ARGUMENT" and 'no output "clicks". Did you mean "click"?' in message
     status, message = refusal(server, transport, GOOD | {"é" * 20_000: GOOD["item"]})
-    assert status == "INVALID_ARGUMENT" and "no input" in message
+    assert status == "INVALID_ARGUMENT" and "more than 1,000 characters" in message
 
 
 def with_input(name, **changes):
@@ -133,6 +134,9 @@ WRONG_BODIES = {
     'input "price" has a number that does not fit FP32': with_input("price", data=[1, 2, 1e300]),
     'input "item" has 2 values, and its shape [3] needs 3': with_input("item", data=[1, 2]),
     'input "item" has shape [-3]': with_input("item", shape=[-3]),
+    'input "item" has shape [0, 1099511627776]': with_input("item", shape=[0, 2**40], data=[]),
+    'input "item" has a number that does not fit UINT8': with_input("item", datatype="UINT8", data=[-1, None, 2]),
+    'input "tags.lengths" has null as its value 1': with_input("tags.lengths", data=[1, None, 2]),
     'row 1 of input "vector" is no list of 2 values': with_input("vector", data=[[1, 2], [3], [4, 5, 6]]),
     'must have either "data" or': with_input("item", data=None),
     "announces 24 bytes, and 0 are left": with_input("item", data=None, parameters={"binary_data_size": 24}),
@@ -153,6 +157,8 @@ def test_wrong_paths_headers_and_encodings(server, caplog):
     zipped = ("--header", "Content-Encoding: gzip")
     assert server.curl(INFER, gzip.compress(json.dumps(json_of(ROWS)).encode()), *zipped)[0] == 200
     assert server.curl(INFER, gzip.compress(bytes(65 << 20)), *zipped)[0] == 413
+    status, reply = server.curl(INFER, with_input("item", data=[[]] * 600_000))
+    assert status == 413 and "more than 1,048,576 commas and brackets" in reply["error"]
     assert server.curl(INFER, b"no gzip", *zipped)[0] == 400
     host, _, port = server.http.rpartition(":")
     with socket.create_connection((host, port), timeout=30) as connection:

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,12 +11,15 @@ import grpc
 import numpy as np
 import pyarrow as pa
 import pytest
+import safetensors.numpy
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import psgpu
 from psgpu import InputError
-from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
+from psgpu.checkpoint.contents import seeds_of, write_checkpoint
+from psgpu.checkpoint.manifest import ROOT_SCOPE, Metadata, open_checkpoint
 from psgpu.server import follower
+from psgpu.system.storage import locate
 from tests.running import serving, wait_until
 from tests.scoring.shop import arrays_of, batch_predictions, clicks, json_of, scoring_here, trained
 
@@ -23,6 +28,14 @@ pytestmark = pytest.mark.xdist_group("scored publications")
 INFER = "/v2/models/psgpu/infer"
 LATER = clicks(30, seed=1, values=40)
 EVERY_KEY = {"base_threshold": 0, "delta_threshold": 0, "pass_size": 100, "publish_every": 1}
+ENDING_PROGRAM = """
+import time, pathlib, psgpu
+model = psgpu.load("models", follow=True)
+for delta in sorted(pathlib.Path("waiting").iterdir()):
+    delta.rename(pathlib.Path("models", delta.name))
+while model.version < 3:
+    time.sleep(0.001)
+"""
 MARKING_MODEL = """
 from pathlib import Path
 from psgpu.models import Dnn as Net
@@ -94,7 +107,11 @@ def test_a_delta_without_its_past_is_refused(job, publications, tmp_path):
         psgpu.load(tmp_path)
     with pytest.raises(InputError, match="no base has been published there"):
         psgpu.load(tmp_path / "later", follow=True)
-    for path, found in ((job, "a job's output"), (publications[0], "one checkpoint or publication")):
+    for path, found in (
+        (job, "a job's output"),
+        (publications[0], "one checkpoint or publication"),
+        (job / "summary.json", "a file"),
+    ):
         with pytest.raises(InputError, match=f"is {found}. Give the directory that --publish names"):
             psgpu.load(path, follow=True)
 
@@ -231,3 +248,34 @@ def test_int8_publications_give_nearly_the_same_scores(scores, tmp_path):
     with psgpu.load(tmp_path / "models", follow=True) as predictor:
         change = np.abs(predictor.predict(LATER) - scores[predictor.version]).max()
     assert 0 < change < 1e-3
+
+
+@pytest.mark.parametrize("wrong", [np.nan, np.inf])
+def test_dense_weights_that_are_not_finite_are_refused(publications, tmp_path, caplog, wrong):
+    base = open_checkpoint(publications[0])
+    variables = safetensors.numpy.load(base.read(ROOT_SCOPE))
+    variables["layers.0.linear.bias"] = np.full_like(variables["layers.0.linear.bias"], wrong)
+    descriptor = base.descriptor()
+    publish(publications[0], tmp_path)
+    with psgpu.load(tmp_path, follow=True) as predictor:
+        write_checkpoint(
+            locate(tmp_path / "000002"),
+            descriptor,
+            seeds_of(base),
+            rows={0: []},
+            extra_files={ROOT_SCOPE: safetensors.numpy.save(variables)},
+            metadata=Metadata(kind="base", model=base.manifest.model),
+        )
+        wait_until(lambda: "holds NaN or Inf" in caplog.text)
+        assert predictor.version == 1
+    with pytest.raises(InputError, match='000002: the dense weight "layers.0.linear.bias" holds NaN or Inf'):
+        psgpu.load(tmp_path)
+
+
+def test_a_program_may_end_while_publications_are_applied(tmp_path):
+    trained(tmp_path, hidden=[400, 400], publish=tmp_path / "models", **EVERY_KEY | {"pass_size": 50, "epochs": 5})
+    (tmp_path / "waiting").mkdir()
+    for delta in sorted((tmp_path / "models").glob("0*"))[1:]:
+        delta.rename(tmp_path / "waiting" / delta.name)
+    done = subprocess.run([sys.executable, "-c", ENDING_PROGRAM], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -165,7 +165,7 @@ def test_a_bug_in_the_model_fails_its_request_alone(job, caplog):
 def test_slow_and_silent_http_peers_hold_up_nobody_and_are_dropped(job, monkeypatch):
     monkeypatch.setattr(peer_limits, "SLOW_SECONDS", 0)
     monkeypatch.setattr(peer_limits, "LONGEST_SECONDS", 1)
-    monkeypatch.setattr(peer_limits, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(peer_limits, "HANDSHAKE_SECONDS", 1)
     starts = [b"", b"POST /v2", f"POST {INFER} HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\n{{".encode()]
     with scoring_here(load=job, threads=1, max_queue=0) as server:
         connections = [socket.create_connection(server.http.split(":"), timeout=30) for _ in starts]

@@ -9,8 +9,11 @@ import pytest
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
+from psgpu.config.job import PredictConfig
+from psgpu.job.launch import predict
 from psgpu.models.loader import BUILT_IN
 from tests.gpus import a_gpu
+from tests.making import write_log
 from tests.running import serving, train_here
 from tests.scoring.shop import arrays_of, batch_predictions, clicks, json_of, scoring_here, trained
 
@@ -117,3 +120,18 @@ def test_times_key_weights_and_lists_in_text(tmp_path):
     arrays = {name: np.array(log(1)[name].to_pylist(), object) for name in ("at", "genres", "shares")}
     with scoring_here(load=tmp_path / "out") as server:
         assert_close(server.infer("grpc", arrays).as_numpy("prediction"), expected)
+
+
+def test_paddles_slots_are_lists_of_raw_keys(tmp_path):
+    log = write_log(tmp_path / "log", [200])
+    train_here(**log.options, hidden=[4], batch_size=20, output=tmp_path / "out")
+    data = {"data": log.options["train"], "workers": 0, "device": "cpu"}
+    predict(PredictConfig(checkpoint=tmp_path / "out", **data, output=tmp_path / "batch"))
+    arrays = {"x": log.dense.astype(np.float32)}
+    for slot, name in enumerate(["7", "tags", "3"]):
+        arrays[name] = np.array([key for sample in log.bags for key in sample[slot]], np.uint64)
+        arrays[f"{name}.lengths"] = np.array([len(sample[slot]) for sample in log.bags])
+    with scoring_here(load=tmp_path / "out") as server:
+        assert [own["name"] for own in server.curl("/v2/models/psgpu")[1]["inputs"]] == list(arrays)
+        found = server.infer("grpc", arrays).as_numpy("prediction")
+    assert_close(found, pyarrow.parquet.read_table(tmp_path / "batch/predictions.parquet")["prediction"])

@@ -46,8 +46,9 @@ class FewRows:
             packed = _packed(cells, kinds, holds_keys)
             if packed is None:
                 return None
-            headers.append(Header(name, packed[0], (len(cells),), True))
-            contents.append(packed[1])
+            datatype, content = packed
+            headers.append(Header(name, datatype, (len(cells),), nan_is_missing=True))
+            contents.append(content)
         return Tensors(tuple(headers), contents)
 
     def _python_columns(self, frame: Any) -> list[list[Any]] | None:

@@ -11,15 +11,22 @@ from psgpu.scoring.inputs.tensors import LENGTHS, TEXT, Header, check_header
 MOST_VALUES = 1 << 22  # of a request, with each column of one row counted for all rows
 ANY_SIZE = -1
 
+_FLOAT_TYPES = ("FP16", "FP32", "FP64")
+_KEY_FLOAT_TYPES = ("FP32", "FP64")  # FP16 would round one value into another
+
 
 class Source(NamedTuple):
-    """Where a request has one column. Its rows are lists if it has `lengths` or a `list_size`."""
+    """Where a request has one column."""
 
     header: Header  # of the values
     position: int  # of those among the request's tensors
     rows: int  # 1 if it is broadcast
     lengths: int | None = None  # the position of that tensor
     list_size: int | None = None  # if all rows have the same
+
+    @property
+    def has_lists(self) -> bool:
+        return self.lengths is not None or self.list_size is not None
 
 
 class Arrangement(NamedTuple):
@@ -34,7 +41,7 @@ class _Column(NamedTuple):
     holds_lists: bool = False  # and no separator splits its text, so it usually comes with lengths
     is_sequence: bool = False
     splits_text: bool = False
-    takes_floats: bool = True
+    float_types: tuple[str, ...] = _FLOAT_TYPES  # those that it takes
 
 
 class ModelInputs:
@@ -76,7 +83,7 @@ class ModelInputs:
             name = self._by_plain_name.get(given) or self._by_plain_name.get(given.removesuffix(LENGTHS))
             if name is None:
                 raise InputError(
-                    f'the model has no input "{header.name[:200]}".{nearest(header.name[:200], self._columns)} '
+                    f'the model has no input "{header.name}".{nearest(header.name, self._columns)} '
                     f"Inputs: {listing(self._columns)}"
                 )
             if name in positions:
@@ -90,7 +97,7 @@ class ModelInputs:
         column = self._columns[name]
         header = headers[position]
         shape = header.shape
-        if header.datatype.startswith("FP") and not column.takes_floats:
+        if header.datatype.startswith("FP") and header.datatype not in column.float_types:
             raise InputError(f'input "{name}" is {header.datatype}; it holds categories, so give BYTES or integers')
         if lengths is not None:
             return Source(header, position, rows=_rows_of_lengths(headers[lengths]), lengths=lengths)
@@ -120,17 +127,18 @@ def _columns_of(schema: Schema) -> dict[str, _Column]:
     for feature in schema.features:
         if feature.key_mode in ("hashed", "raw"):
             has_separator = bool(feature.separator or schema.list_separator)
+            is_paddles_slot = feature.key_mode == "raw" and feature.spelling == "original"  # of any number of keys
             column = _Column(
                 datatype=TEXT if feature.key_mode == "hashed" or has_separator else "UINT64",
-                holds_lists=bool(feature.length or feature.printed_lists) and not has_separator,
+                holds_lists=bool(feature.length or feature.printed_lists or is_paddles_slot) and not has_separator,
                 is_sequence=bool(feature.length),
                 splits_text=has_separator or feature.printed_lists,
-                takes_floats=feature.spelling == "number",
+                float_types=_KEY_FLOAT_TYPES if feature.spelling == "number" else (),
             )
             columns[feature.name] = column
             if feature.weights:
                 columns[feature.weights] = column._replace(
-                    datatype=TEXT if has_separator else "FP32", takes_floats=True
+                    datatype=TEXT if has_separator else "FP32", float_types=_FLOAT_TYPES
                 )
     for dense in schema.dense_features:
         columns[dense.name] = _Column("FP32", width=dense.width)

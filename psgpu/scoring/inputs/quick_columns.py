@@ -79,8 +79,7 @@ class QuickColumns:
         for dense_feature in self._columns.schema.dense_features:
             source = arrangement.sources[dense_feature.name]
             fields = _fields(source, headers, _DENSE_KINDS)
-            is_list = source.lengths is not None or source.list_size is not None
-            if fields is None or (dense_feature.separator and not is_list):
+            if fields is None or (dense_feature.separator and not source.has_lists):
                 return None
             first_value = self._columns.values[dense_feature.name].start
             dense.append([*fields, first_value, dense_feature.width, source.header.nan_is_missing])
@@ -110,23 +109,23 @@ class QuickColumns:
         keys = np.empty(plan.most_keys, np.uint64)
         offsets = np.empty(plan.rows + 1, np.int64)
         count = _read_slots(
-            plan.slots,
-            self._seeds,
-            self._is_raw,
-            self._is_unusual,
-            data,
-            starts,
-            texts,
-            text_offsets,
-            scratch,
-            cells.spelling_scratch(),
-            states,
-            lengths,
-            np.empty(plan.cells, np.uint64),
-            np.empty(len(plan.slots), np.int64),
-            sizes,
-            keys,
-            offsets,
+            plan=plan.slots,
+            seeds=self._seeds,
+            is_raw=self._is_raw,
+            is_unusual=self._is_unusual,
+            data=data,
+            starts=starts,
+            texts=texts,
+            text_offsets=text_offsets,
+            scratch=scratch,
+            spellings=cells.spelling_scratch(),
+            states=states,
+            lengths=lengths,
+            slot_keys=np.empty(plan.cells, np.uint64),
+            next_key=np.empty(len(plan.slots), np.int64),
+            sizes=sizes,
+            keys=keys,
+            offsets=offsets,
         )
         if count < 0:
             return None

@@ -5,14 +5,15 @@ from functools import lru_cache
 from psgpu.data.derived.crosses import Crosses
 from psgpu.data.formats.parser import Parsed
 from psgpu.data.samples import Samples
-from psgpu.schema import Schema
+from psgpu.schema import Feature, Schema
 from psgpu.scoring.inputs.caller_parser import CallerParser
 from psgpu.scoring.inputs.model_inputs import Arrangement, ModelInputs, check_value_count
 from psgpu.scoring.inputs.quick_columns import Plan, QuickColumns
 from psgpu.scoring.inputs.tensor_table import table_of
-from psgpu.scoring.inputs.tensors import Header, Tensors
+from psgpu.scoring.inputs.tensors import TEXT, Header, Tensors
 
 _REMEMBERED_COLUMNS = 1 << 16  # in all plans. A request whose shapes are new takes longer
+_BETWEEN_PRINTED_ITEMS = b", \t\n\r\f"
 
 
 class RequestParser(CallerParser):
@@ -42,15 +43,26 @@ class RequestParser(CallerParser):
 
     def parse_as_table(self, tensors: Tensors) -> Samples:
         arrangement, _ = self._planned(tensors.headers)
+        check_value_count(sum(self._most_items(feature, arrangement, tensors) for feature in self._features))
         return self.parse_table(table_of(tensors, arrangement, self._binary), "the request")
 
     def _plan(self, headers: tuple[Header, ...]) -> tuple[Arrangement, Plan | None]:
         arrangement = self.inputs.arrange(headers, self._most_rows)
         return arrangement, self._quick.plan(arrangement, headers) if arrangement.rows else None
 
-    def _finish(self, parsed: Parsed, may_lack_dense: bool = True) -> Parsed:
-        check_value_count(len(parsed.samples.keys.data))  # text may have been split into many
-        return super()._finish(parsed, may_lack_dense)
+    def _most_items(self, feature: Feature, arrangement: Arrangement, tensors: Tensors) -> int:
+        """Return a bound on the values that a feature has in all rows once its text is split, without splitting it."""
+        source = arrangement.sources.get(feature.name)
+        if source is None:  # it is made of a time
+            return 0
+        items = source.header.size
+        if source.header.datatype == TEXT and not source.has_lists:
+            content = tensors.contents[source.position]
+            if separator := feature.separator or self.columns.schema.list_separator:
+                items += content.count(separator.encode())
+            if (feature.separator or feature.printed_lists) and b"[" in content:
+                items += sum(map(content.count, _BETWEEN_PRINTED_ITEMS))
+        return items * (arrangement.rows if source.rows == 1 else 1)
 
     def _with_crosses(self, parsed: Parsed, crosses: Crosses) -> Parsed:
         check_value_count(len(parsed.samples.keys.data) + crosses.sizes(parsed.samples).sum())

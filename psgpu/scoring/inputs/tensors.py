@@ -24,6 +24,10 @@ NUMBER_TYPES: dict[str, np.dtype[Any]] = {
 }
 LENGTHS = ".lengths"  # ends the name of the input that says how many of a column's values each row has
 
+MOST_TENSORS = 30_000  # of a request: more than a model with the most slots has, with their lengths
+
+_LONGEST_NAME = 1000
+_LARGEST_DIMENSION = 2**31 - 1
 _LENGTH = struct.Struct("<I")
 _LENGTH_BYTES = _LENGTH.size
 
@@ -47,12 +51,19 @@ class Tensors(NamedTuple):
     contents: Sequence[bytes]  # one for each header
 
 
+def check_tensor_count(count: int) -> None:
+    if count > MOST_TENSORS:
+        raise InputError(f"the request has more than {MOST_TENSORS:,} inputs or outputs")
+
+
 def check_header(header: Header) -> None:
+    if len(header.name) > _LONGEST_NAME:
+        raise InputError(f'the name of input "{header.name[:60]}..." has more than {_LONGEST_NAME:,} characters')
     if header.datatype != TEXT and header.datatype not in NUMBER_TYPES:
         raise InputError(
-            f'input "{header.name}" has the datatype "{header.datatype}". Give {TEXT}, {", ".join(NUMBER_TYPES)}'
+            f'input "{header.name}" has the datatype "{header.datatype[:60]}". Give {TEXT}, {", ".join(NUMBER_TYPES)}'
         )
-    if len(header.shape) > 2 or min(header.shape, default=0) < 0:
+    if len(header.shape) > 2 or not all(0 <= size <= _LARGEST_DIMENSION for size in header.shape):
         raise InputError(
             f'input "{header.name}" has shape {list(header.shape[:8])}; a shape is [rows] or [rows, values in each]'
         )

@@ -12,7 +12,16 @@ from grpc_reflection.v1alpha import reflection_pb2
 import psgpu
 from psgpu.errors import InputError
 from psgpu.protos import inference_pb2 as pb
-from psgpu.scoring.inputs.tensors import TEXT, Header, Tensors, check_header, packed_numbers, packed_texts
+from psgpu.scoring.inputs.model_inputs import check_value_count
+from psgpu.scoring.inputs.tensors import (
+    TEXT,
+    Header,
+    Tensors,
+    check_header,
+    check_tensor_count,
+    packed_numbers,
+    packed_texts,
+)
 from psgpu.scoring.service.inference import EXTENSIONS, ID_PARAMETER, OUTPUT_TYPE, PLATFORM, SERVER_NAME, Inference
 from psgpu.server.port.calls import Headers, Method
 from psgpu.server.port.gate import Gate
@@ -24,7 +33,6 @@ METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["GRPCInferen
 
 _REMEMBERED_HEADERS = 1 << 16
 _LONGEST_REMEMBERED_BYTES = 256
-_MOST_INPUTS = 30_000  # more than a model with the most slots has, with their lengths
 _QUESTIONS_AT_ONCE = 4
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
@@ -88,6 +96,7 @@ class GrpcInference:
 
     def _model_infer(self, message: bytes) -> pb.ModelInferResponse:
         request = _parsed(pb.PackedInferRequest, message)
+        check_tensor_count(max(len(request.inputs), len(request.raw_input_contents), len(request.outputs)))
         wanted = [output.name for output in request.outputs]
         scored = self._inference.infer(request.model_name, request.model_version, _tensors_of(request), wanted)
         reply = pb.ModelInferResponse(
@@ -142,13 +151,15 @@ def _tensor_metadata(header: Header) -> pb.TensorMetadata:
 
 
 def _tensors_of(request: pb.PackedInferRequest) -> Tensors:
-    if max(len(request.inputs), len(request.raw_input_contents)) > _MOST_INPUTS:
-        raise InputError(f"the request has more than {_MOST_INPUTS:,} inputs")
     inputs = request.inputs[:]
     contents = request.raw_input_contents[:]
     if not contents:
         tensors = [_parsed(pb.InferTensor, message) for message in inputs]
-        return Tensors(tuple(map(_header_of, tensors)), [_content_of(tensor) for tensor in tensors])
+        headers = tuple(map(_header_of, tensors))
+        for header in headers:
+            check_header(header)
+        check_value_count(sum(header.size for header in headers))  # first, as packing them takes long
+        return Tensors(headers, list(map(_content_of, tensors, headers)))
     if len(contents) != len(inputs):
         raise InputError(f"the request has {len(inputs)} inputs and {len(contents)} raw_input_contents")
     are_short = max(map(len, inputs)) <= _LONGEST_REMEMBERED_BYTES
@@ -169,9 +180,7 @@ def _header_of(tensor: pb.InferTensor) -> Header:
     return Header(tensor.name, tensor.datatype, tuple(tensor.shape))
 
 
-def _content_of(tensor: pb.InferTensor) -> bytes:
-    header = _header_of(tensor)
-    check_header(header)
+def _content_of(tensor: pb.InferTensor, header: Header) -> bytes:
     field = _CONTENTS_FIELDS.get(tensor.datatype)
     if field is None:
         raise InputError(f'input "{tensor.name}" is {tensor.datatype}, which needs raw_input_contents')

@@ -7,12 +7,24 @@ from typing import Any, NamedTuple
 import msgspec
 
 from psgpu.errors import InputError
-from psgpu.scoring.inputs.model_inputs import check_value_count
-from psgpu.scoring.inputs.tensors import NUMBER_TYPES, TEXT, Header, Tensors, check_header, packed_numbers, packed_texts
+from psgpu.rpc.wire import TooLarge
+from psgpu.scoring.inputs.tensors import (
+    LENGTHS,
+    NUMBER_TYPES,
+    TEXT,
+    Header,
+    Tensors,
+    check_header,
+    check_tensor_count,
+    packed_numbers,
+    packed_texts,
+)
 from psgpu.scoring.service.inference import ID_PARAMETER, OUTPUT_TYPE, Scored
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"  # of the JSON, in a body that has bytes after it
 
+_MOST_ITEMS = 1 << 20  # each becomes a Python object, and meanwhile no other thread runs
+_BEFORE_ITEMS = (b",", b"[", b"{")
 _NONE = type(None)
 _NOT_JSON = (b"NaN", b"Infinity")  # Python and JavaScript print them
 
@@ -56,6 +68,7 @@ class InferRequest:
         """`json_length` is the value of JSON_LENGTH_HEADER, if there is one. Raises if the body is not well formed."""
         end_of_json = _end_of_json(content, json_length)
         self._request = _decoded(content[:end_of_json])
+        check_tensor_count(max(len(self._request.inputs), len(self._request.outputs or ())))
         self.wanted = [output.name for output in self._request.outputs or ()]
         self.tensors = _tensors_of(self._request.inputs, content, end_of_json)
 
@@ -98,6 +111,8 @@ def _end_of_json(content: bytes, json_length: str | None) -> int:
 
 
 def _decoded(text: bytes) -> _Request:
+    if len(text) > _MOST_ITEMS and sum(map(text.count, _BEFORE_ITEMS)) > _MOST_ITEMS:
+        raise TooLarge(f"the request's JSON has more than {_MOST_ITEMS:,} commas and brackets. Send binary tensors")
     try:
         return _DECODER.decode(text)
     except msgspec.ValidationError as error:
@@ -111,7 +126,6 @@ def _tensors_of(inputs: list[_Input], content: bytes, end_of_json: int) -> Tenso
     headers = []
     contents = []
     read = end_of_json
-    values = 0
     for given in inputs:
         header = Header(given.name, given.datatype, given.shape)
         size = given.parameters.binary_data_size if given.parameters else None
@@ -124,8 +138,6 @@ def _tensors_of(inputs: list[_Input], content: bytes, end_of_json: int) -> Tenso
             read += size
         else:
             check_header(header)
-            values += header.size
-            check_value_count(values)  # first, as packing them takes long
             header, own_content = _packed(header, _flattened(header, given.data or []))
         headers.append(header)
         contents.append(own_content)
@@ -163,6 +175,9 @@ def _packed(header: Header, values: list[Any]) -> tuple[Header, bytes]:
     if header.datatype.startswith("FP"):
         numbers = [math.nan if value is None else value for value in values]
         return header._replace(nan_is_missing=True), packed_numbers(header, numbers)
+    if header.name.endswith(LENGTHS):
+        raise InputError(f'input "{header.name}" has null as its value {values.index(None)}, which must be a number')
+    packed_numbers(header, [value for value in values if value is not None])  # only to check their range
     texts = [b"" if value is None else msgspec.json.encode(value) for value in values]
     return header._replace(datatype=TEXT), packed_texts(texts)
 

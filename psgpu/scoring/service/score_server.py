@@ -111,7 +111,7 @@ class ScoreServer:
     def _metrics(self) -> Iterator[Metric]:
         asked = CounterMetricFamily("psgpu_slot_keys", "Keys that were looked up", labels=["slot"])
         found = CounterMetricFamily("psgpu_slot_found_keys", "Those that were stored", labels=["slot"])
-        share = GaugeMetricFamily("psgpu_slot_found_share", "Their share, since the start", labels=["slot"])
+        share = GaugeMetricFamily("psgpu_slot_found_share", "Their share", labels=["slot"])
         for slot, asked_keys, found_keys in self._inference.slot_counts.by_slot():
             asked.add_metric([slot], asked_keys)
             found.add_metric([slot], found_keys)

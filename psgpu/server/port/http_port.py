@@ -89,6 +89,7 @@ class HttpPort:
         self._monitor: Monitor | None = None
         self._draining = threading.Event()
         self._in_progress = 0
+        self._unused: set[web.RequestHandler] = set()  # the new connections that have not asked for a route yet
         self._thread: threading.Thread | None = None
 
     def start(self, routes: Sequence[Route], monitor: "Monitor | None") -> None:
@@ -149,12 +150,23 @@ class HttpPort:
 
     def _new_connection(self, runner: web.AppRunner) -> asyncio.Protocol:
         assert runner.server
-        return runner.server() if len(runner.server.connections) < self._most_connections else _Refused()
+        if len(runner.server.connections) >= self._most_connections:
+            return _Refused()
+        connection = runner.server()
+        self._unused.add(connection)
+        asyncio.get_running_loop().call_later(peer_limits.HANDSHAKE_SECONDS, self._close_if_unused, connection)
+        return connection
+
+    def _close_if_unused(self, connection: web.RequestHandler) -> None:
+        if connection in self._unused:
+            self._unused.remove(connection)
+            connection.force_close()
 
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
         began = time.perf_counter()
         waits = self._waits if route.needs_token else self._open_waits
         status = grpc.StatusCode.UNKNOWN
+        self._unused.discard(request.protocol)
         self._in_progress += 1
         try:
             try:
@@ -165,6 +177,11 @@ class HttpPort:
                 status = wire.status_of(error)
                 response = _error_response(_HTTP_STATUS.get(status, 500), wire.details_of(error))
                 waits = self._open_waits
+            except ConnectionError:
+                raise
+            except Exception as error:
+                _LOG.exception("a request has met a bug")
+                response = _error_response(500, f"a bug in psgpu: {type(error).__name__}")
             with _waiting_for_peer(request, waits):
                 await response.prepare(request)
                 await response.write_eof()
