@@ -12,15 +12,15 @@ from psgpu.job.resolve.data_source import inspect_data
 from psgpu.job.resolve.request import Request
 from psgpu.worker.job_state import Phase
 
-_MOST_FILES = 32  # that are inspected together
+_MOST_FILES = 32  # that are inspected together, or tried before the options are blamed
 _LONGEST_SILENCE_SECONDS = 3600
 
 
 def wait_for_first_files(request: Request) -> list[DataFile]:
     """Return complete files whose first rows can be read.
 
-    If there are files with content and none of them can be read, a new job is refused, as its options are the
-    likely cause. A resumed job has shown that they are right, and waits.
+    If there are files with content and none of them can be read, the job is refused, as its options are the likely
+    cause. But a resumed job waits if it has trained on none of them, as they may be the very ones that it has skipped.
     """
     paths = request.paths[Phase.TRAIN]
     lookout = Lookout(paths, request.not_data, request.options.settle_seconds)
@@ -33,7 +33,8 @@ def wait_for_first_files(request: Request) -> list[DataFile]:
         known = [file for path, file in lookout.files.items() if trained.get(path) == file.status.size]
         others = [file for file in lookout.files.values() if lookout.is_complete(file)]
         candidates = [file for file in dict.fromkeys([*_by_name(known), *_by_name(others)]) if file not in unusable]
-        if files := _readable(request, [file for file in candidates if file.status.size]):
+        blames_options = request.dry_run or not request.start.resumes or bool(known)
+        if files := _readable(request, [file for file in candidates if file.status.size], blames_options):
             return files
         unusable.update(candidates)
 
@@ -57,7 +58,7 @@ def _by_name(files: Sequence[Sighting]) -> list[Sighting]:
     return sorted(files, key=lambda file: natural_order(file.location.path))
 
 
-def _readable(request: Request, candidates: Sequence[Sighting]) -> list[DataFile]:
+def _readable(request: Request, candidates: Sequence[Sighting], blames_options: bool) -> list[DataFile]:
     """Features are guessed better from several files. But one bad file must not keep the others waiting."""
     if len(candidates) > 1 and not request.start.resumes:
         with contextlib.suppress(InputError):
@@ -70,7 +71,9 @@ def _readable(request: Request, candidates: Sequence[Sighting]) -> list[DataFile
             continue
         except InputError as fault:
             faults.append(fault)
-    if faults and (request.dry_run or not request.start.resumes):
+        if blames_options and len(faults) == _MOST_FILES:
+            break
+    if faults and blames_options:
         raise faults[0]
     if faults:
         warn(f"waiting to start, as no file can be read: {faults[0]}")

@@ -18,6 +18,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import psgpu
 from psgpu.checkpoint.manifest import ROOT_SCOPE, complete_numbers, open_checkpoint
 from psgpu.system.storage import locate
+from psgpu.worker import watch_loop
 from tests.checkpoint.test_records import edit_manifest
 from tests.gpus import train_on_gpus
 from tests.job.watching import HEADER, Site, click_rows, shows_in, time_of_day
@@ -253,6 +254,40 @@ def test_old_publications_go_while_a_replica_follows(site):
     assert kinds_published(site) == {6: "base", 7: "delta"}
 
 
+def test_a_failed_publication_is_made_up_for_without_a_new_file(site, monkeypatch, caplog):
+    monkeypatch.setattr(watch_loop, "_RETRY_SECONDS", 0.2)
+    rows = site.put("a", click_rows(50, seed=0))
+    obstacle = site.models / "000002/notes"
+
+    def script():
+        site.wait(lambda: kinds_published(site))
+        obstacle.parent.mkdir()
+        obstacle.touch()
+        rows.extend(site.put("b", click_rows(50, seed=1)))
+        site.wait(lambda: "a publication has failed" in caplog.text)
+        obstacle.unlink()
+        site.wait(lambda: 2 in kinds_published(site))
+
+    site.run(script, **site.publishing)
+    assert published_shows(site) == shows_in(rows)
+
+
+def test_the_interval_holds_publications_back_and_a_resume_publishes_what_was_left(site):
+    rows = [row for seed in range(3) for row in site.put(str(seed), click_rows(50, seed))]
+    options = site.publishing | {"publish_interval": 1000}
+    site.run(lambda: site.wait_for("2"), **options)
+    assert published_shows(site) == shows_in(rows[:50])
+    site.run(lambda: site.wait(lambda: 2 in kinds_published(site)), **options)
+    assert kinds_published(site) == {1: "base", 2: "delta"} and published_shows(site) == shows_in(rows)
+
+
+def test_a_step_that_is_not_finite_names_its_file(site):
+    site.put("poison", click_rows(400, seed=0))
+    with pytest.raises(psgpu.JobError, match=r"data/poison: .* became NaN or Inf"):
+        train_here(**site.options | site.publishing, dense_optimizer="sgd", dense_lr=1e38)
+    assert not kinds_published(site)
+
+
 def test_lines_with_a_feed_and_a_limit_of_bad_lines_for_each_file(site, tmp_path):
     log = write_log(tmp_path / "log", [300, 200, 100], compress=[1])
     for part in (log.directory / "data").iterdir():
@@ -273,6 +308,23 @@ def test_a_new_job_whose_only_file_cannot_be_read_is_refused(site):
     (site.data / "a").unlink()
     with pytest.raises(psgpu.InputError, match="no file with samples"):
         train_here(**site.options, dry_run=True)
+
+
+def test_a_resumed_job_without_a_readable_file_waits_unless_its_options_are_wrong(site, caplog):
+    rows = site.put("a", click_rows(50, seed=0))
+    site.run(lambda: site.wait_for("a"))
+    with pytest.raises(psgpu.InputError, match="clickd"):
+        train_here(**site.options | {"label": "clickd"})
+    (site.data / "a").unlink()
+    site.put("b", b"1 2:3 4:5\n")
+
+    def script():
+        site.wait(lambda: "waiting to start, as no file can be read" in caplog.text)
+        rows.extend(site.put(os.fsdecode(b"c\xff"), click_rows(1, seed=1)))
+        site.wait(lambda: len(site.trained_files()) == 2)
+
+    site.run(script)
+    assert site.saved_shows() == shows_in(rows)
 
 
 def test_a_job_keeps_to_watching_or_not_watching(site):

@@ -40,6 +40,8 @@ class FileQueue:
         self._settled = {file.path: (file.size, file.modified) for file in ledger.files.values() if file.finished}
         self._waiting: deque[str] = deque()  # real paths of complete files
         self._gone: list[TrainedFileRecord] = []
+        self._may_forget = False  # once after each look
+        self._all_seen_until = 0.0  # no file that arrived before this time is still to be found complete
         self._stopped_in = ledger.current
         self._to_journal: Sighting | None = None  # the file of the last turn, until its first pass is read
         self._obstacle = ""  # why the last look has failed
@@ -82,8 +84,7 @@ class FileQueue:
         if self._waiting:
             file = self._lookout.files[self._waiting[0]]
             return self._new_day(file.arrived) or self._take(self._waiting.popleft(), file)
-        unsettled = [file.arrived for file in self._lookout.files.values() if not self._lookout.is_complete(file)]
-        return self._new_day(min([self._lookout.looked_at, *unsettled])) or Gap(event=self._waiting_note())
+        return self._new_day(self._all_seen_until) or Gap(event=self._waiting_note())
 
     def _look(self) -> Caution | None:
         try:
@@ -101,6 +102,9 @@ class FileQueue:
         files = self._lookout.files
         self._settled = {path: state for path, state in self._settled.items() if path in files}
         self._gone = [file for file in self._ledger.files.values() if file.path not in files]
+        self._may_forget = len(self._gone) >= 2 * REMEMBERED_GONE_FILES
+        unsettled = [file.arrived for file in files.values() if not self._lookout.is_complete(file)]
+        self._all_seen_until = min([self._lookout.looked_at, *unsettled])
         ready = {path for path, file in files.items() if self._is_new(path, file) and self._lookout.is_complete(file)}
         found_now = sorted(ready.difference(self._waiting), key=self._order)
         self._waiting = deque([*(path for path in self._waiting if path in ready), *found_now])
@@ -167,8 +171,9 @@ class FileQueue:
 
     def _forgetting(self) -> Amendment | None:
         """A file that still waits must not become too old by it."""
-        if len(self._gone) < 2 * REMEMBERED_GONE_FILES:
+        if not self._may_forget:
             return None
+        self._may_forget = False
         untrained = [file for path, file in self._lookout.files.items() if self._is_new(path, file)]
         long_ago = time.time_ns() - _LEAST_FORGOTTEN_AGE_SECONDS * 10**9
         limit = min([long_ago, *(file.status.modified for file in untrained)])
