@@ -20,6 +20,7 @@ from psgpu.checkpoint.manifest import ROOT_SCOPE, complete_numbers, open_checkpo
 from psgpu.system.storage import locate
 from psgpu.worker import watch_loop
 from tests.checkpoint.test_records import edit_manifest
+from tests.faulty_s3 import faulty_s3
 from tests.gpus import train_on_gpus
 from tests.job.watching import HEADER, Site, click_rows, shows_in, time_of_day
 from tests.making import write_log
@@ -30,6 +31,7 @@ from tests.running import (
     children_of,
     command,
     in_background,
+    in_network,
     is_running,
     published,
     saved_history,
@@ -233,6 +235,7 @@ def test_rolling_metrics_are_of_predictions_from_before_the_update(site, tmp_pat
     assert last["rolling"]["auc"] == pytest.approx(roc_auc_score(labels, predictions), abs=5e-3)
 
 
+@pytest.mark.slow
 def test_old_publications_go_while_a_replica_follows(site):
     options = site.publishing | {"base_every": 3, "keep_bases": 1, "timeout": 4}
     rows = site.put("0", click_rows(50, seed=0))
@@ -377,6 +380,50 @@ def test_a_gpu_watches(site):
 
 
 @pytest.mark.slow
+def test_a_pipeline_watches_a_directory_that_it_also_writes_to(site):
+    rows = site.put("a", click_rows(450, seed=0))
+
+    def script():
+        wait_until(site.trained_files)
+        rows.extend(site.put("b", click_rows(100, seed=1)))
+        site.wait_for("b")
+
+    options = site.publishing | {"publish": site.data / "models", "tensorboard": site.data / "curves"}
+    site.run(script, **options, workers=1, pipeline_stages=2, hidden="4,4", max_keys=10_000)
+    assert site.saved_shows() == shows_in(rows) and not site.reasons()
+
+
+@pytest.mark.slow
+def test_data_output_and_publications_in_an_object_store(site, monkeypatch):
+    first, second = click_rows(450, seed=0), click_rows(30, seed=1)
+    with faulty_s3(monkeypatch) as store:
+        data, output, models = (store.root / name for name in ("data", "out", "models"))
+        store.objects["data/a"] = "".join([HEADER, *first]).encode()
+
+        def script():
+            wait_until(lambda: complete_numbers(models))
+            store.objects["data/b"] = "".join([HEADER, *second]).encode()
+            wait_until(lambda: len(complete_numbers(models)) == 4)
+
+        site.run(script, **site.publishing | {"train": str(data), "output": str(output), "publish": str(models)})
+        assert {key: line[1] for key, line in saved_lines(output).items()} == shows_in(first + second)
+
+
+@pytest.mark.slow
+def test_two_launchers_under_torchrun_watch_together(site, tmp_path):
+    rows = site.put("a", click_rows(450, seed=0))
+    python, *job = command("train", **site.options)
+    torchrun = in_network(python, "-m", "torch.distributed.run", "--nproc-per-node", 2, *job)
+    with (tmp_path / "log").open("w") as log, in_background(torchrun, stderr=log) as launchers:
+        wait_until(lambda: site.trained_files() or launchers.poll() is not None)
+        rows += site.put("b", click_rows(1, seed=1))
+        wait_until(lambda: "b" in site.trained_files() or launchers.poll() is not None)
+        launchers.terminate()
+        launchers.wait(60)
+    assert site.saved_shows() == shows_in(rows), (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
 def test_workers_on_running_servers_wait_longer_than_the_timeout_and_stop_on_a_signal(site, fleet_desc, tmp_path):
     rows = site.put("a", click_rows(450, seed=0))
     log = tmp_path / "log"
@@ -403,28 +450,32 @@ def test_workers_on_running_servers_wait_longer_than_the_timeout_and_stop_on_a_s
 
 
 @pytest.mark.slow
-def test_shows_are_exact_after_twenty_kills(site, tmp_path):
+def test_shows_are_exact_after_twenty_kills(site, tmp_path, capsys):
     """Each run gets new files, and dies at a seeded moment after it has begun to train, to save or to publish."""
     rng = random.Random(0)
     options = site.options | site.publishing | {"checkpoint_every": 3, "base_every": 4}
     log = tmp_path / "log"
     rows = []
+    passes = 0
     for run in range(20):
         for part in range(2):
-            rows += site.put(f"{rng.random()}.csv", click_rows(rng.randint(1, 900), seed=2 * run + part))
+            rows += site.put(f"{rng.random()}.csv", click_rows(rng.randint(201, 500), seed=2 * run + part))
         site.put(f"{rng.random()}.bad", [*click_rows(rng.randint(0, 500), seed=100 + run), "x,u1,i1,0.5\n"])
-        sign = rng.choice(["read as", "trained ", "trained ", "published "])
+        sign, times = rng.choice([("read as", 1), ("published ", 1), *(("trained ", count) for count in (1, 3, 4, 4))])
         workers = 2 if run % 10 == 4 else 0
         with log.open("w") as errors, in_background(command("train", **options, workers=workers), stderr=errors) as job:
-            wait_until(lambda: f"\n{sign}" in log.read_text() or job.poll() is not None)  # noqa: B023
+            wait_until(lambda: log.read_text().count(f"\n{sign}") >= times or job.poll() is not None)  # noqa: B023
             time.sleep(rng.uniform(0, 0.4))
             children = children_of(job)
             job.kill()
             assert job.wait() == -signal.SIGKILL, log.read_text()
             wait_until(lambda: not any(map(is_running, children)))  # noqa: B023
+        passes += log.read_text().count("\ntrained ")
 
     last = site.put("last", click_rows(10, seed=999))
     expected = shows_in(rows + last)
     summary = site.run(lambda: site.wait(lambda: published_shows(site) == expected), **options)
     assert site.saved_shows() == expected == published_shows(site)
     assert summary["watch"]["files"] == 41
+    last_passes = capsys.readouterr().err.count("\ntrained ")
+    assert passes > last_passes and passes + last_passes > summary["watch"]["passes"], "the kills must undo passes"
