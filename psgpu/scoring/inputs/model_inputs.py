@@ -32,7 +32,6 @@ class Source(NamedTuple):
 class Arrangement(NamedTuple):
     rows: int
     sources: dict[str, Source]  # by the column's name in the schema
-    values: int  # as MOST_VALUES counts them
 
 
 class _Column(NamedTuple):
@@ -47,6 +46,7 @@ class _Column(NamedTuple):
 class ModelInputs:
     def __init__(self, schema: Schema, names: Sequence[str]) -> None:
         """`names` are those of the columns that the schema's parser reads."""
+        self.names = names
         columns = _columns_of(schema)
         self._columns = {name: columns[name] for name in names}
         self._by_plain_name = {plain(name): name for name in names}
@@ -70,37 +70,27 @@ class ModelInputs:
             raise TooLarge(f"the request has {rows:,} rows, and the limit is {most_rows:,} (--max-rows)")
         count = sum(source.header.size * (rows if source.rows == 1 else 1) for source in sources.values())
         check_value_count(max(count, sum(source.header.size for source in sources.values())))
-        return Arrangement(rows, sources, values=count)
+        return Arrangement(rows, sources)
 
-    def _positions(self, headers: Sequence[Header]) -> tuple[dict[str, int], dict[str, int]]:
-        """Return the position of each column's values, and of its lengths if it has any."""
-        values: dict[str, int] = {}
-        lengths: dict[str, int] = {}
-        for position, header in enumerate(headers):
-            check_header(header)
-            given = plain(header.name)
-            positions = values if given in self._by_plain_name else lengths
-            name = self._by_plain_name.get(given) or self._by_plain_name.get(given.removesuffix(LENGTHS))
-            if name is None:
-                raise InputError(
-                    f'the model has no input "{header.name}".{nearest(header.name, self._columns)} '
-                    f"Inputs: {listing(self._columns)}"
-                )
-            if name in positions:
-                raise InputError(f'input "{header.name}" is given twice')
-            positions[name] = position
-        if missing := [name for name in self._columns if name not in values]:
-            raise InputError(f"the request lacks {'this input' if len(missing) == 1 else 'inputs'}: {listing(missing)}")
-        return values, lengths
+    def identify(self, header: Header) -> tuple[str, bool]:
+        """Return the column that a tensor is of, and whether it has that one's lengths. Raise if it cannot be."""
+        check_header(header)
+        given = plain(header.name)
+        if name := self._by_plain_name.get(given):
+            if header.datatype.startswith("FP") and header.datatype not in self._columns[name].float_types:
+                raise InputError(f'input "{name}" is {header.datatype}; it holds categories, so give BYTES or integers')
+            return name, False
+        if name := self._by_plain_name.get(given.removesuffix(LENGTHS)):
+            _check_lengths(header)
+            return name, True
+        raise InputError(
+            f'the model has no input "{header.name}".{nearest(header.name, self.names)} Inputs: {listing(self.names)}'
+        )
 
-    def _source(self, name: str, headers: Sequence[Header], position: int, lengths: int | None) -> Source:
+    def form_without_lengths(self, name: str, header: Header) -> tuple[int, int | None]:
+        """Return the rows of a column that is given by this tensor alone, and their size if they are lists."""
         column = self._columns[name]
-        header = headers[position]
         shape = header.shape
-        if header.datatype.startswith("FP") and header.datatype not in column.float_types:
-            raise InputError(f'input "{name}" is {header.datatype}; it holds categories, so give BYTES or integers')
-        if lengths is not None:
-            return Source(header, position, rows=_rows_of_lengths(headers[lengths]), lengths=lengths)
         rows = shape[0] if shape else 1
         list_size = shape[1] if len(shape) == 2 else None
         if column.width > 1 and header.datatype != TEXT and list_size != column.width:
@@ -110,6 +100,27 @@ class ModelInputs:
             raise InputError(f'input "{name}" is a sequence, so it needs "{name}{LENGTHS}" or the shape [rows, length]')
         if list_size == 1 and not needs_lists:  # as many clients give any column
             list_size = None
+        return rows, list_size
+
+    def _positions(self, headers: Sequence[Header]) -> tuple[dict[str, int], dict[str, int]]:
+        """Return the position of each column's values, and of its lengths if it has any."""
+        values: dict[str, int] = {}
+        lengths: dict[str, int] = {}
+        for position, header in enumerate(headers):
+            name, is_lengths = self.identify(header)
+            positions = lengths if is_lengths else values
+            if name in positions:
+                raise InputError(f'input "{header.name}" is given twice')
+            positions[name] = position
+        if missing := [name for name in self._columns if name not in values]:
+            raise InputError(f"the request lacks {'this input' if len(missing) == 1 else 'inputs'}: {listing(missing)}")
+        return values, lengths
+
+    def _source(self, name: str, headers: Sequence[Header], position: int, lengths: int | None) -> Source:
+        header = headers[position]
+        if lengths is not None:
+            return Source(header, position, rows=headers[lengths].size, lengths=lengths)
+        rows, list_size = self.form_without_lengths(name, header)
         return Source(header, position, rows, list_size=list_size)
 
 
@@ -145,12 +156,11 @@ def _columns_of(schema: Schema) -> dict[str, _Column]:
     return columns
 
 
-def _rows_of_lengths(header: Header) -> int:
+def _check_lengths(header: Header) -> None:
     if "INT" not in header.datatype:
         raise InputError(f'input "{header.name}" is {header.datatype}, and must hold integers')
     if header.shape[1:] not in ((), (1,)):
         raise InputError(f'input "{header.name}" has shape {list(header.shape)}, and must have [rows]')
-    return header.size
 
 
 def _common_rows(sources: dict[str, Source]) -> int:

@@ -4,9 +4,7 @@ They make keys and numbers with that parser's own kernels. At anything else, be 
 up, and that parser reads the request instead. So they never decide what is an error.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,77 +17,58 @@ from psgpu.data.samples import MAX_KEYS_IN_SLOT, Samples
 from psgpu.native.jit import Pointer, at, inline, kernel, load, signed
 from psgpu.native.ragged import Offsets, Ragged
 from psgpu.schema import Feature, Schema
-from psgpu.scoring.inputs.model_inputs import Arrangement, Source
-from psgpu.scoring.inputs.tensors import Header, Tensors, unpack_texts
+from psgpu.scoring.inputs.model_inputs import ModelInputs
+from psgpu.scoring.inputs.quick_plan import (
+    COUNT,
+    FP32,
+    FP64,
+    INT32,
+    KIND,
+    LENGTHS,
+    LENGTHS_KIND,
+    LIST_SIZE,
+    MAY_HAVE_NAN,
+    NONE,
+    ROWS,
+    TENSOR,
+    TEXT_KIND,
+    UINT64,
+    Integers,
+    Plan,
+    Planner,
+)
+from psgpu.scoring.inputs.tensors import TEXT, Tensors, unpack_texts
 
-Integers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 Floats = NDArray[np.float32]
 
-_TEXT, _INT32, _INT64, _UINT64, _FP32, _FP64 = range(6)
-_KEY_KINDS = {"BYTES": _TEXT, "INT32": _INT32, "INT64": _INT64, "UINT64": _UINT64}
-_DENSE_KINDS = {"BYTES": _TEXT, "INT32": _INT32, "INT64": _INT64, "FP32": _FP32, "FP64": _FP64}
-_LENGTH_KINDS = {"INT32": _INT32, "INT64": _INT64}
-
-# A plan has a row for each column, with these fields. The last three are for dense columns alone.
-_TENSOR, _KIND, _COUNT, _ROWS, _LENGTHS, _LENGTHS_KIND, _LIST_SIZE, _FIRST_VALUE, _WIDTH, _MAY_HAVE_NAN = range(10)
-_NO_LENGTHS = -1
+_COLUMN, _FIRST_VALUE, _WIDTH = range(3)  # of a dense feature: its row of a plan, and its place in `Samples.values`
 _INTEGER_BYTES = list(b"-0123456789")
-
-
-class Plan(NamedTuple):
-    """How the requests of one arrangement are read."""
-
-    rows: int
-    slots: Integers
-    dense: Integers
-    cells: int  # the number of values in all tensors
-    most_keys: int
 
 
 class QuickColumns:
     """Safe from any thread."""
 
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+    def __init__(self, columns: Columns, inputs: ModelInputs, most_rows: int) -> None:
         schema = columns.schema
-        self._features = columns.parsed_features()
-        self._seeds = np.array([column_seed(feature.key_space) for feature in self._features], np.uint64)
-        self._is_raw = np.array([feature.key_mode == "raw" for feature in self._features], np.bool_)
-        unusual_bytes = [_unusual_bytes(feature, schema) for feature in self._features]
-        self._is_unusual = np.array(unusual_bytes, np.bool_).reshape(len(self._features), 256)
+        self.planner = Planner(inputs, most_rows, self._is_usual)
+        column_of = self.planner.column_of
         self._suits_schema = not any(
             feature.weights or feature.spelling == "bytes" or feature.key_mode in ("hour", "weekday")
             for feature in schema.features
         )
 
-    def plan(self, arrangement: Arrangement, headers: Sequence[Header]) -> Plan | None:
-        """Return None if no request with these headers can be read here."""
-        if not self._suits_schema:
-            return None
-        slots = []
-        for slot, feature in enumerate(self._features):
-            source = arrangement.sources[feature.name]
-            may_split_integers = self._is_unusual[slot, _INTEGER_BYTES].any() and source.header.datatype != "BYTES"
-            fields = _fields(source, headers, _KEY_KINDS)
-            if fields is None or may_split_integers:
-                return None
-            slots.append(fields)
-        dense = []
-        for dense_feature in self._columns.schema.dense_features:
-            source = arrangement.sources[dense_feature.name]
-            fields = _fields(source, headers, _DENSE_KINDS)
-            if fields is None or (dense_feature.separator and not source.has_lists):
-                return None
-            first_value = self._columns.values[dense_feature.name].start
-            dense.append([*fields, first_value, dense_feature.width, source.header.nan_is_missing])
-        return Plan(
-            rows=arrangement.rows,
-            slots=np.array(slots, np.int64).reshape(len(slots), _LIST_SIZE + 1),
-            dense=np.array(dense, np.int64).reshape(len(dense), _MAY_HAVE_NAN + 1),
-            cells=sum(source.header.size for source in arrangement.sources.values()),
-            most_keys=arrangement.values,
-        )
+        features = columns.parsed_features()
+        self._slot_of = {feature.name: slot for slot, feature in enumerate(features)}
+        self._slot_columns = np.array([column_of[feature.name] for feature in features], np.int64)
+        self._seeds = np.array([column_seed(feature.key_space) for feature in features], np.uint64)
+        self._is_raw = np.array([feature.key_mode == "raw" for feature in features], np.bool_)
+        unusual_bytes = [_unusual_bytes(feature, schema) for feature in features]
+        self._is_unusual = np.array(unusual_bytes, np.bool_).reshape(len(features), 256)
+
+        self._dense_features = {feature.name: feature for feature in schema.dense_features}
+        dense = [[column_of[own.name], columns.values[own.name].start, own.width] for own in schema.dense_features]
+        self._dense = np.array(dense, np.int64).reshape(len(dense), _WIDTH + 1)
 
     def read(self, plan: Plan, tensors: Tensors, values: Floats) -> Samples | None:
         """Fill in the dense `values`, and return the samples as a parser has them before its last steps, or None."""
@@ -102,14 +81,17 @@ class QuickColumns:
         lengths = np.empty(plan.rows, np.int64)
 
         numbers = np.empty(plan.cells, np.float32)
-        if not _read_dense(plan.dense, data, starts, texts, text_offsets, scratch, states, lengths, numbers, values):
+        if not _read_dense(
+            plan.columns, self._dense, data, starts, texts, text_offsets, scratch, states, lengths, numbers, values
+        ):
             return None
 
-        sizes = np.empty((plan.rows, len(plan.slots)), np.uint16)
-        keys = np.empty(plan.most_keys, np.uint64)
+        sizes = np.empty((plan.rows, len(self._seeds)), np.uint16)
+        keys = np.empty(plan.values, np.uint64)
         offsets = np.empty(plan.rows + 1, np.int64)
         count = _read_slots(
-            plan=plan.slots,
+            plan=plan.columns,
+            slot_columns=self._slot_columns,
             seeds=self._seeds,
             is_raw=self._is_raw,
             is_unusual=self._is_unusual,
@@ -122,7 +104,7 @@ class QuickColumns:
             states=states,
             lengths=lengths,
             slot_keys=np.empty(plan.cells, np.uint64),
-            next_key=np.empty(len(plan.slots), np.int64),
+            next_key=np.empty(len(self._seeds), np.int64),
             sizes=sizes,
             keys=keys,
             offsets=offsets,
@@ -130,6 +112,18 @@ class QuickColumns:
         if count < 0:
             return None
         return Samples(values=values, origin=np.arange(plan.rows), sizes=sizes, keys=Ragged(keys[:count], offsets))
+
+    def _is_usual(self, name: str, datatype: str, has_lists: bool) -> bool:
+        """Whether the kernels read a column of this type as the parser of training does."""
+        if not self._suits_schema:
+            return False
+        if name in self._slot_of and datatype != TEXT:
+            may_split_integers = self._is_unusual[self._slot_of[name], _INTEGER_BYTES].any()
+            if datatype.startswith("FP") or may_split_integers:
+                return False
+        if dense := self._dense_features.get(name):
+            return datatype != "UINT64" and (has_lists or not dense.separator)
+        return True
 
 
 def _unusual_bytes(feature: Feature, schema: Schema) -> NDArray[np.bool_]:
@@ -144,35 +138,24 @@ def _unusual_bytes(feature: Feature, schema: Schema) -> NDArray[np.bool_]:
     return is_unusual
 
 
-def _fields(source: Source, headers: Sequence[Header], kinds: dict[str, int]) -> list[int] | None:
-    """Return the fields that all columns have in a plan, or None if the column's types are unusual."""
-    kind = kinds.get(source.header.datatype)
-    lengths = _NO_LENGTHS if source.lengths is None else source.lengths
-    lengths_kind = _INT64 if source.lengths is None else _LENGTH_KINDS.get(headers[lengths].datatype)
-    if kind is None or lengths_kind is None:
-        return None
-    list_size = 1 if source.list_size is None else source.list_size
-    return [source.position, kind, source.header.size, source.rows, lengths, lengths_kind, list_size]
-
-
 @inline
 def _item_bytes(kind: int) -> int:
-    return 4 if kind in (_INT32, _FP32) else 8
+    return 4 if kind in (INT32, FP32) else 8
 
 
 @inline
 def _integer_at(content: Pointer, kind: int, i: int) -> int:
     """A UINT64 keeps its bits."""
-    if kind == _INT32:
+    if kind == INT32:
         return signed(load(at(content, 4 * i), np.int32))
     return signed(load(at(content, 8 * i), np.int64))
 
 
 @inline
 def _number_at(content: Pointer, kind: int, i: int) -> np.float32:
-    if kind == _FP32:
+    if kind == FP32:
         return np.float32(load(at(content, 4 * i), np.float32))
-    if kind == _FP64:
+    if kind == FP64:
         return np.float32(load(at(content, 8 * i), np.float64))
     return np.float32(_integer_at(content, kind, i))
 
@@ -180,33 +163,34 @@ def _number_at(content: Pointer, kind: int, i: int) -> np.float32:
 @inline
 def _read_lengths(column: Integers, data: Bytes, starts: Offsets, lengths: Integers) -> bool:
     """Write the number of values in each of a column's rows. Return false unless they add up to its values."""
-    tensor = column[_LENGTHS]
-    kind = column[_LENGTHS_KIND]
-    if tensor != _NO_LENGTHS and starts[tensor + 1] - starts[tensor] != column[_ROWS] * _item_bytes(kind):
+    tensor = column[LENGTHS]
+    kind = column[LENGTHS_KIND]
+    if tensor != NONE and starts[tensor + 1] - starts[tensor] != column[ROWS] * _item_bytes(kind):
         return False
     total = 0
-    for row in range(column[_ROWS]):
-        length = column[_LIST_SIZE] if tensor == _NO_LENGTHS else _integer_at(at(data, starts[tensor]), kind, row)
+    for row in range(column[ROWS]):
+        length = column[LIST_SIZE] if tensor == NONE else _integer_at(at(data, starts[tensor]), kind, row)
         if not 0 <= length <= MAX_KEYS_IN_SLOT:
             return False
         lengths[row] = length
         total += length
-    return bool(total == column[_COUNT])
+    return bool(total == column[COUNT])
 
 
 @inline
 def _has_its_values(column: Integers, data: Bytes, starts: Offsets, texts: Bytes, text_offsets: Offsets) -> bool:
     """Whether a column's tensor holds as many values as its shape says. If they are texts, they are unpacked."""
-    start = starts[column[_TENSOR]]
-    size = starts[column[_TENSOR] + 1] - start
-    if column[_KIND] == _TEXT:
-        return unpack_texts(at(data, start), size, column[_COUNT], texts, text_offsets)
-    return bool(size == column[_COUNT] * _item_bytes(column[_KIND]))
+    start = starts[column[TENSOR]]
+    size = starts[column[TENSOR] + 1] - start
+    if column[KIND] == TEXT_KIND:
+        return unpack_texts(at(data, start), size, column[COUNT], texts, text_offsets)
+    return bool(size == column[COUNT] * _item_bytes(column[KIND]))
 
 
 @kernel
 def _read_dense(
     plan: Integers,
+    features: Integers,
     data: Bytes,
     starts: Offsets,
     texts: Bytes,
@@ -221,13 +205,14 @@ def _read_dense(
 
     The arrays between those and `values` are scratch space.
     """
-    for column in plan:
-        count = column[_COUNT]
+    for feature in features:
+        column = plan[feature[_COLUMN]]
+        count = column[COUNT]
         if not _has_its_values(column, data, starts, texts, text_offsets):
             return False
         if not _read_lengths(column, data, starts, lengths):
             return False
-        if column[_KIND] == _TEXT:
+        if column[KIND] == TEXT_KIND:
             states[:count] = GOOD
             cells.read_numbers_into(texts, text_offsets, scratch, states, numbers[:count])
             for i in range(count):
@@ -235,18 +220,18 @@ def _read_dense(
                     return False
         else:
             for i in range(count):
-                numbers[i] = _number_at(at(data, starts[column[_TENSOR]]), column[_KIND], i)
-                if np.isinf(numbers[i]) or (np.isnan(numbers[i]) and not column[_MAY_HAVE_NAN]):
+                numbers[i] = _number_at(at(data, starts[column[TENSOR]]), column[KIND], i)
+                if np.isinf(numbers[i]) or (np.isnan(numbers[i]) and not column[MAY_HAVE_NAN]):
                     return False
 
-        is_broadcast = column[_ROWS] == 1
+        is_broadcast = column[ROWS] == 1
         read = 0
         for row in range(len(values)):
             length = lengths[0 if is_broadcast else row]
-            if length != 0 and length != column[_WIDTH]:
+            if length != 0 and length != feature[_WIDTH]:
                 return False
-            for i in range(column[_WIDTH]):
-                values[row, column[_FIRST_VALUE] + i] = numbers[read + i] if length else np.nan
+            for i in range(feature[_WIDTH]):
+                values[row, feature[_FIRST_VALUE] + i] = numbers[read + i] if length else np.nan
             if not is_broadcast:
                 read += length
     return True
@@ -255,6 +240,7 @@ def _read_dense(
 @kernel
 def _read_slots(
     plan: Integers,
+    slot_columns: Integers,
     seeds: Keys,
     is_raw: NDArray[np.bool_],
     is_unusual: NDArray[np.bool_],
@@ -277,29 +263,29 @@ def _read_slots(
     The keys first go into `slot_keys`, one slot after another, so a column of one row is hashed once.
     """
     first = 0
-    for slot in range(len(plan)):
-        column = plan[slot]
-        count = column[_COUNT]
+    for slot in range(len(slot_columns)):
+        column = plan[slot_columns[slot]]
+        count = column[COUNT]
         if not _has_its_values(column, data, starts, texts, text_offsets):
             return -1
         if not _read_lengths(column, data, starts, lengths):
             return -1
         own_keys = slot_keys[first : first + count]
         states[:count] = GOOD
-        if column[_KIND] == _TEXT:
+        if column[KIND] == TEXT_KIND:
             for i in range(text_offsets[count]):
                 if is_unusual[slot, texts[i]]:
                     return -1
             cells.read_keys_into(texts, text_offsets, scratch, is_raw[slot], seeds[slot], states, own_keys)
         else:
             for i in range(count):
-                own_keys[i] = _integer_at(at(data, starts[column[_TENSOR]]), column[_KIND], i)
+                own_keys[i] = _integer_at(at(data, starts[column[TENSOR]]), column[KIND], i)
             if not is_raw[slot]:
-                cells.hash_integers_into(own_keys, column[_KIND] != _UINT64, seeds[slot], spellings, own_keys)
+                cells.hash_integers_into(own_keys, column[KIND] != UINT64, seeds[slot], spellings, own_keys)
 
         next_key[slot] = first
         cell = 0
-        for row in range(column[_ROWS]):
+        for row in range(column[ROWS]):
             row_start = first
             for _ in range(lengths[row]):
                 if states[cell] == BAD:
@@ -309,19 +295,25 @@ def _read_slots(
                     first += 1
                 cell += 1
             sizes[row, slot] = first - row_start
-    return _interleave(plan, slot_keys, next_key, sizes, keys, offsets)
+    return _interleave(plan, slot_columns, slot_keys, next_key, sizes, keys, offsets)
 
 
 @inline
 def _interleave(
-    plan: Integers, slot_keys: Keys, next_key: Integers, sizes: NDArray[np.uint16], keys: Keys, offsets: Offsets
+    plan: Integers,
+    slot_columns: Integers,
+    slot_keys: Keys,
+    next_key: Integers,
+    sizes: NDArray[np.uint16],
+    keys: Keys,
+    offsets: Offsets,
 ) -> int:
     """Copy the keys row by row. `next_key` says where each slot's begin."""
     written = 0
     offsets[0] = 0
     for row in range(len(sizes)):
-        for slot in range(len(plan)):
-            is_broadcast = plan[slot, _ROWS] == 1
+        for slot in range(len(slot_columns)):
+            is_broadcast = plan[slot_columns[slot], ROWS] == 1
             size = signed(sizes[0 if is_broadcast else row, slot])
             sizes[row, slot] = size
             for i in range(size):

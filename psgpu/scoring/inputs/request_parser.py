@@ -1,18 +1,15 @@
 """The tensors of a request, to samples."""
 
-from functools import lru_cache
-
 from psgpu.data.derived.crosses import Crosses
 from psgpu.data.formats.parser import Parsed
 from psgpu.data.samples import Samples
 from psgpu.schema import Feature, Schema
 from psgpu.scoring.inputs.caller_parser import CallerParser
 from psgpu.scoring.inputs.model_inputs import Arrangement, ModelInputs, check_value_count
-from psgpu.scoring.inputs.quick_columns import Plan, QuickColumns
+from psgpu.scoring.inputs.quick_columns import QuickColumns
 from psgpu.scoring.inputs.tensor_table import table_of
-from psgpu.scoring.inputs.tensors import TEXT, Header, Tensors
+from psgpu.scoring.inputs.tensors import TEXT, Tensors
 
-_REMEMBERED_COLUMNS = 1 << 16  # in all plans. A request whose shapes are new takes longer
 _BETWEEN_PRINTED_ITEMS = b", \t\n\r\f"
 
 
@@ -23,9 +20,8 @@ class RequestParser(CallerParser):
         super().__init__(schema)
         self.inputs = ModelInputs(schema, self.wanted)
         self._most_rows = most_rows
-        self._quick = QuickColumns(self.columns)
+        self._quick = QuickColumns(self.columns, self.inputs, most_rows)
         self._binary = {feature.name for feature in schema.features if feature.spelling == "bytes"}
-        self._planned = lru_cache(_REMEMBERED_COLUMNS // len(self.wanted))(self._plan)
 
     def parse(self, tensors: Tensors) -> Samples:
         """A bad row is raised by its number, from 0."""
@@ -33,7 +29,7 @@ class RequestParser(CallerParser):
         return self.parse_as_table(tensors) if samples is None else samples
 
     def parse_if_usual(self, tensors: Tensors) -> Samples | None:
-        _, plan = self._planned(tensors.headers)
+        plan = self._quick.planner.plan(tensors.headers)
         if plan is None:
             return None
         samples = self._quick.read(plan, tensors, self._new_values(plan.rows))
@@ -42,13 +38,9 @@ class RequestParser(CallerParser):
         return self.samples_of(self._finish(Parsed(samples, lines=plan.rows, bad=[], size=0)))
 
     def parse_as_table(self, tensors: Tensors) -> Samples:
-        arrangement, _ = self._planned(tensors.headers)
+        arrangement = self.inputs.arrange(tensors.headers, self._most_rows)
         check_value_count(sum(self._most_items(feature, arrangement, tensors) for feature in self._features))
         return self.parse_table(table_of(tensors, arrangement, self._binary), "the request")
-
-    def _plan(self, headers: tuple[Header, ...]) -> tuple[Arrangement, Plan | None]:
-        arrangement = self.inputs.arrange(headers, self._most_rows)
-        return arrangement, self._quick.plan(arrangement, headers) if arrangement.rows else None
 
     def _most_items(self, feature: Feature, arrangement: Arrangement, tensors: Tensors) -> int:
         """Return a bound on the values that a feature has in all rows once its text is split, without splitting it."""
