@@ -9,6 +9,7 @@ import psgpu
 from psgpu.cli import dump_command, table_command
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.config.options import flag
+from psgpu.config.score_options import ScoreConfig
 from psgpu.config.server_options import ServerConfig
 from psgpu.rpc import wire
 from psgpu.scoring.predictor import Predictor
@@ -28,7 +29,10 @@ def method_lines(name, cls):
         if base.__module__.startswith("psgpu"):
             methods |= {key: method for key, method in vars(base).items() if not key.startswith("_")}
     methods.pop("extra_repr", None)  # torch calls it
-    return [signature(f"{name}.{key}", method) for key, method in methods.items()]
+    return [
+        f"{name}.{key}" if isinstance(method, property) else signature(f"{name}.{key}", method)
+        for key, method in methods.items()
+    ]
 
 
 def lines_of(name, value, with_methods):
@@ -56,7 +60,8 @@ def python_lines():
 
 
 def command_lines():
-    for name, options in (("train", JobConfig), ("predict", PredictConfig), ("serve", ServerConfig)):
+    configs = {"train": JobConfig, "predict": PredictConfig, "serve": ServerConfig, "score": ScoreConfig}
+    for name, options in configs.items():
         flags = [flag(field.name) for fields in options.sections().values() for field in fields]
         yield f"psgpu-{name} --config {' '.join(flags)}"
     for name, module in (("table", table_command), ("dump", dump_command)):

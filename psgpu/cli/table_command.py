@@ -88,7 +88,8 @@ def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = 
     if key:
         print_json({"tables": {str(table.id): look_up(table, rows, as_keys(key).tolist()) for table, rows in tables}})
         return
-    surveys = {str(table.id): survey(table, rows) for table, rows in tables}
+    precision = open_checkpoint(checkpoint).serving_precision if checkpoint else None
+    surveys = {str(table.id): survey(table, rows, precision) for table, rows in tables}
     if json:
         print_json({"tables": surveys})
         return

@@ -14,6 +14,7 @@ from psgpu.distributed.collectives import Group
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
+from psgpu.models.linear import Linear
 from psgpu.models.loader import BUILT_IN, build_model, load_variables
 from psgpu.models.model_schema import ModelSchema
 from psgpu.scoring.scorer import predictions_of
@@ -51,6 +52,9 @@ class TrainedModel:
             self.module(Batch.padding(self.schema, 2, CPU))  # this gives lazy modules their parameters
         load_variables(self.module, variables, stored.directory / ROOT_SCOPE)
         self.module.requires_grad_(False).to(device)
+        for layer in self.module.modules():
+            if isinstance(layer, Linear):
+                layer.only_serves = True
         self.norm = None
         if self.settings.data_norm:
             self.norm = DataNorm(self.schema, device, Group())

@@ -1,5 +1,7 @@
 """The quick readers of requests and of a few rows, against the parser of training."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -157,10 +159,10 @@ def test_a_few_rows_give_what_the_table_parser_does(frames, make):
     )
 
     @settings(max_examples=400)
-    @given(st.sampled_from(list(PLAIN)), columns)
-    def check(name, column):
+    @given(st.sampled_from(list(PLAIN)), columns, st.integers(1, 2))
+    def check(name, column, rows):
         try:
-            frame = make({other: [value, value] for other, value in PLAIN.items()} | {name: column})
+            frame = make({other: rows * [value] for other, value in PLAIN.items()} | {name: column[:rows]})
         except (pa.ArrowException, OverflowError):
             return
         quick = outcome(frames.parse_if_few, frame)
@@ -182,3 +184,10 @@ def test_keys_that_a_request_multiplies_are_limited(requests):
     for columns in (crossed, split):
         with pytest.raises(InputError, match="values and keys in all, and the limit is 4,194,304"):
             requests.parse(request_of(plain_tensors() | one_row | columns))
+
+
+def test_a_row_of_numbers_alone_keeps_its_large_integers():
+    """pandas gives such a row as floats."""
+    schema = replace(SCHEMA, features=FEATURES[2:3], dense_features=SCHEMA.dense_features[:1], bucketized=())
+    (samples,) = FrameParser(schema).parse(pd.DataFrame({"raw": [2**53 + 1], "x": [0.5]}))
+    assert samples.keys.data.tolist() == [2**53 + 1]

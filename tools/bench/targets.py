@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tools.bench.beauty_samples import sequences_file
 from tools.bench.peers import BEFORE_SEGMENTS, RELEASE
 from tools.bench.probe import Figures
+from tools.bench.small_tables import criteo_folder
 from tools.bench.workloads import W, descriptor
 
 SMALL = [64, 32]  # hidden layers
@@ -45,6 +46,7 @@ def probes() -> dict[str, Probe]:
         | _sequence_probes()
         | _service_probes()
         | _scoring_probes()
+        | _precision_probes()
         | _disk_probes()
         | _dump_probes()
         | _pipeline_probes()
@@ -158,6 +160,13 @@ def _scoring_probes() -> dict[str, Probe]:
         found[f"score_{model}"] = Probe("scoring", "scoring:beside_triton", arguments)
         found[f"deltas_{model}"] = Probe("scoring", "scoring:during_deltas", arguments, slow=once)
         found[f"predict_{model}"] = Probe("scoring", "predicting:beside_release", arguments, slow=once)
+    return found
+
+
+def _precision_probes() -> dict[str, Probe]:
+    found = {"replicas": Probe("precision", "small_tables:replicas", {}, slow=True)}
+    if criteo_folder():
+        found["rounded"] = Probe("precision", "small_tables:quality", {}, slow=True)
     return found
 
 
@@ -375,6 +384,10 @@ TARGETS = [
         for rows in (1, 200)
         for form in ("arrow", "dict", "frame")
     ),
+    Target("An int8 replica's memory, % of float32's", _percent("replicas.int8_bytes", "replicas.fp32_bytes"), most=40),
+    Target("The same, net of an empty server", _percent("replicas.int8_net_bytes", "replicas.fp32_net_bytes"), most=40),
+    Target("Its pull of 5,000 keys / float32's", ratio("replicas.int8_pull_5000_ms", "replicas.fp32_pull_5000_ms")),
+    Target("AUC that int8 costs on Criteo, millionths", figure("rounded.int8_worst_loss_in_millionths"), most=200),
     Target("100 million keys, bytes of memory a key beside the cache", figure("capacity.bytes_per_key"), most=28),
     Target("W on a table of 10 times its cache / in memory", ratio("w8_disk.rate", "w8_memory.rate"), least=0.8),
     Target("The same at embedx_dim 63 ", ratio("w63_disk.rate", "w63_memory.rate"), least=0.8),

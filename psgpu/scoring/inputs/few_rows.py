@@ -12,11 +12,15 @@ import pyarrow as pa
 
 from psgpu.data.columns import Columns
 from psgpu.data.formats.tables.table_block import places_of
-from psgpu.scoring.inputs.tensors import LENGTHS, TEXT, Header, Tensors, packed_texts
+from psgpu.scoring.inputs.tensors import LENGTHS, NUMBER_TYPES, TEXT, TEXT_LENGTH, Header, Tensors, packed_texts
 
 MOST_ROWS = 32  # with more, going through Python's objects takes longer than it saves
 
 _NONE = type(None)
+_NUMPY_NUMBERS = {dtype.type for dtype in NUMBER_TYPES.values()}
+_INT64 = struct.Struct("<q")
+_FP64 = struct.Struct("<d")
+_REMEMBERED_HEADERS = 1 << 14
 
 
 class FewRows:
@@ -29,17 +33,22 @@ class FewRows:
         self._places_among = lru_cache(16)(self._find_places)
 
     def tensors_of(self, frame: Any) -> Tensors | None:
-        """Return None if the frame has many rows, or anything unusual. For a fault it may also raise a ValueError."""
+        """Return None if the frame has many rows, or anything unusual. For a fault it may also raise."""
         columns = self._python_columns(frame)
         if columns is None or len(set(map(len, columns))) != 1:
             return None
         headers = []
         contents = []
         for name, cells, holds_keys in zip(self._names, columns, self._holds_keys, strict=True):
+            if len(cells) == 1 and (single := _packed_single(cells[0], holds_keys)):
+                datatype, content = single
+                headers.append(_header(name, datatype, 1))
+                contents.append(content)
+                continue
             kinds = set(map(type, cells))
             if list in kinds and kinds <= {list, _NONE}:
                 lengths = [len(cell or ()) for cell in cells]
-                headers.append(Header(name + LENGTHS, "INT64", (len(lengths),)))
+                headers.append(_header(name + LENGTHS, "INT64", len(lengths)))
                 contents.append(struct.pack(f"<{len(lengths)}q", *lengths))
                 cells = list(chain.from_iterable(filter(None, cells)))
                 kinds = set(map(type, cells))
@@ -47,7 +56,7 @@ class FewRows:
             if packed is None:
                 return None
             datatype, content = packed
-            headers.append(Header(name, datatype, (len(cells),), nan_is_missing=True))
+            headers.append(_header(name, datatype, len(cells)))
             contents.append(content)
         return Tensors(tuple(headers), contents)
 
@@ -55,14 +64,17 @@ class FewRows:
         if isinstance(frame, pa.Table | pa.RecordBatch):
             if len(frame) > MOST_ROWS:
                 return None
-            return [frame.column(place).to_pylist() for place in self._places_among(tuple(frame.schema.names))]
+            given = _arrow_columns(frame)
+            return [given[place].to_pylist() for place in self._places_among(tuple(frame.schema.names))]
         if isinstance(frame, Mapping):
             given = list(frame.values())
             columns = [_as_list(given[place]) for place in self._places_among(tuple(frame))]
             return None if None in columns else [column for column in columns if column is not None]
         if hasattr(frame, "iloc") and hasattr(frame, "columns") and len(frame) <= MOST_ROWS:  # of pandas
-            given = frame.to_numpy(object).T.tolist()
-            return [_without_nan(given[place]) for place in self._places_among(tuple(frame.columns.tolist()))]
+            given = _pandas_columns(frame)
+            return [
+                list(map(_from_pandas, given[place])) for place in self._places_among(tuple(frame.columns.tolist()))
+            ]
         return None
 
     def _find_places(self, labels: tuple[Any, ...]) -> list[int]:
@@ -79,9 +91,44 @@ def _as_list(column: Any) -> list[Any] | None:
     return None
 
 
-def _without_nan(cells: list[Any]) -> list[Any]:
+def _arrow_columns(table: pa.Table | pa.RecordBatch) -> list[Any]:
+    """Columns that are in one piece are quicker to take as plain arrays."""
+    batches = table.to_batches() if isinstance(table, pa.Table) else [table]
+    columns: list[Any] = batches[0].columns if len(batches) == 1 else table.columns
+    return columns
+
+
+def _pandas_columns(frame: Any) -> list[list[Any]]:
+    """A single row is quicker to take. If that makes floats of its integers, they are unusual for keys."""
+    if len(frame) == 1:
+        return [[cell] for cell in frame.iloc[0].tolist()]
+    columns: list[list[Any]] = frame.to_numpy(object).T.tolist()
+    return columns
+
+
+def _from_pandas(cell: Any) -> Any:
     """To pandas, NaN is a missing value of any type."""
-    return [None if type(cell) is float and math.isnan(cell) else cell for cell in cells]
+    if type(cell) in _NUMPY_NUMBERS:
+        cell = cell.item()
+    return None if type(cell) is float and math.isnan(cell) else cell
+
+
+@lru_cache(_REMEMBERED_HEADERS)
+def _header(name: str, datatype: str, count: int) -> Header:
+    return Header(name, datatype, (count,), nan_is_missing=True)
+
+
+def _packed_single(cell: Any, holds_keys: bool) -> tuple[str, bytes] | None:
+    """Like `_packed` and quicker, for the one value of a column if that is of the most usual kinds."""
+    kind = type(cell)
+    if kind is str:
+        text = cell.encode()
+        return TEXT, TEXT_LENGTH.pack(len(text)) + text
+    if kind is int:
+        return "INT64", _INT64.pack(cell)
+    if kind is float and not holds_keys:
+        return "FP64", _FP64.pack(cell)
+    return None
 
 
 def _packed(cells: list[Any], kinds: set[type], holds_keys: bool) -> tuple[str, bytes] | None:

@@ -28,8 +28,8 @@ MOST_TENSORS = 30_000  # of a request: more than a model with the most slots has
 
 _LONGEST_NAME = 1000
 _LARGEST_DIMENSION = 2**31 - 1
-_LENGTH = struct.Struct("<I")
-_LENGTH_BYTES = _LENGTH.size
+TEXT_LENGTH = struct.Struct("<I")
+_LENGTH_BYTES = TEXT_LENGTH.size
 
 
 class Header(NamedTuple):
@@ -79,7 +79,7 @@ def packed_numbers(header: Header, numbers: Sequence[float]) -> bytes:
 
 
 def packed_texts(texts: Iterable[bytes]) -> bytes:
-    return b"".join([_LENGTH.pack(len(text)) + text for text in texts])
+    return b"".join([TEXT_LENGTH.pack(len(text)) + text for text in texts])
 
 
 def numbers_in(header: Header, content: bytes) -> NDArray[Any]:

@@ -33,6 +33,7 @@ METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["GRPCInferen
 
 _REMEMBERED_HEADERS = 1 << 16
 _LONGEST_REMEMBERED_BYTES = 256
+_REMEMBERED_REPLIES = 1 << 12
 _QUESTIONS_AT_ONCE = 4
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
@@ -99,13 +100,11 @@ class GrpcInference:
         check_tensor_count(max(len(request.inputs), len(request.raw_input_contents), len(request.outputs)))
         wanted = [output.name for output in request.outputs]
         scored = self._inference.infer(request.model_name, request.model_version, _tensors_of(request), wanted)
-        reply = pb.ModelInferResponse(
-            model_name=self._inference.name, model_version=str(scored.version.number), id=request.id
-        )
-        reply.parameters[ID_PARAMETER].string_param = scored.version.id
-        for name, values in scored.outputs.items():
-            reply.outputs.add(name=name, datatype=OUTPUT_TYPE, shape=values.shape)
-            reply.raw_output_contents.append(values.tobytes())
+        version = scored.version
+        shapes = tuple([(name, values.shape) for name, values in scored.outputs.items()])
+        reply = pb.ModelInferResponse.FromString(_reply_start(self._inference.name, version.number, version.id, shapes))
+        reply.id = request.id
+        reply.raw_output_contents.extend([values.tobytes() for values in scored.outputs.values()])
         return reply
 
 
@@ -144,6 +143,16 @@ def _parsed(kind: Any, message: bytes) -> Any:
         return kind.FromString(message)
     except DecodeError as error:
         raise InputError(f"the request cannot be read: {error}") from None
+
+
+@lru_cache(_REMEMBERED_REPLIES)
+def _reply_start(model: str, number: int, version_id: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> bytes:
+    """Return all of a reply that does not change from request to request. Parsing it is quicker than building it."""
+    reply = pb.ModelInferResponse(model_name=model, model_version=str(number))
+    reply.parameters[ID_PARAMETER].string_param = version_id
+    for name, shape in shapes:
+        reply.outputs.add(name=name, datatype=OUTPUT_TYPE, shape=shape)
+    return reply.SerializeToString()
 
 
 def _tensor_metadata(header: Header) -> pb.TensorMetadata:
