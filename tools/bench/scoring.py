@@ -28,7 +28,7 @@ from tritonclient.utils import np_to_triton_dtype
 from tools.bench.probe import WORK, Figures, run_probe, seconds_of
 from tools.bench.scoring_work import ROWS, exported, model_inputs, new_rows, trained
 from tools.bench.servers import Server, started
-from tools.bench.triton_server import MODEL_NAME, triton_server
+from tools.bench.triton_server import MODEL_NAME, pytriton_server, triton_server
 
 CANDIDATES = (1, 200)  # in a request
 _MOST_REQUESTS = 1000  # different ones of each size, which are sent in turn
@@ -51,6 +51,7 @@ class _Servers(NamedTuple):
     psgpu: Server
     triton: Server
     triton_for_load: Server
+    pytriton: Server
 
 
 class _Caller:
@@ -175,10 +176,12 @@ def _compare(servers: _Servers, raw: list[Tensors], ready: list[Tensors], dense:
         callers = {
             "psgpu": _grpc_callers(stack, servers.psgpu, raw_inputs),
             "triton": _grpc_callers(stack, servers.triton_for_load, ready_inputs),
+            "pytriton": _grpc_callers(stack, servers.pytriton, ready_inputs),
         }
         calls: dict[str, Call] = {
             "psgpu": callers["psgpu"][0],
             "triton": _grpc_callers(stack, servers.triton, ready_inputs)[0],
+            "pytriton": callers["pytriton"][0],
             "psgpu_http": _http_caller(stack, servers.psgpu, raw, binary=True),
             "triton_http": _http_caller(stack, servers.triton, ready, binary=True),
             "psgpu_json": _http_caller(stack, servers.psgpu, raw, binary=False),
@@ -201,8 +204,9 @@ def beside_triton(hidden: list[int]) -> Figures:
         started("psgpu.cli.score", "--load", home / "out", "--http-listen", "127.0.0.1:0") as psgpu,
         triton_server(exported(home), instances=1) as triton,
         triton_server(exported(home), instances=_IN_FLIGHT) as triton_for_load,
+        pytriton_server(exported(home)) as pytriton,
     ):
-        servers = _Servers(psgpu, triton, triton_for_load)
+        servers = _Servers(psgpu, triton, triton_for_load, pytriton)
         for candidates in CANDIDATES:
             raw = [_raw_columns(table[part]) for part in _parts(candidates)]
             ready = [{name: values[part] for name, values in inputs.arrays.items()} for part in _parts(candidates)]

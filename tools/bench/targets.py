@@ -280,6 +280,8 @@ def _scoring_targets(model: str, candidates: int) -> list[Target]:
     return [
         Target(f"{case}: p50 / Triton", ratio(f"{score}_psgpu_p50_ms", f"{score}_triton_p50_ms"), most=1),
         Target(f"{case}: requests/s / Triton", ratio(f"{score}_psgpu_rate", f"{score}_triton_rate"), least=1),
+        Target(f"{case}: p50 / pytriton", ratio(f"{score}_psgpu_p50_ms", f"{score}_pytriton_p50_ms"), most=1),
+        Target(f"{case}: requests/s / pytriton", ratio(f"{score}_psgpu_rate", f"{score}_pytriton_rate"), least=1),
         Target(f"{case}: p50 / (bare gRPC + the dense model)", over_floor(bare_factor=1), most=1.5),
         Target(f"{case}: p50 / (1.5 bare gRPC + the dense model)", over_floor(bare_factor=1.5), most=1),
         Target(f"{case}: HTTP's p50 / Triton", ratio(f"{score}_psgpu_http_p50_ms", f"{score}_triton_http_p50_ms")),

@@ -1,7 +1,7 @@
 """Triton Inference Server on loopback, with an exported dense model.
 
-The program is the one in the wheel of nvidia-pytriton, whose only backend is Python. It is run directly, with
-onnxruntime inside that backend: pytriton's own way sends each request on to a further process.
+The program is the one in the wheel of nvidia-pytriton, whose only backend is Python. It is quickest when it is run
+directly, with onnxruntime inside that backend. pytriton's own way sends each request on to a further process.
 """
 
 import contextlib
@@ -60,6 +60,24 @@ def triton_server(export: Path, instances: int) -> Iterator[Server]:
                 yield Server(f"127.0.0.1:{grpc_port}", process.pid, http_address=f"127.0.0.1:{http_port}")
             finally:
                 process.terminate()  # a kill would leave its model's processes and their shared memory behind
+
+
+@contextlib.contextmanager
+def pytriton_server(export: Path) -> Iterator[Server]:
+    """Run it as pytriton does, also with no batching."""
+    python = python_of("triton")
+    grpc_port, http_port = _free_ports(2)
+    command = [python, "-P", Path(__file__).with_name("pytriton_binding.py"), export, MODEL_NAME, grpc_port, http_port]
+    paths = {"PATH": f"{python.parent}:{os.environ['PATH']}", "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+    environment = os.environ | ALLOCATOR_ENVIRONMENT | paths
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes) as process:
+        assert process.stdin and process.stdout
+        try:
+            assert "ready\n" in process.stdout, "pytriton did not start"
+            yield Server(f"127.0.0.1:{grpc_port}", process.pid)
+        finally:
+            process.communicate()  # this ends its input
 
 
 def _link_backend(directory: Path, home: Path) -> None:
