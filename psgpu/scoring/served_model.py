@@ -8,7 +8,6 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.publications import with_ancestors
 from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.config.score_options import MOST_ROWS
-from psgpu.errors import InputError
 from psgpu.scoring.model_rows import ModelRows
 from psgpu.scoring.model_version import ModelVersion, Reading
 from psgpu.scoring.pooling import Pull
@@ -47,7 +46,6 @@ class ServedModel:
         chain = with_ancestors(stored)
         warn_of_unfinished_pass(stored)
         model = TrainedModel(stored, self._model_name, self._device)
-        _check_finite(model, stored)
         for link in chain:
             pull = self._rows.prepare(link)(FULL_SPEED)
         self._serve(stored, model, pull)
@@ -55,7 +53,6 @@ class ServedModel:
     def prepare(self, publication: Checkpoint) -> Callable[[Pace], None]:
         earlier = self.version.model if self.version else None
         model = TrainedModel(publication, self._model_name, self._device, earlier)
-        _check_finite(model, publication)
         apply_rows = self._rows.prepare(publication)
         return lambda pace: self._serve(publication, model, apply_rows(pace))
 
@@ -71,11 +68,3 @@ class ServedModel:
         self.version = version
         if earlier is None:
             self._on_first_version()
-
-
-def _check_finite(model: TrainedModel, stored: Checkpoint) -> None:
-    """Buffers are left out, as a mask may hold infinity on purpose."""
-    weights = dict(model.module.named_parameters()) | (model.norm.variables() if model.norm else {})
-    for name, weight in weights.items():
-        if not weight.isfinite().all():
-            raise InputError(f'{stored.directory}: the dense weight "{name}" holds NaN or Inf')

@@ -1,6 +1,7 @@
 """The dense model of a checkpoint or a publication, ready to predict."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 import safetensors.torch
@@ -51,6 +52,7 @@ class TrainedModel:
             self.module = self._new_module(stored, earlier).eval()
             self.module(Batch.padding(self.schema, 2, CPU))  # this gives lazy modules their parameters
         load_variables(self.module, variables, stored.directory / ROOT_SCOPE)
+        _check_finite(self.module, variables, stored)
         self.module.requires_grad_(False).to(device)
         for layer in self.module.modules():
             if isinstance(layer, Linear):
@@ -88,3 +90,11 @@ class TrainedModel:
             )
             return precision
         return contextlib.nullcontext()
+
+
+def _check_finite(module: nn.Module, variables: Mapping[str, Tensor], stored: Checkpoint) -> None:
+    """Only what is learned counts, as a mask may hold infinity on purpose."""
+    learned = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
+    for name, value in variables.items():
+        if (name in learned or name.startswith("data_norm/")) and not value.isfinite().all():
+            raise InputError(f'{stored.directory}: the dense weight "{name}" holds NaN or Inf')

@@ -206,11 +206,12 @@ class Table:
             self.store.remove(keys)
 
     def warm_up_serving(self) -> None:
-        """Likewise for reads alone, as each layout for serving has its own kernels. Nothing changes."""
+        """Likewise for reads and deletes, as each layout for serving has its own kernels. Nothing changes."""
         for keys in (np.frombuffer(b"", np.uint64), np.empty(0, np.uint64)):  # read-only or not
             self.read(keys)
             self.pull(keys)
             self.pull(keys, counts=True)
+        MemoryStore(self.layout).remove(np.frombuffer(bytes(8), np.uint64))
 
     def _walk(self, use: Callable[[Keys, Packed], Result]) -> Iterator[Result]:
         return self.store.walk(_SCANNED_WORDS // self.layout.words, use)
