@@ -155,6 +155,7 @@ def _ledger_faults(progress: ProgressRecord, watches: bool) -> Iterator[str]:
         yield "it has a ledger of files, and its job is not watching"
     paths = [file.path for file in ledger.files]
     yield from _repeats("trained file", paths)
+    yield from _repeats("trained file's number", (file.number for file in (*ledger.files, *ledger.gone)))
     if ledger.current and ledger.current not in paths:
         yield f"its job has stopped in the file {_shown(ledger.current)}, which its ledger lacks"
 

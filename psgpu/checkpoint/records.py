@@ -191,6 +191,9 @@ class TrainedFileRecord(NamedTuple):
     modified: int  # in nanoseconds since the epoch
     fingerprint: str
     inode: Unsigned  # 0 in a remote store
+    compression: str  # "gzip", "zstd" or ""
+    head_size: Count  # of the start of its content after decompression, at most 64 KiB
+    head_hash: str  # the XXH3 of that
     number: Count  # among the job's files, from 0
     samples: Count  # the first ones, which have been trained
     finished: bool  # it had no others
@@ -201,6 +204,7 @@ class LedgerRecord:
     """`Ledger` explains the fields. It needs version 4."""
 
     files: tuple[TrainedFileRecord, ...]
+    gone: tuple[TrainedFileRecord, ...] = ()
     current: str = ""
     forgotten_until: int = 0
     files_begun: Count = 0
@@ -215,6 +219,7 @@ class TakenFileRecord(NamedTuple):
     size: Count
     arrived: Amount  # in seconds since the epoch. It decides the file's day
     first_pass: Count
+    is_new: bool  # none of it had been trained, whatever file had the path before
 
 
 @dataclass(frozen=True, kw_only=True)

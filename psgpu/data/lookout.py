@@ -1,5 +1,6 @@
 """Looking again and again at the files that some PATHs name, to tell which of them are complete."""
 
+import errno
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -24,6 +25,7 @@ TEMPORARY_SUFFIXES = (
 _LOCAL_PAUSE_SECONDS = 0.25  # between two looks
 _REMOTE_PAUSE_SECONDS = 1.0
 _PAUSE_PER_LOOK = 4  # a slow look is followed by a pause of this many times its duration
+_LONGEST_SILENCE_SECONDS = 3600
 
 
 class Sighting(NamedTuple):
@@ -33,6 +35,38 @@ class Sighting(NamedTuple):
     status: Status
     arrived: float  # when it became so, in seconds since the epoch. It lies between two looks
     seen_at: float  # the first time, on the monotonic clock
+
+    def has_changed(self) -> bool:
+        """Whether a local file is no longer so. A store is not asked, as that would cost a request."""
+        try:
+            return isinstance(self.location, Local) and self.location.status() != self.status
+        except OSError:
+            return True
+
+
+class Reminder:
+    """When to say that the job is still waiting: after `quiet_seconds`, and then at doubling intervals."""
+
+    def __init__(self, quiet_seconds: float, at_once: bool = False) -> None:
+        self._quiet_seconds = quiet_seconds
+        self._began = time.monotonic()
+        self._due_after = 0 if at_once else quiet_seconds
+
+    @property
+    def seconds(self) -> float:
+        """Of the wait so far."""
+        return time.monotonic() - self._began
+
+    def restart(self) -> None:
+        self._began = time.monotonic()
+        self._due_after = self._quiet_seconds
+
+    def take_if_due(self) -> bool:
+        waited = self.seconds
+        if waited < self._due_after:
+            return False
+        self._due_after = waited + min(max(waited, self._quiet_seconds), _LONGEST_SILENCE_SECONDS)
+        return True
 
 
 class Lookout:
@@ -46,6 +80,7 @@ class Lookout:
         """`skip` has real paths that are no data."""
         self.files: dict[str, Sighting] = {}  # by real path, so that a link to a file is not another file
         self.looked_at = 0.0  # in seconds since the epoch
+        self.unreadable: dict[str, str] = {}  # the entries that were passed over, each with the cause
         self._absent: list[str] = []  # the PATHs that name nothing
         self._temporary: list[str] = []
         self._paths = paths
@@ -81,11 +116,16 @@ class Lookout:
     def reasons_to_wait(self) -> list[str]:
         """Return phrases about what the last look has seen and that may be why no file is complete."""
         changing = [str(file.location) for file in self.files.values() if not self.is_complete(file)]
-        kinds = {"not there": self._absent, "still changing": changing, "with a temporary name": self._temporary}
+        kinds = {
+            "not there": self._absent,
+            "still changing": changing,
+            "with a temporary name": self._temporary,
+            "unreadable": [f"{path} ({cause})" for path, cause in self.unreadable.items()],
+        }
         return [f"{kind}: {listing(names, 8)}" for kind, names in kinds.items() if names]
 
     def _sightings(self, now: float) -> dict[str, Sighting]:
-        search = _SearchWithoutTemporary(self._skip)
+        search = _LenientSearch(self._skip)
         statuses: dict[Location, Status | None] = {}
         absent = []
         for path in self._paths:
@@ -96,6 +136,7 @@ class Lookout:
                 absent.append(path)
         self._absent = absent
         self._temporary = search.temporary
+        self.unreadable = search.unreadable
 
         seen_at = time.monotonic()
         sightings = {}
@@ -112,10 +153,33 @@ class Lookout:
         return sightings
 
 
-class _SearchWithoutTemporary(FileSearch):
+class _LenientSearch(FileSearch):
+    """It passes over temporary names, and over entries that are at fault themselves."""
+
     def __init__(self, skip: Collection[str]) -> None:
         super().__init__(skip)
         self.temporary: list[str] = []
+        self.unreadable: dict[str, str] = {}
+
+    def status(self, path: Location) -> Status | None:
+        try:
+            return super().status(path)
+        except OSError as error:
+            self._pass_over(path, error)
+            return None
+
+    def _names_in(self, directory: Location) -> list[str]:
+        try:
+            return super()._names_in(directory)
+        except OSError as error:
+            self._pass_over(directory, error)
+            return []
+
+    def _pass_over(self, path: Location, error: OSError) -> None:
+        """A failing disk or store says nothing about the entry, so that ends the look."""
+        if not isinstance(path, Local) or error.errno not in (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG):
+            raise error
+        self.unreadable[str(path)] = str(error.strerror)
 
     def _without_skipped(self, paths: Iterable[Location], keep_hidden: bool) -> list[Location]:
         kept = []

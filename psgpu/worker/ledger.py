@@ -10,8 +10,9 @@ from psgpu.checkpoint.records import LedgerRecord, TrainedFileRecord
 class Amendment:
     """A change to the ledger that comes without training."""
 
-    removed: tuple[str, ...] = ()  # paths
-    added: tuple[TrainedFileRecord, ...] = ()
+    vacated: tuple[str, ...] = ()  # paths whose files have left them
+    placed: tuple[TrainedFileRecord, ...] = ()  # known files as they are now. Any other at such a path has left it
+    forgotten: tuple[int, ...] = ()  # the numbers of files that are gone
     forgotten_until: int = 0
     new_day: float | None = None  # a time within the day that begins
 
@@ -19,6 +20,7 @@ class Amendment:
 @dataclass(kw_only=True)
 class Ledger:
     files: dict[str, TrainedFileRecord] = field(default_factory=dict)  # by real path
+    gone: dict[int, TrainedFileRecord] = field(default_factory=dict)  # by number, those that have left their path
     current: str = ""  # the path of the file that is being trained, if one is
     # Files that are gone are forgotten in time. None of those was modified later than this, in nanoseconds.
     forgotten_until: int = 0
@@ -32,6 +34,7 @@ class Ledger:
     def from_record(cls, record: LedgerRecord) -> Self:
         return cls(
             files={file.path: file for file in record.files},
+            gone={file.number: file for file in record.gone},
             current=record.current,
             forgotten_until=record.forgotten_until,
             files_begun=record.files_begun,
@@ -44,6 +47,7 @@ class Ledger:
     def to_record(self) -> LedgerRecord:
         return LedgerRecord(
             files=tuple(self.files.values()),
+            gone=tuple(self.gone.values()),
             current=self.current,
             forgotten_until=self.forgotten_until,
             files_begun=self.files_begun,
@@ -70,9 +74,14 @@ class Ledger:
     def amend(self, amendment: Amendment) -> None:
         """That happens between files, so a file that was being trained has been given up."""
         self.current = ""
-        for path in amendment.removed:
-            del self.files[path]
-        self.files |= {file.path: file for file in amendment.added}
+        for path in (*amendment.vacated, *(file.path for file in amendment.placed)):
+            if left := self.files.pop(path, None):
+                self.gone[left.number] = left
+        for file in amendment.placed:
+            del self.gone[file.number]
+            self.files[file.path] = file
+        for number in amendment.forgotten:
+            del self.gone[number]
         self.forgotten_until = max(self.forgotten_until, amendment.forgotten_until)
         if self.ends_day(amendment):
             self.days += 1

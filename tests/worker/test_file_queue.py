@@ -1,13 +1,18 @@
 """Which file a watching job takes next. Here a file's lines stand for its samples, and training is to list them."""
 
 import copy
+import errno
+import gzip
 import json
 import os
+import shutil
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +33,7 @@ from tests.faulty_s3 import faulty_s3
 
 LINES = LaterFiles(options=JobConfig(train="t", output="o"), format_name="libsvm", header_names=(), command=None)
 LONG_AGO = 1_000_000
+FAR_AHEAD = 4_000_000_000
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -39,12 +45,22 @@ def without_pauses():
         yield
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The time by which files settle and reminders come stands still, unless the test moves it."""
+    clock = SimpleNamespace(now=0, time=time.time)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(lookout, "time", clock)
+    return clock
+
+
 class Job:
     def __init__(self, root, data=None, settle_seconds=0, quiet_seconds=1000):
         self.data = root / "data"
         self.data.mkdir()
         self.journal = root / "journal.json"
         self.events = []
+        self._writes = 0
         self._quiet_seconds = quiet_seconds
         self._watch = WatchPlan(
             paths=(str(data or self.data),),
@@ -73,7 +89,8 @@ class Job:
         for _ in range(count):
             turn = self._queue.next()
             if isinstance(turn, FileTurn):
-                lines = locate(turn.file.path).read().decode().split()
+                stored = pyarrow.BufferReader(locate(turn.file.path).read())
+                lines = pyarrow.input_stream(stored, turn.file.compression).read().decode().split()
                 self.trained += lines[turn.entry.samples :]
                 entry = turn.entry._replace(samples=len(lines), finished=True)
                 self._queue.note_pass(self._passes, entry)
@@ -92,13 +109,46 @@ class Job:
             os.utime(path, (modified, modified))
         return path
 
+    def append(self, name, *lines):
+        """Each write gets a time of its own, which a file system's coarse clock would not give it."""
+        with (self.data / name).open("a") as file:
+            print(*lines, sep="\n", file=file)
+        self._writes += 1
+        os.utime(self.data / name, (FAR_AHEAD + self._writes,) * 2)
 
-def test_hidden_and_temporary_names_wait_for_their_renaming(tmp_path):
-    job = Job(tmp_path, quiet_seconds=0.01)
+    def rotate(self, how):
+        """As logrotate does, with app.log and two older files."""
+        suffix = ".gz" if "compress" in how else ""
+        log, first = self.data / "app.log", self.data / "app.log.1"
+        if (self.data / f"app.log.1{suffix}").exists():
+            (self.data / f"app.log.1{suffix}").rename(self.data / f"app.log.2{suffix}")
+        if "copytruncate" in how:
+            shutil.copy2(log, first)
+            os.truncate(log, 0)
+        else:
+            log.rename(first)
+        if suffix:
+            compress(first)
+
+    def skipped(self):
+        return [event.reason for event in self.events if isinstance(event, SkippedFile)]
+
+
+def compress(path, keep=False):
+    packed = path.with_name(f"{path.name}.gz")
+    packed.write_bytes(gzip.compress(path.read_bytes()))
+    shutil.copystat(path, packed)
+    if not keep:
+        path.unlink()
+    return packed
+
+
+def test_hidden_and_temporary_names_wait_for_their_renaming(tmp_path, clock):
+    job = Job(tmp_path, quiet_seconds=10)
     for name in (".a", "_SUCCESS", "b.tmp", "c._COPYING_", "day.partial/d", "part-10", "part-9"):
         job.write(name)
     assert job.turns() == ["part-9", "part-10"]
-    time.sleep(0.02)
+    clock.now += 10
     job.turns(1)
     assert isinstance(job.events[-1], Note) and "with a temporary name: " in job.events[-1].text
     assert "b.tmp" in job.events[-1].text
@@ -106,18 +156,100 @@ def test_hidden_and_temporary_names_wait_for_their_renaming(tmp_path):
     assert job.turns()[2:] == ["day.partial/d"]
 
 
-def test_a_file_that_is_still_written_waits_and_holds_up_no_other(tmp_path):
-    job = Job(tmp_path, settle_seconds=0.2)
+def test_a_file_that_is_still_written_waits_and_holds_up_no_other(tmp_path, clock):
+    job = Job(tmp_path, settle_seconds=2)
     job.write("b")
-    with open(job.data / "a", "w") as growing:
-        count = 0
-        while not job.trained:
-            count += 1
-            print("line", file=growing, flush=True)
-            job.turns(1)
-    assert job.turns(1) == ["b"]
-    time.sleep(0.25)
-    assert job.turns() == ["b", *count * ["line"]]
+    for trained in ([], [], ["b"], ["b"]):
+        job.append("a", "line")
+        assert job.turns() == trained
+        clock.now += 1
+    assert job.turns() == ["b"]
+    clock.now += 1
+    assert job.turns() == ["b", *4 * ["line"]]
+
+
+def test_reminders_come_at_doubling_intervals_of_up_to_an_hour(tmp_path, clock):
+    job = Job(tmp_path, quiet_seconds=1000)
+    for clock.now in range(0, 12_000, 200):
+        job.turns(1)
+    assert [event.text.split()[5] for event in job.events] == ["1,000", "2,000", "4,000", "7,600", "11,200"]
+
+
+@pytest.mark.parametrize("how", ["move", "copytruncate", "compress", "copytruncate and compress"])
+@pytest.mark.parametrize("days_between_looks", [1, 2, 3])
+@pytest.mark.parametrize("is_down", [False, True])
+def test_every_day_of_a_rotating_log_is_trained_once_and_in_order(tmp_path, how, days_between_looks, is_down):
+    job = Job(tmp_path)
+    lines = []
+    for day in range(4 * days_between_looks + 1):
+        if day and days_between_looks < 3:  # else the file is deleted before the job looks again
+            lines.append(f"evening{day - 1}")
+            job.append("app.log", lines[-1])
+        if day:
+            job.rotate(how)
+        lines.append(f"morning{day}")
+        job.append("app.log", lines[-1])
+        if day % days_between_looks == 0:
+            if is_down:
+                job.save()
+                job.crash()
+            assert job.turns() == lines
+    assert not job.skipped()
+
+
+def test_an_edited_file_of_a_rotation_is_not_trained_again(tmp_path):
+    job = Job(tmp_path)
+    job.append("app.log.1", "a")
+    job.append("app.log", "b", "c")
+    job.turns()
+    os.truncate(job.data / "app.log", 0)
+    job.append("app.log", "c")
+    assert job.turns() == ["a", "b", "c"] and "rewritten" in job.skipped()[0]
+
+
+@pytest.mark.parametrize("is_emptied", [False, True])
+def test_a_name_that_was_seen_vacant_may_be_used_again_also_across_a_crash(tmp_path, is_emptied):
+    job = Job(tmp_path)
+    job.append("5.csv", "first")
+    job.turns()
+    job.save()
+    (job.data / "5.csv").rename(tmp_path / "archived")
+    if is_emptied:
+        (job.data / "5.csv").touch()
+    job.turns()
+    job.append("5.csv", "second")
+    assert job.turns() == ["first", "second"]
+    job.crash()
+    assert job.turns() == ["first", "second"]
+    (tmp_path / "archived").rename(job.data / "5.csv")
+    assert job.turns() == ["first", "second"] and not job.skipped()
+
+
+@pytest.mark.parametrize("count", [3, 20_000, 300_000])
+def test_a_trained_file_is_recognised_however_it_is_compressed(tmp_path, count):
+    job = Job(tmp_path)
+    lines = list(map(str, range(count)))
+    job.append("a", *lines)
+    job.turns()
+    packed = compress(job.data / "a", keep=True)
+    assert job.turns() == lines and "a copy of" in job.skipped()[0]
+    packed.unlink()
+    job.append("a", "more")
+    packed = compress(job.data / "a").rename(job.data / "other")
+    assert job.turns() == [*lines, "more"]
+    (job.data / "other.zst").write_bytes(pyarrow.compress(gzip.decompress(packed.read_bytes()), "zstd", asbytes=True))
+    packed.unlink()
+    assert job.turns() == [*lines, "more"] and len(job.skipped()) == 1
+
+
+def test_a_compressed_file_that_only_begins_like_a_trained_one_is_new(tmp_path):
+    job = Job(tmp_path)
+    lines = list(map(str, range(20_000)))
+    job.append("a", *lines, "one")
+    job.turns()
+    job.append("b", *lines, "two")
+    compress(job.data / "b")
+    assert job.turns() == [*lines, "one", *lines, "two"]
 
 
 def test_a_rotated_log_is_trained_to_its_end_and_its_successor_from_the_start(tmp_path):
@@ -153,17 +285,29 @@ def test_objects_in_a_store_are_complete_at_once(tmp_path, monkeypatch):
         assert job.turns(3) == ["one"] and "is taken for" in job.events[-1].text
 
 
-def test_a_directory_that_cannot_be_listed_is_named_once_and_costs_nothing(tmp_path):
+def test_a_directory_that_cannot_be_listed_is_named_once_and_costs_nothing(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
     job = Job(tmp_path)
     job.write("a")
     job.turns()
-    (job.data / "loop").symlink_to("loop")
     job.write("b")
-    assert job.turns() == ["a"]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", fail)
+        assert job.turns() == ["a"]
     (caution,) = job.events
-    assert isinstance(caution, Caution) and "symbolic links" in caution.text
-    (job.data / "loop").unlink()
+    assert isinstance(caution, Caution) and "Input/output error" in caution.text
     assert job.turns() == ["a", "b"]
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**/*"])
+def test_a_looping_link_is_named_once_and_holds_up_no_file(tmp_path, pattern):
+    job = Job(tmp_path, data=tmp_path / "data" / pattern)
+    (job.data / "loop").symlink_to("loop")
+    job.write("a")
+    assert job.turns() == ["a"]
+    assert job.skipped() == [f"{job.data / 'loop'}: Too many levels of symbolic links"]
 
 
 def test_deleted_files_leave_the_ledger_and_are_not_trained_if_they_come_back(tmp_path):
@@ -173,12 +317,12 @@ def test_deleted_files_leave_the_ledger_and_are_not_trained_if_they_come_back(tm
         path = job.write(name, modified=LONG_AGO + number)
         job.turns(3)
         path.unlink()
-        assert len(job.ledger.files) <= 4
+        assert len(job.ledger.files) + len(job.ledger.gone) <= 4
     job.save()
     job.crash()
     for number, name in enumerate(names):
         job.write(name, modified=LONG_AGO + number)
-    assert job.turns(40) == names
+    assert job.turns(50) == names
     assert isinstance(job.events[0], SkippedFile) and "If it is not, touch it" in job.events[0].reason
     (job.data / "part-0").touch()
     assert job.turns()[30:] == ["part-0"]
@@ -213,28 +357,47 @@ def test_a_damaged_journal_costs_only_the_order(tmp_path, caplog):
     assert job.turns() == ["a", "b", "c"] and "journal.json: damaged" in caplog.text
 
 
-@settings(max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from(["add", "append", "move", "turn", "save", "crash"]), st.integers(0, 5))))
+HAPPENINGS = ["add", "append", "move", "move onto", "swap", "copytruncate", "compress", "turn", "save", "crash"]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.sampled_from(HAPPENINGS), st.integers(0, 5)), min_size=10))
 def test_each_line_is_trained_once_whatever_happens(happenings):
     with tempfile.TemporaryDirectory() as root:
         job = Job(Path(root))
         lines = []
         for number, (what, which) in enumerate(happenings):
-            files = sorted(job.data.iterdir())
+            files = sorted(path for path in job.data.iterdir() if path.suffix != ".gz")
+            new = job.data / f"{which}-{number}"
+            chosen = files[which % len(files)] if files else None
+            other = files[(which + 1) % len(files)] if len(files) > 1 else None
             if what in ("add", "append"):
-                path = files[which % len(files)] if files and what == "append" else job.data / f"{which}-{number}"
-                with path.open("a") as file:
-                    print(number, file=file)
+                job.append((chosen if chosen and what == "append" else new).name, number)
                 lines.append(str(number))
-            elif what == "move" and files:
-                files[which % len(files)].rename(job.data / f"{which}-{number}")
+            elif what == "move" and chosen:
+                chosen.rename(new)
+            elif what == "move onto" and other:  # it deletes that one, which is safe once a checkpoint has it
+                job.turns(5 * len(happenings))
+                job.save()
+                chosen.rename(other)
+            elif what == "swap" and other:
+                chosen.rename(new)
+                other.rename(chosen)
+                new.rename(other)
+            elif what == "copytruncate" and chosen:
+                shutil.copy2(chosen, new)
+                os.truncate(chosen, 0)
+                job.append(chosen.name, number)
+                lines.append(str(number))
+            elif what == "compress" and chosen:
+                compress(chosen.rename(new))
             elif what == "turn":
                 job.turns(which)
             elif what == "save":
                 job.save()
             elif what == "crash":
                 job.crash()
-        assert Counter(job.turns(3 * len(happenings))) == Counter(lines)
+        assert Counter(job.turns(5 * len(happenings))) == Counter(lines)
 
 
 @given(st.permutations("abcde"), st.integers(0, 5), st.integers(0, 5))

@@ -11,11 +11,13 @@ from dataclasses import replace
 
 from psgpu.checkpoint.records import TakenFileRecord, TrainedFileRecord
 from psgpu.config.watching import DAY_SECONDS
-from psgpu.data.lookout import Lookout, Sighting
+from psgpu.data.lookout import Lookout, Reminder, Sighting
 from psgpu.data.paths import natural_order
 from psgpu.errors import InputError, listing
+from psgpu.worker.feed.watching.file_content import FileContent
 from psgpu.worker.feed.watching.file_verdicts import judge
 from psgpu.worker.feed.watching.journal import Journal
+from psgpu.worker.feed.watching.rotated_names import age_of, log_of
 from psgpu.worker.feed.watching.turns import FileTurn, Gap
 from psgpu.worker.job_plan import WatchPlan
 from psgpu.worker.ledger import Amendment, Ledger
@@ -24,7 +26,6 @@ from psgpu.worker.messages import Caution, Note, SkippedFile
 REMEMBERED_GONE_FILES = 1000  # the newest. At twice as many, the older ones are forgotten
 _LEAST_FORGOTTEN_AGE_SECONDS = 3600  # so that a file that is a little late is never taken for a forgotten one
 _LONGEST_WAIT_SECONDS = 0.25  # in one call
-_LONGEST_SILENCE_SECONDS = 3600
 
 
 class FileQueue:
@@ -39,16 +40,15 @@ class FileQueue:
         # The size and the time with which each file was last dealt with. Skipped ones get a new chance in each run.
         self._settled = {file.path: (file.size, file.modified) for file in ledger.files.values() if file.finished}
         self._waiting: deque[str] = deque()  # real paths of complete files
-        self._gone: list[TrainedFileRecord] = []
+        self._vacated: set[str] = set()  # the ledger's paths that were seen without a file, or with an empty one
         self._may_forget = False  # once after each look
         self._all_seen_until = 0.0  # no file that arrived before this time is still to be found complete
         self._stopped_in = ledger.current
         self._to_journal: Sighting | None = None  # the file of the last turn, until its first pass is read
         self._obstacle = ""  # why the last look has failed
         self._obstacle_told = ""
-        self._quiet_seconds = quiet_seconds
-        self._last_file_at = time.monotonic()
-        self._note_after = quiet_seconds
+        self._unreadable_told: set[str] = set()
+        self._reminder = Reminder(quiet_seconds)
 
     def next(self) -> FileTurn | Gap:
         """A gap is entered in the ledger at once, and a file by `note_pass`."""
@@ -61,11 +61,13 @@ class FileQueue:
         """The pass of that number has been read, and will bring the file to this state."""
         if file := self._to_journal:
             arrived = max(file.arrived, self._ledger.day_began)
-            self._journal.add(TakenFileRecord(path=entry.path, size=entry.size, arrived=arrived, first_pass=number))
+            is_new = entry.path not in self._ledger.files
+            self._journal.add(
+                TakenFileRecord(path=entry.path, size=entry.size, arrived=arrived, first_pass=number, is_new=is_new)
+            )
             self._to_journal = None
         self._ledger.note(entry)
-        self._last_file_at = time.monotonic()
-        self._note_after = self._quiet_seconds
+        self._reminder.restart()
 
     def _next(self) -> FileTurn | Gap:
         has_work = bool(self._stopped_in or self._journal.to_repeat or self._waiting)
@@ -77,6 +79,12 @@ class FileQueue:
             return Gap(event=self._waiting_note())
         if self._stopped_in:
             return self._continue_file()
+        if self._vacated:
+            vacated = tuple(sorted(self._vacated))
+            self._vacated.clear()
+            return Gap(amendment=Amendment(vacated=vacated))
+        if skipped := self._unreadable_entry():
+            return Gap(event=skipped)
         if self._journal.to_repeat:
             return self._repeat_file()
         if amendment := self._forgetting():
@@ -101,8 +109,9 @@ class FileQueue:
 
         files = self._lookout.files
         self._settled = {path: state for path, state in self._settled.items() if path in files}
-        self._gone = [file for file in self._ledger.files.values() if file.path not in files]
-        self._may_forget = len(self._gone) >= 2 * REMEMBERED_GONE_FILES
+        self._vacated.update(path for path in self._ledger.files if self._is_vacant(path))
+        self._unreadable_told.intersection_update(self._lookout.unreadable)
+        self._may_forget = len(self._ledger.gone) >= 2 * REMEMBERED_GONE_FILES
         unsettled = [file.arrived for file in files.values() if not self._lookout.is_complete(file)]
         self._all_seen_until = min([self._lookout.looked_at, *unsettled])
         ready = {path for path, file in files.items() if self._is_new(path, file) and self._lookout.is_complete(file)}
@@ -110,14 +119,27 @@ class FileQueue:
         self._waiting = deque([*(path for path in self._waiting if path in ready), *found_now])
         return None
 
+    def _is_vacant(self, path: str) -> bool:
+        file = self._lookout.files.get(path)
+        return file is None or (file.status.size == 0 and self._lookout.is_complete(file))
+
+    def _unreadable_entry(self) -> SkippedFile | None:
+        for path, cause in self._lookout.unreadable.items():
+            if path not in self._unreadable_told:
+                self._unreadable_told.add(path)
+                return SkippedFile(path, f"{path}: {cause}")
+        return None
+
     def _is_new(self, path: str, file: Sighting) -> bool:
         return self._settled.get(path) != (file.status.size, file.status.modified)
 
     def _order(self, path: str) -> tuple[object, ...]:
-        """New names go before known ones, so that a rotated log is recognised before its successor is judged."""
+        """New names go before known ones, and a log after its rotated files, so that older samples come first."""
         file = self._lookout.files[path]
         day = self._day_of(max(file.arrived, self._ledger.day_began))
-        return day, path in self._ledger.files, natural_order(file.location.path)
+        if age_of(path) and (log := self._lookout.files.get(log_of(path))):
+            return day, log_of(path) in self._ledger.files, natural_order(log.location.path), -age_of(path)
+        return day, path in self._ledger.files, natural_order(file.location.path), 0
 
     def _day_of(self, moment: float) -> int:
         offset = self._watch.day_offset
@@ -142,6 +164,9 @@ class FileQueue:
         taken = self._journal.to_repeat[0]
         if gap := self._new_day(taken.arrived):
             return gap
+        if taken.is_new and taken.path in self._ledger.files:  # the job had seen that file leave
+            self._settled.pop(taken.path, None)
+            return Gap(amendment=Amendment(vacated=(taken.path,)))
         self._journal.to_repeat.popleft()
         file = self._lookout.files.get(taken.path)
         if file is None:
@@ -155,19 +180,27 @@ class FileQueue:
         if path in self._waiting:
             self._waiting.remove(path)
         self._settled[path] = (file.status.size, file.status.modified)
+        if not file.status.size and any(old.path == path for old in self._ledger.gone.values()):
+            return Gap()  # a log that has just been rotated
         try:
-            turn = judge(path, self._watch.later_files.describe(file.location, file.status), self._ledger, self._gone)
+            content = FileContent(path, self._watch.later_files.describe(file.location, file.status))
+            turn: FileTurn | Gap = judge(content, self._ledger, self._lookout.files)
         except InputError as error:
-            return Gap(event=SkippedFile(path, str(error)))
+            turn = Gap(event=SkippedFile(path, str(error)))
+        if file.has_changed():  # so the verdict may be about another file. The next look finds it again
+            del self._settled[path]
+            return Gap()
         if isinstance(turn, FileTurn):
             self._to_journal = file
-        elif turn.amendment.removed:  # it has moved. It may have more samples, and its old name another file
-            (old_path,) = turn.amendment.removed
-            self._gone = [old for old in self._gone if old.path != old_path]
-            self._settled.pop(old_path, None)
-            del self._settled[path]
+        elif self._changes_owner(path, turn.amendment):  # it may have samples to train, and its old name another file
+            for changed in (path, *turn.amendment.vacated):
+                self._settled.pop(changed, None)
             self._waiting.appendleft(path)
         return turn
+
+    def _changes_owner(self, path: str, amendment: Amendment) -> bool:
+        owner = self._ledger.files.get(path)
+        return bool(amendment.vacated) or any(not owner or file.number != owner.number for file in amendment.placed)
 
     def _forgetting(self) -> Amendment | None:
         """A file that still waits must not become too old by it."""
@@ -177,19 +210,15 @@ class FileQueue:
         untrained = [file for path, file in self._lookout.files.items() if self._is_new(path, file)]
         long_ago = time.time_ns() - _LEAST_FORGOTTEN_AGE_SECONDS * 10**9
         limit = min([long_ago, *(file.status.modified for file in untrained)])
-        self._gone.sort(key=lambda file: file.modified)
-        forgotten = [file for file in self._gone[:-REMEMBERED_GONE_FILES] if file.modified < limit]
+        gone = sorted(self._ledger.gone.values(), key=lambda file: file.modified)
+        forgotten = [file for file in gone[:-REMEMBERED_GONE_FILES] if file.modified < limit]
         if not forgotten:
             return None
-        del self._gone[: len(forgotten)]
-        return Amendment(removed=tuple(file.path for file in forgotten), forgotten_until=forgotten[-1].modified)
+        return Amendment(forgotten=tuple(file.number for file in forgotten), forgotten_until=forgotten[-1].modified)
 
     def _waiting_note(self) -> Note | None:
-        seconds = time.monotonic() - self._last_file_at
-        if seconds < self._note_after:
+        if not self._reminder.take_if_due():
             return None
-        self._note_after = seconds + min(seconds, _LONGEST_SILENCE_SECONDS)
         reasons = [self._obstacle] if self._obstacle else self._lookout.reasons_to_wait()
-        return Note(
-            "; ".join([f"nothing to train on for {seconds:,.0f} s in {listing(self._watch.paths, 8)}", *reasons])
-        )
+        silence = f"nothing to train on for {self._reminder.seconds:,.0f} s in {listing(self._watch.paths, 8)}"
+        return Note("; ".join([silence, *reasons]))

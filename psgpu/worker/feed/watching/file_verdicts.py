@@ -1,97 +1,121 @@
-"""What is to be done with a complete file, given the ledger: nothing, or to train on it from some sample on."""
+"""What is to be done with a complete file, given the ledger: nothing, or to train on it from some sample on.
 
-import os
-from collections.abc import Iterable
+A verdict does not depend on which file of a rotation is judged first.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Mapping
 
 from psgpu.checkpoint.records import TrainedFileRecord
-from psgpu.data.fingerprints import pieces_for, read_fingerprint
-from psgpu.data.paths import DataFile
+from psgpu.data.lookout import Sighting
+from psgpu.data.paths import describe_found
 from psgpu.errors import InputError
-from psgpu.system.storage import Local, locate, reading
+from psgpu.system.storage import Local, locate
+from psgpu.worker.feed.watching.file_content import FileContent, Likeness, inode_of
+from psgpu.worker.feed.watching.rotated_names import log_of
 from psgpu.worker.feed.watching.turns import FileTurn, Gap
 from psgpu.worker.ledger import Amendment, Ledger
 from psgpu.worker.messages import Note
 
+Listing = Mapping[str, Sighting]  # all files that are there, by real path
 
-def judge(path: str, file: DataFile, ledger: Ledger, gone: Iterable[TrainedFileRecord]) -> FileTurn | Gap:
-    """`path` is the file's real one, and `gone` are the trained files that are no longer there.
+
+def judge(content: FileContent, ledger: Ledger, listing: Listing) -> FileTurn | Gap:
+    """After a gap that changes whose path it is, the file must be judged again.
 
     Raises InputError if training on it might count samples twice.
     """
-    entry = TrainedFileRecord(
-        path=path,
-        size=file.size,
-        modified=file.modified,
-        fingerprint=file.fingerprint,
-        inode=_inode(path),
-        number=ledger.files_begun,
-        samples=0,
-        finished=False,
-    )
-    earlier = ledger.files.get(path)
-    if earlier is None:
-        return _judge_unknown(file, entry, ledger, gone)
+    file = content.file
+    earlier = ledger.files.get(content.path)
+    if earlier and (likeness := content.likeness(earlier)) is not Likeness.OTHER:
+        is_same = likeness is Likeness.SAME
+        entry = content.entry(number=earlier.number, samples=earlier.samples, finished=is_same and earlier.finished)
+        if entry.finished:  # it was only touched
+            return Gap(amendment=Amendment(placed=(entry,)))
+        return FileTurn(file=file, entry=entry, continues_pass=is_same and content.path == ledger.current)
 
-    entry = entry._replace(number=earlier.number, samples=earlier.samples)
-    is_same = (earlier.size, earlier.fingerprint) == (file.size, file.fingerprint)
-    if is_same and earlier.finished:  # it was only touched
-        return Gap(amendment=Amendment(added=(entry._replace(finished=True),)))
-    if is_same or not earlier.samples or _has_grown(file, earlier):
-        return FileTurn(file=file, entry=entry, continues_pass=is_same and path == ledger.current)
-    raise InputError(
-        f"{file.path}: rewritten after {earlier.samples:,} of its samples were trained, which may be in it still. "
-        "Give new data a new name."
-    )
-
-
-def _judge_unknown(
-    file: DataFile, entry: TrainedFileRecord, ledger: Ledger, gone: Iterable[TrainedFileRecord]
-) -> FileTurn | Gap:
-    old = _renamed_from(file, entry.inode, ledger) or next((old for old in gone if _is_moved_copy(file, old)), None)
-    if old and entry.inode and _inode(old.path) == entry.inode:
-        raise InputError(f"{file.path}: a hard link to {old.path}, which was trained")
-    if old:
-        moved = old._replace(path=entry.path, inode=entry.inode)
-        note = Note(f"{file.path} is taken for {old.path}, which was trained and has moved")
-        return Gap(amendment=Amendment(removed=(old.path,), added=(moved,)), event=note)
+    if move := _move_to(content, ledger, listing):
+        return move
+    if earlier:
+        if not earlier.samples or _is_elsewhere(earlier, ledger, listing) or _is_rotated_out(earlier, listing):
+            return Gap(amendment=Amendment(vacated=(earlier.path,)))
+        raise InputError(
+            f"{file.path}: rewritten after {earlier.samples:,} of its samples were trained, which may be in it still. "
+            "Give new data a new name."
+        )
     if ledger.forgotten_until and file.modified <= ledger.forgotten_until:
         raise InputError(
             f"{file.path}: it is as old as trained files that the job has forgotten since they were deleted, and may "
             "be one of them. If it is not, touch it."
         )
-    return FileTurn(file=file, entry=entry)
+    return FileTurn(file=file, entry=content.entry(number=ledger.files_begun, samples=0, finished=False))
 
 
-def _renamed_from(file: DataFile, inode: int, ledger: Ledger) -> TrainedFileRecord | None:
-    """It may have grown before that, as a log does before it is rotated. A deleted file's inode is used again."""
-    for old in ledger.files.values():
-        if inode and old.inode == inode:
-            is_unchanged = (old.size, old.modified, old.fingerprint) == (file.size, file.modified, file.fingerprint)
-            if is_unchanged or _has_grown(file, old):
-                return old
+def _move_to(content: FileContent, ledger: Ledger, listing: Listing) -> Gap | None:
+    """Return the gap that gives a trained file this path, if the content is one's."""
+    for old in itertools.chain(ledger.files.values(), reversed(ledger.gone.values())):
+        if old.path == content.path and old.number not in ledger.gone:
+            continue
+        if not content.has_head_of(old) or (likeness := content.likeness(old)) is Likeness.OTHER:
+            continue
+        if old.number not in ledger.gone and _is_at(old.path, old, listing):
+            _refuse_second_name(content, old)
+            continue
+        if not _has_come_from(content, old, likeness, listing):
+            continue
+        moved = old._replace(path=content.path, inode=content.inode)
+        if likeness is Likeness.SAME and content.compression != old.compression:
+            moved = content.entry(number=old.number, samples=old.samples, finished=old.finished)
+        left = () if old.number in ledger.gone else (old.path,)
+        note = Note(f"{content.file.path} is taken for {old.path}, which was trained and has moved")
+        return Gap(amendment=Amendment(vacated=left, placed=(moved,)), event=None if old.path == moved.path else note)
     return None
 
 
-def _is_moved_copy(file: DataFile, gone: TrainedFileRecord) -> bool:
-    """A move to another file system keeps the name or the time. One within a store need keep neither."""
-    if (gone.size, gone.fingerprint) != (file.size, file.fingerprint):
-        return False
-    location = locate(file.path)
-    return gone.modified == file.modified or locate(gone.path).name == location.name or not isinstance(location, Local)
+def _refuse_second_name(content: FileContent, old: TrainedFileRecord) -> None:
+    """The trained file is still in its place. Other copies than those that a rotation makes are new files."""
+    if content.inode and inode_of(old.path) == content.inode:
+        raise InputError(f"{content.file.path}: a hard link to {old.path}, which was trained")
+    if _is_compressed_since(content, old) or log_of(content.path) == log_of(old.path):
+        raise InputError(f"{content.file.path}: a copy of {old.path}, which was trained")
 
 
-def _inode(path: str) -> int:
-    """Return 0 for a file that has none, or is gone."""
-    try:
-        return os.stat(path).st_ino if isinstance(locate(path), Local) else 0
-    except OSError:
-        return 0
+def _has_come_from(content: FileContent, old: TrainedFileRecord, likeness: Likeness, listing: Listing) -> bool:
+    """Equal content is not enough, as new data may repeat that of a deleted file, and get its inode too."""
+    location = locate(content.path)
+    has_same_inode = content.inode != 0 and content.inode == old.inode
+    return (
+        log_of(location.name) == log_of(locate(old.path).name)
+        or _is_compressed_since(content, old)
+        or old.path in listing  # another file has its name, as in any rotation
+        or (likeness is Likeness.CONTINUED and has_same_inode)
+        or (likeness is Likeness.SAME and (content.file.modified == old.modified or not isinstance(location, Local)))
+    )
 
 
-def _has_grown(file: DataFile, earlier: TrainedFileRecord) -> bool:
-    """Whether it begins with what it was."""
-    if file.size <= earlier.size:
-        return False
-    location = locate(file.path)
-    with reading(location):
-        return read_fingerprint(location, earlier.size, pieces_for(location)) == earlier.fingerprint
+def _is_compressed_since(content: FileContent, old: TrainedFileRecord) -> bool:
+    return bool(content.compression) and not old.compression
+
+
+def _is_at(path: str, old: TrainedFileRecord, listing: Listing) -> bool:
+    """Whether the file of that path begins with the trained one's content."""
+    if found := listing.get(path):
+        with contextlib.suppress(InputError):  # that is reported in its own turn
+            (file,) = describe_found({found.location: found.status})
+            return FileContent(path, file).likeness(old) is not Likeness.OTHER
+    return False
+
+
+def _is_elsewhere(old: TrainedFileRecord, ledger: Ledger, listing: Listing) -> bool:
+    """The file that has its content need not be complete yet."""
+    known = {(file.path, file.size, file.modified) for file in ledger.files.values()}
+    changed = [path for path, file in listing.items() if (path, file.status.size, file.status.modified) not in known]
+    return any(_is_at(path, old, listing) for path in changed if path != old.path)
+
+
+def _is_rotated_out(old: TrainedFileRecord, listing: Listing) -> bool:
+    """A rotation deletes its oldest file. So that is what became of this one if all that are left are newer."""
+    log = log_of(old.path)
+    rotation = [file for path, file in listing.items() if log_of(path) == log]
+    return log in listing and len(rotation) > 1 and all(file.status.modified > old.modified for file in rotation)
