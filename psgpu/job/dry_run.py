@@ -6,15 +6,19 @@ from psgpu.job.output import Output
 from psgpu.job.report.changed_settings import report_changed_settings
 from psgpu.job.report.description import dry_run_lines
 from psgpu.job.report.summary import warn_of_unused_settings
-from psgpu.job.resolve.data_source import Files
+from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
 from psgpu.job.resolve.resolution import resolve
 from psgpu.process.failures import reportable
 
 
-def dry_run(request: Request, placement: Placement, cluster: Cluster, files: Files, output: Output) -> None:
-    plan = resolve(request, placement, files, workers=placement.workers * cluster.size, readers=placement.readers)
+def dry_run(
+    request: Request, placement: Placement, cluster: Cluster, files: Files, inspected: DataSource | None, output: Output
+) -> None:
+    """`inspected` is what is known of the files already, if anything."""
+    source = inspected or inspect_data(request, files)
+    plan = resolve(request, placement, source, workers=placement.workers * cluster.size, readers=placement.readers)
     if plan.uses_running_servers:
         _check_credentials(request.options)
     from psgpu.worker.dense.rehearsal import rehearse  # it imports torch, which wrong data need not wait for

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from psgpu.config.job import JobConfig, PredictConfig
 from psgpu.data.paths import DataFile, find_files
@@ -22,6 +23,9 @@ from psgpu.system.machine import cpu_allowance, memory_allowance
 from psgpu.system.shell import ending_commands
 from psgpu.system.storage import Local, locate, store_timeout
 from psgpu.worker.job_state import Phase
+
+if TYPE_CHECKING:
+    from psgpu.job.resolve.data_source import DataSource
 
 
 def train(config: JobConfig) -> JobResult:
@@ -56,12 +60,12 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
     elif options.precision == "tf32" and request.trains:  # a prediction only inherits it, and does well with fp32
         raise InputError("--precision tf32 needs a GPU, and this job runs on the CPU. Use --precision fp32.")
     with ending_commands(), contextlib.closing(Output(request)) as output:
-        files = _find_data(request, output)
+        files, inspected = _find_data(request, output)
         output.check_before_start(files)
         if request.dry_run:
             from psgpu.job.dry_run import dry_run  # it loads numba, which a real start puts off
 
-            dry_run(request, placement, cluster, files, output)
+            dry_run(request, placement, cluster, files, inspected, output)
             return JobResult({}, {})
 
         for flag, directory in destinations:
@@ -80,7 +84,7 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
             servers = [start_server(children, f"server {shard}") for shard in range(shards)]
 
             run = Run(request, placement, cluster, output=output, children=children, workers=workers, servers=servers)
-            return run.run(files)
+            return run.run(files, inspected)
 
 
 @contextlib.contextmanager
@@ -142,10 +146,12 @@ def _usable_gpus(device: str) -> int:
     return gpus.count
 
 
-def _find_data(request: Request, output: Output) -> dict[Phase, list[DataFile]]:
+def _find_data(request: Request, output: Output) -> tuple[dict[Phase, list[DataFile]], "DataSource | None"]:
+    """A job with --watch has to inspect files to choose them, so it returns what it has seen too."""
     if not request.options.watch:
-        return {phase: find_files(paths, request.not_data) for phase, paths in request.paths.items()}
+        return {phase: find_files(paths, request.not_data) for phase, paths in request.paths.items()}, None
     from psgpu.job.first_files import wait_for_first_files  # it loads numba
 
     output.check_before_start({})  # rather than after a long wait
-    return {Phase.TRAIN: wait_for_first_files(request)}
+    source = wait_for_first_files(request)
+    return source.files, source

@@ -29,7 +29,7 @@ from psgpu.job.report.changed_settings import report_changed_settings
 from psgpu.job.report.display import Display
 from psgpu.job.report.history import History
 from psgpu.job.report.summary import make_summary, warn_of_other_thresholds, warn_of_unused_settings
-from psgpu.job.resolve.data_source import Files
+from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request
 from psgpu.job.resolve.resolution import resolve
@@ -68,15 +68,18 @@ class Run:
         self._workers = workers
         self._servers = servers
 
-    def run(self, files: Files) -> JobResult:
+    def run(self, files: Files, inspected: DataSource | None) -> JobResult:
+        """`inspected` is what is known of the files already, if anything."""
         launchers = self._workers.gather(self._own_launcher())
         self._configure_servers(launchers)
-        if self._options.watch:  # each launcher may have found other ones first
-            files = self._workers.gather(files)[0]
+        if inspected:  # each launcher may have found other files first
+            source = replace(self._workers.gather(inspected)[0], options=inspected.options)
+        else:
+            source = inspect_data(self._request, files)
         plan = resolve(
             self._request,
             self._placement,
-            files,
+            source,
             workers=sum(launcher.workers for launcher in launchers),
             readers=max(launcher.readers for launcher in launchers),
         )

@@ -15,7 +15,7 @@ from psgpu.data.detect.later_files import LaterFiles
 from psgpu.data.formats.parser import read_slots
 from psgpu.errors import InputError, warn
 from psgpu.job.resolve.continuity import check_fits_checkpoint, describe_files
-from psgpu.job.resolve.data_source import DataSource, Files, inspect_data
+from psgpu.job.resolve.data_source import DataSource
 from psgpu.job.resolve.placement import Placement
 from psgpu.job.resolve.request import Request, model_file
 from psgpu.system.storage import locate
@@ -27,9 +27,8 @@ from psgpu.worker.schedule import CHECKPOINT_SECONDS, Schedule
 _DEFAULT_BATCH_SIZE = 512
 
 
-def resolve(request: Request, placement: Placement, files: Files, *, workers: int, readers: int) -> JobPlan:
+def resolve(request: Request, placement: Placement, source: DataSource, *, workers: int, readers: int) -> JobPlan:
     """`workers` counts those of all launchers, and `readers` is the most that any of them has."""
-    source = inspect_data(request, files)
     options = source.options
     data = _data_plan(source, workers)
     _check_step(options, placement, data.batch_size, workers)
