@@ -13,7 +13,7 @@ from psgpu.checkpoint.checked_files import verify_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ModelRecord, ProgressRecord, TableRecord
 from psgpu.client.key_limit import evict_down_to
-from psgpu.client.row_transfer import write_rows
+from psgpu.client.row_transfer import scan_rows, write_rows
 from psgpu.client.save_base import choose_base
 from psgpu.client.shards import Shards
 from psgpu.client.team import Alone, Team, run_once, run_shared
@@ -152,6 +152,19 @@ class HeldTables:
         if newest is None or precision not in (None, newest.manifest.precision):
             return False
         return newest.manifest.id == _common_publication(self._describe())
+
+    def has_eligible_keys(self) -> bool:
+        """Whether any key passes the thresholds for a base."""
+
+        def search(shards: Shards) -> bool:
+            return any(
+                len(batch.keys)
+                for table in self._descriptor.tables
+                for shard in range(len(shards.connections))
+                for batch in scan_rows(shards, shard, table.id, "eligible")
+            )
+
+        return self._despite_restarts(self._team, lambda shards: run_once(self._team, partial(search, shards)))
 
     def publish(
         self,

@@ -50,6 +50,7 @@ class Saver:
         self._overtaken: SaveOvertaken | None = None  # what became of the last checkpoint, if that
         self._unpublished: Exception | None = None  # why the last publication failed
         self._newest_publication = 0  # its number, if a delta is known to be able to follow it
+        self.holds_back = False  # the last publication was left out, as it would have been an empty first base
 
     @property
     def overdue(self) -> bool:
@@ -83,6 +84,8 @@ class Saver:
             raise JobError(f"{self._unpublished}. The model is saved in {self._root}, and --resume publishes it.")
         if self._unpublished:
             raise self._unpublished
+        if self.holds_back:
+            self._report(Caution(f"the job ends without a publication in {self._schedule.publish_to}"))
 
     def wait_after_failure(self) -> None:
         """Give a checkpoint that is under way a little time, as it is from before the failure."""
@@ -160,7 +163,23 @@ class Saver:
             self._discard(reversed(manifest.complete_numbers(self._root, after=number)))
         return safetensors.torch.load(checkpoint.read(manifest.ROOT_SCOPE))
 
+    def _would_be_empty_first_base(self, selection: Selection) -> bool:
+        """Its model would know no key, and replicas would take it in place of any good one."""
+        if self._newest_publication or not self._plan.schema.sparse:
+            return False
+        root = locate(self._schedule.publish_to)
+        if selection == "delta" and self._tables.follows(root, self._schedule.publish_precision):
+            return False
+        return not self._tables.has_eligible_keys()
+
     def _publish(self, selection: Selection) -> None:
+        was_holding_back = self.holds_back
+        self.holds_back = self._would_be_empty_first_base(selection)
+        if self.holds_back:
+            if not was_holding_back:
+                advice = "--base-threshold lowers the score that it takes"
+                self._report(Caution(f"nothing is published until a key passes the thresholds. {advice}."))
+            return
         root = locate(self._schedule.publish_to)
         published = self._tables.publish(
             root, selection, self._model_files(), model=self._record, precision=self._schedule.publish_precision

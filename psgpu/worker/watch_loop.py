@@ -37,10 +37,11 @@ class WatchLoop(WorkerLoop):
         self._rolling = RollingMetrics(self._plan.data.columns, self._watching.metrics_window)
         self._is_unsaved = False
         self._saved_passes = self.state.passes  # in the checkpoint that was begun last
-        publishes_deltas = self._watching.publish_seconds is not None or self._schedule.publish_every > 0
-        self._is_unpublished = publishes_deltas and self._saver.needs_publishing(self.state)
+        self._publishes_deltas = self._watching.publish_seconds is not None or self._schedule.publish_every > 0
+        needs_publishing = self._publishes_deltas and self._saver.needs_publishing(self.state)
+        self._is_unpublished = needs_publishing and self.state.passes > 0
         self._published_at: float | None = None  # the last attempt of this run, on the monotonic clock
-        self._owes_publication = self._is_unpublished  # one that does not wait for the next pass
+        self._owes_publication = needs_publishing  # one that waits for no interval or count of passes
 
     def _run_passes(self) -> None:
         with self._removing_old_publications():
@@ -168,6 +169,9 @@ class WatchLoop(WorkerLoop):
 
     def _note_publication(self) -> None:
         self._is_unpublished = self._saver.has_failed_to_publish
+        if self._saver.holds_back:  # it is tried again after the next pass
+            self._owes_publication = self._publishes_deltas
+            return
         self._owes_publication = False
         self._published_at = time.monotonic()
 

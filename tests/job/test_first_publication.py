@@ -44,6 +44,16 @@ def test_a_whole_trained_model_is_published_before_the_first_pass(options, yeste
     assert base.manifest.precision == delta.manifest.precision == "int8"
 
 
+@pytest.mark.parametrize("when", [{"publish_every": 1}, {"end_of_day": True}])
+def test_a_job_without_a_key_above_the_thresholds_covers_no_good_model(options, tmp_path, caplog, when):
+    job = options | when | {"publish": tmp_path / "models", "pass_size": 100}
+    train_here(**job, output=tmp_path / "good")
+    good = [own.manifest.id for own in publications(tmp_path / "models")]
+    train_here(**job | {"base_threshold": 10_000}, output=tmp_path / "out")
+    assert [own.manifest.id for own in publications(tmp_path / "models")] == good != []
+    assert caplog.text.count("--base-threshold lowers") == caplog.text.count("ends without a publication") == 1
+
+
 def test_init_from_names_the_settings_that_differ(options, yesterday, tmp_path, caplog, capsys):
     train_here(**options, init_from=yesterday, output=tmp_path / "out", sparse_l2=0, sparse_lr=0.1)
     (warning,) = [message for message in caplog.messages if "not inherited" in message]

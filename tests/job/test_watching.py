@@ -17,6 +17,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import psgpu
 from psgpu.checkpoint.manifest import ROOT_SCOPE, complete_numbers, open_checkpoint
+from psgpu.job import first_files, launch
 from psgpu.system.storage import locate
 from psgpu.worker import watch_loop
 from tests.checkpoint.test_records import edit_manifest
@@ -199,7 +200,7 @@ def test_a_day_ends_once_on_time_and_so_do_those_that_the_trainer_missed(site):
     site.run(lambda: site.wait_for("a"))
     assert site.saved_shows()[key] == 1
 
-    midnight = time.time() + 2
+    midnight = time.time() + 2  # a job that starts later than this makes up for it
     options["end_of_day_at"] = time_of_day(midnight)
     site.run(lambda: site.wait(lambda: kinds_published(site)), **options)
     assert open_checkpoint(site.models).manifest.created >= midnight
@@ -282,6 +283,56 @@ def test_the_interval_holds_publications_back_and_a_resume_publishes_what_was_le
     assert published_shows(site) == shows_in(rows[:50])
     site.run(lambda: site.wait(lambda: 2 in kinds_published(site)), **options)
     assert kinds_published(site) == {1: "base", 2: "delta"} and published_shows(site) == shows_in(rows)
+
+
+def test_a_first_base_without_keys_is_held_back_and_starts_no_interval(site, caplog):
+    site.put("a", [f"0,u{number},i{number},0.5\n" for number in range(3)])
+
+    def script():
+        site.wait(lambda: "--base-threshold lowers" in caplog.text)
+        site.put("b", click_rows(200, seed=0))
+        site.wait(lambda: kinds_published(site))
+
+    site.run(script, publish=site.models, publish_interval=600)
+    assert kinds_published(site) == {1: "base"} and published_shows(site)
+    assert "ends without a publication" not in caplog.text
+
+
+def test_a_job_that_starts_from_another_publishes_after_its_first_pass(site, tmp_path):
+    rows = site.put("a", click_rows(50, seed=0))
+    train_here(**site.options | {"watch": False, "settle_seconds": 2, "output": tmp_path / "old"})
+    site.put("0-empty", b"")
+    options = site.publishing | {"init_from": tmp_path / "old", "publish_interval": 600}
+    site.run(lambda: site.wait(lambda: kinds_published(site)), **options)
+    assert published_shows(site) == shows_in(2 * rows)
+
+
+@pytest.mark.parametrize(("kinds", "options"), [("cpc", {}), ("pcp", {}), ("cpc", {"format": "csv", "delimiter": ","})])
+def test_a_job_resumes_with_any_kind_of_table(site, kinds, options):
+    rows = []
+    for seed, kind in enumerate(kinds):
+        own = click_rows(50, seed)
+        rows += own
+        site.put(str(seed), own if kind == "c" else pd.read_csv(io.StringIO("".join([HEADER, *own]))).to_parquet())
+        site.run(lambda: site.wait_for(str(seed)), **options)  # noqa: B023
+        (site.data / str(seed)).unlink()
+    assert site.saved_shows() == shows_in(rows)
+
+
+@pytest.mark.parametrize(("module", "function"), [(first_files, "inspect_data"), (launch, "probe")])
+def test_a_file_may_grow_while_the_job_starts(site, monkeypatch, module, function):
+    rows = site.put("a", click_rows(50, seed=0))
+    original = getattr(module, function)
+
+    def grow_first(*arguments):
+        if len(rows) == 50:
+            rows.extend(click_rows(1, seed=1))
+            site.put("a", rows)
+        return original(*arguments)
+
+    monkeypatch.setattr(module, function, grow_first)
+    site.run(lambda: site.wait_for("a"))
+    assert len(rows) == 51 and site.saved_shows() == shows_in(rows)
 
 
 def test_a_step_that_is_not_finite_names_its_file(site):
