@@ -82,11 +82,14 @@ def _readable(request: Request, candidates: Sequence[Sighting], blames_options: 
 
 def _inspected(request: Request, found: Sequence[Sighting]) -> DataSource:
     with _warning_only_on_success():
-        files = describe_found({file.location: file.status for file in found})
-        if request.start.resumes and request.options.format in TABLES:
-            (file,) = files
-            return _inspect_any_table(request, file)
-        return inspect_data(request, {Phase.TRAIN: files})
+        return inspect_first_files(request, describe_found({file.location: file.status for file in found}))
+
+
+def inspect_first_files(request: Request, files: list[DataFile]) -> DataSource:
+    if request.start.resumes and request.options.format in TABLES:
+        (file,) = files
+        return _inspect_any_table(request, file)
+    return inspect_data(request, {Phase.TRAIN: files})
 
 
 def _inspect_any_table(request: Request, file: DataFile) -> DataSource:

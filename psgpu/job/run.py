@@ -21,6 +21,7 @@ from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, JobError, LeaseError, warn
 from psgpu.job.cluster import Cluster
+from psgpu.job.first_files import inspect_first_files
 from psgpu.job.interfaces import cluster_interface
 from psgpu.job.launchers import Launcher, check_same_plan, worker_ranks
 from psgpu.job.output import Output
@@ -72,10 +73,7 @@ class Run:
         """`inspected` is what is known of the files already, if anything."""
         launchers = self._workers.gather(self._own_launcher())
         self._configure_servers(launchers)
-        if inspected:  # each launcher may have found other files first
-            source = replace(self._workers.gather(inspected)[0], options=inspected.options)
-        else:
-            source = inspect_data(self._request, files)
+        source = self._agree_on_first_files(inspected) if inspected else inspect_data(self._request, files)
         plan = resolve(
             self._request,
             self._placement,
@@ -101,6 +99,11 @@ class Run:
             return self._lead(plan, addresses, credentials)
         self._follow(plan, credentials)
         return JobResult({}, {})
+
+    def _agree_on_first_files(self, own: DataSource) -> DataSource:
+        """Each launcher may have found other ones. The leader's count."""
+        files = self._workers.gather(own.files[Phase.TRAIN])[0]
+        return own if files == own.files[Phase.TRAIN] else inspect_first_files(self._request, files)
 
     def _own_launcher(self) -> Launcher:
         return Launcher(
