@@ -19,17 +19,12 @@ class Linear(nn.Linear):
 
     A CPU multiplies each of them alone, without the copies that concatenating them costs. With AVX-512, large products
     go to oneDNN: torch's default, MKL, does not use AVX-512 on AMD's processors. On a GPU the copy is cheap, and one
-    product of an aligned width is what its tensor cores need. One that `only_serves` needs no gradients, and has
-    batches so small that the number of calls counts for more than the copy.
+    product of an aligned width is what its tensor cores need.
     """
-
-    only_serves = False
 
     def forward(self, first: Tensor, *others: Tensor) -> Tensor:
         if first.is_cuda and (others or _gains_from_padding(first, self.weight)):
             return joined_product([first, *others], self.weight, self.bias)
-        if self.only_serves:
-            return _served_product([first, *others], self.weight, self.bias)
         if _suits_onednn(first, self.weight):
             product: Tensor = _OneDnnLinear.apply(self.weight, self.bias, first, *others)
             return product
@@ -52,13 +47,6 @@ def joined_product(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None)
         parts = [*parts, zeros[:samples]]
         weight = torch.cat([weight, zeros[:outputs]], 1)
     return nn.functional.linear(torch.cat(list(parts), 1), weight, bias)
-
-
-def _served_product(parts: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
-    joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-    if _suits_onednn(joined, weight):
-        return _product(joined, weight, bias)
-    return nn.functional.linear(joined, weight, bias)
 
 
 def _gains_from_padding(first: Tensor, weight: Tensor) -> bool:

@@ -15,7 +15,6 @@ from psgpu.distributed.collectives import Group
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
-from psgpu.models.linear import Linear
 from psgpu.models.loader import BUILT_IN, build_model, load_variables
 from psgpu.models.model_schema import ModelSchema
 from psgpu.scoring.scorer import predictions_of
@@ -54,9 +53,6 @@ class TrainedModel:
         load_variables(self.module, variables, stored.directory / ROOT_SCOPE)
         _check_finite(self.module, variables, stored)
         self.module.requires_grad_(False).to(device)
-        for layer in self.module.modules():
-            if isinstance(layer, Linear):
-                layer.only_serves = True
         self.norm = None
         if self.settings.data_norm:
             self.norm = DataNorm(self.schema, device, Group())
