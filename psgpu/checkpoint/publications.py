@@ -67,7 +67,7 @@ def apply_delta(
                 for start in pace.over(range(0, len(keys), step)):
                     with lock:
                         table.store.remove(keys[start : start + step])
-        for batch in rows_of(delta, table.config, position):
+        for batch in pace.making(rows_of(delta, table.config, position)):
             for start in pace.over(range(0, len(batch.keys), step)):
                 with lock:
                     table.restore(batch.part(slice(start, start + step)))

@@ -215,12 +215,12 @@ class Follower:
         return base
 
     def _take(self, publication: Checkpoint, pace: Pace) -> None:
-        apply = self._prepare(publication)  # first, as a delta changes the tables in place
+        apply = self._prepare(publication, pace)  # first, as a delta changes the tables in place
         apply(pace)
         self._is_empty = False
         self._note_served(publication)
 
-    def _prepare(self, publication: Checkpoint) -> Callable[[Pace], None]:
+    def _prepare(self, publication: Checkpoint, pace: Pace) -> Callable[[Pace], None]:
         """Raise if it is damaged or does not fit. It is then read again only now and then, in case it was mended."""
         refusal = self._last_refusal
         if refusal and refusal.publication == publication.manifest.id and time.monotonic() < refusal.retry_at:
@@ -228,7 +228,8 @@ class Follower:
         began = time.monotonic()
         try:
             publication.verify()
-            return self._replica.prepare(publication)
+            with pace.turn():
+                return self._replica.prepare(publication)
         except InputError as error:
             now = time.monotonic()
             retry_at = now + min(_RETRY_FACTOR * (now - began), _LONGEST_RETRY_SECONDS)
