@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psgpu import InputError
+from psgpu import InputError, hash_keys
 from psgpu.schema import DenseFeature, Feature, Schema, TableSchema, Target
 from psgpu.scoring.inputs.frames import FrameParser
 from psgpu.scoring.inputs.request_parser import RequestParser
@@ -191,3 +191,10 @@ def test_a_row_of_numbers_alone_keeps_its_large_integers():
     schema = replace(SCHEMA, features=FEATURES[2:3], dense_features=SCHEMA.dense_features[:1], bucketized=())
     (samples,) = FrameParser(schema).parse(pd.DataFrame({"raw": [2**53 + 1], "x": [0.5]}))
     assert samples.keys.data.tolist() == [2**53 + 1]
+
+
+def test_a_numpy_text_with_a_nul_keeps_its_end(frames):
+    for rows in (1, 40):
+        frame = {name: rows * [value] for name, value in PLAIN.items()} | {"word": np.array(rows * ["a\0b"])}
+        (samples,) = frames.parse(frame)
+        assert samples.keys.data[0] == hash_keys("word", ["a\0b"])[0]

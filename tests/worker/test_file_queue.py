@@ -419,3 +419,59 @@ def test_the_order_survives_two_crashes(names, saved_after, turns_between):
 @pytest.mark.parametrize(("text", "seconds"), [("04:00", 4 * 3600), ("04:00+08", 20 * 3600), ("23:30:10-01:00", 1810)])
 def test_a_day_ends_at_a_time_in_utc_or_with_an_offset(text, seconds):
     assert day_offset(text) == seconds
+
+
+MANY_LINES = [f"line-{number}" for number in range(20_000)]  # more than a file's head holds
+
+
+@pytest.mark.parametrize("lines", [MANY_LINES[:10], MANY_LINES], ids=["short", "long"])
+def test_a_rotations_copy_that_stalls_halfway_is_not_trained(tmp_path, lines):
+    job = Job(tmp_path)
+    half = len(lines) // 2
+    for name, own in (("app.log", lines), ("app.log.1", lines[:half]), ("app.log.1", lines[half:])):
+        job.append(name, *own)
+        job.turns()
+    os.truncate(job.data / "app.log", 0)
+    job.turns()
+    assert job.trained == lines
+    assert "app.log.1: a copy of the beginning of" in job.skipped()[0]
+
+
+def test_a_copy_that_lacks_the_truncated_logs_end_is_not_trained(tmp_path):
+    job = Job(tmp_path)
+    job.append("app.log", *MANY_LINES)
+    job.turns()
+    os.truncate(job.data / "app.log", 0)
+    job.append("app.log.1", *MANY_LINES[:-1])
+    job.turns()
+    assert job.trained == MANY_LINES
+
+
+def test_a_copy_that_was_skipped_beside_its_log_gives_its_new_lines_later(tmp_path):
+    job = Job(tmp_path)
+    job.append("app.log", "a")
+    job.turns()
+    job.append("app.log.1", "a", "b")
+    job.turns()
+    os.truncate(job.data / "app.log", 0)
+    job.turns()
+    assert job.trained == ["a", "b"]
+
+
+def test_a_file_that_is_compressed_anew_is_not_trained_again(tmp_path):
+    job = Job(tmp_path)
+    text = "".join(f"{line}\n" for line in MANY_LINES).encode()
+    for level in (1, 9):
+        (job.data / "1.gz").write_bytes(gzip.compress(text, level))
+        job.turns()
+        (job.data / "1.gz").unlink()
+        job.turns()
+    assert job.trained == MANY_LINES
+
+
+def test_dated_files_go_before_their_log(tmp_path):
+    job = Job(tmp_path)
+    for name, line in (("app.log", "c"), ("app.log-20260131", "b"), ("app.log-20260130", "a")):
+        job.append(name, line)
+    job.turns()
+    assert job.trained == ["a", "b", "c"]

@@ -67,6 +67,8 @@ def _as_array(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
     try:
         if isinstance(column, torch.Tensor):
             column = (column.float() if column.dtype == torch.bfloat16 else column).numpy(force=True)
+        if isinstance(column, np.ndarray) and column.dtype.kind == "U":
+            column = column.astype(object)  # Arrow would end each text at its first NUL
         if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1]:
             return pa.FixedSizeListArray.from_arrays(pa.array(column.ravel()), column.shape[1])
         try:

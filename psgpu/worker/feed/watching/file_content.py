@@ -57,15 +57,22 @@ class FileContent:
             return self._head_hash == old.head_hash
         return xxhash.xxh3_64_hexdigest(self._head[: old.head_size]) == old.head_hash
 
+    def is_start_of(self, other: "FileContent") -> bool:
+        """Whether the other file begins as this one does, as far as their heads show it."""
+        return bool(self._head) and other._head.startswith(self._head)
+
     def likeness(self, old: TrainedFileRecord) -> Likeness:
         if not self.has_head_of(old):
             return Likeness.OTHER
         with reading(self.file.path):
-            if self.compression == old.compression:
-                return self._likeness_as_stored(old)
             if not old.compression:
-                return self._likeness_decompressed(old)
-        # Of the text of a compressed file, the ledger knows only the head.
+                return self._likeness_decompressed(old) if self.compression else self._likeness_as_stored(old)
+            if (
+                self.compression == old.compression
+                and (likeness := self._likeness_as_stored(old)) is not Likeness.OTHER
+            ):
+                return likeness
+        # Of the text of a compressed file, the ledger knows only the head. Compressing it anew gives other bytes.
         return Likeness.SAME if len(self._head) == old.head_size < HEAD_BYTES else Likeness.CONTINUED
 
     def _likeness_as_stored(self, old: TrainedFileRecord) -> Likeness:

@@ -55,6 +55,7 @@ class FileQueue:
         turn = self._next()
         if isinstance(turn, Gap):
             self._ledger.amend(turn.amendment)
+            self._reconsider_copies(turn.amendment.vacated)
         return replace(turn, catches_up=bool(self._journal.to_repeat))
 
     def note_pass(self, number: int, entry: TrainedFileRecord) -> None:
@@ -93,6 +94,13 @@ class FileQueue:
             file = self._lookout.files[self._waiting[0]]
             return self._new_day(file.arrived) or self._take(self._waiting.popleft(), file)
         return self._new_day(self._all_seen_until) or Gap(event=self._waiting_note())
+
+    def _reconsider_copies(self, vacated: tuple[str, ...]) -> None:
+        """A copy that was skipped beside its log is all that is left of it now, and may have samples to train."""
+        if vacated:
+            logs = set(vacated)
+            for path in [path for path in self._settled if path not in self._ledger.files and log_of(path) in logs]:
+                del self._settled[path]
 
     def _look(self) -> Caution | None:
         try:
@@ -137,9 +145,11 @@ class FileQueue:
         """New names go before known ones, and a log after its rotated files, so that older samples come first."""
         file = self._lookout.files[path]
         day = self._day_of(max(file.arrived, self._ledger.day_began))
-        if age_of(path) and (log := self._lookout.files.get(log_of(path))):
-            return day, log_of(path) in self._ledger.files, natural_order(log.location.path), -age_of(path)
-        return day, path in self._ledger.files, natural_order(file.location.path), 0
+        own_place = natural_order(file.location.path)
+        if log_of(path) != path and (log := self._lookout.files.get(log_of(path))):
+            place_in_rotation = (-age_of(path), 0, own_place)  # a dated name has no age, and goes by its date
+            return day, log_of(path) in self._ledger.files, natural_order(log.location.path), place_in_rotation
+        return day, path in self._ledger.files, own_place, (0, 1, own_place)
 
     def _day_of(self, moment: float) -> int:
         offset = self._watch.day_offset

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from psgpu.checkpoint.records import TrainedFileRecord
 from psgpu.data.lookout import Sighting
-from psgpu.data.paths import describe_found
+from psgpu.data.paths import HEAD_BYTES, describe_found
 from psgpu.errors import InputError
 from psgpu.system.storage import Local, locate
 from psgpu.worker.feed.watching.file_content import FileContent, Likeness, inode_of
@@ -44,6 +44,7 @@ def judge(content: FileContent, ledger: Ledger, listing: Listing) -> FileTurn | 
             f"{file.path}: rewritten after {earlier.samples:,} of its samples were trained, which may be in it still. "
             "Give new data a new name."
         )
+    _refuse_partial_copy(content, ledger, listing)
     if ledger.forgotten_until and file.modified <= ledger.forgotten_until:
         raise InputError(
             f"{file.path}: it is as old as trained files that the job has forgotten since they were deleted, and may "
@@ -81,6 +82,23 @@ def _refuse_second_name(content: FileContent, old: TrainedFileRecord) -> None:
         raise InputError(f"{content.file.path}: a copy of {old.path}, which was trained")
 
 
+def _refuse_partial_copy(content: FileContent, ledger: Ledger, listing: Listing) -> None:
+    """A rotation's copy lacks the log's end while it is being made, or if the log has grown since."""
+    log = log_of(content.path)
+    if log == content.path:
+        return
+    for old in itertools.chain(ledger.files.values(), ledger.gone.values()):
+        if old.path != log:
+            continue
+        if old.head_size == HEAD_BYTES and content.has_head_of(old):
+            is_copy = content.likeness(old) is Likeness.OTHER  # any other is a move, or new data that repeats it
+        else:
+            in_place = _content_at(log, listing)
+            is_copy = in_place is not None and in_place.has_head_of(old) and content.is_start_of(in_place)
+        if is_copy:
+            raise InputError(f"{content.file.path}: a copy of the beginning of {log}, which was trained")
+
+
 def _has_come_from(content: FileContent, old: TrainedFileRecord, likeness: Likeness, listing: Listing) -> bool:
     """Equal content is not enough, as new data may repeat that of a deleted file, and get its inode too."""
     location = locate(content.path)
@@ -100,11 +118,18 @@ def _is_compressed_since(content: FileContent, old: TrainedFileRecord) -> bool:
 
 def _is_at(path: str, old: TrainedFileRecord, listing: Listing) -> bool:
     """Whether the file of that path begins with the trained one's content."""
+    content = _content_at(path, listing)
+    with contextlib.suppress(InputError):  # that is reported in its own turn
+        return content is not None and content.likeness(old) is not Likeness.OTHER
+    return False
+
+
+def _content_at(path: str, listing: Listing) -> FileContent | None:
     if found := listing.get(path):
         with contextlib.suppress(InputError):  # that is reported in its own turn
             (file,) = describe_found({found.location: found.status})
-            return FileContent(path, file).likeness(old) is not Likeness.OTHER
-    return False
+            return FileContent(path, file)
+    return None
 
 
 def _is_elsewhere(old: TrainedFileRecord, ledger: Ledger, listing: Listing) -> bool:
