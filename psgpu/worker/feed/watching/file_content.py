@@ -33,8 +33,8 @@ class FileContent:
         self.compression = file.compression or ""
         self._location = locate(file.path)
         with reading(file.path), contextlib.closing(_Decompressed(file)) as stream:
-            self._head = stream.read(HEAD_BYTES)
-        self._head_hash = xxhash.xxh3_64_hexdigest(self._head)
+            self.head = stream.read(HEAD_BYTES)
+        self._head_hash = xxhash.xxh3_64_hexdigest(self.head)
 
     def entry(self, *, number: int, samples: int, finished: bool) -> TrainedFileRecord:
         return TrainedFileRecord(
@@ -44,7 +44,7 @@ class FileContent:
             fingerprint=self.file.fingerprint,
             inode=self.inode,
             compression=self.compression,
-            head_size=len(self._head),
+            head_size=len(self.head),
             head_hash=self._head_hash,
             number=number,
             samples=samples,
@@ -53,13 +53,13 @@ class FileContent:
 
     def has_head_of(self, old: TrainedFileRecord) -> bool:
         """It reads nothing, and rules out most files."""
-        if old.head_size >= len(self._head):
+        if old.head_size >= len(self.head):
             return self._head_hash == old.head_hash
-        return xxhash.xxh3_64_hexdigest(self._head[: old.head_size]) == old.head_hash
+        return xxhash.xxh3_64_hexdigest(self.head[: old.head_size]) == old.head_hash
 
     def is_start_of(self, other: "FileContent") -> bool:
         """Whether the other file begins as this one does, as far as their heads show it."""
-        return bool(self._head) and other._head.startswith(self._head)
+        return bool(self.head) and other.head.startswith(self.head)
 
     def likeness(self, old: TrainedFileRecord) -> Likeness:
         if not self.has_head_of(old):
@@ -73,7 +73,7 @@ class FileContent:
             ):
                 return likeness
         # Of the text of a compressed file, the ledger knows only the head. Compressing it anew gives other bytes.
-        return Likeness.SAME if len(self._head) == old.head_size < HEAD_BYTES else Likeness.CONTINUED
+        return Likeness.SAME if len(self.head) == old.head_size < HEAD_BYTES else Likeness.CONTINUED
 
     def _likeness_as_stored(self, old: TrainedFileRecord) -> Likeness:
         if self.file.size <= old.size:
