@@ -14,10 +14,10 @@ from psgpu.client.pull_push import Client
 from psgpu.config.paddle.descriptor import Descriptor, check_layouts
 from psgpu.errors import InputError, ServiceError
 from psgpu.rpc import wire
-from psgpu.scoring.pooling import Flags, Pull
+from psgpu.scoring.pooling import Pull
 from psgpu.system.pace import Pace
 from psgpu.table.layout import Keys
-from psgpu.table.sparse_table import Table
+from psgpu.table.sparse_table import Flags, Table
 
 
 class ModelRows(Protocol):

@@ -16,9 +16,9 @@ from psgpu.embedding.table_features import TableFeatures
 from psgpu.native.jit import at, kernel
 from psgpu.schema import CVM_COLUMNS
 from psgpu.table.layout import Keys
+from psgpu.table.sparse_table import Flags
 
 Integers = NDArray[np.int32]
-Flags = NDArray[np.bool_]
 
 # Takes a table's id, keys, and whether show and click are wanted. Returns what `Table.pull` does.
 Pull = Callable[[int, Keys, bool], tuple[NDArray[np.float32], Flags]]

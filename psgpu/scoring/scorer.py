@@ -10,7 +10,7 @@ from psgpu.embedding.embeddings import Embeddings
 from psgpu.embedding.plan import Plan
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
-from psgpu.schema import Schema, Target
+from psgpu.schema import Target
 from psgpu.system.timers import StageTimers
 
 
@@ -19,14 +19,12 @@ class Scorer:
 
     def __init__(
         self,
-        schema: Schema,
         embeddings: Embeddings,
         norm: DataNorm | None,
         model: Callable[[Batch], Tensor],
         timers: StageTimers,
     ) -> None:
         """`model` returns float32 logits: [batch] for one target, and [batch, targets] for several."""
-        self._schema = schema
         self._embeddings = embeddings
         self._norm = norm
         self._model = model

@@ -166,7 +166,7 @@ class WorkerLoop:
         model = self._model
         eager = Stepper(
             trainer,
-            Scorer(self._plan.schema, embeddings, model.norm, model.local.step.predict, self._timers),
+            Scorer(embeddings, model.norm, model.local.step.predict, self._timers),
             model.local.capture,
             masks_label=self._plan.data.columns.may_lack_plain_label,
         )

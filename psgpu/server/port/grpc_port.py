@@ -64,10 +64,12 @@ class GrpcPort:
         try:
             port = self._grpc.add_secure_port(listen, gate.tls) if gate.tls else self._grpc.add_insecure_port(listen)
         except RuntimeError:
-            raise InputError(
-                f"cannot listen on {listen}: the port is in use, or the address is not this machine's"
-            ) from None
+            raise cannot_listen(listen) from None
         if listen.startswith("unix:"):
             return listen
         host, _, _ = listen.rpartition(":")
         return f"{host}:{port}"
+
+
+def cannot_listen(listen: str) -> InputError:
+    return InputError(f"cannot listen on {listen}: the port is in use, or the address is not this machine's")

@@ -277,7 +277,5 @@ def _bound(listen: str) -> tuple[socket.socket, str]:
         family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)[0]
         taken = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError):
-        raise InputError(
-            f"cannot listen on {listen}: the port is in use, or the address is not this machine's"
-        ) from None
+        raise grpc_port.cannot_listen(listen) from None
     return taken, f"{host}:{taken.getsockname()[1]}"

@@ -87,13 +87,13 @@ def _refuse_partial_copy(content: FileContent, ledger: Ledger, listing: Listing)
     log = log_of(content.path)
     if log == content.path:
         return
+    in_place = _content_at(log, listing)
     for old in itertools.chain(ledger.files.values(), ledger.gone.values()):
         if old.path != log:
             continue
         if old.head_size == HEAD_BYTES and content.has_head_of(old):
             is_copy = content.likeness(old) is Likeness.OTHER  # any other is a move, or new data that repeats it
         else:
-            in_place = _content_at(log, listing)
             is_copy = in_place is not None and in_place.has_head_of(old) and content.is_start_of(in_place)
         if is_copy:
             raise InputError(f"{content.file.path}: a copy of the beginning of {log}, which was trained")
