@@ -20,7 +20,7 @@ import safetensors.numpy
 import psgpu
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
-from psgpu.checkpoint.stored_rows import read_shard
+from psgpu.checkpoint.rows.stored_rows import read_shard
 from psgpu.table.layout import Layout
 from tests.reference import assert_same_lines, lines_of
 

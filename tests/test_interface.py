@@ -7,8 +7,9 @@ import textwrap
 
 import psgpu
 from psgpu.cli import dump_command, table_command
-from psgpu.config.job import JobConfig, PredictConfig
+from psgpu.config.job import JobConfig
 from psgpu.config.options import flag
+from psgpu.config.predict_options import PredictConfig
 from psgpu.config.score_options import ScoreConfig
 from psgpu.config.server_options import ServerConfig
 from psgpu.rpc import wire

@@ -10,7 +10,7 @@ import numpy as np
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.checkpoint.paddle_tables import export_tables
+from psgpu.checkpoint.paddle.paddle_tables import export_tables
 from psgpu.system.storage import locate
 from tools.bench.peers import python_of
 from tools.bench.probe import ROOT, probe_command

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.checked_files import write_file
+from psgpu.checkpoint.files.checked_files import write_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ChangeRecord, FileRecord, Manifest, TableRecord
-from psgpu.checkpoint.row_files import write_row_file
-from psgpu.checkpoint.stored_rows import read_shard
+from psgpu.checkpoint.rows.row_files import write_row_file
+from psgpu.checkpoint.rows.stored_rows import read_shard
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import JobError, warn

@@ -8,7 +8,7 @@ import pyarrow.parquet
 
 from psgpu.checkpoint.contents import discard_unfinished, rows_of, seeds_of, write_checkpoint
 from psgpu.checkpoint.manifest import DESCRIPTOR, STATISTICS, Checkpoint, Metadata
-from psgpu.checkpoint.row_files import row_schema, to_arrow
+from psgpu.checkpoint.rows.row_files import row_schema, to_arrow
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError

@@ -4,8 +4,8 @@ import math
 import os
 from dataclasses import dataclass
 
-from psgpu.checkpoint.checked_files import read_file, verify_file
-from psgpu.checkpoint.checked_json import read_json, write_json
+from psgpu.checkpoint.files.checked_files import read_file, verify_file
+from psgpu.checkpoint.files.checked_json import read_json, write_json
 from psgpu.checkpoint.manifest_checks import check_manifest
 from psgpu.checkpoint.records import (
     FileRecord,

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.row_files import read_key_file
+from psgpu.checkpoint.rows.row_files import read_key_file
 from psgpu.errors import InputError
 from psgpu.system.pace import Pace
 from psgpu.system.storage import Location, reading

@@ -2,7 +2,7 @@
 
 from psgpu.cli.command import parse_options
 from psgpu.cli.entry import end_on_sigterm
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.process.standard_streams import excuse_lost_output
 from psgpu.system.storage import locate
 

@@ -211,7 +211,7 @@ def _export_dense_model(checkpoint: str, output: str, model: str | None) -> None
 
 def _export_tables(checkpoint: str, to: str, output: str) -> None:
     from psgpu.checkpoint.copies import atomic_output, export_parquet
-    from psgpu.checkpoint.paddle_tables import check_exportable, export_tables
+    from psgpu.checkpoint.paddle.paddle_tables import check_exportable, export_tables
 
     stored = open_checkpoint(checkpoint)
     warn_of_unfinished_pass(stored)
@@ -230,7 +230,7 @@ def _export_tables(checkpoint: str, to: str, output: str) -> None:
 def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = False) -> None:
     """Make a checkpoint of Paddle's saved text tables."""
     from psgpu.checkpoint.copies import check_new
-    from psgpu.checkpoint.paddle_tables import import_tables
+    from psgpu.checkpoint.paddle.paddle_tables import import_tables
 
     check_new(locate(output))
     imported = import_tables(locate(path), read_descriptor(fleet_desc), locate(output), skip_other_widths)

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Literal
 
 from psgpu.checkpoint import contents, manifest
-from psgpu.checkpoint.checked_files import check_space, share_file
 from psgpu.checkpoint.contents import ShardFiles
+from psgpu.checkpoint.files.checked_files import check_space, share_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ChangeRecord
-from psgpu.checkpoint.row_files import Written, write_key_file, write_row_file
-from psgpu.checkpoint.stored_rows import changes_of
+from psgpu.checkpoint.rows.row_files import Written, write_key_file, write_row_file
+from psgpu.checkpoint.rows.stored_rows import changes_of
 from psgpu.client.row_transfer import scan_deleted, scan_frozen, scan_frozen_removed, scan_rows
 from psgpu.client.shards import Shards
 from psgpu.client.team import Team, run_once, run_shared

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from psgpu.checkpoint import manifest
-from psgpu.checkpoint.checked_files import verify_file
+from psgpu.checkpoint.files.checked_files import verify_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ModelRecord, ProgressRecord, TableRecord
 from psgpu.client.key_limit import evict_down_to
@@ -255,7 +255,7 @@ class HeldTables:
         self._maintain(request)
 
     def _load_shard(self, checkpoint: Checkpoint, record: TableRecord, table: TableConfig, shard: int) -> None:
-        from psgpu.checkpoint.stored_rows import read_written_shard
+        from psgpu.checkpoint.rows.stored_rows import read_written_shard
 
         send = partial(write_rows, self._shards, self._lease, table.id)
         in_flight: deque[Future[None]] = deque()

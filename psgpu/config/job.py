@@ -1,4 +1,4 @@
-"""What a user asks of a training job or of a prediction job."""
+"""What a user asks of a training job, and what a prediction job shares with it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from psgpu.config import sections
 from psgpu.config.characters import check_characters
 from psgpu.config.life_cycle import LifeCycle
-from psgpu.config.options import GivenOptions, Options, flag, option, size_bytes
+from psgpu.config.options import GivenOptions, flag, size_bytes
 from psgpu.config.watching import Watching, day_offset
 from psgpu.errors import InputError
 from psgpu.schema import plain
@@ -154,36 +154,3 @@ class JobConfig(sections.Job, JobOptions):
         if self.group and not (self.eval or self.eval_fraction or self.watch):  # a prediction takes it without
             raise InputError("--group has no effect without --eval or --eval-fraction")
         super().check()
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Predict(Options):
-    section = "predict"
-    checkpoint: str = option(metavar="DIR", help="a checkpoint, or the output directory of a training job")
-    data: tuple[str, ...] = option(metavar="PATH", help="files, directories, globs or URIs, with or without labels")
-    model: str | None = option(None, metavar="NAME", help="where the model's class is now, if it has moved")
-    batch_size: int | None = option(None, minimum=1, maximum=2**24, help="samples in a step (default: as in training)")
-    group: str | None = option(None, metavar="NAME", help="slot within whose values gauc is computed")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictConfig(
-    GivenOptions,
-    _Predict,
-    sections.Output,
-    sections.Files,
-    sections.Workers,
-    sections.Readers,
-    sections.Servers,
-    sections.Dump,
-):
-    """Everything that `psgpu-predict` takes."""
-
-    def check(self) -> None:
-        if not self.data:
-            raise InputError("--data needs at least one path")
-
-    def job_options(self) -> JobOptions:
-        """Return those that it shares with training. Here `checkpoint` is the one to read, and there a switch."""
-        shared = self.given_names() - {"checkpoint", "data"}
-        return JobOptions(**{name: getattr(self, name) for name in shared}, checkpoint=False)

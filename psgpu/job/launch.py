@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from psgpu.config.job import JobConfig, PredictConfig
+from psgpu.config.job import JobConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError, JobError, warn
 from psgpu.job.cluster import Cluster

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from psgpu.checkpoint.checked_files import replace_file
+from psgpu.checkpoint.files.checked_files import replace_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
 from psgpu.config.server_options import is_loopback

@@ -13,12 +13,12 @@ from dataclasses import asdict
 
 import numpy as np
 
-from psgpu.checkpoint.checked_files import replace_file
-from psgpu.checkpoint.checked_json import read_json, write_json
+from psgpu.checkpoint.files.checked_files import replace_file
+from psgpu.checkpoint.files.checked_json import read_json, write_json
+from psgpu.checkpoint.files.write_log import FIRST_LINE
 from psgpu.checkpoint.manifest import CATALOG
 from psgpu.checkpoint.records import Catalog, MaintenanceEntry, StateEntry, catalog_from_json
 from psgpu.checkpoint.versions import DIRECTORY_FORMAT
-from psgpu.checkpoint.write_log import FIRST_LINE
 from psgpu.config.paddle.descriptor import Descriptor, check_same_layouts, parse_descriptor
 from psgpu.errors import InputError, JobError, warn
 from psgpu.server import old_directory

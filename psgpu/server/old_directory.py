@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from psgpu.checkpoint import manifest
+from psgpu.checkpoint.files.write_log import read_log
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import LogEntry, RowsEntry, log_entry_from_json
-from psgpu.checkpoint.write_log import read_log
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.errors import InputError, warn
 from psgpu.protos import service_pb2 as pb

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Literal, NamedTuple, Protocol
 
-from psgpu.checkpoint.checked_files import replace_file
+from psgpu.checkpoint.files.checked_files import replace_file
+from psgpu.checkpoint.files.write_log import FIRST_LINE, Log, read_log
 from psgpu.checkpoint.records import PackedRowsEntry, SegmentEntry, StateEntry, segment_entry_from_json
-from psgpu.checkpoint.write_log import FIRST_LINE, Log, read_log
 from psgpu.errors import InputError, JobError
 from psgpu.system.direct_reads import open_direct, release_page_cache
 from psgpu.system.storage import Local, reading, writing

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from psgpu import InputError
-from psgpu.checkpoint.paddle_tables import import_tables
+from psgpu.checkpoint.paddle.paddle_tables import import_tables
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.system.storage import locate
 from tests.making import table_text

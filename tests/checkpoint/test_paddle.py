@@ -10,7 +10,7 @@ import pytest
 import psgpu
 from psgpu import InputError
 from psgpu.checkpoint.contents import write_checkpoint
-from psgpu.checkpoint.paddle_tables import export_tables, import_tables
+from psgpu.checkpoint.paddle.paddle_tables import export_tables, import_tables
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.system.storage import locate
 from tests.checkpoint.test_rows import filled

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.checkpoint.contents import rows_of, write_checkpoint
-from psgpu.checkpoint.paddle_columns import field_views
-from psgpu.checkpoint.paddle_reader import PaddleTableReader
-from psgpu.checkpoint.paddle_tables import export_tables, import_tables
-from psgpu.checkpoint.row_files import to_arrow
+from psgpu.checkpoint.paddle.paddle_columns import field_views
+from psgpu.checkpoint.paddle.paddle_reader import PaddleTableReader
+from psgpu.checkpoint.paddle.paddle_tables import export_tables, import_tables
+from psgpu.checkpoint.rows.row_files import to_arrow
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.data.paths import find_files
 from psgpu.system.storage import locate

@@ -8,10 +8,10 @@ import xxhash
 
 import psgpu
 from psgpu import InputError
+from psgpu.checkpoint.files.write_log import read_log
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.checkpoint.records import RowsEntry, log_entry_from_json, manifest_to_json
 from psgpu.checkpoint.versions import StoredFormat
-from psgpu.checkpoint.write_log import read_log
 from psgpu.system.storage import locate
 from tests.running import ROOT, assert_same_model, train_here
 

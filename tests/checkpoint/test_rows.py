@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from psgpu import InputError
 from psgpu.checkpoint.records import FileRecord
-from psgpu.checkpoint.row_files import read_key_file, read_row_file, write_key_file, write_row_file
+from psgpu.checkpoint.rows.row_files import read_key_file, read_row_file, write_key_file, write_row_file
 from psgpu.config.table_config import RULES
 from psgpu.system.storage import locate
 from psgpu.table.layout import Layout, StoredRows

@@ -11,10 +11,10 @@ import pytest
 
 import psgpu
 from psgpu import Client, InputError, ServiceError, Tables
-from psgpu.checkpoint.checked_files import write_file
 from psgpu.checkpoint.contents import load_tables, rows_of
+from psgpu.checkpoint.files.checked_files import write_file
 from psgpu.checkpoint.manifest import complete_numbers, open_checkpoint
-from psgpu.checkpoint.row_files import read_row_file
+from psgpu.checkpoint.rows.row_files import read_row_file
 from psgpu.client.row_transfer import read_rows, scan_rows
 from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import parse_descriptor

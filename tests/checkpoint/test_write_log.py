@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError, JobError
+from psgpu.checkpoint.files.write_log import Log, read_log
 from psgpu.checkpoint.records import log_entry_from_json, segment_entry_from_json
-from psgpu.checkpoint.write_log import Log, read_log
 from psgpu.system.storage import locate
 from tests.checkpoint.inputs import mutated
 

@@ -6,7 +6,7 @@ import pytest
 
 import psgpu
 from psgpu import InputError
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.data.first_samples import SAMPLED_ROWS
 from psgpu.job.launch import predict
 from tests.data.plain_reading import hashed_key

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import psgpu
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.launch import predict
 from tests.gpus import train_on_gpus
 from tests.running import dumped, train_here

@@ -12,7 +12,7 @@ import psgpu
 from psgpu import InputError, hash_keys
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.checkpoint.model_record import stored_schema
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.launch import predict
 from psgpu.models import Batch
 from psgpu.models.batch import SequenceBatch

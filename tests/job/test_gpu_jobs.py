@@ -3,7 +3,7 @@
 import pyarrow.parquet
 import pytest
 
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.launch import predict
 from tests.gpus import a_gpu, train_on_gpus
 from tests.making import write_log

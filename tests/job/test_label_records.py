@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import psgpu
 from psgpu.analysis.quality import assess
 from psgpu.analysis.scores import read_scores
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.dump.dump_reader import Dump
 from psgpu.job.launch import predict
 from psgpu.job.report.display import metrics_text

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import psgpu
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.data.first_samples import SAMPLED_ROWS
 from psgpu.job.launch import predict
 from tests.running import assert_same_model, run, train_here

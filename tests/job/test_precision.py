@@ -8,7 +8,7 @@ import torch
 import psgpu
 from psgpu import InputError
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.launch import predict
 from psgpu.job.resolve import resolution
 from psgpu.worker.dense.dense_step import cuda_matmul_precision

@@ -9,8 +9,9 @@ import pytest
 
 from psgpu import InputError, JobConfig
 from psgpu.cli.command import parse_options
-from psgpu.config.job import JobOptions, PredictConfig
+from psgpu.config.job import JobOptions
 from psgpu.config.options import declaration_of, flag
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.cluster import Cluster
 from psgpu.job.resolve.request import prediction_request, training_request
 from tests.making import write_log

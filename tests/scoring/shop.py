@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.config.score_options import ScoreConfig
 from psgpu.job.launch import predict
 from psgpu.scoring.service.score_server import ScoreServer

@@ -9,7 +9,7 @@ import pytest
 
 import psgpu
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.launch import predict
 from psgpu.models.loader import BUILT_IN
 from tests.gpus import a_gpu

@@ -14,7 +14,7 @@ import pytest
 
 import psgpu
 from psgpu import Client, InputError, JobError, ServiceError, Tables
-from psgpu.checkpoint.checked_json import write_json
+from psgpu.checkpoint.files.checked_json import write_json
 from psgpu.checkpoint.manifest import complete_numbers
 from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor

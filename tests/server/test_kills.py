@@ -18,8 +18,8 @@ import pytest
 
 from psgpu import Client, LeaseError, ServiceError, Tables
 from psgpu.checkpoint.contents import rows_of
+from psgpu.checkpoint.files.write_log import read_log
 from psgpu.checkpoint.manifest import complete_numbers, numbered, open_checkpoint
-from psgpu.checkpoint.write_log import read_log
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.system.storage import locate

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import psgpu
-from psgpu.config.job import PredictConfig
+from psgpu.config.predict_options import PredictConfig
 from psgpu.job.launch import predict
 from psgpu.table.layout import PRECISIONS
 from tools.bench.passes import some_keys

@@ -10,7 +10,7 @@ from typing import Any
 from psgpu.checkpoint.manifest import DESCRIPTOR, OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
-from psgpu.config.job import JobConfig, JobOptions, PredictConfig
+from psgpu.config.job import JobConfig, JobOptions
 from psgpu.config.options import Inherit
 from psgpu.config.paddle.descriptor import (
     Descriptor,
@@ -21,6 +21,7 @@ from psgpu.config.paddle.descriptor import (
 )
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
+from psgpu.config.predict_options import PredictConfig
 from psgpu.errors import InputError
 from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS
 from psgpu.schema import Schema

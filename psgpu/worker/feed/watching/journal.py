@@ -6,7 +6,7 @@ The ledger alone makes each sample count once. So a journal that is missing or d
 import contextlib
 from collections import deque
 
-from psgpu.checkpoint.checked_json import read_json, write_json
+from psgpu.checkpoint.files.checked_json import read_json, write_json
 from psgpu.checkpoint.records import TakenFileRecord, journal_from_json
 from psgpu.checkpoint.versions import JOURNAL_FORMAT
 from psgpu.errors import InputError, JobError, warn

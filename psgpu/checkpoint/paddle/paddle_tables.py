@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from psgpu.checkpoint.contents import rows_of, write_checkpoint
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.paddle_columns import field_order, field_views
-from psgpu.checkpoint.paddle_reader import PaddleTableReader
+from psgpu.checkpoint.paddle.paddle_columns import field_order, field_views
+from psgpu.checkpoint.paddle.paddle_reader import PaddleTableReader
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.paddle.table_parameter import RULES_NOT_IN_PADDLE
 from psgpu.config.table_config import TableConfig

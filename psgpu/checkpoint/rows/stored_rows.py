@@ -7,7 +7,7 @@ import numpy as np
 
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import ChangeRecord, TableRecord
-from psgpu.checkpoint.row_files import read_key_file, read_row_file
+from psgpu.checkpoint.rows.row_files import read_key_file, read_row_file
 from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Layout, StoredRows
 from psgpu.table.row_operation import RowOperation

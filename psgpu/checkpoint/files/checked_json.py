@@ -4,7 +4,7 @@ import json
 
 import xxhash
 
-from psgpu.checkpoint.checked_files import replace_file
+from psgpu.checkpoint.files.checked_files import replace_file
 from psgpu.checkpoint.records import Json
 from psgpu.checkpoint.versions import StoredFormat
 from psgpu.errors import InputError

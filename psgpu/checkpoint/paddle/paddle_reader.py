@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from psgpu.checkpoint.paddle_columns import field_order, field_views
-from psgpu.checkpoint.paddle_parts import SavedParts, shard_of_file
+from psgpu.checkpoint.paddle.paddle_columns import field_order, field_views
+from psgpu.checkpoint.paddle.paddle_parts import SavedParts, shard_of_file
 from psgpu.config.table_config import TableConfig
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.data.file_watch import FileWatch

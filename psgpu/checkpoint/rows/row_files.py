@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from psgpu.checkpoint import embedx_columns
-from psgpu.checkpoint.checked_files import create_checked, open_checked
+from psgpu.checkpoint.files.checked_files import create_checked, open_checked
 from psgpu.checkpoint.records import FileRecord
+from psgpu.checkpoint.rows import embedx_columns
 from psgpu.config.table_config import RowPrecision
 from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.errors import InputError

@@ -1,0 +1,1 @@
+"""Paddle's saved sparse tables, read and written."""
