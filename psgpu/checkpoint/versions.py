@@ -54,7 +54,7 @@ def _manifest_3_to_4(content: Json) -> Json:
 
 
 def _directory_1_to_2(content: Json) -> Json:
-    """Version 1 has no record to upgrade: `server/old_directory.py` reads its files, and the rows are stored anew."""
+    """Version 1 has no record to upgrade: `server/directory/old_directory.py` reads its rows, to be stored anew."""
     raise InputError("a data directory of version 1 has no catalog")
 
 

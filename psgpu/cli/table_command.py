@@ -134,7 +134,7 @@ def _print_survey(table_id: str, table: dict[str, Any]) -> None:
 
 def _verify(checkpoint: str) -> None:
     """Read every file, and compare it with its checksum."""
-    from psgpu.server.data_directory import is_data_directory, verify
+    from psgpu.server.directory.data_directory import is_data_directory, verify
 
     root = locate(checkpoint)
     if isinstance(root, Local) and is_data_directory(root):
@@ -239,7 +239,7 @@ def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = F
 
 def _reshard(directories: list[str], output: list[str]) -> None:
     """Copy stopped servers' data into directories for another number of shards."""
-    from psgpu.server.reshard import reshard
+    from psgpu.server.directory.reshard import reshard
 
     keys = reshard(directories, output)
     print(f"wrote {keys:,} keys into {len(output)} shards")

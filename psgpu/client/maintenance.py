@@ -8,10 +8,10 @@ from typing import Any, Self
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
 from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.client.credentials import Credentials
-from psgpu.client.held_lease import HeldLease
-from psgpu.client.held_tables import HeldTables, newest_publication
+from psgpu.client.leased.held_lease import HeldLease
+from psgpu.client.leased.held_tables import HeldTables, newest_publication
+from psgpu.client.leased.team import Alone
 from psgpu.client.shards import Shards
-from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.table_config import RowPrecision
 from psgpu.rpc.access import FilePath

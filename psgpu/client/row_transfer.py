@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.client.connection import Connection
 from psgpu.client.shards import Part, Regions, Shards
+from psgpu.client.transport.connection import Connection
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.rpc.array_messages import ArrayMessage

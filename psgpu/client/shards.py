@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.client.connection import Connection
 from psgpu.client.credentials import Credentials
 from psgpu.client.fork_guard import without_forks
+from psgpu.client.transport.connection import Connection
 from psgpu.config.paddle.descriptor import Descriptor, parse_descriptor
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb

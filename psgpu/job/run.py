@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from psgpu.client.credentials import Credentials
-from psgpu.client.held_lease import HeldLease
+from psgpu.client.leased.held_lease import HeldLease
 from psgpu.client.shards import Shards
 from psgpu.config.options import size_bytes
 from psgpu.config.paddle.descriptor import check_layouts

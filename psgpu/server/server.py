@@ -10,9 +10,9 @@ from psgpu.config.server_options import ServerConfig
 from psgpu.rpc import wire
 from psgpu.server.port.gate import Gate
 from psgpu.server.port.grpc_port import GrpcPort
-from psgpu.server.shard import Shard
-from psgpu.server.shard_methods import methods_of
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.shard import Shard
+from psgpu.server.shard.shard_methods import methods_of
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.server.startup import Startup
 from psgpu.system.machine import cpu_allowance, server_threads
 from psgpu.system.storage import locate
@@ -72,7 +72,7 @@ def _start_follower(config: ServerConfig, state: ShardState, loaded: Checkpoint 
     if not config.follow or loaded is None:
         return None
     from psgpu.server.follower import Follower
-    from psgpu.server.shard_replica import ShardReplica
+    from psgpu.server.shard.shard_replica import ShardReplica
 
     follower = Follower(locate(config.follow), ShardReplica(state), loaded)
     follower.start()

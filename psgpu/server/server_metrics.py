@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from psgpu.server.follower import Follower
-from psgpu.server.shard import Shard
+from psgpu.server.shard.shard import Shard
 
 if TYPE_CHECKING:
     from psgpu.tier.disk_tier import DiskTier

@@ -10,12 +10,12 @@ from psgpu.config.paddle.descriptor import Descriptor, check_layouts, read_descr
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, warn
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.storage import locate
 from psgpu.table.sparse_table import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
-    from psgpu.server.data_directory import DataDirectory
+    from psgpu.server.directory.data_directory import DataDirectory
     from psgpu.tier.disk_tier import DiskTier
 
 
@@ -105,7 +105,7 @@ class Startup:
         config = self._config
         if not config.data_dir:
             return None
-        from psgpu.server.data_directory import is_data_directory, local_directory
+        from psgpu.server.directory.data_directory import is_data_directory, local_directory
         from psgpu.tier.disk_tier import DiskTier
         from psgpu.tier.segment_files import Segments
 
@@ -123,7 +123,7 @@ class Startup:
 
 
 def _data_directory(config: ServerConfig) -> "DataDirectory":
-    from psgpu.server.data_directory import DataDirectory
+    from psgpu.server.directory.data_directory import DataDirectory
 
     assert config.data_dir
     return DataDirectory(config.data_dir, config.fsync)

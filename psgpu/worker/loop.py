@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from psgpu.checkpoint.manifest import STATISTICS
-from psgpu.client.held_tables import HeldTables
+from psgpu.client.leased.held_tables import HeldTables
 from psgpu.client.shards import Shards
 from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
@@ -43,12 +43,12 @@ from psgpu.worker.record.recorder import Recorder
 from psgpu.worker.record.statistics import Statistics
 from psgpu.worker.saver import Saver
 from psgpu.worker.schedule import Action
-from psgpu.worker.stepper import Stepper
-from psgpu.worker.stretches import Stretches, Verdict
-from psgpu.worker.trainer import Trainer
+from psgpu.worker.stepping.stepper import Stepper
+from psgpu.worker.stepping.stretches import Stretches, Verdict
+from psgpu.worker.stepping.trainer import Trainer
 
 if TYPE_CHECKING:
-    from psgpu.worker.graph_stepper import GraphStepper
+    from psgpu.worker.stepping.graph_stepper import GraphStepper
 
 
 class WorkerLoop:
@@ -172,7 +172,7 @@ class WorkerLoop:
         )
         if not self._plan.step.cuda_graph:
             return eager
-        from psgpu.worker.graph_stepper import GraphStepper  # Triton may not be installed
+        from psgpu.worker.stepping.graph_stepper import GraphStepper  # Triton may not be installed
 
         return GraphStepper(
             eager=eager,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.model_record import model_record
-from psgpu.client.held_tables import HeldTables, SaveOvertaken, newest_publication
-from psgpu.client.team import Team
+from psgpu.client.leased.held_tables import HeldTables, SaveOvertaken, newest_publication
+from psgpu.client.leased.team import Team
 from psgpu.distributed.process_groups import Groups
 from psgpu.errors import InputError, JobError, PeerError, ServiceError
 from psgpu.system.storage import locate

@@ -15,13 +15,13 @@ import pytest
 from psgpu import Client, LeaseError, ServiceError, Tables
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import complete_numbers, open_checkpoint
-from psgpu.client import connection
-from psgpu.client.connection import Connection
-from psgpu.client.held_lease import HeldLease
-from psgpu.client.held_tables import HeldTables, SaveOvertaken
+from psgpu.client.leased.held_lease import HeldLease
+from psgpu.client.leased.held_tables import HeldTables, SaveOvertaken
+from psgpu.client.leased.team import Alone
 from psgpu.client.row_transfer import read_rows, write_rows
 from psgpu.client.shards import Shards
-from psgpu.client.team import Alone
+from psgpu.client.transport import connection
+from psgpu.client.transport.connection import Connection
 from psgpu.config.paddle.descriptor import parse_descriptor, plain_descriptor
 from psgpu.protos import service_pb2 as pb
 from psgpu.system.storage import locate

@@ -3,7 +3,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from psgpu.client.held_lease import HeldLease
+from psgpu.client.leased.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, read_scores, scan_rows, write_rows
 from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import parse_descriptor

@@ -20,7 +20,7 @@ from psgpu.client.shards import Shards
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.protos import service_pb2 as pb
-from psgpu.server.data_directory import DataDirectory
+from psgpu.server.directory.data_directory import DataDirectory
 from psgpu.server.server import Server
 from psgpu.system.storage import locate
 from tests.making import write_log

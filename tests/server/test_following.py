@@ -13,8 +13,8 @@ from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.server import follower as following
 from psgpu.server.server import Server
-from psgpu.server.shard_replica import ShardReplica
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.shard_replica import ShardReplica
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.storage import locate
 from tests.running import wait_until
 

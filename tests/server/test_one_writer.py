@@ -13,7 +13,7 @@ from psgpu.checkpoint.copies import atomic_output, shrink_checkpoint
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
-from psgpu.server.reshard import reshard
+from psgpu.server.directory.reshard import reshard
 from psgpu.server.server import Server
 from psgpu.system.locks.directory_lock import LOCK_NAME, lock_directory
 from psgpu.system.storage import locate

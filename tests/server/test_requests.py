@@ -16,8 +16,8 @@ from psgpu.config.paddle.descriptor import parse_descriptor, plain_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
-from psgpu.server.shard import Shard
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.shard import Shard
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.table.layout import Layout
 from psgpu.table.sharding import shard_of
 from tests.checkpoint.inputs import FLOAT32, KEYS, mutated, stored_rows

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from psgpu import LeaseError
-from psgpu.server.writer_lease import WriterLease
+from psgpu.server.shard.writer_lease import WriterLease
 
 
 def can_write(lease, job, generation):

@@ -19,11 +19,11 @@ from hypothesis.stateful import (
 
 from psgpu.checkpoint.contents import rows_of
 from psgpu.checkpoint.manifest import open_checkpoint
-from psgpu.client.held_lease import HeldLease
-from psgpu.client.held_tables import HeldTables
+from psgpu.client.leased.held_lease import HeldLease
+from psgpu.client.leased.held_tables import HeldTables
+from psgpu.client.leased.team import Alone
 from psgpu.client.row_transfer import read_rows, scan_rows, write_rows
 from psgpu.client.shards import Shards
-from psgpu.client.team import Alone
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.config.server_options import ServerConfig
 from psgpu.server.server import Server

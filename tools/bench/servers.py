@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import grpc
 import numpy as np
 
-from psgpu.client.held_lease import HeldLease
+from psgpu.client.leased.held_lease import HeldLease
 from psgpu.client.row_transfer import read_rows, write_rows
 from psgpu.client.shards import Shards
 from psgpu.rpc import wire

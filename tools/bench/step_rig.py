@@ -34,7 +34,7 @@ from psgpu.worker.feed.dealing.windows import Dealing, Window
 from psgpu.worker.feed.reading.collector import Collector
 from psgpu.worker.feed.reading.cutter import Piece
 from psgpu.worker.feed.rows.admission import Admission
-from psgpu.worker.trainer import Trainer
+from psgpu.worker.stepping.trainer import Trainer
 from tools.bench.workloads import DENSE, WORKLOADS, descriptor
 
 

@@ -14,9 +14,9 @@ import torch
 
 from psgpu.distributed.cuda_device import CudaDevice
 from psgpu.native.threads import Pool
-from psgpu.worker.graph_stepper import GraphStepper
 from psgpu.worker.loop import WorkerLoop
-from psgpu.worker.stepper import Stepper
+from psgpu.worker.stepping.graph_stepper import GraphStepper
+from psgpu.worker.stepping.stepper import Stepper
 from tools.stand_in_cuda.gpu import Gpu
 
 # The threads of which a worker has one, whatever its cores, by the names that Python gives them.

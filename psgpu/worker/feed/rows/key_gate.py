@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from psgpu.client.held_tables import HeldTables
+from psgpu.client.leased.held_tables import HeldTables
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.table.layout import Keys, Layout

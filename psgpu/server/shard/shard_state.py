@@ -13,7 +13,7 @@ from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.records import LeaseRecord, MaintenanceEntry, ShardRecord, StateEntry
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import RowPrecision, TableConfig
-from psgpu.server.changes import Changes, RemovedKeys
+from psgpu.server.shard.changes import Changes, RemovedKeys
 from psgpu.system.machine import return_freed_memory
 from psgpu.table.layout import Keys, Layout
 from psgpu.table.sharding import table_seed

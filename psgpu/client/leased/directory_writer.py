@@ -12,9 +12,9 @@ from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ChangeRecord
 from psgpu.checkpoint.rows.row_files import Written, write_key_file, write_row_file
 from psgpu.checkpoint.rows.stored_rows import changes_of
+from psgpu.client.leased.team import Team, run_once, run_shared
 from psgpu.client.row_transfer import scan_deleted, scan_frozen, scan_frozen_removed, scan_rows
 from psgpu.client.shards import Shards
-from psgpu.client.team import Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.errors import JobError

@@ -8,7 +8,7 @@ from psgpu.worker.dense.capture import Capture
 from psgpu.worker.feed.dealing.steps import Step
 from psgpu.worker.job_state import Phase
 from psgpu.worker.record.outcome import Outcome
-from psgpu.worker.trainer import Trainer
+from psgpu.worker.stepping.trainer import Trainer
 
 
 class Stepper:

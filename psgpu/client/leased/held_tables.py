@@ -12,11 +12,11 @@ from psgpu.checkpoint import manifest
 from psgpu.checkpoint.files.checked_files import verify_file
 from psgpu.checkpoint.manifest import Checkpoint, Metadata
 from psgpu.checkpoint.records import ModelRecord, ProgressRecord, TableRecord
-from psgpu.client.key_limit import evict_down_to
+from psgpu.client.leased.key_limit import evict_down_to
+from psgpu.client.leased.save_base import choose_base
+from psgpu.client.leased.team import Alone, Team, run_once, run_shared
 from psgpu.client.row_transfer import scan_rows, write_rows
-from psgpu.client.save_base import choose_base
 from psgpu.client.shards import Shards
-from psgpu.client.team import Alone, Team, run_once, run_shared
 from psgpu.config.paddle.descriptor import Descriptor
 from psgpu.config.table_config import RowPrecision, TableConfig
 from psgpu.errors import InputError, ServiceError
@@ -27,7 +27,7 @@ from psgpu.table.layout import PRECISIONS, Layout
 from psgpu.table.lifecycle import Selection
 
 if TYPE_CHECKING:  # pyarrow is slow to import, so the modules that need it are imported where they are used
-    from psgpu.client.directory_writer import DirectoryWriter, WriteShard
+    from psgpu.client.leased.directory_writer import DirectoryWriter, WriteShard
 
 Operation = pb.MaintainRequest
 Result = TypeVar("Result")
@@ -268,7 +268,7 @@ class HeldTables:
                 future.result()
 
     def _writer(self, shards: Shards, root: Location, metadata: Metadata) -> "DirectoryWriter":
-        from psgpu.client.directory_writer import DirectoryWriter
+        from psgpu.client.leased.directory_writer import DirectoryWriter
 
         directory = manifest.numbered(root, metadata.sequence)
         return DirectoryWriter(shards, self._lease, self._descriptor, directory, metadata.precision)

@@ -6,7 +6,7 @@ from psgpu.rpc import array_messages, wire
 from psgpu.server.port.calls import Headers, Method
 from psgpu.server.port.gate import Gate
 from psgpu.server.port.lane import Lane
-from psgpu.server.shard import Shard
+from psgpu.server.shard.shard import Shard
 
 # These calls wait for each other, and for compaction or a growing index. They must not hold up the others.
 _WRITES = {*wire.NUMBERED, "CountRanks", "AcquireLease", "ReleaseLease"}

@@ -20,8 +20,8 @@ from psgpu.worker.feed.dealing.steps import Step
 from psgpu.worker.job_state import Phase
 from psgpu.worker.record.outcome import Outcome
 from psgpu.worker.record.statistics import Statistics
-from psgpu.worker.replay_check import ReplayCheck
-from psgpu.worker.stepper import Stepper
+from psgpu.worker.stepping.replay_check import ReplayCheck
+from psgpu.worker.stepping.stepper import Stepper
 
 _ADVICE = "Run it without --cuda-graph."
 

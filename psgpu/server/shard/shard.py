@@ -15,9 +15,9 @@ from psgpu.errors import InputError, JobError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
 from psgpu.rpc.array_messages import ArrayMessage
-from psgpu.server.maintainer import Maintainer, Operation, selection_of
-from psgpu.server.shard_state import CLIENT, ShardState
-from psgpu.server.writer_lease import WriterLease
+from psgpu.server.shard.maintainer import Maintainer, Operation, selection_of
+from psgpu.server.shard.shard_state import CLIENT, ShardState
+from psgpu.server.shard.writer_lease import WriterLease
 from psgpu.table.layout import Keys, Rows, StoredRows
 from psgpu.table.sharding import shard_of
 from psgpu.table.sparse_table import Table

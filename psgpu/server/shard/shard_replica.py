@@ -6,7 +6,7 @@ from functools import partial
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.publications import apply_delta
 from psgpu.config.paddle.descriptor import check_layouts
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.pace import Pace
 
 

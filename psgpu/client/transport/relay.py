@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection as Link
 
 import grpc
 
-from psgpu.client.grpc_channel import Failure, GrpcChannel, Headers, Target
+from psgpu.client.transport.grpc_channel import Failure, GrpcChannel, Headers, Target
 from psgpu.errors import InputError
 
 _SPARE_SECONDS = 30  # beyond a call's own deadline, for the relay to start

@@ -17,8 +17,8 @@ from psgpu.checkpoint.records import LogEntry, RowsEntry, log_entry_from_json
 from psgpu.config.paddle.descriptor import parse_descriptor
 from psgpu.errors import InputError, warn
 from psgpu.protos import service_pb2 as pb
-from psgpu.server.maintainer import Maintainer
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.maintainer import Maintainer
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.storage import Local
 from psgpu.table.layout import HISTORY_COLUMNS, StoredRows
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 import grpc
 from google.protobuf.message import DecodeError
 
-from psgpu.client.channels import Channels
 from psgpu.client.credentials import Credentials
-from psgpu.client.grpc_channel import Failure, Target
-from psgpu.client.server_identity import ServerIdentity
+from psgpu.client.transport.channels import Channels
+from psgpu.client.transport.grpc_channel import Failure, Target
+from psgpu.client.transport.server_identity import ServerIdentity
 from psgpu.config.server_options import check_address
 from psgpu.errors import InputError, LeaseError, ServiceError
 from psgpu.protos import service_pb2 as pb

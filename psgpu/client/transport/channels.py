@@ -7,8 +7,8 @@ from pathlib import Path
 
 import grpc
 
-from psgpu.client.grpc_channel import Failure, GrpcChannel, Headers, Target
-from psgpu.client.relay import RelayedChannel
+from psgpu.client.transport.grpc_channel import Failure, GrpcChannel, Headers, Target
+from psgpu.client.transport.relay import RelayedChannel
 from psgpu.errors import ServiceError
 
 Channel = GrpcChannel | RelayedChannel

@@ -8,8 +8,8 @@ import numpy as np
 from psgpu.checkpoint.copies import check_new
 from psgpu.config.paddle.descriptor import check_same_layouts
 from psgpu.errors import InputError
-from psgpu.server.data_directory import DataDirectory
-from psgpu.server.shard_state import CLIENT, ShardState
+from psgpu.server.directory.data_directory import DataDirectory
+from psgpu.server.shard.shard_state import CLIENT, ShardState
 from psgpu.system.storage import Local, locate
 from psgpu.table.sharding import group_by, shard_of
 from psgpu.table.sparse_table import Table

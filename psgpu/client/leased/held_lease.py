@@ -7,8 +7,8 @@ import threading
 import time
 from typing import Self
 
-from psgpu.client.connection import Connection
 from psgpu.client.shards import Shards
+from psgpu.client.transport.connection import Connection
 from psgpu.errors import JobError
 from psgpu.protos import service_pb2 as pb
 

@@ -10,7 +10,7 @@ from psgpu.checkpoint.records import MaintenanceEntry, MaintenanceKind, TableMai
 from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
-from psgpu.server.shard_state import ShardState
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.table.eviction import Ranked, lowest_ranked
 from psgpu.table.lifecycle import Selection
 from psgpu.table.row_operation import RowOperation

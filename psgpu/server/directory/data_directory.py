@@ -21,8 +21,8 @@ from psgpu.checkpoint.records import Catalog, MaintenanceEntry, StateEntry, cata
 from psgpu.checkpoint.versions import DIRECTORY_FORMAT
 from psgpu.config.paddle.descriptor import Descriptor, check_same_layouts, parse_descriptor
 from psgpu.errors import InputError, JobError, warn
-from psgpu.server import old_directory
-from psgpu.server.shard_state import ShardState
+from psgpu.server.directory import old_directory
+from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.locks.directory_lock import LOCK_NAME, lock_directory
 from psgpu.system.locks.holder import Lock
 from psgpu.system.storage import Local, locate, reading, writing

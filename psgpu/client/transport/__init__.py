@@ -1,0 +1,1 @@
+"""Getting a call to one server and its answer back, through failures, restarts and forks."""

@@ -1,0 +1,1 @@
+"""Taking the steps of a pass: by running their code, or by replaying a CUDA graph."""
