@@ -1,0 +1,79 @@
+"""The files beside a dump that say which value each key of a hashed field stands for.
+
+Their names begin with a dot, so neither a reader of dumps nor a shell's `*` takes them for a part of the dump.
+docs/data.md describes the format.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from psgpu.checkpoint.files.checked_json import read_json, write_json
+from psgpu.checkpoint.versions import StoredFormat
+from psgpu.data.globs import FileSearch, side_by_side
+from psgpu.errors import InputError
+from psgpu.system.storage import Location, locate, reading
+
+MISSING = "(missing)"  # the text of key 0, which a text dump has for a sample without a key
+
+_FORMAT_NAME = "psgpu-key-values"
+_FORMAT = StoredFormat()
+_FILE_NAME = re.compile(r"\.values-[0-9]+\.json")
+_KEY = re.compile(r"[0-9]{1,20}")
+
+
+def values_file_name(number: int) -> str:
+    return f".values-{number:05d}.json"
+
+
+def write_key_values(file: Location, values: Mapping[str, Mapping[int, str]]) -> None:
+    """`values` has each field's texts by key. The file appears whole or not at all."""
+    fields = {field: {str(key): texts[key] for key in sorted(texts)} for field, texts in values.items()}
+    write_json(file, _FORMAT_NAME, _FORMAT.version, {"fields": fields})
+
+
+def read_key_values(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> dict[str, dict[int, str]]:
+    """Return {field: {key: text}} for the dump that these files, directories, globs or URIs name.
+
+    A field is absent if its keys are the data's own, or if the dump has no such files. A field with very many values
+    lacks some keys. The texts are users' and may hold any character.
+    """
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    folders = _folders([os.fspath(path) for path in paths])
+    files = [file for folder in folders for file in _values_files(folder)]
+    values: dict[str, dict[int, str]] = {}
+    for fields in side_by_side(_read_file, files):
+        for field, texts in fields.items():
+            values.setdefault(field, {0: MISSING}).update(texts)
+    return values
+
+
+def _folders(paths: Sequence[str]) -> list[Location]:
+    """Return the directories that hold the dump's files."""
+    search = FileSearch()
+    folders: dict[Location, None] = {}
+    for path in paths:
+        with reading(path):
+            files = search.files_under(search.matches(locate(path)))
+        folders |= dict.fromkeys(file.parent for file in files)
+    return list(folders)
+
+
+def _values_files(folder: Location) -> list[Location]:
+    with reading(folder):
+        return [folder / name for name in sorted(folder.names()) if _FILE_NAME.fullmatch(name)]
+
+
+def _read_file(file: Location) -> dict[str, dict[int, str]]:
+    try:
+        fields = read_json(file, _FORMAT_NAME, _FORMAT, "a file of a dump's values").get("fields")
+        if not (isinstance(fields, dict) and all(map(_is_texts_by_key, fields.values()))):
+            raise InputError(f"{file}: damaged: its fields are not texts by key")
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. Without this file, the dump is read with its keys.") from None
+    return {field: {int(key): text for key, text in texts.items()} for field, texts in fields.items()}
+
+
+def _is_texts_by_key(texts: object) -> bool:
+    return isinstance(texts, dict) and all(_KEY.fullmatch(key) and isinstance(text, str) for key, text in texts.items())
