@@ -16,15 +16,19 @@ _DAYS: dict[str, Any] = _SETTING | {"metavar": "DAYS", "minimum": 0, "maximum": 
 class Shrinking(Options):
     section = "shrinking"
     show_click_decay_rate: float | None = option(
-        None, minimum=0, maximum=1, help="a shrink multiplies show and click by this (default: 0.98)", **_SETTING
+        None,
+        minimum=0,
+        maximum=1,
+        help="the end of a day multiplies each key's occurrences and clicks by this (default: 0.98)",
+        **_SETTING,
     )
     delete_threshold: float | None = option(
         None,
-        help="and deletes a key whose clicks, plus a tenth of its other shows, are then below this (default: 0.8)",
+        help="it then deletes a key whose score is below this (default: 0.8)",
         **_SCORE,
     )
     delete_after_unseen_days: float | None = option(
-        None, help="or that has been unseen for longer (default: 30)", **_DAYS
+        None, help="it also deletes a key that has not been trained for longer (default: 30)", **_DAYS
     )
 
     def thresholds(self) -> dict[str, float]:
@@ -40,11 +44,15 @@ class LifeCycle(Shrinking):
         None,
         minimum=0,
         maximum=2**32 - 1,
-        help="a key has one weight until it reaches this score, and then its embedx (default: 0)",
+        help="a key has a single weight until it reaches this score, and then its embedding vector (default: 0)",
         **_SETTING,
     )
     base_threshold: float | None = option(None, help="a key is published from this score on (default: 1.5)", **_SCORE)
-    delta_keep_days: float | None = option(None, help="unless it has been unseen for longer (default: 16)", **_DAYS)
+    delta_keep_days: float | None = option(
+        None, help="a key that has not been trained for longer is not published (default: 16)", **_DAYS
+    )
     delta_threshold: float | None = option(
-        None, help="a delta has those that have gained this much since they were published (default: 0.25)", **_SCORE
+        None,
+        help="a delta has the keys that have gained this much score since they were published (default: 0.25)",
+        **_SCORE,
     )

@@ -15,7 +15,9 @@ class _Predict(Options):
     data: tuple[str, ...] = option(metavar="PATH", help="files, directories, globs or URIs, with or without labels")
     model: str | None = option(None, metavar="NAME", help="where the model's class is now, if it has moved")
     batch_size: int | None = option(None, minimum=1, maximum=2**24, help="samples in a step (default: as in training)")
-    group: str | None = option(None, metavar="NAME", help="slot within whose values gauc is computed")
+    group: str | None = option(
+        None, metavar="NAME", help="also give gauc, the mean AUC within each value of this column"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,9 @@ _OF_SERVERS = ("servers_token_file", "servers_tls_ca", "servers_tls_cert", "serv
 @dataclass(frozen=True, kw_only=True)
 class _Model(Options):
     section = "model"
-    load: str | None = option(None, metavar="DIR", help="checkpoint, publication, or directory of publications")
+    load: str | None = option(
+        None, metavar="DIR", help="a checkpoint, a job's output, a publication, or a directory of publications"
+    )
     follow: str | None = option(None, metavar="DIR", help="serve the newest of the publications that appear here")
     name: str = option("psgpu", metavar="NAME", help="the model's name in requests")
     model: str | None = option(None, metavar="MODEL", help="where the model's class is now, as FILE.py:Class")
@@ -33,22 +35,22 @@ class _Server(Options):
     threads: int | None = option(
         None, minimum=1, maximum=256, help="requests scored at once (default: one for each core, up to 8)"
     )
-    max_queue: int = option(64, minimum=0, maximum=256, help="requests that may wait for those; more are refused")
-    max_rows: int = option(MOST_ROWS, minimum=1, maximum=1 << 20, help="rows in one request")
+    max_queue: int = option(64, minimum=0, maximum=256, help="requests that may wait for a thread; more are refused")
+    max_rows: int = option(MOST_ROWS, minimum=1, maximum=1 << 20, help="most samples in one request")
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Rows(Options):
     section = "rows"
     servers: str | None = option(
-        None, metavar="HOST:PORT,...", help="pull rows from these embedding servers, and hold none here"
+        None, metavar="HOST:PORT,...", help="read rows from these servers of psgpu-serve, and hold none here"
     )
     servers_timeout: float = option(
         2.0, metavar="SECONDS", minimum=0.01, maximum=3600, help="how long a request waits for one that is away"
     )
-    servers_token_file: str | None = option(None, metavar="FILE", help="their token (default: $PSGPU_TOKEN)")
+    servers_token_file: str | None = option(None, metavar="FILE", help="file with their token (default: $PSGPU_TOKEN)")
     servers_tls_ca: str | None = option(None, metavar="FILE", help="the authority of their certificates")
-    servers_tls_cert: str | None = option(None, metavar="FILE", help="the client certificate to show them")
+    servers_tls_cert: str | None = option(None, metavar="FILE", help="own certificate, for mutual TLS")
     servers_tls_key: str | None = option(None, metavar="FILE", help="its private key")
 
 

@@ -58,24 +58,35 @@ class Access(Options):
 class _Server(Options):
     section = "server"
     fleet_desc: str | None = option(
-        None, metavar="FILE", help="Paddle fleet descriptor (default: that of the checkpoint or data directory)"
+        None,
+        metavar="FILE",
+        help="fleet descriptor: Paddle's file of table settings (default: that of --load, --follow or --data-dir)",
     )
-    listen: str = option("127.0.0.1:0", metavar="HOST:PORT", help="address; port 0 picks a free one")
-    shard: str = option("0/1", metavar="I/N", help="this server is shard I of N, counted from 0")
+    listen: str = option("127.0.0.1:0", metavar="HOST:PORT", help="address to listen on; port 0 picks a free one")
+    shard: str = option(
+        "0/1", metavar="I/N", help="this is server I of N that divide the keys among them, counted from 0"
+    )
     seed: int | None = option(
         None, minimum=0, maximum=MAX_SEED, help="seed of initial values, the same on every shard (default: 0)"
     )
-    load: str | None = option(None, metavar="DIR", help="checkpoint or published base whose rows to serve")
+    load: str | None = option(
+        None, metavar="DIR", help="serve the rows of this checkpoint, job's output or published base"
+    )
     read_only: bool = option(False, help="refuse every write")
-    follow: str | None = option(None, metavar="DIR", help="apply the publications that appear here; read-only")
+    follow: str | None = option(
+        None, metavar="DIR", help="serve the newest of the publications that appear here, read-only"
+    )
     data_dir: str | None = option(None, metavar="DIR", help="keep the tables here, so that they outlive the process")
     cache_memory: str | None = option(
         None, metavar="SIZE", help="of the rows in --data-dir, hold only this much in memory too, such as 8G"
     )
     fsync: Literal["always", "second", "never"] = option(
-        "second", help="a power cut loses no acknowledged write, the last second's, or any that the system still held"
+        "second",
+        help="what a power cut loses: no acknowledged write, the last second's, or any that the system still held",
     )
-    max_memory: str | None = option(None, metavar="SIZE", help="refuse new keys past this, such as 512M or 40G")
+    max_memory: str | None = option(
+        None, metavar="SIZE", help="refuse new keys past this much memory, such as 512M or 40G"
+    )
     metrics_listen: str | None = option(None, metavar="HOST:PORT", help="serve Prometheus metrics here")
     threads: int | None = option(
         None, minimum=2, maximum=1024, help="reads served at once, and likewise writes (default: 8 to 32)"
@@ -85,7 +96,7 @@ class _Server(Options):
         metavar="SECONDS",
         minimum=1,
         maximum=10**6,
-        help="how long a silent trainer keeps the right to write",
+        help="how long a silent training job keeps its sole right to write",
     )
 
 

@@ -22,17 +22,25 @@ class Watching(Options):
         help="a file is complete once it has not changed for this long; 0 suits writers that rename",
     )
     checkpoint_interval: float = option(
-        300.0, metavar="SECONDS", minimum=0, maximum=_MOST_SECONDS, help="between checkpoints, while there is news"
+        300.0,
+        metavar="SECONDS",
+        minimum=0,
+        maximum=_MOST_SECONDS,
+        help="time between checkpoints, while there is new data",
     )
     publish_interval: float | None = option(
-        None, metavar="SECONDS", minimum=0, maximum=_MOST_SECONDS, help="between publications, while there is news"
+        None,
+        metavar="SECONDS",
+        minimum=0,
+        maximum=_MOST_SECONDS,
+        help="least time between publications, while there is new data",
     )
     base_every: int = option(1000, minimum=1, help="a publication whose number is a multiple of this is a base")
     keep_bases: int | None = option(
         None, minimum=1, help="remove the publications before this many newest bases (default: remove none)"
     )
     end_of_day_at: str | None = option(
-        None, metavar="TIME", help="shrink, publish a base and age daily at this time, such as 04:00 (UTC) or 04:00+08"
+        None, metavar="TIME", help="end a day at this time, such as 04:00 (UTC) or 04:00+08"
     )
     metrics_window: int = option(
         1_000_000, metavar="SAMPLES", minimum=1, maximum=10**8, help="newest samples that the rolling metrics cover"
