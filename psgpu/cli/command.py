@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import sys
 import tomllib
 import typing
 from typing import Any, NoReturn, TypeVar
 
 import psgpu
+from psgpu.cli.help_layout import HelpPage, beside_flag, option_text
 from psgpu.config.options import Field, Options, converted, declaration_of, flag, is_path, type_of
 from psgpu.errors import InputError, nearest, warn
 
@@ -30,10 +32,14 @@ class Parser(argparse.ArgumentParser):
 
     def add_options(self, options: type[Options]) -> None:
         for section, fields in options.sections().items():
-            group = self.add_argument_group(section)
-            for field in fields:
-                action = group.add_argument(flag(field.name), help=_help(field), **_syntax(field))
-                self.flags += action.option_strings
+            self.add_group(section, {field: option_text(field) for field in fields})
+
+    def add_group(self, title: str, texts: dict[Field, str]) -> None:
+        """Add a flag for each of these options, with its text in the help."""
+        group = self.add_argument_group(title)
+        for field, text in texts.items():
+            action = group.add_argument(flag(field.name), help=text, **_syntax(field))
+            self.flags += action.option_strings
 
     def subcommand(self, run: Any) -> "Parser":
         """Add a subcommand that is named and described by its function, which gets the given arguments."""
@@ -65,12 +71,9 @@ class Parser(argparse.ArgumentParser):
         run(**values)
 
 
-def parse_options(options: type[Config], description: str, usage: str) -> Config:
+def parse_options(options: type[Config], page: HelpPage) -> Config:
     """Make the options from the command line and from the file that its `--config` names."""
-    parser = Parser(description=description, usage=f"%(prog)s {usage} [options]")
-    parser.add_argument("--config", metavar="FILE", help="TOML file of options; flags win over it")
-    parser.add_options(options)
-    flags = parser.values()
+    flags = _parser(options, page, is_brief="-h" in sys.argv[1:]).values()
     values = {}
     if "config" in flags:
         from psgpu.config.toml import read_options
@@ -89,13 +92,26 @@ def parse_options(options: type[Config], description: str, usage: str) -> Config
     return options.from_values(values)
 
 
-def _help(field: Field) -> str:
-    text = declaration_of(field).help
-    if field.default is True:
-        text += " (default: on)"
-    elif field.default is not False and field.default not in (None, (), dataclasses.MISSING):
-        text += f" (default: {field.default})"
-    return text.replace("%", "%%")  # argparse formats it
+def _parser(options: type[Options], page: HelpPage, is_brief: bool) -> Parser:
+    """A brief parser has all flags too, but its help shows only the first group."""
+    parser = Parser(
+        usage=f"%(prog)s {page.usage} [options]",
+        description=page.description(with_terms=not is_brief),
+        epilog="--help lists all options." if is_brief else "-h lists only the common options.",
+        formatter_class=argparse.RawTextHelpFormatter,
+        add_help=False,
+    )
+    parser.add_argument("-h", "--help", action="help", help="print the common options (-h), or all (--help)")
+    config_text = "TOML file of options, each at the top or in the [section] that is named beside it; flags win over it"
+    parser.add_argument("--config", metavar="FILE", help=beside_flag(config_text))
+    section_of = {field: section for section, fields in options.sections().items() for field in fields}
+    for number, (title, fields) in enumerate(page.grouped(options).items()):
+        if is_brief and number > 0:
+            texts = dict.fromkeys(fields, argparse.SUPPRESS)
+        else:
+            texts = {field: beside_flag(f"{option_text(field)} [{section_of[field]}]") for field in fields}
+        parser.add_group(title, texts)
+    return parser
 
 
 def _syntax(field: Field) -> dict[str, Any]:

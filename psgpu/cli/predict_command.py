@@ -2,14 +2,14 @@
 
 from psgpu.cli.command import parse_options
 from psgpu.cli.entry import end_on_sigterm
+from psgpu.cli.help_texts import PREDICT
 from psgpu.config.predict_options import PredictConfig
 from psgpu.process.standard_streams import excuse_lost_output
 from psgpu.system.storage import locate
 
 
 def run() -> None:
-    usage = "--checkpoint DIR --data PATH... --output DIR"
-    config = parse_options(PredictConfig, "Predict from a checkpoint, into predictions.parquet.", usage)
+    config = parse_options(PredictConfig, PREDICT)
     end_on_sigterm()
     from psgpu.job.launch import predict  # only now, so that --help and a wrong option are quick
 

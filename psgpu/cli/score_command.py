@@ -1,13 +1,13 @@
 """psgpu-score"""
 
 from psgpu.cli.command import parse_options
+from psgpu.cli.help_texts import SCORE
 from psgpu.cli.until_stopped import announce_and_wait, tune_for_serving
 from psgpu.config.score_options import ScoreConfig
 
 
 def run() -> None:
-    description = "Score requests of raw columns, by the Open Inference Protocol over gRPC and HTTP."
-    config = parse_options(ScoreConfig, description, "(--load CHECKPOINT | --follow DIR) --listen HOST:PORT")
+    config = parse_options(ScoreConfig, SCORE)
     tune_for_serving()
     from psgpu.scoring.service.score_server import ScoreServer  # only here, so that --help is quick
 

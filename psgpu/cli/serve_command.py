@@ -1,13 +1,13 @@
 """psgpu-serve"""
 
 from psgpu.cli.command import parse_options
+from psgpu.cli.help_texts import SERVE
 from psgpu.cli.until_stopped import announce_and_wait, tune_for_serving
 from psgpu.config.server_options import ServerConfig
 
 
 def run() -> None:
-    usage = "(--fleet-desc FILE | --load DIR | --follow DIR | --data-dir DIR) --listen HOST:PORT"
-    config = parse_options(ServerConfig, "Serve one shard of the descriptor's sparse tables over gRPC.", usage)
+    config = parse_options(ServerConfig, SERVE)
     tune_for_serving()
     from psgpu.server.server import Server  # only here, so that --help is quick
 

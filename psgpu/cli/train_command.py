@@ -4,14 +4,14 @@ from typing import Any
 
 from psgpu.cli.command import parse_options
 from psgpu.cli.entry import end_on_sigterm
+from psgpu.cli.help_texts import TRAIN
 from psgpu.config.job import JobConfig
 from psgpu.process.standard_streams import excuse_lost_output
 from psgpu.system.timers import STAGES
 
 
 def run() -> None:
-    usage = "[--fleet-desc FILE] --train PATH... [--eval PATH...] --output DIR"
-    config = parse_options(JobConfig, "Train a click-through model on a parameter server.", usage)
+    config = parse_options(JobConfig, TRAIN)
     end_on_sigterm()
     from psgpu.job.launch import train  # only now, so that --help and a wrong option are quick
 

@@ -4,6 +4,7 @@ import pytest
 
 from psgpu import InputError, JobConfig
 from psgpu.cli.command import parse_options
+from psgpu.cli.help_texts import TRAIN
 from psgpu.config.toml import format_options
 from psgpu.job.resolve.placement import Hardware, place
 
@@ -12,7 +13,7 @@ BASE = {"fleet_desc": "f", "train": "t", "output": "o"}
 
 def parse(monkeypatch, *words):
     monkeypatch.setattr("sys.argv", ["psgpu-train", *map(str, words)])
-    return parse_options(JobConfig, "", "")
+    return parse_options(JobConfig, TRAIN)
 
 
 def test_flags_file_and_python_agree(tmp_path, monkeypatch):

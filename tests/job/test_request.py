@@ -9,6 +9,7 @@ import pytest
 
 from psgpu import InputError, JobConfig
 from psgpu.cli.command import parse_options
+from psgpu.cli.help_texts import TRAIN
 from psgpu.config.job import JobOptions
 from psgpu.config.options import declaration_of, flag
 from psgpu.config.predict_options import PredictConfig
@@ -44,7 +45,7 @@ def chosen(config):
 def from_command_line(monkeypatch, base, *words):
     required = [word for name, value in base.items() for word in (flag(name), value)]
     monkeypatch.setattr("sys.argv", ["psgpu-train", *required, *map(str, words)])
-    return parse_options(JobConfig, "", "")
+    return parse_options(JobConfig, TRAIN)
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
