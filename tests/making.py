@@ -43,7 +43,7 @@ def table_text(
 
 
 def _rule_text(field, rule, settings):
-    family = next(family for family in ("naive", "adagrad", "adam", "ftrl") if family in rule)
+    family = next(family for family in ("naive", "torch_adagrad", "adagrad", "adam", "ftrl") if family in rule)
     settings = {"learning_rate": 0.05, "initial_range": 0.01} | settings
     settings_text = " ".join(f"{name}: {value}" for name, value in settings.items())
     return f'{field} {{ name: "{rule}" {family} {{ {settings_text} }} }}'

@@ -32,8 +32,8 @@ class Row:
     delta_score: float = 0.0
 
 
-def step(rule, part, grad, show):
-    """Update the part in float64, and store it as float32."""
+def step(rule, part, grad, show, number):
+    """Update the part in float64, and store it as float32. It is the table's step of that number."""
     rate = float(f32(rule.learning_rate))
     state = part.state.astype(float)
     grad_per_show = grad / show
@@ -46,6 +46,17 @@ def step(rule, part, grad, show):
     elif rule.name == "adagrad_v2":
         state += (grad_per_show**2).mean()
         change = rate * grad_per_show / (np.sqrt(state) + 1e-8)
+    elif rule.name == "torch_adagrad":
+        state += grad**2
+        change = rate * grad / (np.sqrt(rule.initial_g2sum + state) + rule.ada_epsilon)
+    elif rule.name == "torch_sparse_adam":
+        beta1 = rule.beta1_decay_rate
+        beta2 = rule.beta2_decay_rate
+        old_first, old_second = np.split(state[:-1], 2)
+        first = beta1 * old_first + (1 - beta1) * grad
+        second = beta2 * old_second + (1 - beta2) * grad**2
+        change = rate * np.sqrt(1 - beta2**number) / (1 - beta1**number) * first / (np.sqrt(second) + rule.ada_epsilon)
+        state = np.concatenate([first, second, [number]])
     elif rule.name == "ftrl":
         new_weights, state = ftrl(rule, part.weights.astype(float), state, grad)
         change = part.weights - new_weights
@@ -84,6 +95,8 @@ def initial_state(rule, weights):
         "adam": [0] * (2 * weights) + betas,
         "shared_adam": [0, 0, *betas],
         "ftrl": [0] * (2 * weights),
+        "torch_adagrad": [0] * weights,
+        "torch_sparse_adam": [0] * (2 * weights + 1),
     }
     return np.array(states[rule.name], f32)
 
@@ -93,6 +106,7 @@ class ReferenceTable:
         self.config = config
         self.seed = seed
         self.rows = {}
+        self.steps = 0
 
     def score(self, show, click):
         return f32(self.config.nonclk_coeff) * f32(show - click) + f32(self.config.click_coeff) * f32(click)
@@ -127,6 +141,7 @@ class ReferenceTable:
 
     def push(self, keys, grads, show, click, slot):
         """Merge each key's occurrences and update its row once. A negative slot is none."""
+        self.steps += 1
         keys = np.asarray(keys, np.uint64)
         grads = np.asarray(grads, float)
         for key in dict.fromkeys(keys.tolist()):
@@ -144,10 +159,10 @@ class ReferenceTable:
         divisor = show if config.show_scale and show != 0 else 1.0
         penalty = float(f32(config.l2_penalty))
         if row.embed:
-            step(config.embed, row.embed, grad[:1] + penalty * row.embed.weights.astype(float), divisor)
+            step(config.embed, row.embed, grad[:1] + penalty * row.embed.weights.astype(float), divisor, self.steps)
         if row.embedx:
             own_grad = grad[-config.embedx_dim :]
-            step(config.embedx, row.embedx, own_grad + penalty * row.embedx.weights.astype(float), divisor)
+            step(config.embedx, row.embedx, own_grad + penalty * row.embedx.weights.astype(float), divisor, self.steps)
         elif config.embedx_dim and self.score(row.show, row.click) >= config.embedx_threshold:
             row.embedx = self.new_embedx(key)
 

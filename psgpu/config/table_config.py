@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-RuleName = Literal["naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam", "ftrl"]
+RuleName = Literal[
+    "naive", "adagrad", "std_adagrad", "adagrad_v2", "adam", "shared_adam", "ftrl", "torch_adagrad", "torch_sparse_adam"
+]
 RULES: tuple[str, ...] = get_args(RuleName)
 RowPrecision = Literal["fp32", "fp16", "int8"]  # of embedx, in a publication and in its replicas
 MAX_EMBEDX_DIM = 4096

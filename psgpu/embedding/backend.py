@@ -14,7 +14,7 @@ from torch import Tensor
 from psgpu.config.table_config import TableConfig
 from psgpu.embedding.segments import Segments
 from psgpu.native.threads import ONE_THREAD, Threads
-from psgpu.table.layout import Layout, settings
+from psgpu.table.layout import STEP, Layout, settings
 
 
 class Routing(NamedTuple):
@@ -44,7 +44,9 @@ class Kernels(abc.ABC):
 
     def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: Threads = ONE_THREAD) -> None:
         self.layout = Layout.of(table)
-        self.settings = settings(table)
+        self.settings = torch.from_numpy(settings(table)).to(device)
+        # How many steps the table has taken, if a rule counts them. On the device, a replayed step counts itself too.
+        self.steps = self.settings[STEP] if self.layout.step_words() else None
         self.seed = seed
         self.device = device
         self.threads = threads
@@ -58,6 +60,10 @@ class Kernels(abc.ABC):
             with torch.inference_mode(False):  # a later caller may be outside that mode, and must be able to write
                 self._buffers[name] = torch.empty(capacity, dtype=torch.float32, device=self.device)
         return self._buffers[name][:size].view(shape)
+
+    def _count_step(self) -> None:
+        if self.steps is not None:
+            self.steps.add_(1)
 
     @abc.abstractmethod
     def gather(self, cache: Cache, targets: Tensor, out: Tensor) -> None:
@@ -88,5 +94,5 @@ class Kernels(abc.ABC):
         """Merge `scale * grads` and apply the rule to the rows `targets`, with merged counts [distinct, 3].
 
         `scale` and `bad` are float32 scalars on the device, and `bad` is 0 or NaN. A merged gradient that is not finite
-        makes it NaN. If it is NaN, no row changes.
+        makes it NaN. If it is NaN, no row changes. Each call is one of the table's `steps`, even without a row.
         """

@@ -67,18 +67,20 @@ class TableAccessorSaveParameter(_message.Message):
     def __init__(self, param: _Optional[int] = ..., converter: _Optional[str] = ..., deconverter: _Optional[str] = ...) -> None: ...
 
 class SparseCommonSGDRuleParameter(_message.Message):
-    __slots__ = ("name", "naive", "adagrad", "adam", "ftrl")
+    __slots__ = ("name", "naive", "adagrad", "adam", "ftrl", "torch_adagrad")
     NAME_FIELD_NUMBER: _ClassVar[int]
     NAIVE_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     ADAM_FIELD_NUMBER: _ClassVar[int]
     FTRL_FIELD_NUMBER: _ClassVar[int]
+    TORCH_ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     name: str
     naive: SparseNaiveSGDRuleParameter
     adagrad: SparseAdagradSGDRuleParameter
     adam: SparseAdamSGDParameter
     ftrl: SparseFtrlRuleParameter
-    def __init__(self, name: _Optional[str] = ..., naive: _Optional[_Union[SparseNaiveSGDRuleParameter, _Mapping]] = ..., adagrad: _Optional[_Union[SparseAdagradSGDRuleParameter, _Mapping]] = ..., adam: _Optional[_Union[SparseAdamSGDParameter, _Mapping]] = ..., ftrl: _Optional[_Union[SparseFtrlRuleParameter, _Mapping]] = ...) -> None: ...
+    torch_adagrad: TorchAdagradRuleParameter
+    def __init__(self, name: _Optional[str] = ..., naive: _Optional[_Union[SparseNaiveSGDRuleParameter, _Mapping]] = ..., adagrad: _Optional[_Union[SparseAdagradSGDRuleParameter, _Mapping]] = ..., adam: _Optional[_Union[SparseAdamSGDParameter, _Mapping]] = ..., ftrl: _Optional[_Union[SparseFtrlRuleParameter, _Mapping]] = ..., torch_adagrad: _Optional[_Union[TorchAdagradRuleParameter, _Mapping]] = ...) -> None: ...
 
 class SparseNaiveSGDRuleParameter(_message.Message):
     __slots__ = ("learning_rate", "initial_range", "weight_bounds")
@@ -133,6 +135,20 @@ class SparseFtrlRuleParameter(_message.Message):
     l2: float
     weight_bounds: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, learning_rate: _Optional[float] = ..., initial_range: _Optional[float] = ..., beta: _Optional[float] = ..., l1: _Optional[float] = ..., l2: _Optional[float] = ..., weight_bounds: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class TorchAdagradRuleParameter(_message.Message):
+    __slots__ = ("learning_rate", "initial_range", "initial_g2sum", "ada_epsilon", "weight_bounds")
+    LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_RANGE_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_G2SUM_FIELD_NUMBER: _ClassVar[int]
+    ADA_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    learning_rate: float
+    initial_range: float
+    initial_g2sum: float
+    ada_epsilon: float
+    weight_bounds: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, learning_rate: _Optional[float] = ..., initial_range: _Optional[float] = ..., initial_g2sum: _Optional[float] = ..., ada_epsilon: _Optional[float] = ..., weight_bounds: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ServerParameter(_message.Message):
     __slots__ = ("downpour_server_param",)

@@ -58,7 +58,7 @@ class DescribeReply(_message.Message):
     def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ..., instance: _Optional[str] = ..., tables_id: _Optional[str] = ..., writes: _Optional[int] = ..., writes_at_start: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk")
+    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk", "steps")
     ID_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ROW_WORDS_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,7 @@ class TableInfo(_message.Message):
     DELETED_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     READS_DISK_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     id: int
     width: int
     row_words: int
@@ -79,7 +80,8 @@ class TableInfo(_message.Message):
     deleted: int
     changed: int
     reads_disk: bool
-    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., changed: _Optional[int] = ..., reads_disk: bool = ...) -> None: ...
+    steps: int
+    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., changed: _Optional[int] = ..., reads_disk: bool = ..., steps: _Optional[int] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("table", "keys", "counts", "found")
@@ -102,7 +104,7 @@ class PullReply(_message.Message):
     def __init__(self, values: _Optional[bytes] = ..., found: _Optional[bytes] = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("table", "keys", "grads", "show", "click", "slot", "sender", "sequence")
+    __slots__ = ("table", "keys", "grads", "show", "click", "slot", "sender", "sequence", "step")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     GRADS_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +113,7 @@ class PushRequest(_message.Message):
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     table: int
     keys: bytes
     grads: bytes
@@ -119,7 +122,8 @@ class PushRequest(_message.Message):
     slot: bytes
     sender: str
     sequence: int
-    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., grads: _Optional[bytes] = ..., show: _Optional[bytes] = ..., click: _Optional[bytes] = ..., slot: _Optional[bytes] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
+    step: int
+    def __init__(self, table: _Optional[int] = ..., keys: _Optional[bytes] = ..., grads: _Optional[bytes] = ..., show: _Optional[bytes] = ..., click: _Optional[bytes] = ..., slot: _Optional[bytes] = ..., sender: _Optional[str] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class PushReply(_message.Message):
     __slots__ = ("writes",)

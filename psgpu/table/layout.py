@@ -14,17 +14,18 @@ from numpy.typing import NDArray
 
 from psgpu.config.table_config import RULES, RowPrecision, Rule, TableConfig
 
-NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM, FTRL = range(len(RULES))
+NAIVE, ADAGRAD, STD_ADAGRAD, ADAGRAD_V2, ADAM, SHARED_ADAM, FTRL, TORCH_ADAGRAD, TORCH_SPARSE_ADAM = range(len(RULES))
 
 PRECISIONS: tuple[RowPrecision, ...] = get_args(RowPrecision)
 FP32, FP16, INT8 = range(len(PRECISIONS))
 
 # Positions among a rule's settings. A row has two *parts*, embed_w and embedx, and each has its own rule.
-_RULE_SETTINGS = 11
-RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, EPSILON, FTRL_BETA, FTRL_L1, FTRL_L2 = range(_RULE_SETTINGS)
+# A *gain* is 1 - beta. Worked out from a beta of 0.999 in float32, it would have only five right digits.
+_RULE_SETTINGS = 13
+RATE, G2SUM, RANGE, LOW, HIGH, BETA1, BETA2, GAIN1, GAIN2, EPSILON, FTRL_BETA, FTRL_L1, FTRL_L2 = range(_RULE_SETTINGS)
 
 # Positions in the array that `settings` returns. The settings of the two rules begin at EMBED and at EMBEDX.
-NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, L2_PENALTY, EMBED = range(7)
+NONCLK_COEFF, CLICK_COEFF, THRESHOLD, SHOW_SCALE, ZERO_INIT, L2_PENALTY, STEP, EMBED = range(8)
 EMBEDX = EMBED + _RULE_SETTINGS
 
 # Columns of a push's counts.
@@ -38,6 +39,8 @@ DELTA_SCORE, UNSEEN_DAYS = range(HISTORY_COLUMNS)
 # Columns of a stored row's scores: SHOW, CLICK and this one.
 STORED_DELTA_SCORE = 2
 SCORE_COLUMNS = 3
+
+MOST_STEPS = 2**24  # a table's count of steps is a float32, and stays there
 
 WORD_BYTES = 4
 LINE_WORDS = 16  # in a cache line
@@ -107,12 +110,20 @@ class Layout(NamedTuple):
         return self.embed_dim + self.embedx_dim
 
     def moments(self) -> list[slice]:
-        """Where the state of each of the two rules lies, without the Adams' powers of beta1 and beta2."""
-        parts = [
+        """Where the state of each of the two rules lies, without the words in which the Adams count steps."""
+        counting_words = {ADAM: 2, SHARED_ADAM: 2, TORCH_SPARSE_ADAM: 1}
+        return [slice(start, end - counting_words.get(rule, 0)) for rule, start, end in self._states()]
+
+    def step_words(self) -> list[int]:
+        """Where a row has the number of its last step. Only torch_sparse_adam keeps that, so most layouts have none."""
+        return [end - 1 for rule, start, end in self._states() if rule == TORCH_SPARSE_ADAM and end > start]
+
+    def _states(self) -> list[tuple[int, int, int]]:
+        """Each part's rule, and where its state begins and ends."""
+        return [
             (self.embed_rule, self.embed_state, self.embedx_state),
             (self.embedx_rule, self.embedx_state, self.end),
         ]
-        return [slice(start, end - 2 if rule in (ADAM, SHARED_ADAM) else end) for rule, start, end in parts]
 
     def counts(self, rows: Rows) -> NDArray[np.floating]:
         """A view [n, 2] of show and click."""
@@ -133,11 +144,16 @@ def _state_words(rule: int, weights: int) -> int:
         ADAM: 2 * weights + 2,  # the first moments, the second moments, and the powers of beta1 and beta2
         SHARED_ADAM: 4,  # the same, with one moment of each kind
         FTRL: 2 * weights,  # the paper's z times the rate for each weight, and then its n for each
+        TORCH_ADAGRAD: weights,  # a sum of squared gradients for each weight
+        TORCH_SPARSE_ADAM: 2 * weights + 1,  # the first moments, the second moments, and the number of the last step
     }[rule]
 
 
-def settings(table: TableConfig) -> NDArray[np.float32]:
-    """A table's numbers for the kernels, at the positions named above. Paddle holds them in float32 too."""
+def settings(table: TableConfig, step: int = 0) -> NDArray[np.float32]:
+    """A table's numbers for the kernels, at the positions named above. Paddle holds them in float32 too.
+
+    `step` is the number of the step that is being taken, from 1. Only torch_sparse_adam reads it.
+    """
     of_table = [
         table.nonclk_coeff,
         table.click_coeff,
@@ -145,6 +161,7 @@ def settings(table: TableConfig) -> NDArray[np.float32]:
         table.show_scale,
         table.zero_init,
         table.l2_penalty,
+        min(step, MOST_STEPS),
     ]
     of_embed = _rule_settings(table.embed or table.embedx)  # without embed_w they only fill the space
     return np.array(of_table + of_embed + _rule_settings(table.embedx), np.float32)
@@ -160,6 +177,8 @@ def _rule_settings(rule: Rule) -> list[float]:
         high,
         rule.beta1_decay_rate,
         rule.beta2_decay_rate,
+        1 - rule.beta1_decay_rate,
+        1 - rule.beta2_decay_rate,
         rule.ada_epsilon,
         rule.beta,
         rule.l1,

@@ -5,7 +5,7 @@ in float64 and stored as float32. The layout is a constant to the compiler, so n
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,13 @@ from psgpu.table.sharding import SPLITMIX_STEP, mix
 
 _ROWS_AHEAD = 12  # how far ahead rows are prefetched: less than for a copy, as an update takes longer
 _ADAGRAD_V2_EPSILON = 1e-8
+
+
+class _StepCount(NamedTuple):
+    """What torch_sparse_adam needs to know of a step. It is the same for all rows, and so is worked out once."""
+
+    number: np.float32
+    bias_correction: np.float64
 
 
 @inline
@@ -101,13 +108,18 @@ def _step(
     grads: Pointer,
     scale: Any,
     per_show: Any,
+    count: _StepCount,
 ) -> None:
-    """Update n weights and their state. The gradient is `scale * grads`; the adagrads multiply it by `per_show` too."""
+    """Update n weights and their state. The gradient is `scale * grads`, times `per_show` for Paddle's adagrads."""
     rate = np.float64(rule_settings[L.RATE])
     if rule == L.ADAM or rule == L.SHARED_ADAM:
         _adam(rule == L.SHARED_ADAM, n, rule_settings, weights, state, grads, scale)
     elif rule == L.FTRL:
         _ftrl(n, rule_settings, weights, state, grads, scale)
+    elif rule == L.TORCH_ADAGRAD:
+        _torch_adagrad(n, rule_settings, weights, state, grads, scale)
+    elif rule == L.TORCH_SPARSE_ADAM:
+        _torch_sparse_adam(n, rule_settings, weights, state, grads, scale, count)
     elif rule == L.STD_ADAGRAD:
         initial_g2sum = np.float64(rule_settings[L.G2SUM])
         for i in range(n):
@@ -188,6 +200,50 @@ def _ftrl(n: int, rule_settings: Pointer, weights: Pointer, state: Pointer, grad
 
 
 @inline
+def _torch_adagrad(
+    n: int, rule_settings: Pointer, weights: Pointer, square_sums: Pointer, grads: Pointer, scale: Any
+) -> None:
+    rate = np.float64(rule_settings[L.RATE])
+    initial_g2sum = np.float64(rule_settings[L.G2SUM])
+    epsilon = np.float64(rule_settings[L.EPSILON])
+    for i in range(n):
+        grad = grads[i] * scale
+        squares = square_sums[i] + grad * grad
+        square_sums[i] = squares
+        weights[i] = _clip(rule_settings, weights[i] - rate * grad / (np.sqrt(initial_g2sum + squares) + epsilon))
+
+
+@inline
+def _step_count(rule: int, rule_settings: Pointer, number: np.float32) -> _StepCount:
+    if rule != L.TORCH_SPARSE_ADAM:
+        return _StepCount(number, np.float64(1))
+    power1 = (1 - np.float64(rule_settings[L.GAIN1])) ** np.float64(number)
+    power2 = (1 - np.float64(rule_settings[L.GAIN2])) ** np.float64(number)
+    return _StepCount(number, np.sqrt(1 - power2) / (1 - power1))
+
+
+@inline
+def _torch_sparse_adam(
+    n: int, rule_settings: Pointer, weights: Pointer, state: Pointer, grads: Pointer, scale: Any, count: _StepCount
+) -> None:
+    """The bias correction goes by the table's steps, and not by the row's own as in `_adam`."""
+    first_moments = state
+    second_moments = at(state, n)
+    rate = rule_settings[L.RATE] * count.bias_correction
+    gain1 = np.float64(rule_settings[L.GAIN1])
+    gain2 = np.float64(rule_settings[L.GAIN2])
+    epsilon = np.float64(rule_settings[L.EPSILON])
+    for i in range(n):
+        grad = grads[i] * scale
+        first = (1 - gain1) * first_moments[i] + gain1 * grad
+        second = (1 - gain2) * second_moments[i] + gain2 * grad * grad
+        first_moments[i] = first
+        second_moments[i] = second
+        weights[i] = _clip(rule_settings, weights[i] - rate * first / (np.sqrt(second) + epsilon))
+    state[2 * n] = count.number
+
+
+@inline
 def _push(
     layout: Layout,
     settings: Pointer,
@@ -197,6 +253,8 @@ def _push(
     counts: Pointer,
     grads: Pointer,
     scale: float,
+    embed_count: _StepCount,
+    embedx_count: _StepCount,
 ) -> None:
     """Apply one merged push to a row. `key` is a pointer because reading it misses the cache, and few rows need it."""
     if counts[L.SLOT] >= 0:
@@ -220,6 +278,7 @@ def _push(
             grads=grads,
             scale=scale,
             per_show=per_show,
+            count=embed_count,
         )
     if row[layout.has_embedx]:
         _step(
@@ -231,6 +290,7 @@ def _push(
             grads=at(grads, layout.embed_dim),
             scale=scale,
             per_show=per_show,
+            count=embedx_count,
         )
     elif layout.embedx_dim:
         show, click = read_counts(layout, row)
@@ -258,6 +318,8 @@ def apply_pushes(layout: Layout) -> Callable[..., None]:
         `l2_penalty`, `grads` is overwritten.
         """
         target = at(targets, 0)
+        embed_count = _step_count(layout.embed_rule, at(settings, L.EMBED), settings[L.STEP])
+        embedx_count = _step_count(layout.embedx_rule, at(settings, L.EMBEDX), settings[L.STEP])
         for i in range(len(targets)):
             if i + _ROWS_AHEAD < len(targets):
                 for word in range(0, min(layout.words, L.PREFETCH_WORDS), L.LINE_WORDS):
@@ -271,6 +333,8 @@ def apply_pushes(layout: Layout) -> Callable[..., None]:
                 counts=at(counts, L.COUNT_COLUMNS * i),
                 grads=at(grads, i * width),
                 scale=scale,
+                embed_count=embed_count,
+                embedx_count=embedx_count,
             )
 
     return run

@@ -14,6 +14,7 @@ from psgpu.table.layout import (
     COUNT_COLUMNS,
     DELTA_SCORE,
     HISTORY_COLUMNS,
+    MOST_STEPS,
     PRECISIONS,
     SCORE_COLUMNS,
     STORED_DELTA_SCORE,
@@ -58,6 +59,9 @@ class Table:
         self.seed = seed
         self.store = MemoryStore(Layout.of(config)) if store is None else store
         self.layout = self.store.layout
+        # The highest number of a step that a row has taken, or None if the rules count no steps. Only the rows store
+        # it, so it comes along wherever they go: into checkpoints, onto the disk and to other shards.
+        self.steps = 0 if self.layout.step_words() else None
         self._settings = settings(config)
         self._pull_kernels = {counts: packed_rows.pull(self.layout, counts) for counts in (False, True)}
 
@@ -151,21 +155,30 @@ class Table:
 
         return np.concatenate(list(self._walk(stale)))
 
-    def push(self, keys: Keys, counts: Floats, grads: Floats, write: Write = PLAIN_WRITE) -> None:
-        """Update each key once, from its merged counts [n, 3] and gradients [n, width]. An error changes nothing."""
+    def push(self, keys: Keys, counts: Floats, grads: Floats, write: Write = PLAIN_WRITE, step: int = 0) -> None:
+        """Update each key once, from its merged counts [n, 3] and gradients [n, width]. An error changes nothing.
+
+        `step` is the number of the step that the push is part of, or 0 for the one after `steps`.
+        """
         assert not self.layout.serving
         keys, counts, grads = merge_pushes(keys, counts, grads)
+        step_settings = self._settings
+        if self.steps is not None:
+            step = min(step or self.steps + 1, MOST_STEPS)
+            step_settings = settings(self.config, step)
 
-        def step(old: Packed) -> StoredRows:
+        def updated(old: Packed) -> StoredRows:
             rows = self._unpack(keys, old)
             targets = np.arange(len(keys), dtype=np.int32)
             seed = np.uint64(self.seed)
-            apply_pushes(self.layout)(self._settings, seed, keys, rows, targets, counts, grads, scale=1.0)
+            apply_pushes(self.layout)(step_settings, seed, keys, rows, targets, counts, grads, scale=1.0)
             if not (packed_rows.finite(grads.reshape(-1)) and packed_rows.all_finite(self.layout, rows)):
                 raise InputError("the push would overflow a row to NaN or Inf; nothing was changed")
             return StoredRows(keys, rows, self._next_history(self.config, old, rows, counts))
 
-        self.store.update(keys, step, write, may_fail=True)
+        self.store.update(keys, updated, write, may_fail=True)
+        if self.steps is not None:
+            self.steps = max(self.steps, step)
 
     def write(self, keys: Keys, rows: Rows, scoring: TableConfig, write: Write = PLAIN_WRITE) -> None:
         """Replace or create trained rows. `scoring` turns the change in counts into delta_score."""
@@ -176,11 +189,19 @@ class Table:
 
         self._check_finite(rows)
         self.store.update(keys, with_history, write, may_fail=False)
+        self._note_steps(rows)
 
     def restore(self, stored: StoredRows, write: Write = PLAIN_WRITE) -> None:
         """Store rows with their history, as `scan` gave them. An embedx that is in the table's precision is exact."""
         self._check_finite(stored.rows)
         self.store.put(stored, write)
+        self._note_steps(stored.rows)
+
+    def recount_steps(self) -> None:
+        """Read `steps` from the rows, after they were put into the store directly. Nothing may be written meanwhile."""
+        if self.steps is not None:
+            for batch in self.batches():
+                self._note_steps(batch.rows)
 
     def warm_up(self, clients: bool) -> None:
         """Compile or load the kernels, so that no first call is slow. It writes to this table, so use a spare one.
@@ -228,6 +249,11 @@ class Table:
         history = np.empty((len(rows), HISTORY_COLUMNS), np.float32)
         packed_rows.next_history(self.layout)(settings(scoring), old.heads, old.found, rows, pushed, history)
         return history
+
+    def _note_steps(self, rows: Rows) -> None:
+        if self.steps is not None:
+            highest = rows[:, self.layout.step_words()].max(initial=self.steps)
+            self.steps = int(min(highest, MOST_STEPS))
 
     def _check_finite(self, rows: Rows) -> None:
         if not packed_rows.all_finite(self.layout, rows):

@@ -94,12 +94,15 @@ def rules(draw):
     numbers = {"learning_rate": draw(st.floats(0, 1e30)), "initial_range": draw(st.floats(0, 1))}
     if name in ("adagrad", "std_adagrad"):
         numbers["initial_g2sum"] = draw(st.floats(1e-30, 1e30))
+    if name == "torch_adagrad":
+        numbers["initial_g2sum"] = draw(st.floats(0, 1e30))
+        numbers["ada_epsilon"] = draw(st.floats(1e-30, 1))
     if "adam" in name:
         numbers["beta2_decay_rate"] = draw(st.floats(0, 0.9999))
     if name == "ftrl":
         numbers |= {field: draw(st.floats(1e-6, 1e30)) for field in ("beta", "l1", "l2")}
     lower, upper = sorted(draw(st.lists(st.integers(-100, 100), min_size=2, max_size=2)))
-    block = next(block for block in ("naive", "adagrad", "adam", "ftrl") if block in name)
+    block = next(block for block in ("naive", "torch_adagrad", "adagrad", "adam", "ftrl") if block in name)
     fields = [("name", name), (block, [*numbers.items(), ("weight_bounds", lower), ("weight_bounds", upper)])]
     return Rule(name, bounds=(lower, upper), **numbers), fields
 

@@ -79,9 +79,9 @@ def test_a_row_follows_the_reference(rule, data, key, seed, scale, pushes):
     reference = ReferenceTable(config, seed)
     keys = guarded_copy(np.uint64([key]), np.uint64)
     rows = guarded_copy(table.read(keys), np.float32)
-    for counts, grads in pushes:
+    for step, (counts, grads) in enumerate(pushes, start=1):
         apply_pushes(table.layout)(
-            settings=guarded_copy(layout.settings(config), np.float32),
+            settings=guarded_copy(layout.settings(config, step), np.float32),
             seed=np.uint64(seed),
             keys=keys,
             rows=rows,

@@ -101,8 +101,9 @@ def plain_descriptor(
     else:
         accessor.accessor_class = "CtrCommonAccessor"
         accessor.embedx_threshold = 0
-        set_rule(accessor.embed_sgd_param, RULE_CLASSES[rule], DEFAULT_BOUNDS)
-        set_rule(accessor.embedx_sgd_param, RULE_CLASSES[rule], DEFAULT_BOUNDS)
+        name = RULE_CLASSES.get(rule, rule)
+        set_rule(accessor.embed_sgd_param, name, DEFAULT_BOUNDS)
+        set_rule(accessor.embedx_sgd_param, name, DEFAULT_BOUNDS)
     for table_id, other_dim in enumerate(sorted(set(other_dims) - {dim}), start=1):
         tables.add(table_id=table_id, shard_num=16, accessor=accessor).accessor.embedx_dim = other_dim
     return parse_descriptor(text_format.MessageToString(root), "the table")

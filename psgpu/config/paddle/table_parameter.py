@@ -33,9 +33,8 @@ RULE_CLASSES = {
     "adagrad_v2": "SparseAdaGradV2SGDRule",
     "adam": "SparseAdamSGDRule",
     "shared_adam": "SparseSharedAdamSGDRule",
-    "ftrl": "ftrl",
 }
-RULES_NOT_IN_PADDLE = ("ftrl",)  # they have no class
+RULES_NOT_IN_PADDLE = tuple(rule for rule in RULES if rule not in RULE_CLASSES)
 _RULES_BY_NAME = {rule: rule for rule in RULES} | {name: rule for rule, name in RULE_CLASSES.items()}
 
 FLOAT32_MAX = 3.4028234e38
@@ -49,9 +48,9 @@ _SCORE_FIELDS = ("nonclk_coeff", "click_coeff", "show_scale", "zero_init", "show
 
 def settings_block(rule: str) -> str:
     """The name of the block that has a rule's settings."""
-    if "adagrad" in rule:
+    if rule in ("adagrad", "std_adagrad", "adagrad_v2"):
         return "adagrad"
-    if "adam" in rule:
+    if rule in ("adam", "shared_adam", "torch_sparse_adam"):
         return "adam"
     return rule
 
@@ -177,7 +176,10 @@ class _TableReader:
         numbers = {field: self._number(block, path, field, low=0) for field in ("learning_rate", "initial_range")}
         if name in ("adagrad", "std_adagrad"):
             numbers["initial_g2sum"] = self._number(block, path, "initial_g2sum", low=_LEAST_DIVISOR)
-        if name in ("adam", "shared_adam"):
+        if name == "torch_adagrad":
+            numbers["initial_g2sum"] = self._number(block, path, "initial_g2sum", low=0)
+            numbers["ada_epsilon"] = self._number(block, path, "ada_epsilon", low=_LEAST_DIVISOR)
+        if settings_block(name) == "adam":
             numbers["ada_epsilon"] = self._number(block, path, "ada_epsilon", low=_LEAST_DIVISOR)
             for field in ("beta1_decay_rate", "beta2_decay_rate"):  # Adam divides by 1 - beta ** steps
                 numbers[field] = self._number(block, path, field, low=0, high=_LARGEST_BETA)

@@ -74,6 +74,7 @@ class NumbaKernels(Kernels):
         scale: Tensor,
         bad: Tensor,
     ) -> None:
+        self._count_step()
         buffer = self.buffer("update", routing.distinct, self.layout.width)
         self.merge(grads, routing, buffer)
         merged = buffer.numpy()
@@ -82,6 +83,7 @@ class NumbaKernels(Kernels):
         if bad.item() != 0:
             return
         apply = apply_pushes(self.layout)
+        settings = self.settings.numpy()
         keys = cache.keys.numpy().view(np.uint64)
         rows = cache.rows.numpy()
         target_array = targets.numpy()
@@ -90,7 +92,7 @@ class NumbaKernels(Kernels):
 
         def update_rows(part: slice) -> None:
             apply(
-                settings=self.settings,
+                settings=settings,
                 seed=np.uint64(self.seed),
                 keys=keys,
                 rows=rows,

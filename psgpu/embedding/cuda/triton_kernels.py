@@ -29,7 +29,6 @@ _VECTOR_WORDS = 4  # the most that one instruction loads or stores
 class TritonKernels(Kernels):
     def __init__(self, table: TableConfig, seed: int, device: torch.device, threads: Threads = ONE_THREAD) -> None:
         super().__init__(table, seed, device, threads)
-        self._settings = torch.from_numpy(self.settings).to(device)
         self._seed = torch.tensor([seed], dtype=torch.int64, device=device)
 
     def buffer(self, name: str, *shape: int) -> Tensor:
@@ -77,11 +76,12 @@ class TritonKernels(Kernels):
         self, cache: Cache, targets: Tensor, counts: Tensor, grads: Tensor, routing: Routing, scale: Tensor, bad: Tensor
     ) -> None:
         layout = self.layout
+        self._count_step()
         # Merging waits on memory and wants many threads at once, which the registers of the rules would not allow.
         merged = self.buffer("merged", routing.distinct, layout.width)
         self._merge(grads, routing, merged, bad=bad)
 
-        arguments = (targets, merged, counts, scale, bad, self._settings, cache.rows, self._row_counts(cache))
+        arguments = (targets, merged, counts, scale, bad, self.settings, cache.rows, self._row_counts(cache))
         self._update_heads(len(targets), arguments)
         if layout.embedx_dim:
             self._update_embedx(len(targets), (*arguments, cache.keys, self._seed))

@@ -16,6 +16,8 @@ ADAGRAD_V2 = tl.constexpr(L.ADAGRAD_V2)
 ADAM = tl.constexpr(L.ADAM)
 SHARED_ADAM = tl.constexpr(L.SHARED_ADAM)
 FTRL = tl.constexpr(L.FTRL)
+TORCH_ADAGRAD = tl.constexpr(L.TORCH_ADAGRAD)
+TORCH_SPARSE_ADAM = tl.constexpr(L.TORCH_SPARSE_ADAM)
 RATE = tl.constexpr(L.RATE)
 G2SUM = tl.constexpr(L.G2SUM)
 RANGE = tl.constexpr(L.RANGE)
@@ -23,6 +25,8 @@ LOW = tl.constexpr(L.LOW)
 HIGH = tl.constexpr(L.HIGH)
 BETA1 = tl.constexpr(L.BETA1)
 BETA2 = tl.constexpr(L.BETA2)
+GAIN1 = tl.constexpr(L.GAIN1)
+GAIN2 = tl.constexpr(L.GAIN2)
 EPSILON = tl.constexpr(L.EPSILON)
 FTRL_BETA = tl.constexpr(L.FTRL_BETA)
 FTRL_L1 = tl.constexpr(L.FTRL_L1)
@@ -59,6 +63,7 @@ def step(
     grad: tl.tensor,
     penalty: tl.tensor,
     per_show: tl.tensor,
+    step_number: tl.tensor,
     RULE: tl.constexpr,
     LEAD: tl.constexpr,
     N: tl.constexpr,
@@ -66,7 +71,7 @@ def step(
 ) -> None:
     """Update N weights of each row, and their state.
 
-    The gradient is `grad` plus `penalty` times the weights, and the adagrads multiply it by `per_show`.
+    The gradient is `grad` plus `penalty` times the weights, and Paddle's adagrads multiply it by `per_show`.
 
     `weights` and `grad` begin with LEAD other words, which are stored back as they were. Vector loads and stores need
     that: they begin at a multiple of their size, and one mask holds for all their words.
@@ -98,6 +103,14 @@ def step(
         tl.store(state + column, (old_g2sum + grad_per_show * grad_per_show).to(tl.float32), mask=mask)
     elif RULE == ADAM or RULE == SHARED_ADAM:
         change = rate * _adam(rule_settings, state, live, column, mask, grad, RULE == SHARED_ADAM, N)
+    elif RULE == TORCH_ADAGRAD:
+        squares = _read(state + column, mask) + grad * grad
+        change = rate * grad / (tl.sqrt(initial_g2sum + squares) + tl.load(rule_settings + EPSILON).to(tl.float64))
+        tl.debug_barrier()
+        tl.store(state + column, squares.to(tl.float32), mask=mask)
+    elif RULE == TORCH_SPARSE_ADAM:
+        change = rate * _torch_sparse_adam(rule_settings, state + column, mask, grad, step_number, N)
+        tl.store(state + 2 * N, step_number, mask=live)
     elif RULE == FTRL:
         unclipped = _ftrl(rule_settings, state + column, mask, before.to(tl.float64), grad, N)
     else:
@@ -149,6 +162,30 @@ def _adam(
     tl.store(beta_powers, (power1 * beta1).to(tl.float32), mask=live)
     tl.store(beta_powers + 1, (power2 * beta2).to(tl.float32), mask=live)
     return change
+
+
+@triton.jit
+def _torch_sparse_adam(
+    rule_settings: tl.tensor,
+    first_moments: tl.tensor,
+    mask: tl.tensor,
+    grad: tl.tensor,
+    step_number: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Update the moments. Returns the step for a rate of 1. `first_moments` is a tile of pointers."""
+    second_moments = first_moments + N
+    gain1 = tl.load(rule_settings + GAIN1).to(tl.float64)
+    gain2 = tl.load(rule_settings + GAIN2).to(tl.float64)
+    power1 = tl.exp(step_number.to(tl.float64) * tl.log(1 - gain1))
+    power2 = tl.exp(step_number.to(tl.float64) * tl.log(1 - gain2))
+    bias_correction = tl.sqrt(1 - power2) / (1 - power1)
+    first = (1 - gain1) * _read(first_moments, mask) + gain1 * grad
+    second = (1 - gain2) * _read(second_moments, mask) + gain2 * grad * grad
+    tl.debug_barrier()
+    tl.store(first_moments, first.to(tl.float32), mask=mask)
+    tl.store(second_moments, second.to(tl.float32), mask=mask)
+    return bias_correction * first / (tl.sqrt(second) + tl.load(rule_settings + EPSILON).to(tl.float64))
 
 
 @triton.jit

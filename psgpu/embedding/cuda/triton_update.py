@@ -19,6 +19,7 @@ EMBED = tl.constexpr(L.EMBED)
 EMBEDX = tl.constexpr(L.EMBEDX)
 SHOW_SCALE = tl.constexpr(L.SHOW_SCALE)
 L2_PENALTY = tl.constexpr(L.L2_PENALTY)
+STEP = tl.constexpr(L.STEP)
 COUNT_COLUMNS = tl.constexpr(L.COUNT_COLUMNS)
 CLICK = tl.constexpr(L.CLICK)
 PUSHED_SLOT = tl.constexpr(L.SLOT)
@@ -75,7 +76,11 @@ def update_heads(
         grad = tl.load(grads + number * WIDTH, mask=live, other=0.0).to(tl.float64) * tl.load(scale)
         per_show = _per_show(settings, pushed_show)
         penalty = tl.load(settings + L2_PENALTY)
-        step(settings + EMBED, row + WEIGHTS, row + STATE, live, grad, penalty, per_show, RULE, LEAD=0, N=1, COLUMNS=1)
+        step_number = tl.load(settings + STEP)
+        rule_settings = settings + EMBED
+        weight = row + WEIGHTS
+        state = row + STATE
+        step(rule_settings, weight, state, live, grad, penalty, per_show, step_number, RULE, LEAD=0, N=1, COLUMNS=1)
     tl.debug_barrier()  # every thread has read the counts before any changes them
     tl.store(stored_counts, show, mask=live)
     tl.store(stored_counts + CLICK, click, mask=live)
@@ -128,9 +133,10 @@ def update_embedx(
     grad = tl.load(tile_grads, mask=live & (column < LEAD + N), other=0.0).to(tl.float64) * tl.load(scale)
     per_show = _per_show(settings, tl.load(counts + COUNT_COLUMNS * number, mask=live, other=0.0))
     penalty = tl.load(settings + L2_PENALTY)
+    step_number = tl.load(settings + STEP)
     rule_settings = settings + EMBEDX
     tile = row + (WEIGHTS - LEAD)
-    step(rule_settings, tile, row + STATE, has_embedx, grad, penalty, per_show, RULE, LEAD, N, COLUMNS)
+    step(rule_settings, tile, row + STATE, has_embedx, grad, penalty, per_show, step_number, RULE, LEAD, N, COLUMNS)
 
     if tl.max(gets_embedx.to(tl.int32)) > 0:  # most tiles have no such row, and skip the hashing
         seeded_key = tl.load(keys + target, mask=gets_embedx, other=0) ^ tl.load(seed)
