@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from psgpu.checkpoint.old_publications import OldPublications
-from psgpu.errors import JobError
 from psgpu.system.storage import locate
 from psgpu.worker.feed.dealing.windows import Window
 from psgpu.worker.feed.preparation import Pass
@@ -30,10 +30,13 @@ class WatchLoop(WorkerLoop):
 
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
+        runner = self._runner
+        self._plan = runner.plan
+        self._saver = runner.saver
+        self._group = runner.group
         assert self._plan.watch and self.state.ledger
         self._watching = self._plan.watch
         self._ledger = self.state.ledger
-        self._schedule = self._plan.schedule
         self._rolling = RollingMetrics(self._plan.data.columns, self._watching.metrics_window)
         self._is_unsaved = False
         self._saved_passes = self.state.passes  # in the checkpoint that was begun last
@@ -43,9 +46,15 @@ class WatchLoop(WorkerLoop):
         self._published_at: float | None = None  # the last attempt of this run, on the monotonic clock
         self._owes_publication = needs_publishing  # one that waits for no interval or count of passes
 
-    def _run_passes(self) -> None:
+    def run(self) -> dict[str, Tensor]:
+        """Return the root scope, once the job has been asked to pause."""
+        with self._runner.running():
+            self._take_turns()
+        return self._runner.model.variables()
+
+    def _take_turns(self) -> None:
         with self._removing_old_publications():
-            for turn in self._passes.with_gaps():
+            for turn in self._runner.passes.with_gaps():
                 goes_on = self._pass_gap(turn) if isinstance(turn, Gap) else self._train(*turn)
                 if not goes_on:
                     return
@@ -68,13 +77,10 @@ class WatchLoop(WorkerLoop):
         if not current.first_step:
             self._give_up_unfinished_pass()
         self._ledger.note(reading.before)
-        self._phase_began = time.perf_counter()
-        self._begin_pass(current)
-        steps_done = self._take_steps(current, windows)
-        if steps_done < current.steps:
-            self._save_within_pass(current, steps_done)
+        self._runner.restart_clock()
+        continues_phase = self.state.steps > 0  # the statistics begin anew with each pass
+        if not self._runner.run_pass(current, windows, continues_phase=continues_phase):
             return False
-        self._end_pass(current)
         self._count_pass(current)
 
         passes = self.state.passes
@@ -83,45 +89,35 @@ class WatchLoop(WorkerLoop):
         is_first = passes == 1  # a checkpoint fixes the features that were guessed, and the present day
         is_regular = self._schedule.checkpoint_every > 0 and passes % self._schedule.checkpoint_every == 0
         goes_on = self._do_what_is_due(saves=is_first or is_regular, catches_up=reading.catches_up)
-        self._release_pass(current)
+        self._runner.release_pass(current)
         return goes_on
 
     def _pass_gap(self, gap: Gap) -> bool:
-        self._launcher.doing = "waiting for a file"
-        self._model.announce_steps(Phase.TRAIN, 0)  # later stages do not wait for a command for ever
+        self._runner.launcher.doing = "waiting for a file"
+        self._runner.model.announce_steps(Phase.TRAIN, 0)  # later stages do not wait for a command for ever
         if gap.event:
-            self._report(gap.event)
+            self._runner.report(gap.event)
         self._give_up_unfinished_pass()
         ends_day = self._ledger.ends_day(gap.amendment)
         self._ledger.amend(gap.amendment)
         if gap.amendment != Amendment() and self.state.passes:
             self._is_unsaved = True
         if ends_day:
-            self._carry_out(Action.END_DAY)
+            self._runner.carry_out(Action.END_DAY)
             self._note_publication()
         return self._do_what_is_due(saves=ends_day, catches_up=gap.catches_up)
-
-    def _continues_phase(self, current: Pass) -> bool:
-        return self.state.steps > 0  # the statistics begin anew with each pass
 
     def _give_up_unfinished_pass(self) -> None:
         """Its rows never reached the tables, so its samples can count once if they come again."""
         if self.state.steps:
-            steps = f"{self.state.steps:,} steps"
-            self._report(Caution(f"the file that the job stopped in is changed or gone, so the rows lose {steps}"))
+            loss = f"the rows lose {self.state.steps:,} steps"
+            self._runner.report(Caution(f"the file that the job stopped in is changed or gone, so {loss}"))
             self.state.steps = 0
 
-    def _raise_if_not_finite(self, current: Pass, steps: int, parameter: str | None) -> None:
-        if failure := self._first_failure(current, steps, parameter):
-            error = failure.error(current.place, steps_in_full_pass=None)
-            raise JobError(f"{_reading_of(current).after.path}: {error}")
-
     def _count_pass(self, current: Pass) -> None:
-        assert self._recorder
         reading = _reading_of(current)
-        self._recorder.close()
-        self._recorder = None
-        self._note_found_keys(current)
+        summed = self._runner.end_statistics()
+        self._runner.note_found_keys(current)
         self._ledger.note(reading.after)
         self.state.passes += 1
         self.state.place = self._schedule.after(current.place, ends_phase=False)
@@ -129,7 +125,6 @@ class WatchLoop(WorkerLoop):
         self._is_unsaved = True
         self._is_unpublished = True
 
-        summed = self._statistics.summed(self._group)
         if self._group.rank == 0:
             metrics = phase_metrics(self._plan.data.columns, summed, gaucs={})
             end = PassEnd(
@@ -137,12 +132,12 @@ class WatchLoop(WorkerLoop):
                 file=reading.after.path,
                 ends_file=reading.after.finished,
                 trained=self._ledger.samples,
-                metrics=metrics | {"bad_lines": reading.bad_lines, "seconds": time.perf_counter() - self._phase_began},
+                metrics=metrics | {"bad_lines": reading.bad_lines, "seconds": self._runner.phase_seconds},
                 rolling=self._rolling.add(summed, reading.size),
             )
-            self._report(end)
+            self._runner.report(end)
         for warning in self._warnings.after_watched_pass(current):
-            self._report(Caution(warning))
+            self._runner.report(Caution(warning))
 
     def _do_what_is_due(self, saves: bool, catches_up: bool) -> bool:
         """A signal and the clock reach the workers at different moments, so all go by the first that has noticed.
@@ -150,10 +145,15 @@ class WatchLoop(WorkerLoop):
         While the job `catches_up` after a crash, replicas have a newer model than it, and it publishes none.
         """
         self._saver.check()
-        own = [self._launcher.pause_asked(), self._saver.overdue, self._saver.was_overtaken, self._is_time_to_publish()]
+        own = [
+            self._runner.launcher.pause_asked(),
+            self._saver.overdue,
+            self._saver.was_overtaken,
+            self._is_time_to_publish(),
+        ]
         pauses, is_overdue, was_overtaken, is_time = map(bool, np.any(self._group.gather_integers(own), axis=0))
         if self._is_unpublished and is_time and not (catches_up or pauses):
-            self._settle_tables()
+            self._runner.settle_tables()
             self._saver.publish_next(self._watching.base_every)
             self._note_publication()
         if was_overtaken or (self._is_unsaved and (saves or pauses or is_overdue)):
@@ -176,8 +176,8 @@ class WatchLoop(WorkerLoop):
         self._published_at = time.monotonic()
 
     def _checkpoint(self) -> None:
-        self._carry_out(Action.SAVE)  # it waits for the last one
-        self._passes.note_checkpoint(self._saved_passes)
+        self._runner.carry_out(Action.SAVE)  # it waits for the last one
+        self._runner.passes.note_checkpoint(self._saved_passes)
         self._saved_passes = self.state.passes
         self._is_unsaved = False
 

@@ -39,6 +39,11 @@ class Pass:
     first_step: int  # an earlier run of the job has taken those before it
     found_keys: FoundKeys | None  # where the plan counts them
 
+    @property
+    def in_words(self) -> str:
+        phase, epoch, number = self.place
+        return f"in {phase.label} epoch {epoch}, pass {number + 1}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
