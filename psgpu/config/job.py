@@ -1,12 +1,15 @@
 """What a user asks of a training job, and what a prediction job shares with it."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 from psgpu.config import sections
 from psgpu.config.characters import check_characters
 from psgpu.config.life_cycle import LifeCycle
-from psgpu.config.options import GivenOptions, flag, size_bytes
+from psgpu.config.options import Field, GivenOptions, converted, flag, optional, size_bytes
+from psgpu.config.python_values import Frame, is_frame
 from psgpu.config.watching import Watching, day_offset
 from psgpu.errors import InputError
 from psgpu.schema import plain
@@ -146,11 +149,43 @@ class JobOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class JobConfig(sections.Job, JobOptions):
-    """Everything that `psgpu-train` takes, as keyword arguments: `--batch-size` is `batch_size`."""
+    """Everything that `psgpu-train` takes, as keyword arguments: `--batch-size` is `batch_size`.
+
+    `train` and `eval` also take data frames and Arrow tables, and `model` a class. Without `output`, the job writes
+    to a temporary directory. `psgpu.train` turns these into paths and names before it looks at anything else.
+    """
+
+    output: str | None = optional(sections.Output, "output")  # type: ignore[assignment]
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """A command has nothing to return its result in, so it needs the directory."""
+        if "train" in values and "output" not in values:
+            raise InputError("--output is required")
+        return super().from_values(values)
+
+    @property
+    def has_frames(self) -> bool:
+        return any(isinstance(source, Frame) for source in (*self.train, *self.eval))
+
+    def _converted(self, value: Any, field: Field) -> Any:
+        if field.name == "model" and callable(value):  # `train` says what is wrong with one that is no model's class
+            return value
+        sources = value if isinstance(value, list | tuple) else [value]
+        if field.name in ("train", "eval") and any(map(is_frame, sources)):
+            return tuple(Frame(source) if is_frame(source) else converted([source], field)[0] for source in sources)
+        return converted(value, field)
 
     def check(self) -> None:
         if not self.train:
             raise InputError("--train needs at least one path")
         if self.group and not (self.eval or self.eval_fraction or self.watch):  # a prediction takes it without
             raise InputError("--group has no effect without --eval or --eval-fraction")
+        for name in ("resume", "watch"):
+            if getattr(self, name) and self.output is None:
+                raise InputError(f"{name}=True needs output=, as a temporary directory does not outlast the program")
+        if self.has_frames and self.watch:
+            raise InputError("watch=True follows directories, and takes no data frame")
+        if self.has_frames and self.cache_dir:
+            raise InputError("cache_dir= knows data by its files, and takes no data frame. Save that as Parquet.")
         super().check()

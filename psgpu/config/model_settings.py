@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from psgpu.config.python_values import PickledClass
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
@@ -14,9 +16,10 @@ class ModelSettings:
     bf16: bool
     tf32: bool  # on a GPU; a CPU that predicts with such a model computes in fp32
     stat_vars: tuple[str, ...]
+    given_class: type | PickledClass | None = None  # if there is one, `name` is not imported
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> Self:
+    def from_options(cls, options: Mapping[str, Any], given_class: type | PickledClass | None = None) -> Self:
         """`options` are resolved: a job's own, or those that a checkpoint holds."""
         arguments = dict(options["model_arg"])
         if options["hidden"] is not None:
@@ -32,4 +35,5 @@ class ModelSettings:
             bf16=options["precision"] == "bf16",
             tf32=options["precision"] == "tf32",
             stat_vars=tuple(options["stat_vars"]),
+            given_class=given_class,
         )

@@ -55,6 +55,12 @@ def option(default: Any = dataclasses.MISSING, **declared: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def optional(section: "type[Options]", name: str) -> Any:
+    """Declare a section's required option again, with None as its default."""
+    (field,) = (field for field in dataclasses.fields(section) if field.name == name)
+    return dataclasses.field(default=None, metadata=field.metadata)
+
+
 def declaration_of(field: Field) -> Declaration:
     declaration: Declaration = field.metadata["declaration"]
     return declaration
@@ -100,7 +106,10 @@ class Options:
             value = getattr(self, field.name)
             left_open = value is None and field.default is None
             if not left_open:
-                object.__setattr__(self, field.name, converted(value, field))
+                object.__setattr__(self, field.name, self._converted(value, field))
+
+    def _converted(self, value: Any, field: Field) -> Any:
+        return converted(value, field)
 
     @classmethod
     def sections(cls) -> dict[str, list[Field]]:
@@ -244,7 +253,7 @@ def _items(value: Any, field: Field) -> Iterable[Any]:
             return [value]
         return [item.strip() for item in value.split(",") if item.strip()]
     if hasattr(value, "columns"):
-        raise InputError(f"{flag(field.name)} takes names, not a table. Save the table as Parquet first.")
+        raise InputError(f"{flag(field.name)} takes names, not a table")
     return value if isinstance(value, Iterable) else [value]
 
 

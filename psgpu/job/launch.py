@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from psgpu.config.job import JobConfig
 from psgpu.config.predict_options import PredictConfig
+from psgpu.config.python_values import PickledClass
 from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError, JobError, warn
 from psgpu.job.cluster import Cluster
@@ -16,6 +18,7 @@ from psgpu.job.report.board import check_tensorboard
 from psgpu.job.resolve.placement import Hardware, place
 from psgpu.job.resolve.request import Request, prediction_request, training_request
 from psgpu.job.result import JobResult
+from psgpu.job.stored_job import StoredJob
 from psgpu.job.worker_processes import WorkerInProcess, WorkerProcesses, Workers
 from psgpu.process.children import Children
 from psgpu.process.failures import JOB_MEMORY_ADVICE, exhaustion
@@ -23,6 +26,7 @@ from psgpu.system.gpus import check_triton_can_build, probe_gpus
 from psgpu.system.machine import cpu_allowance, memory_allowance
 from psgpu.system.shell import ending_commands
 from psgpu.system.storage import Local, locate, store_timeout
+from psgpu.system.temporary import TemporaryDirectory
 from psgpu.worker.job_state import Phase
 
 if TYPE_CHECKING:
@@ -35,8 +39,39 @@ def train(config: JobConfig) -> JobResult:
     The result is empty after a dry run, and under torchrun on all ranks but the first.
     """
     cluster = Cluster.from_environment()
-    with _naming_exhaustion(), store_timeout(config.timeout):
-        return _launch(training_request(cluster.allowing_restarts(config)), cluster)
+    if cluster.size > 1 and (config.has_frames or config.output is None):
+        raise InputError("under torchrun, all ranks share their files. So give paths and no data frame, and output=.")
+    with _naming_exhaustion(), store_timeout(config.timeout), contextlib.ExitStack() as until_the_end:
+        model_class = None
+        if callable(config.model):
+            from psgpu.models.loader import name_of  # a caller who has a model has imported torch
+
+            model_class = config.model
+            config = config.with_values({"model": name_of(model_class)})
+        if config.has_frames:
+            from psgpu.job.frame_files import frames_as_files  # pyarrow is slow to import
+
+            config = until_the_end.enter_context(frames_as_files(config))
+        return _train(cluster.allowing_restarts(config), model_class, cluster)
+
+
+def _train(config: JobConfig, model_class: type | None, cluster: Cluster) -> JobResult:
+    """The options are paths and names by now."""
+    with contextlib.ExitStack() as unless_trained:
+        temporary = None
+        if config.output is None:
+            temporary = unless_trained.enter_context(contextlib.closing(TemporaryDirectory()))
+            config = config.with_values({"output": temporary.path})
+        request = training_request(config)
+        if model_class:
+            stays_here = config.workers == 0 or config.dry_run
+            request = replace(request, model_class=model_class if stays_here else PickledClass.of(model_class))
+        result = _launch(request, cluster)
+        if not result.metrics:
+            return result
+        unless_trained.pop_all()
+    output = str(locate(request.options.output).absolute())
+    return JobResult(result.root_scope, result.metrics, StoredJob(output, result.metrics, model_class, temporary))
 
 
 def predict(config: PredictConfig) -> JobResult:
@@ -55,7 +90,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
         check_writable(flag, directory)
     placement = place(options, _own_hardware(cluster, options.device))
     if not placement.in_process:
-        _check_workers_can_import({"--model": options.model, "--comm-hook": options.comm_hook})
+        model = None if request.model_class else options.model
+        _check_workers_can_import({"--model": model, "--comm-hook": options.comm_hook})
     if placement.device == "cuda":
         check_triton_can_build()
     elif options.precision == "tf32" and request.trains:  # a prediction only inherits it, and does well with fp32
@@ -120,7 +156,12 @@ def _destinations(request: Request, cluster: Cluster) -> list[tuple[str, str]]:
 def _check_workers_can_import(names: dict[str, str | None]) -> None:
     for flag, name in names.items():
         if name and name.startswith("__main__:"):
-            raise InputError(f"{flag} {name}: a worker's process has another __main__. Give FILE.py, or --workers 0.")
+            in_file = name.replace("__main__", "FILE.py", 1)
+            other_way = "model= with the class itself" if flag == "--model" else "workers=0"
+            raise InputError(
+                f"{flag} {name}: a worker's process has another __main__. "
+                f"Put it in a file and give {flag} {in_file}, or in Python {other_way}."
+            )
 
 
 def _own_hardware(cluster: Cluster, device: str) -> Hardware:

@@ -58,7 +58,7 @@ class Output:
         with reading(path):
             if not path.kind:
                 return None
-            summary = _parse_summary(path.read())
+            summary = parse_summary(path.read())
         if summary is None and not self._request.start.resumes:
             raise InputError(f"{path} is damaged, and the job has no checkpoint. Remove the file to run the job again.")
         if summary is None:
@@ -167,7 +167,7 @@ def _names_for_all_machines(addresses: Sequence[str]) -> str:
     )
 
 
-def _parse_summary(text: bytes) -> dict[str, Any] | None:
+def parse_summary(text: bytes) -> dict[str, Any] | None:
     """Return None if it is damaged."""
     try:
         summary = json.loads(text)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from psgpu.config.model_settings import ModelSettings
+from psgpu.config.python_values import PickledClass
 from psgpu.errors import InputError, nearest
 from psgpu.models import Bst, DcnV2, DeepFm, Din, Dlrm, Dnn, Esmm, Lr, Mmoe, Ple, WideDeep
 from psgpu.models.model_schema import ModelSchema
@@ -33,7 +34,7 @@ BUILT_IN = {
 
 
 def build_model(settings: ModelSettings, schema: Schema) -> nn.Module:
-    model_class = BUILT_IN.get(settings.name) or _user_class(settings.name)
+    model_class = _model_class(settings)
     model_schema = ModelSchema.of(schema)
     try:
         inspect.signature(model_class).bind(model_schema, **settings.arguments)
@@ -41,6 +42,25 @@ def build_model(settings: ModelSettings, schema: Schema) -> nn.Module:
         raise InputError(f"--model {settings.name}: it is built as Class(schema, **model_args), but: {error}") from None
     model: nn.Module = model_class(model_schema, **settings.arguments)
     return model
+
+
+def name_of(model_class: Any) -> str:
+    """Return what `--model` would be for a class. A checkpoint holds that, and never the class."""
+    if isinstance(model_class, nn.Module):
+        own = type(model_class).__name__
+        raise InputError(f"model is an instance of {own}. Give its class: psgpu builds it as {own}(schema, ...).")
+    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
+        raise InputError(f"model is {model_class!r}; it must be a name, or a subclass of torch.nn.Module")
+    for name, built_in in BUILT_IN.items():
+        if model_class is built_in:
+            return name
+    return f"{model_class.__module__}:{model_class.__name__}"
+
+
+def _model_class(settings: ModelSettings) -> Any:
+    if isinstance(settings.given_class, PickledClass):
+        return settings.given_class.load()
+    return settings.given_class or BUILT_IN.get(settings.name) or _user_class(settings.name)
 
 
 def _user_class(name: str) -> Any:
@@ -54,6 +74,11 @@ def _user_class(name: str) -> Any:
     classes = {
         key: value for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, nn.Module)
     }
+    if attribute not in classes and source == "__main__":
+        raise InputError(
+            f"--model {name}: that class was defined in a notebook or a script, and is not here. "
+            f"Put it in a file and give --model FILE.py:{attribute}, or in Python model={attribute}."
+        )
     if attribute not in classes:
         raise InputError(f'--model: {source} has no torch.nn.Module class "{attribute}".{nearest(attribute, classes)}')
     return classes[attribute]

@@ -7,16 +7,16 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Self, TypeVar
 
-from psgpu.errors import InputError, JobError, PeerError, warn
+from psgpu.errors import InputError, JobError, PeerError
 from psgpu.process import child as child_main
 from psgpu.process.channel import Alive, Failed
+from psgpu.system.temporary import new_directory
 
 _POLL_SECONDS = 0.25
 _NOTABLE_SILENCE_SECONDS = 2  # several heartbeats
@@ -44,7 +44,7 @@ class Children:
 
     def __init__(self, timeout: float) -> None:
         """A child that is silent for `timeout` seconds has failed."""
-        self.directory = _new_directory()
+        self.directory = new_directory(longest_parent=_LONGEST_TEMP_PATH)
         self._timeout = timeout
         self._parent = os.getpid()
         self._children: list[Child] = []
@@ -158,19 +158,6 @@ class Children:
             if child.process.poll() is not None:
                 return _death(child)
         return error
-
-
-def _new_directory() -> str:
-    """Python chooses the first of the usual places in which it can write a file."""
-    try:
-        parent = tempfile.gettempdir()
-        wanted = os.environ.get("TMPDIR")
-        if wanted and not os.access(wanted, os.W_OK):
-            warn(f"TMPDIR {wanted} is not a directory that can be written, so temporary files go to {parent}")
-        return tempfile.mkdtemp(prefix="psgpu-", dir=parent if len(parent) < _LONGEST_TEMP_PATH else "/tmp")
-    except OSError as error:
-        place = f" in {os.path.dirname(error.filename)}" if error.filename else ""
-        raise JobError(f"cannot make a temporary directory{place}: {error.strerror}. TMPDIR chooses where.") from None
 
 
 def _state(child: Child) -> str:

@@ -78,10 +78,10 @@ class Predictor:
         return version
 
 
-def load(checkpoint: str | os.PathLike[str], model: str | None = None, *, follow: bool = False) -> Predictor:
+def load(checkpoint: str | os.PathLike[str], model: str | type | None = None, *, follow: bool = False) -> Predictor:
     """Load a checkpoint, a job's output directory, a publication, or the newest of a directory of publications.
 
-    `model` says where its class has moved. With `follow`, a thread applies that directory's later publications.
+    `model` is its class, or says where that is now. With `follow`, a thread applies later publications.
     """
     served = ServedModel(OwnRows(), model)
     if not follow:

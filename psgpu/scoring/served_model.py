@@ -21,7 +21,7 @@ class ServedModel:
     def __init__(
         self,
         rows: ModelRows,
-        model: str | None = None,
+        model: str | type | None = None,
         *,
         device: torch.device = CPU,
         most_rows: int = MOST_ROWS,

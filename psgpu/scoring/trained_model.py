@@ -15,7 +15,7 @@ from psgpu.distributed.collectives import Group
 from psgpu.errors import InputError
 from psgpu.models.batch import Batch
 from psgpu.models.data_norm import DataNorm
-from psgpu.models.loader import BUILT_IN, build_model, load_variables
+from psgpu.models.loader import BUILT_IN, build_model, load_variables, name_of
 from psgpu.models.model_schema import ModelSchema
 from psgpu.scoring.scorer import predictions_of
 
@@ -28,11 +28,11 @@ class TrainedModel:
     def __init__(
         self,
         stored: Checkpoint,
-        model: str | None = None,
+        model: str | type | None = None,
         device: torch.device = CPU,
         earlier: "TrainedModel | None" = None,
     ) -> None:
-        """`model` says where the class is, in place of what is stored.
+        """`model` is the class or says where it is, in place of what is stored.
 
         After an `earlier` model no file is imported: whoever can publish must not be able to run code here.
         """
@@ -40,8 +40,10 @@ class TrainedModel:
         if not record:
             raise InputError(f"{stored.directory} has tables only, and no model to predict with")
         self.settings = ModelSettings.from_options(stored_options(record))
-        if model:
+        if model and isinstance(model, str):
             self.settings = replace(self.settings, name=model)
+        elif model:
+            self.settings = replace(self.settings, name=name_of(model), given_class=model)
         self.schema = stored_schema(record)
         self.device = device
         variables = safetensors.torch.load(stored.read(ROOT_SCOPE))

@@ -22,6 +22,7 @@ from psgpu.config.paddle.descriptor import (
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.config.predict_options import PredictConfig
+from psgpu.config.python_values import PickledClass
 from psgpu.errors import InputError
 from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS
 from psgpu.schema import Schema
@@ -44,6 +45,7 @@ class Request:
     trainer_desc: str | None = None
     optional_dumps: tuple[str, ...] = ()  # the names that only the trainer description asks for
     trainer_warning: str | None = None
+    model_class: type | PickledClass | None = None  # if it was given in place of a name
 
     @property
     def trains(self) -> bool:

@@ -39,7 +39,7 @@ def resolve(request: Request, placement: Placement, source: DataSource, *, worke
         data=data,
         watch=_watch_plan(request, source) if options.watch else None,
         cache=_cache_plan(options, data),
-        model=ModelSettings.from_options(resolved),
+        model=ModelSettings.from_options(resolved, request.model_class),
         step=step_plan(options, placement.micro_batches),
         schedule=schedule,
         dump=_dump_plan(request),

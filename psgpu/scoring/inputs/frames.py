@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from psgpu.data.frame_columns import as_array, column_labels
 from psgpu.data.formats.tables.binary_tables import BATCH_ROWS
 from psgpu.data.formats.tables.table_block import places_of
+from psgpu.data.frame_columns import as_array, column_labels
 from psgpu.data.samples import Samples
 from psgpu.errors import InputError
 from psgpu.schema import Schema
