@@ -1,7 +1,7 @@
 """What a user asks of a training job, and what a prediction job shares with it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -171,10 +171,11 @@ class JobConfig(sections.Job, JobOptions):
     def _converted(self, value: Any, field: Field) -> Any:
         if field.name == "model" and callable(value):  # `train` says what is wrong with one that is no model's class
             return value
-        sources = value if isinstance(value, list | tuple) else [value]
-        if field.name in ("train", "eval") and any(map(is_frame, sources)):
-            return tuple(Frame(source) if is_frame(source) else converted([source], field)[0] for source in sources)
-        return converted(value, field)
+        if field.name not in ("train", "eval"):
+            return converted(value, field)
+        is_several = isinstance(value, Iterable) and not isinstance(value, str) and not is_frame(value)
+        sources = value if is_several else [value]
+        return tuple(Frame(source) if is_frame(source) else converted([source], field)[0] for source in sources)
 
     def check(self) -> None:
         if not self.train:

@@ -9,7 +9,7 @@ from psgpu.errors import InputError
 
 def is_frame(value: Any) -> bool:
     """Whether it is a data frame or an Arrow table. Asking their libraries would import them."""
-    return isinstance(value, Frame) or hasattr(value, "columns") or hasattr(value, "column_names")
+    return isinstance(value, Frame) or hasattr(type(value), "columns") or hasattr(type(value), "column_names")
 
 
 class Frame:

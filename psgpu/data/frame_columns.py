@@ -38,11 +38,19 @@ def as_array(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
         if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1]:
             return pa.FixedSizeListArray.from_arrays(pa.array(column.ravel()), column.shape[1])
         try:
-            return pa.array(column)
+            array = pa.array(column)
         except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # its values have no one type of Arrow's
             return pa.array(list(map(_as_text, cast(Iterable[Any], column))))
+        if _holds_intervals(array.type):  # such as pandas.cut gives. They become the texts that `to_csv` writes
+            return pa.array(column.astype(object).map(str, na_action="ignore"), pa.string())
+        return array
     except (pa.ArrowException, TypeError) as error:
         raise InputError(f'column "{name}" cannot be read: {error}') from None
+
+
+def _holds_intervals(kind: pa.DataType) -> bool:
+    of_values = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(getattr(of_values, "extension_name", None) == "pandas.interval")
 
 
 def _without_torch(values: Any) -> Any:

@@ -93,6 +93,7 @@ def test_every_form_of_the_same_rows_gives_the_model_of_their_file(clicks, tmp_p
         "a record batch": table.combine_chunks().to_batches()[0],
         "categories and nullable ids": clicks.astype({"city": "category", "item_id": "Int64"}),
         "another index": clicks.set_axis(pd.Index(np.arange(len(clicks))[::-1] * 7, name="number")),
+        "a generator": (clicks[start : start + 500] for start in (0, 500, 1000)),
         "a frame, a table and a file": [clicks[:300], table[300:1000], tmp_path / "end.parquet"],
     }
     expected = psgpu.train(JobConfig(train=tmp_path / "all.parquet", **QUICK)).predict(clicks)
@@ -106,6 +107,16 @@ def test_lists_and_mixed_values_are_read_as_predict_reads_them(clicks):
     result = psgpu.train(JobConfig(train=clicks, eval=clicks, sparse="city,tags,7", **QUICK))
     assert result.metrics["tables"]["0"]["keys"] == 3 + 2 + 3
     assert result.predict(clicks).mean() == pytest.approx(result.metrics["eval"]["predicted_ctr"], abs=1e-6)
+
+
+def test_the_ranges_of_pandas_cut_are_the_texts_of_its_csv_file(clicks, tmp_path):
+    clicks["band"] = pd.cut(clicks["price"], [0, 10, 20.5, 50])
+    clicks.to_csv(tmp_path / "clicks.csv", index=False)
+    options = QUICK | {"sparse": "band"}
+    from_file = psgpu.train(JobConfig(train=tmp_path / "clicks.csv", **options))
+    from_frame = psgpu.train(JobConfig(train=clicks, **options))
+    assert from_frame.metrics["tables"]["0"]["keys"] == 3
+    np.testing.assert_array_equal(from_frame.predict(clicks), from_file.predict(pd.read_csv(tmp_path / "clicks.csv")))
 
 
 def test_a_job_on_a_frame_resumes_only_with_the_same_rows(clicks, tmp_path):
