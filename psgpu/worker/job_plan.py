@@ -183,6 +183,15 @@ class JobPlan:
         columns = self.data.columns
         return [name for name in columns.keys if name in self.dump.fields or name == columns.group]
 
+    @property
+    def slots_with_values(self) -> list[str]:
+        """The dump's fields whose keys are not the data's own. What they stand for is stored beside the dump."""
+        columns = self.data.columns
+        own_keys = self.schema.with_mode("raw") if self.data.format.hashes_keys else columns.parsed
+        dumped_as_numbers = ("label", "prediction", *columns.values)
+        others = {*own_keys, *dumped_as_numbers}
+        return [name for name in columns.keys if name in self.dump.fields and name not in others]
+
     def needs_samples(self, phase: Phase) -> bool:
         """Whether the host gets each sample or step of that phase: for a dump, for predictions or for gauc."""
         return self.dump.enabled or phase is Phase.PREDICT or self.measures_groups(phase)

@@ -1,5 +1,6 @@
 """Keys from dense values. A bucket's key is that of its number, as a value of the bucket's own slot."""
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +11,7 @@ from psgpu.data.columns import Columns
 from psgpu.data.key_hash import column_seed
 from psgpu.data.samples import Samples
 from psgpu.native.ragged import Ragged, offsets_of
+from psgpu.schema import Feature
 
 _MAX_BUCKET = 256  # of the logarithm; a float32 is below 2^128
 
@@ -45,6 +47,25 @@ def number_keys(slot: str, numbers: Iterable[int]) -> NDArray[np.uint64]:
     """Return the keys that whole numbers have as values of that slot."""
     seed = column_seed(slot)
     return np.array([xxhash.xxh64_intdigest(str(number).encode(), seed) for number in numbers], np.uint64)
+
+
+def bucket_ranges(feature: Feature) -> dict[int, str]:
+    """Return the dense values that each of a feature's buckets holds, as text, by the bucket's number."""
+    if feature.key_mode == "quantile":
+        edges = ["-inf", *(str(np.float32(edge)).removesuffix(".0") for edge in feature.edges), "inf"]
+        ranges = {number: f"[{low}, {high})" for number, (low, high) in enumerate(itertools.pairwise(edges))}
+        return ranges | {0: f"(-inf, {edges[1]})"}
+    edges = [_rounded(2 ** (number / 2) - 1) for number in range(1, _MAX_BUCKET + 2)]
+    ranges = {0: f"(-{edges[0]}, {edges[0]})"}
+    for number, (low, high) in enumerate(itertools.pairwise(edges), 1):
+        ranges[number] = f"[{low}, {high})"
+        ranges[-number] = f"(-{high}, -{low}]"
+    return ranges
+
+
+def _rounded(edge: float) -> str:
+    """Two decimals keep whole numbers on their side of it."""
+    return f"{round(edge, 2):.10g}"
 
 
 def fit_edges(values: NDArray[np.float32], buckets: int) -> tuple[float, ...]:

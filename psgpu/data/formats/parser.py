@@ -1,7 +1,7 @@
 """The interface of a format and of its parser, and the steps that all parsers end with."""
 
 import abc
-from collections.abc import Iterator, KeysView
+from collections.abc import Iterator, KeysView, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -18,6 +18,7 @@ from psgpu.data.derived.labels import Labels
 from psgpu.data.derived.trimming import Trimming
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Refused, Samples
+from psgpu.data.seen_values import SeenValues, Values, ValuesInLines
 from psgpu.data.text_blocks import BadLine
 
 
@@ -70,6 +71,7 @@ class Parser(abc.ABC):
         self.most_bad = most_bad
         self.unknown: set[str] = set()  # slots that were met in the data and that the format does not list
         self.notes: dict[str, str] = {}  # warnings about what was met in slots. The job gives one for each key
+        self._seen_values: SeenValues | None = None
         self._has_had_keys = np.zeros(len(columns.keys), bool)
         schema = columns.schema
         self._labels = Labels(columns)
@@ -91,6 +93,18 @@ class Parser(abc.ABC):
         """The slots in which no sample so far has had a key."""
         slots = zip(self.columns.keys, self._has_had_keys, strict=True)
         return {name for name, has_had_keys in slots if not has_had_keys}
+
+    def note_values_of(self, slots: Sequence[str]) -> None:
+        """From now on, note what the keys of these hashed or made slots stand for."""
+        self._seen_values = SeenValues(self.columns, slots) if slots else None
+
+    def noted_values(self) -> Values:
+        """As `SeenValues.report`."""
+        return self._seen_values.report() if self._seen_values else {}
+
+    def _note_values(self, finished: Parsed, values_in: ValuesInLines) -> None:
+        if self._seen_values:
+            self._seen_values.add(finished.samples, values_in)
 
     def _new_values(self, count: int) -> NDArray[np.float32]:
         """Return `Samples.values` with the default labels, show and weight. The other columns are not set."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from psgpu.data.samples import Samples
+from psgpu.data.seen_values import Values
 from psgpu.dump import lines
 from psgpu.dump.dump_writer import AppendedFiles, WholeFiles, file_count, parquet_sink, text_sink
 from psgpu.errors import LeaseError
@@ -16,6 +17,7 @@ from psgpu.worker.job_state import Place
 from psgpu.worker.messages import Start
 from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.sample_labels import labels_of
+from psgpu.worker.record.values_writer import ValuesWriter
 
 
 class Dumper:
@@ -44,7 +46,11 @@ class Dumper:
         if plan.schedule.epochs > 1:
             self._folder += f"/epoch-{place.epoch}"
         self._check_run_is_newest()
-        self._files = _open_files(plan.dump, plan.output / "dump" / self._folder, rank, plan.timeout)
+        directory = plan.output / "dump" / self._folder
+        self._files = _open_files(plan.dump, directory, rank, plan.timeout)
+        self._values_writer = None
+        if rank.worker == 0 and plan.slots_with_values:
+            self._values_writer = ValuesWriter(directory, self._by_name(finished))
         self.continue_after(finished)
 
     def format(self, chunk: Chunk, threads: Threads) -> list[Any]:
@@ -60,18 +66,29 @@ class Dumper:
         self._batches_before += len(chunk.orders)
         return pieces
 
-    def write(self, pieces: Sequence[Any]) -> None:
+    def write(self, pieces: Sequence[Any], values: Values) -> None:
+        """`values` are those of the pieces' pass."""
+        if self._values_writer and self._values_writer.lacks(values):
+            self._check_run_is_newest()
+            self._values_writer.write(values)
         for piece in pieces:
             self._check_run_is_newest()
             self._files.write(piece)
 
     def finish(self) -> dict[str, int]:
         """Make this worker's files durable. Returns their sizes by their path under dump/."""
-        return {f"{self._folder}/{name}": size for name, size in self._files.finish().items()}
+        sizes = self._files.finish()
+        if self._values_writer:
+            sizes |= self._values_writer.finish()
+        return {f"{self._folder}/{name}": size for name, size in sizes.items()}
 
     def continue_after(self, finished: Mapping[str, int]) -> None:
         """Tell the writer of all workers' finished files, so that a new file gets a new name."""
-        self._files.continue_after({path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()})
+        self._files.continue_after(self._by_name(finished))
+
+    def _by_name(self, finished: Mapping[str, int]) -> dict[str, int]:
+        """The files of other folders keep their paths."""
+        return {path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()}
 
     def _format_parameters(self, chunk: Chunk) -> bytes:
         parameters = dict(zip(self._capture.parameters, chunk.captured[len(self._capture.modules) :], strict=True))

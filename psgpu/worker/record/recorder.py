@@ -18,6 +18,7 @@ from torch import Tensor
 
 from psgpu.analysis import metrics
 from psgpu.data.samples import Samples
+from psgpu.data.seen_values import Values
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device, Fetch
 from psgpu.embedding.bags import SampleNumbers
@@ -190,12 +191,13 @@ class Recorder:
         outputs = [predictions_of(logits, self._targets), *(torch.stack(tensors) for tensors in captured)]
         host_chunk = _chunk_maker(held, self._device.fetch(outputs), check)
         values = sum(tensor.numel() for tensor in outputs)
+        key_values = current.reading.values
         if self._idle_threads:
             if chunk := host_chunk():
                 pieces = self._format(chunk, self._idle_threads)
-                self._submit(lambda: self._write(chunk, pieces), values)
+                self._submit(lambda: self._write(chunk, pieces, key_values), values)
         else:
-            self._submit(lambda: self._format_and_write(host_chunk()), values)
+            self._submit(lambda: self._format_and_write(host_chunk(), key_values), values)
 
     def _checker(self, current: Pass, steps_done: int, bad: Tensor) -> Callable[[], bool]:
         """Return a function that tells whether all steps so far were finite, and if so reports any due progress."""
@@ -233,18 +235,18 @@ class Recorder:
 
         self._tasks.append(_Task(self._thread.submit(run), values))
 
-    def _format_and_write(self, chunk: Chunk | None) -> None:
+    def _format_and_write(self, chunk: Chunk | None, key_values: Values) -> None:
         if chunk:
-            self._write(chunk, self._format(chunk, self._pool))
+            self._write(chunk, self._format(chunk, self._pool), key_values)
 
     def _format(self, chunk: Chunk, threads: Threads) -> list[Any]:
         with self._timers.time("dump"):
             return self._dumper.format(chunk, threads) if self._dumper else []
 
-    def _write(self, chunk: Chunk, pieces: list[Any]) -> None:
+    def _write(self, chunk: Chunk, pieces: list[Any], key_values: Values) -> None:
         with self._timers.time("dump"):
             if self._dumper:
-                self._dumper.write(pieces)
+                self._dumper.write(pieces, key_values)
             if self._predictions:
                 self._predictions.write(chunk)
             if self.group_samples:

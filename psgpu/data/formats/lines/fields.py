@@ -80,6 +80,7 @@ class Fields(LineFormat):
     """The fields come first among the slots. The label and the qid may follow."""
 
     hashes_keys = True
+    hashes_indexes = True
     has_every_slot = False
     has_id: bool = False
     # The fields that are guessed to be dense, for their one index in the first rows. Any other would be lost unasked.

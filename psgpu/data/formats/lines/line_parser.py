@@ -6,6 +6,7 @@ after it; and `LineParser` makes the buffers large enough for any text of the bl
 """
 
 import abc
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
@@ -16,16 +17,19 @@ from numpy.typing import NDArray
 from psgpu.config.slot import Slot
 from psgpu.data.columns import LABEL, Columns
 from psgpu.data.formats.parser import Format, Parsed, Parser
-from psgpu.data.key_hash import column_seed
+from psgpu.data.key_hash import column_seed, hash_texts
 from psgpu.data.paths import DataFile
 from psgpu.data.samples import Samples
+from psgpu.data.seen_values import WrittenValues
 from psgpu.data.text_blocks import BadLine, Text, after_lines, count_lines, read_blocks
 from psgpu.errors import InputError, listing
 from psgpu.native.jit import inline
+from psgpu.native.number_text import NEWLINE, PADDING
 from psgpu.native.ragged import Ragged
 from psgpu.native.scratch import Scratch
 from psgpu.native.separators import SPARE_ENDS
 from psgpu.native.vector_code import LANES
+from psgpu.schema import Feature
 
 Integers = NDArray[np.int64]
 
@@ -102,6 +106,9 @@ def faulted(
 class LineFormat(Format):
     has_every_slot: ClassVar[bool] = True  # in each line
     may_lack_dense: ClassVar[bool] = True  # a dense value may be missing
+    hashes_indexes: ClassVar[bool] = (
+        False  # what it hashes are whole numbers, which its kernel can also give as they are
+    )
 
     def parser(self, columns: Columns, most_bad: int = 0) -> "LineParser":
         return LineParser(self, columns, most_bad)
@@ -177,7 +184,34 @@ class LineParser(Parser):
                 break
             rest = rest[after_lines(rest, outcome.lines) :]
         parsed = Parsed(Samples.concatenate(parts), lines=lines, bad=bad, size=len(text))
-        return self._finish(parsed, self._format.may_lack_dense)
+        parsed = self._finish(parsed, self._format.may_lack_dense)
+        self._note_values(parsed, functools.partial(self._written_values, text))
+        return parsed
+
+    def _written_values(self, block: Text, feature: Feature, lines: Integers) -> WrittenValues:
+        """Parse these good lines of the block again, with a role that keeps what the feature's keys were made of."""
+        text = _only_lines(block, lines)
+        column = self.columns.parsed.index(feature.name)
+        roles = self._roles.copy()
+        is_own = roles[:, KEY_AT] == column
+        if self._format.hashes_indexes:
+            keys, _ = self._parse_slot(text, len(lines), roles, column)
+            roles[is_own, HAS_RAW_KEYS] = True
+            indexes, _ = self._parse_slot(text, len(lines), roles, column)
+            return WrittenValues(keys, _index_texts(indexes, keys, column_seed(feature.key_space)))
+        roles[is_own, TEXT_AT] = CONTENT
+        roles[:, KEYS_RUN] = 0  # a quick reader keeps no text
+        keys, buffers = self._parse_slot(text, len(lines), roles, column)
+        given = np.flatnonzero(buffers.sizes[:, column])
+        return WrittenValues(keys, _texts_of(CONTENT, text, buffers, len(lines))[given])
+
+    def _parse_slot(self, text: Text, lines: int, roles: Integers, column: int) -> tuple[NDArray[np.uint64], Buffers]:
+        """Return the keys that good lines have in that column of `sizes`, and all that the kernel has filled."""
+        buffers = self._new_buffers(len(text), lines)
+        outcome = self._format.run_kernel(text, roles, buffers, set())
+        assert outcome.fault == NO_FAULT
+        keys = Ragged(buffers.keys[: buffers.key_offsets[-1]].copy(), buffers.key_offsets)
+        return Samples(buffers.values, buffers.origin, buffers.sizes, keys).with_slots([column]).keys.data, buffers
 
     def _new_buffers(self, text_bytes: int, lines: int) -> Buffers:
         # A sample takes some bytes, so blank lines cannot inflate the buffers. A bad line needs a place too.
@@ -216,23 +250,38 @@ class LineParser(Parser):
             origin=buffers.origin[:count],
             sizes=buffers.sizes[:count],
             keys=Ragged(buffers.keys[: key_offsets[-1]].copy(), key_offsets),
-            ids=self._collect_texts(ID, text, buffers, count),
-            content=self._collect_texts(CONTENT, text, buffers, count),
+            ids=_texts_of(ID, text, buffers, count) if ID in self._kept_texts else None,
+            content=_texts_of(CONTENT, text, buffers, count) if CONTENT in self._kept_texts else None,
         )
         if outcome.fault == NO_FAULT:
             return samples
         return samples[np.arange(count)]  # a copy, so that each bad line does not keep a set of buffers alive
 
-    def _collect_texts(self, kind: int, text: Text, buffers: Buffers, count: int) -> Ragged | None:
-        if kind not in self._kept_texts:
-            return None
-        whole = Ragged(text, np.array([0, len(text)]))
-        return whole.spans(buffers.text_starts[kind, :count], buffers.text_lengths[kind, :count])
-
     def _explain(self, text: Text, outcome: KernelResult) -> str:
         following = text[outcome.position : outcome.position + _QUOTED_BYTES].tobytes()
         excerpt = following.split(b"\n")[0].decode(errors="replace")
         return self._format.explain(outcome, excerpt, self.columns)
+
+
+def _texts_of(kind: int, text: Text, buffers: Buffers, count: int) -> Ragged:
+    """Return a copy of the first samples' ID or CONTENT."""
+    whole = Ragged(text, np.array([0, len(text)]))
+    return whole.spans(buffers.text_starts[kind, :count], buffers.text_lengths[kind, :count])
+
+
+def _only_lines(block: Text, lines: Integers) -> Text:
+    """Return a block of these lines alone. They count from 1."""
+    line_offsets = np.concatenate([[0], np.flatnonzero(block == NEWLINE) + 1])
+    chosen = Ragged(block, line_offsets)[lines - 1].data
+    return np.concatenate([chosen, np.zeros(PADDING, np.uint8)])[: len(chosen)]
+
+
+def _index_texts(indexes: NDArray[np.uint64], keys: NDArray[np.uint64], seed: int) -> Ragged:
+    """Spell the indexes. A negative one has the bits of a large one, and only its key tells which was written."""
+    signed_texts = [b"%d" % index for index in indexes.view(np.int64).tolist()]
+    has_that_key = hash_texts(Ragged.of_texts(signed_texts), seed) == keys
+    choices = zip(signed_texts, indexes.tolist(), has_that_key.tolist(), strict=True)
+    return Ragged.of_texts([text if fits else b"%d" % index for text, index, fits in choices])
 
 
 def _with_runs(roles: Sequence[Role]) -> list[Role]:

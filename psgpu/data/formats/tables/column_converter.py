@@ -20,6 +20,7 @@ from psgpu.data.formats.tables.bad_cells import BadCells
 from psgpu.data.formats.tables.slot_keys import SlotKeys, join_slots
 from psgpu.data.formats.tables.table_block import TableBlock
 from psgpu.data.samples import MAX_KEYS_IN_SLOT
+from psgpu.data.seen_values import WrittenValues
 from psgpu.errors import InputError
 from psgpu.native.ragged import Ragged
 from psgpu.schema import DenseFeature, Feature
@@ -44,6 +45,7 @@ class ColumnConverter:
         self._row_count = len(rows.origin)
         self._columns = dict(zip(names, rows.table.columns, strict=True))
         self._times: dict[str, Times] = {}  # by column
+        self._key_cells: dict[str, tuple[pa.Array, Cells]] = {}  # by column: as it was split, and its keys
         self.bad = BadCells(self._columns, rows.origin, most_bad, source)
 
     def numbers(self, feature: DenseFeature) -> NDArray[np.float32]:
@@ -83,6 +85,13 @@ class ColumnConverter:
             weights = [self._weights(own, keys, list_separator) for own, keys in zip(features, slots, strict=True)]
         return join_slots(slots, weights, self._row_count)
 
+    def written_values(self, name: str) -> WrittenValues:
+        """Return the values of a column that `keys` has hashed."""
+        column, found = self._key_cells[name]
+        items, _ = cell_arrays.flattened(column)
+        places = np.flatnonzero(found.states == GOOD)
+        return WrittenValues(found.values[places], from_strings(cell_arrays.as_text(items))[places])
+
     def ids(self, name: str) -> Ragged:
         """Return a column as `Samples.ids`."""
         with self.bad.naming_unreadable_type(name):
@@ -104,7 +113,9 @@ class ColumnConverter:
             return times.keys(feature.name, times.hours if feature.key_mode == "hour" else times.weekdays)
         name = feature.name
         with self.bad.naming_unreadable_type(name):
-            found = self._dictionaries.keys_of(self._key_column(feature, list_separator), feature, self._marks.of(name))
+            column = self._key_column(feature, list_separator)
+            found = self._dictionaries.keys_of(column, feature, self._marks.of(name))
+        self._key_cells[name] = column, found
         if feature.length and not (found.has_lists or feature.printed_lists) and found.states.any():
             raise InputError(
                 f'{self.bad.source}: column "{name}" is a sequence, and holds no lists. '

@@ -155,7 +155,9 @@ class TableParser(Parser):
             if subject not in self._noted:
                 self.notes.setdefault(subject, note)
         bad = sorted(rows.bad + converter.bad.lines, key=lambda fault: fault.line)
-        return self._finish(Parsed(samples, lines=rows.lines, bad=bad, size=rows.size))
+        parsed = self._finish(Parsed(samples, lines=rows.lines, bad=bad, size=rows.size))
+        self._note_values(parsed, lambda feature, lines: converter.written_values(feature.name))
+        return parsed
 
 
 def _number_columns(columns: Columns) -> dict[str, DenseFeature]:

@@ -27,7 +27,9 @@ class Identity(NamedTuple):
     content: str  # of those, of the files' present state, and of the code that parses them
 
 
-def identify(data: DataPlan, phase: Phase, dumped_slots: Sequence[str], workers: int) -> Identity | None:
+def identify(
+    data: DataPlan, phase: Phase, dumped_slots: Sequence[str], slots_with_values: Sequence[str], workers: int
+) -> Identity | None:
     """Return None if that cannot be told."""
     files = data.files[phase]
     if any(file.command for file in files):  # it may sample, or read other files
@@ -36,7 +38,16 @@ def identify(data: DataPlan, phase: Phase, dumped_slots: Sequence[str], workers:
     # Jobs that differ only in their tables' widths share a cache.
     tables = [table.slots for table in schema.tables]
     columns = replace(data.columns_of(phase), schema=replace(schema, tables=()))
-    settings = [data.format, columns, tables, dumped_slots, data.pass_size, data.max_bad_lines, workers]
+    settings = [
+        data.format,
+        columns,
+        tables,
+        dumped_slots,
+        slots_with_values,
+        data.pass_size,
+        data.max_bad_lines,
+        workers,
+    ]
     settings.append(data.selections.get(phase))
     try:
         request = _hash([settings, [(locate(file.path).real(), file.encoding) for file in files]])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psgpu.data.samples import Samples
+from psgpu.data.seen_values import Values
 from psgpu.embedding.numbering import Numbered
 from psgpu.native.ragged import Ragged
 from psgpu.worker.feed.reading.cutter import Skipped
@@ -30,6 +31,7 @@ class Reading:
     unknown_slots: frozenset[str]  # in the data so far, and not read
     empty_slots: frozenset[str]  # without a key so far
     notes: dict[str, str] = field(default_factory=dict)  # the parser's warnings so far, by slot
+    values: Values = field(default_factory=dict)  # behind the dumped keys so far. A `PassSource` gives all workers'
 
 
 class Share(NamedTuple):

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,8 @@ class PassCache:
         if parsed.share.nbytes > self._free_bytes:
             return False
         self._free_bytes -= parsed.share.nbytes
-        self._in_memory[path] = (identity, parsed)
+        reading = replace(parsed.reading, values={})  # this job has those already
+        self._in_memory[path] = (identity, parsed._replace(reading=reading))
         return True
 
     def _drop_from_memory(self, path: Path) -> None:

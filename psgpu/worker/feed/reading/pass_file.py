@@ -103,7 +103,7 @@ def _read_header(file: BinaryIO, identity: str) -> _Header | None:
     text = file.read(min(int(length), os.fstat(file.fileno()).st_size))
     if _checksum(text).encode() != checksum:
         raise DamagedError
-    return msgspec.convert(json.loads(text), _Header)
+    return msgspec.convert(json.loads(text), _Header, str_keys=True)
 
 
 def _chunk_starts(size: int) -> range:

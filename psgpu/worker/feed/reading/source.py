@@ -22,6 +22,7 @@ from psgpu.worker.feed.reading.cutter import Cutter, Skipped
 from psgpu.worker.feed.reading.input_identity import Identity, identify
 from psgpu.worker.feed.reading.parsed import ParsedPass, Reading
 from psgpu.worker.feed.reading.pass_cache import PassCache
+from psgpu.worker.feed.reading.phase_values import PhaseValues
 from psgpu.worker.job_plan import JobPlan
 from psgpu.worker.job_state import Phase, Place, Position
 
@@ -56,6 +57,7 @@ class PassSource:
         self._position = plan.state.position  # of the next pass
         self._last_reading: Reading | None = None  # within the phase
         self._identity: Identity | None = None  # of the phase's input, if the cache is in use
+        self._values = {phase: PhaseValues(plan.slots_with_values, group) for phase in plan.data.files}
         self._skipped: list[Skipped] = []
         self._is_closed = False
         timers.count("bytes", 0)  # the summary has that count even if all comes from the cache
@@ -78,7 +80,8 @@ class PassSource:
                     on_host = parsed._replace(share=parsed.share.moved(self._download))
                     self._cache.keep(self._identity, place.number, on_host, needed_again)
 
-        reading = self._with_earlier_slots(parsed.reading)
+        values = self._values[place.phase].add(parsed.reading.values)
+        reading = replace(self._with_earlier_slots(parsed.reading), values=values)
         self._position = reading.next_position
         self._last_reading = reading
         if reading.ends_phase:
@@ -139,7 +142,9 @@ class PassSource:
         has_use = settings.directory or self._plan.schedule.epochs > 1
         if not (settings.keeps_parsed and has_use):
             return None
-        return identify(self._data, place.phase, self._plan.dumped_slots, self._group.size)
+        return identify(
+            self._data, place.phase, self._plan.dumped_slots, self._plan.slots_with_values, self._group.size
+        )
 
     def _from_cache(self, place: Place, needed_again: bool) -> ParsedPass | None:
         parsed = None
@@ -182,6 +187,7 @@ class PassSource:
             unknown_slots=frozenset(self._parser.unknown.copy()),  # readers are adding to it
             empty_slots=frozenset(self._parser.always_empty),
             notes=self._parser.notes.copy(),
+            values=self._parser.noted_values(),
         )
         return ParsedPass(share, reading)
 
@@ -191,6 +197,7 @@ class PassSource:
             self._name_bad_line(place, skipped)
 
         self._parser = self._new_parser(place.phase)  # what it notes of the slots must be about these files alone
+        self._parser.note_values_of(self._plan.slots_with_values)
         cutter = Cutter(
             self._data,
             place.phase,

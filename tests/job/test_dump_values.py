@@ -1,0 +1,114 @@
+"""Jobs that store the values of their dump's keys."""
+
+import csv
+import gzip
+import os
+import shutil
+
+import pytest
+
+from psgpu import hash_keys
+from psgpu.dump.key_values import read_key_values
+from tests.faulty_s3 import faulty_s3
+from tests.making import write_log
+from tests.running import DEVICE, dumped, run, train, train_here
+
+ROWS = 3000
+FIELDS = ["city", "user", "note"]
+
+
+def write_clicks(path, prefix=""):
+    """New cities keep coming to the very end. `note` is no feature."""
+    with open(path, "w") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "label", *FIELDS, "raw"])
+        for i in range(ROWS):
+            city = f"{prefix}city {i // 100}" if i % 7 else ""
+            writer.writerow([f"row{i}", i % 2, city, i % 50, f"note {i % 3}", i % 5 + 1])
+    return path
+
+
+@pytest.fixture
+def options(tmp_path):
+    data = {
+        "train": write_clicks(tmp_path / "clicks.csv"),
+        "ins_id": "id",
+        "sparse": "city,user,raw",
+        "raw_keys": "raw",
+    }
+    return data | {"batch_size": 250, "pass_size": 500, "dump_fields": "label,prediction,raw,city,user,note"}
+
+
+def assert_tells_the_datas_values(folder, data, samples=None):
+    with open(data) as file:
+        rows = {row["id"]: row for row in csv.DictReader(file)}
+    values = read_key_values(folder)
+    assert values.keys() == set(FIELDS)
+    lines = dumped(folder)
+    assert len(lines) == samples if samples else lines
+    for ins_id, keys in lines.items():
+        for field in FIELDS:
+            assert values[field][int(keys[field])] == (rows[ins_id][field] or "(missing)")
+
+
+def test_every_folder_of_a_job_with_two_workers_and_of_its_prediction(options, tmp_path):
+    output = tmp_path / "out"
+    train(**options, output=output, workers=2, epochs=2, eval_fraction=0.2)
+    for folder in ("train/epoch-1", "train/epoch-2", "eval/epoch-1", "eval/epoch-2"):
+        assert_tells_the_datas_values(output / "dump" / folder, options["train"])
+        assert [name for name in os.listdir(output / "dump" / folder) if "part-" not in name] == [".values-00000.json"]
+
+    later = write_clicks(tmp_path / "later.csv", prefix="new ")
+    (tmp_path / "later.gz").write_bytes(gzip.compress(later.read_bytes()))
+    predicting = {"data": tmp_path / "later.gz", "dump_fields": options["dump_fields"], "workers": 0, "device": DEVICE}
+    run("predict", checkpoint=output, output=tmp_path / "predicted", **predicting)
+    assert_tells_the_datas_values(tmp_path / "predicted/dump/eval", later, ROWS)
+
+
+def test_cached_passes_bring_their_values(options, tmp_path):
+    cached = options | {"cache_dir": tmp_path / "cache"}
+    train_here(
+        **cached | {"dump_fields": "city,raw,note", "group": "user", "eval": options["train"]}, output=tmp_path / "a"
+    )
+    for name in "bc":  # the first job had the same keys, but not all their values
+        summary = train_here(**cached, output=tmp_path / name)
+        assert_tells_the_datas_values(tmp_path / name / "dump/train", options["train"], ROWS)
+    assert summary["workers"][0]["bytes"] == 0  # it has parsed nothing
+
+
+def test_a_resumed_job_has_the_values_from_before_and_after_its_checkpoint(options, tmp_path, caplog):
+    output = tmp_path / "out"
+    options |= {"output": output, "checkpoint_every": 1, "keep_checkpoints": 9, "resume": True}
+    train_here(**options)
+    (output / "summary.json").unlink()
+    for checkpoint in sorted((output / "checkpoint").glob("0*"))[2:]:
+        shutil.rmtree(checkpoint)
+    train_here(**options)
+    assert_tells_the_datas_values(output / "dump/train", options["train"], ROWS)
+    assert (output / "dump/train/.values-00001.json").exists()
+    assert "lost" not in caplog.text
+
+
+def test_overwriting_leaves_no_earlier_value(options, tmp_path):
+    train_here(**options, output=tmp_path / "out")
+    other = {"train": write_clicks(tmp_path / "other.csv", prefix="other "), "dump_fields": "city"}
+    train_here(**options | other, dump_format="parquet", output=tmp_path / "out", overwrite=True)
+    cities = [f"other city {number}" for number in range(30)]
+    expected = {0: "(missing)", **dict(zip(hash_keys("city", cities).tolist(), cities, strict=True))}
+    assert read_key_values(tmp_path / "out/dump/train") == {"city": expected}
+
+
+def test_an_output_in_an_object_store(options, tmp_path, monkeypatch):
+    train_here(**options, output=tmp_path / "local")
+    with faulty_s3(monkeypatch) as store:
+        train_here(**options, output=f"{store.root}/out", checkpoint_every=2)
+        values = read_key_values(f"{store.root}/out/dump/train/part-*")
+    assert values == read_key_values(tmp_path / "local/dump/train")
+    assert len(values["city"]) == 31
+
+
+def test_a_dump_without_hashed_fields_has_no_such_file(options, tmp_path):
+    train_here(**options | {"dump_fields": "label,raw"}, group="user", eval_fraction=0.2, output=tmp_path / "table")
+    train_here(**write_log(tmp_path, [100]).options, dump_fields="7,tags", output=tmp_path / "slots")
+    for folder in ("table/dump/train", "table/dump/eval", "slots/dump/train"):
+        assert {name[:5] for name in os.listdir(tmp_path / folder)} == {"part-"}
