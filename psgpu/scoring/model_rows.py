@@ -7,12 +7,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.checkpoint.contents import load_tables
+from psgpu.checkpoint.contents import load_tables, rows_of, seeds_of
 from psgpu.checkpoint.manifest import Checkpoint
 from psgpu.checkpoint.publications import apply_delta
 from psgpu.client.pull_push import Client
 from psgpu.config.paddle.descriptor import Descriptor, check_layouts
 from psgpu.errors import InputError, ServiceError
+from psgpu.native.key_index import KeyIndex
 from psgpu.rpc import wire
 from psgpu.scoring.pooling import Pull
 from psgpu.system.pace import Pace
@@ -69,6 +70,18 @@ class RowsOnServers:
                 )
         pull = partial(_pull_from_servers, self._client)
         return lambda _: pull
+
+
+def pull_of_chosen_keys(stored: Checkpoint, keys: KeyIndex) -> Pull:
+    """Read through the tables of a checkpoint or a base, and keep only these keys' rows. Others then seem absent."""
+    seeds = seeds_of(stored)
+    tables = {}
+    for config in stored.descriptor().tables:
+        table = Table(config, seeds.get(config.id, config.id))
+        for rows in rows_of(stored, config):
+            table.restore(rows.take(np.flatnonzero(keys.find(rows.keys.copy()) >= 0)))
+        tables[config.id] = table
+    return partial(_pull_from_tables, tables)
 
 
 def _pull_from_tables(
