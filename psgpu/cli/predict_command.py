@@ -21,4 +21,8 @@ def run() -> None:
     path = locate(config.output) / "predictions.parquet"
     print(metrics_text("eval", summary["eval"]))
     print(f"{summary['keys_found']:.1%} of the keys were found; wrote {path}")
+    if config.importance:
+        from psgpu.cli.importance_table import print_importance
+
+        print_importance(locate(config.output))
     excuse_lost_output()

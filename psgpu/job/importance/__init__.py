@@ -1,0 +1,1 @@
+"""`psgpu-predict --importance`, which the leading launcher carries out once the workers have predicted."""
