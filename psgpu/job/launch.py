@@ -12,6 +12,7 @@ from psgpu.data.paths import DataFile, find_files
 from psgpu.errors import InputError, JobError, warn
 from psgpu.job.cluster import Cluster
 from psgpu.job.directories import check_writable, probe
+from psgpu.job.importance.importance_output import OutputWithImportance
 from psgpu.job.output import Output
 from psgpu.job.own_server import start_server
 from psgpu.job.report.board import check_tensorboard
@@ -96,7 +97,8 @@ def _launch(request: Request, cluster: Cluster) -> JobResult:
         check_triton_can_build()
     elif options.precision == "tf32" and request.trains:  # a prediction only inherits it, and does well with fp32
         raise InputError("--precision tf32 needs a GPU, and this job runs on the CPU. Use --precision fp32.")
-    with ending_commands(), contextlib.closing(Output(request)) as output:
+    output = OutputWithImportance(request) if request.importance else Output(request)
+    with ending_commands(), contextlib.closing(output):
         files, inspected = _find_data(request, output)
         output.check_before_start(files)
         if request.dry_run:

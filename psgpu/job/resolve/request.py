@@ -21,7 +21,7 @@ from psgpu.config.paddle.descriptor import (
 )
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
-from psgpu.config.predict_options import PredictConfig
+from psgpu.config.predict_options import ImportanceOptions, PredictConfig
 from psgpu.config.python_values import PickledClass
 from psgpu.errors import InputError
 from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS
@@ -41,6 +41,7 @@ class Request:
     descriptor: Descriptor
     start: StartingPoint
     dry_run: bool = False
+    importance: ImportanceOptions | None = None  # if a prediction is to measure it
     fleet_desc: str | None = None  # the paths of these files, if they were given
     trainer_desc: str | None = None
     optional_dumps: tuple[str, ...] = ()  # the names that only the trainer description asks for
@@ -151,6 +152,7 @@ def prediction_request(config: PredictConfig) -> Request:
         paths={Phase.PREDICT: config.data},
         descriptor=_stored_descriptor(checkpoint),
         start=start,
+        importance=config if config.importance else None,
     )
 
 
