@@ -50,7 +50,7 @@ def main() -> None:
     if "RANK" in os.environ:  # torchrun sets it
         dist.init_process_group("gloo")
     rank = int(os.environ.get("RANK", 0))
-    server = psgpu.serve(width=8, rule="naive", rate=5.0) if rank == 0 else contextlib.nullcontext()
+    server = psgpu.serve(width=8, rule="torch_adagrad", rate=0.1) if rank == 0 else contextlib.nullcontext()
     with server as address, psgpu.Client(address_of_rank_0(address)) as client:
         train(client, rank)
     if dist.is_initialized():

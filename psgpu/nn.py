@@ -11,10 +11,13 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from psgpu.client.pull_push import Client, as_keys
 from psgpu.distributed.collectives import Group
-from psgpu.errors import InputError
+from psgpu.embedding.loss_scale import OverflowReporter, gradient_factor
+from psgpu.embedding.negligible_steps import NegligibleSteps
+from psgpu.errors import InputError, ServiceError
 from psgpu.native.key_index import KeyIndex
 from psgpu.table.layout import Keys
 from psgpu.table.sharding import group_by, shard_of
@@ -96,12 +99,15 @@ class _RemoteEmbedding(nn.Module):
         self._group: Group | None = None
         self._pushes: list[_Push] = []
         self._prefetcher: _Prefetcher | None = None
+        self._overflows: OverflowReporter | None = None
+        self._negligible_steps: NegligibleSteps | None = None
         # The module has no parameters, so this empty buffer records the device and the dtype that `.to()` asks for.
         self.register_buffer("_placement", torch.empty(0), persistent=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle reads and trains the same table. It has no gathered gradients, and no prefetches."""
-        state = super().__getstate__() | {"_group": None, "_pushes": [], "_prefetcher": None}
+        made_on_demand = dict.fromkeys(["_group", "_prefetcher", "_overflows", "_negligible_steps"])
+        state = super().__getstate__() | made_on_demand | {"_pushes": []}
         if self._process_group is not None:  # torch cannot pickle a group
             state |= {"_process_group": None, "_lost_group": True}
         return state
@@ -120,18 +126,50 @@ class _RemoteEmbedding(nn.Module):
         """Start pulling the rows for a later forward of the same ids. They may lack any step taken meanwhile."""
         self._own_prefetcher().begin(as_keys(ids).reshape(-1).copy(), self._pull)
 
-    def step(self) -> None:
-        """Push the gradients gathered since the last step, as one update per key.
+    def step(self, scale: float | GradScaler = 1.0) -> None:
+        """Push the gradients gathered since the last step, times `scale`, as one update per key.
+
+        A gradient that is NaN or Inf drops the step, and raises InputError. With a GradScaler for `scale`, the step is
+        like the scaler's own: it unscales the gradients, drops them quietly if they have overflowed, and must come
+        before `scaler.update()`.
 
         Under torch.distributed every rank must call it, and the gradients are averaged over the ranks.
         """
+        factor = gradient_factor(scale)
         group = self._ranks()
+        device = self._pushes[0].grads.device if self._pushes else self.get_buffer("_placement").device
+        keys, grads, shows = self._take_gradients(factor, group)
+        is_finite, number = self._agree_on_step(group, is_finite=bool(np.isfinite(grads).all()))
+        if isinstance(scale, GradScaler) and scale.is_enabled():
+            self._overflows = self._overflows or OverflowReporter(device)
+            self._overflows.report(scale, overflowed=not is_finite)
+            if not is_finite:
+                return
+        if not is_finite:
+            raise InputError("an embedding's gradient is NaN or Inf; the step was dropped and nothing was changed")
+        try:
+            if group.rank == 0:
+                self._negligible_steps = self._negligible_steps or NegligibleSteps(self.client, self.table)
+                self._negligible_steps.watch(keys, grads, shows)
+            self.client.push(keys, grads, shows, table=self.table, step=number)
+        finally:
+            group.gather_integers([0])  # a barrier: no rank pulls before all have pushed
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gathered gradients. A parent module's `zero_grad` does not reach them; `step` does this itself."""
+        self._pushes = []
+
+    def _take_gradients(self, factor: float, group: Group) -> tuple[Keys, NDArray[np.float32], NDArray[np.int64]]:
+        """Return the keys that this rank is to push, with their gradients and shows. Keys may repeat."""
         nothing = _Push(np.empty(0, np.uint64), torch.empty(0, self.embedding_dim), np.empty(0, np.int64))
         pushes = [nothing, *self._pushes]  # concatenating needs at least one
         keys = np.concatenate([push.keys for push in pushes])
         grads = torch.cat([push.grads.cpu() for push in pushes]).numpy()
         shows = np.concatenate([push.shows for push in pushes])
         self.zero_grad()
+        if factor != 1:
+            with np.errstate(over="ignore", invalid="ignore"):  # `step` looks for what is not finite
+                grads *= factor
         if group.size > 1:
             # All ranks' gradients for a key go to one rank, so that the key gets one update.
             order, send_sizes = group_by(shard_of(keys, group.size), group.size)
@@ -139,17 +177,21 @@ class _RemoteEmbedding(nn.Module):
             keys = group.exchange_array(keys[order], receive_sizes, send_sizes)
             grads = group.exchange_array((grads / group.size)[order], receive_sizes, send_sizes)
             shows = group.exchange_array(shows[order], receive_sizes, send_sizes)
-        finite_by_rank = group.gather_integers([int(np.isfinite(grads).all())])
-        if not np.all(finite_by_rank):
-            raise InputError("an embedding's gradient is NaN or Inf; the step was dropped and nothing was changed")
-        try:
-            self.client.push(keys, grads, shows, table=self.table)
-        finally:
-            group.gather_integers([0])  # a barrier: no rank pulls before all have pushed
+        return keys, grads, shows
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gathered gradients. A parent module's `zero_grad` does not reach them; `step` does this itself."""
-        self._pushes = []
+    def _agree_on_step(self, group: Group, is_finite: bool) -> tuple[bool, int | None]:
+        """Return whether all ranks' gradients are finite, and the number that makes their pushes one step."""
+        if group.size == 1:
+            return is_finite, None
+        number = 0
+        try:
+            if group.rank == 0:  # now, as no rank can have pushed yet
+                number = self.client.steps(self.table) + 1
+        finally:
+            finite_by_rank, numbers = zip(*group.gather_integers([int(is_finite), number]), strict=True)
+        if numbers[0] == 0:
+            raise ServiceError("the first rank cannot reach the servers; the step was dropped and nothing was changed")
+        return all(finite_by_rank), numbers[0]
 
     def _ranks(self) -> Group:
         """The ranks that step together. torch.distributed may have been set up after this module was made."""

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from psgpu.client.credentials import Credentials
 from psgpu.client.fork_guard import without_forks
 from psgpu.client.shards import Keys, Part, Shards
+from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.protos import service_pb2 as pb
 from psgpu.rpc import wire
@@ -97,6 +98,13 @@ class Client:
         shards = self._connected or self._shards  # those of a parent, or closed ones, know it too
         return shards.table(table).width
 
+    def steps(self, table: int = 0) -> int:
+        """The number of steps that a table under the rule torch_sparse_adam has taken. The other rules give 0."""
+        shards = self._shards
+        if not shards.table(table).HasField("steps"):
+            return 0
+        return highest_step(shards.describe(), table)
+
     @overload
     def pull(
         self, keys: ArrayLike, table: int = 0, counts: bool = False, *, found: Literal[False] = False
@@ -140,11 +148,16 @@ class Client:
         click: ArrayLike | None = None,
         slot: ArrayLike | None = None,
         table: int = 0,
+        *,
+        step: int | None = None,
     ) -> None:
         """Apply one merged update per key. `grads` is shaped like a pull; the others like `keys`, or are scalars.
 
-        `show` is 1 and `click` 0 unless given. Without `slot`, a row keeps its slot.
+        `show` is 1 and `click` 0 unless given. Without `slot`, a row keeps its slot. A push is the table's
+        next step. Processes that each push a part of one step give its number as `step`: one more than `steps()`.
         """
+        if step is not None and not (isinstance(step, (int, np.integer)) and 1 <= step < 2**64):
+            raise InputError(f"step is {step!r}; it must be a whole number from 1")
         shaped = as_keys(keys)
         width = self.width(table)
         gradients = _gradients(grads, shaped, width)
@@ -160,10 +173,13 @@ class Client:
                 from psgpu.table.pushes import merge_pushes  # it loads numba
 
                 flat, counts, gradients = merge_pushes(flat, counts, gradients)
+            if step is None:  # nor can a server tell which messages make a step, or what steps have passed it by
+                step = self.steps(table) + 1
 
         def send(part: Part) -> None:
             shows, clicks, slots = part.of(counts).T
             request = pb.PushRequest(table=table, show=shows.tobytes(), click=clicks.tobytes(), slot=slots.tobytes())
+            request.step = int(step or 0)
             request.keys = part.of(flat).tobytes()
             request.grads = part.of(gradients).tobytes()
             part.connection.call("Push", request)
@@ -184,6 +200,16 @@ class Client:
     def _connect(self, credentials: Credentials, were_reached: bool) -> Shards:
         settings = self._settings
         return Shards(settings.servers, settings.timeout, credentials, tolerates_loss=True, were_reached=were_reached)
+
+
+def highest_step(descriptions: Sequence[pb.DescribeReply], table: int) -> int:
+    """A table's count of steps. A shard knows only of the steps that had one of its keys."""
+    return max(own.steps for reply in descriptions for own in reply.tables if own.id == table)
+
+
+def table_config(client: Client, table: int) -> TableConfig:
+    """The settings of one of the client's tables, as its servers last described them."""
+    return next(config for config in client._shards.descriptor().tables if config.id == table)
 
 
 def _absolute(path: FilePath | None) -> str | None:

@@ -1,7 +1,7 @@
 """All of a model's tables in one process: numbering, planning, pulling, pooling and updating."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
@@ -66,11 +66,27 @@ class Embeddings:
             kernels_class(backend)(table, source.seed(table.id), device.torch, threads) for table in tables
         ]
         self.layouts = [kernels.layout for kernels in self._kernels]
+        # By table id, for the tables whose rules count steps. `update` changes these scalars in place.
+        self.step_counters = {
+            table.id: kernels.steps
+            for table, kernels in zip(tables, self._kernels, strict=True)
+            if kernels.steps is not None
+        }
+        self.set_steps({table_id: source.steps(table_id) for table_id in self.step_counters})
         self._features = [TableFeatures.of(columns, table) for table in self._tables]
         self._lookups = [
             Lookup(kernels, features.bags, group, use_cvm)
             for kernels, features in zip(self._kernels, self._features, strict=True)
         ]
+
+    def steps(self) -> dict[int, int]:
+        """Return the values of the `step_counters`. It waits for the device, if there are any."""
+        return {table_id: int(counter) for table_id, counter in self.step_counters.items()}
+
+    def set_steps(self, steps: Mapping[int, int]) -> None:
+        for table_id, counter in self.step_counters.items():
+            if table_id in steps:
+                counter.fill_(steps[table_id])
 
     def numberings(self) -> list[Numbering]:
         return [DeviceNumbering(own, self._device) if self.on_device else HostNumbering(own) for own in self._features]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from psgpu.client.pull_push import highest_step
 from psgpu.client.row_transfer import read_rows
 from psgpu.client.shards import Shards
 from psgpu.table.layout import Keys, Rows
@@ -12,6 +13,9 @@ from psgpu.table.sparse_table import Table
 class RowSource(Protocol):
     def seed(self, table: int) -> int:
         """Return the seed of the table's initial values."""
+
+    def steps(self, table: int) -> int:
+        """Return how many steps the table has taken, if its rule counts them, and else 0."""
 
     def read(self, table: int, keys: Keys, rows: Rows) -> None:
         """Fill `rows` with a whole row for each key. An absent key gives its initial row."""
@@ -24,6 +28,9 @@ class LocalRows:
     def seed(self, table: int) -> int:
         return self._tables[table].seed
 
+    def steps(self, table: int) -> int:
+        return self._tables[table].steps or 0
+
     def read(self, table: int, keys: Keys, rows: Rows) -> None:
         rows[:] = self._tables[table].read(keys)
 
@@ -34,6 +41,9 @@ class RemoteRows:
 
     def seed(self, table: int) -> int:
         return self._shards.table(table).seed
+
+    def steps(self, table: int) -> int:
+        return highest_step(self._shards.descriptions, table)
 
     def read(self, table: int, keys: Keys, rows: Rows) -> None:
         read_rows(self._shards, table, keys, rows)

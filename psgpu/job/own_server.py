@@ -49,8 +49,9 @@ def serve(
 ) -> Iterator[str]:
     """Start a server process and give its address. It ends with the block, or with this process.
 
-    `width` stands in for a descriptor: one table of plain vectors, without bounds. `options` are those of
-    `psgpu-serve`. Without `listen`, only this user can reach the server.
+    `width` stands in for a descriptor: one table of plain vectors, without bounds. The rules
+    "torch_adagrad" and "torch_sparse_adam" step as `torch.optim`'s do; the default, Paddle's adagrad, expects a summed
+    loss. `options` are those of `psgpu-serve`. Without `listen`, only this user can reach the server.
     """
     if width is not None and fleet_desc is not None:
         raise InputError("give a descriptor or a width, not both")

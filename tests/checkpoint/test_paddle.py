@@ -158,6 +158,14 @@ def test_a_rule_that_paddle_lacks_is_neither_exported_nor_imported(tmp_path, cas
     assert [path.name for path in tmp_path.iterdir()] == ["stored"]
 
 
+@pytest.mark.parametrize("rule", ["torch_adagrad", "torch_sparse_adam"])
+def test_torchs_rules_are_not_exported(tmp_path, rule):
+    descriptor = parse_descriptor(table_text(rule), "")
+    stored = write_checkpoint(locate(tmp_path / "stored"), descriptor, seeds={0: 0}, rows={0: []})
+    with pytest.raises(InputError, match=f"table 0 has the rule {rule} for embed_w, which Paddle's tables do not"):
+        export_tables(stored, locate(tmp_path / "text"))
+
+
 def test_a_table_with_ftrl_goes_to_parquet_and_leaves_no_trace_of_an_export_to_paddle(tmp_path):
     rows = filled(rule="ftrl").scan(0, 1000).rows
     descriptor = parse_descriptor(table_text("ftrl"), "")
