@@ -3,28 +3,43 @@
 Each subcommand is a function, whose docstring is its help. It imports what it needs, so that --help is quick.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
 from psgpu.cli.command import Parser
-from psgpu.cli.printer import print_json, print_table
+from psgpu.cli.help_layout import HelpPage
+from psgpu.cli.help_texts import TRAIN
+from psgpu.cli.printer import print_json
 from psgpu.config.life_cycle import Shrinking
 from psgpu.config.paddle.descriptor import check_same_layouts, read_descriptor
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.sections import Service
-from psgpu.config.table_config import TableConfig
 from psgpu.errors import InputError
 from psgpu.system.storage import Local, locate
 
-if TYPE_CHECKING:
-    from psgpu.table.layout import StoredRows
-
-_TIMEOUT_SECONDS = 60  # of one call to a server
+_PAGE = HelpPage(
+    usage="COMMAND",
+    summary="Look into, check, convert and clean up embedding tables: those that a job has saved, or a server's.",
+    examples=(
+        "psgpu-table inspect out",
+        "psgpu-table export out --to parquet --output embeddings.parquet",
+        "psgpu-table shrink out --delete-threshold 2 --dry-run",
+    ),
+    terms={
+        **{term: TRAIN.terms[term] for term in ("key", "row", "table", "score", "dense model", "publication")},
+        "slot": "a column of the data, such as city",
+        "embedx, embed_w": "a row's embedding vector, and the single weight beside it",
+        "show, click": "how often a key has occurred in training, and how often with the label 1",
+    },
+    groups={},
+)
+_SAVED = "a training job's --output, or one numbered checkpoint"
+_SAVED_OR_PUBLISHED = f"{_SAVED} or publication"
 
 
 def run() -> None:
@@ -32,43 +47,69 @@ def run() -> None:
 
 
 def _parser() -> Parser:
-    top = Parser(description="Look into, convert and maintain stored and served tables.")
+    top = Parser(
+        description=_PAGE.description(with_terms=True),
+        epilog="COMMAND --help lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
     inspect = top.subcommand(_inspect)
-    _add_checkpoint_or_servers(inspect)
-    inspect.add_argument("--key", action="extend", nargs="+", type=int, help="show these keys' rows")
-    inspect.add_argument("--json", action="store_true")
+    _add_checkpoint_or_servers(inspect, _SAVED_OR_PUBLISHED)
+    inspect.add_argument(
+        "--key",
+        action="extend",
+        nargs="+",
+        type=int,
+        help="print these keys' weights and counts as JSON. psgpu.hash_keys gives the key of a value",
+    )
+    inspect.add_argument("--json", action="store_true", help="print the counts as JSON")
 
     verify = top.subcommand(_verify)
-    verify.add_argument("checkpoint", metavar="CHECKPOINT")
+    verify.add_argument("checkpoint", metavar="CHECKPOINT", help=f"{_SAVED_OR_PUBLISHED}, or a server's --data-dir")
 
     shrink = top.subcommand(_shrink)
-    _add_checkpoint_or_servers(shrink)
-    shrink.add_argument("--dry-run", action="store_true", help="only count")
-    shrink.add_argument("--fleet-desc", metavar="FILE", help="take the thresholds from here")
+    _add_checkpoint_or_servers(shrink, _SAVED)
+    shrink.add_argument("--output", metavar="CHECKPOINT", help="a new directory for the result")
+    shrink.add_argument("--dry-run", action="store_true", help="only count the keys that would be deleted")
+    shrink.add_argument("--fleet-desc", metavar="FILE", help="take the thresholds from this file of Paddle's settings")
     shrink.add_options(Shrinking)
-    shrink.add_argument("--output", metavar="CHECKPOINT", help="the new checkpoint")
 
     export = top.subcommand(_export)
-    export.add_argument("checkpoint", metavar="CHECKPOINT")
-    export.add_argument("--to", required=True, choices=["paddle", "parquet", "onnx"])
-    export.add_argument("--output", required=True, metavar="PATH")
-    export.add_argument("--model", metavar="FILE.py:Class", help="for onnx: where the model's class is now")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help=_SAVED_OR_PUBLISHED)
+    export.add_argument(
+        "--to",
+        required=True,
+        choices=["paddle", "parquet", "onnx"],
+        help="parquet: each key with its weights and counts. paddle: the tables as Paddle saves them, from a "
+        "checkpoint. onnx: the nn.Module without the tables; its inputs and outputs are printed",
+    )
+    export.add_argument("--output", required=True, metavar="PATH", help="the new file or directory")
+    export.add_argument(
+        "--model", metavar="FILE.py:Class", help="for onnx: where the model's class is now, if it has moved"
+    )
 
     imports = top.subcommand(_import)
-    imports.add_argument("path", metavar="PATH", help="a saved model, or one table's directory")
-    imports.add_argument("--fleet-desc", required=True, metavar="FILE")
-    imports.add_argument("--output", required=True, metavar="CHECKPOINT")
-    imports.add_argument("--skip-other-widths", action="store_true", help="leave out Dymf rows of another mf_dim")
+    imports.add_argument("path", metavar="PATH", help="a model that Paddle has saved, or one table's directory in it")
+    imports.add_argument(
+        "--fleet-desc", required=True, metavar="FILE", help="Paddle's file of the settings that it was trained with"
+    )
+    imports.add_argument("--output", required=True, metavar="CHECKPOINT", help="a new directory for the result")
+    imports.add_argument(
+        "--skip-other-widths",
+        action="store_true",
+        help="where Paddle's rows differ in width (Dymf), leave out those whose mf_dim is not the table's",
+    )
 
     reshard = top.subcommand(_reshard)
-    reshard.add_argument("directories", nargs="+", metavar="DIR", help="every shard's --data-dir")
-    reshard.add_argument("--output", required=True, nargs="+", metavar="DIR", help="one for each new shard, in order")
+    reshard.add_argument("directories", nargs="+", metavar="DIR", help="the --data-dir of every present server")
+    reshard.add_argument(
+        "--output", required=True, nargs="+", metavar="DIR", help="one for each new server, in the order of --shard"
+    )
     return top
 
 
-def _add_checkpoint_or_servers(command: Parser) -> None:
-    command.add_argument("checkpoint", nargs="?", default=None, metavar="CHECKPOINT", help="or give --servers")
+def _add_checkpoint_or_servers(command: Parser, what: str) -> None:
+    command.add_argument("checkpoint", nargs="?", default=None, metavar="CHECKPOINT", help=f"{what}; or give --servers")
     command.add_options(Service)
 
 
@@ -78,62 +119,20 @@ def _check_one_source(checkpoint: str | None, service: Service) -> None:
 
 
 def _inspect(checkpoint: str | None, key: list[int] | None = None, json: bool = False, **service_options: Any) -> None:
-    """Count the keys by slot, score and age, or show single rows."""
-    from psgpu.client.pull_push import as_keys
-    from psgpu.table.survey import look_up, survey
-
+    """Count each feature's embeddings, by how much and how lately they were trained, or print single ones."""
     service = Service(**service_options)
     _check_one_source(checkpoint, service)
-    tables = _stored_tables(checkpoint) if checkpoint else _served_tables(service)
+    from psgpu.cli.table_inspection import print_rows, print_surveys, served_tables, stored_tables
+
+    tables = stored_tables(checkpoint) if checkpoint else served_tables(service)
     if key:
-        print_json({"tables": {str(table.id): look_up(table, rows, as_keys(key).tolist()) for table, rows in tables}})
-        return
-    precision = open_checkpoint(checkpoint).serving_precision if checkpoint else None
-    surveys = {str(table.id): survey(table, rows, precision) for table, rows in tables}
-    if json:
-        print_json({"tables": surveys})
-        return
-    for table_id, counts in surveys.items():
-        _print_survey(table_id, counts)
-
-
-def _stored_tables(checkpoint: str) -> Iterator[tuple[TableConfig, Iterable["StoredRows"]]]:
-    from psgpu.checkpoint.contents import rows_of
-
-    stored = open_checkpoint(checkpoint).require("checkpoint", "base", "delta")
-    warn_of_unfinished_pass(stored)
-    for table in stored.descriptor().tables:
-        yield table, rows_of(stored, table)
-
-
-def _served_tables(service: Service) -> Iterator[tuple[TableConfig, Iterable["StoredRows"]]]:
-    """Each table's rows must be read before the next table is asked for."""
-    from psgpu.client.credentials import Credentials
-    from psgpu.client.row_transfer import scan_rows
-    from psgpu.client.shards import Shards
-
-    with Shards(service.servers, _TIMEOUT_SECONDS, Credentials.of(service)) as shards:
-        for table in shards.descriptor().tables:
-            yield table, (rows for shard in range(len(service.servers)) for rows in scan_rows(shards, shard, table.id))
-
-
-def _print_survey(table_id: str, table: dict[str, Any]) -> None:
-    from psgpu.table.survey import AGE_RANGES, SCORE_RANGES
-
-    share = table["keys_with_embedx"] / max(1, table["keys"])
-    print(f"table {table_id}: {table['keys']:,} keys, {share:.1%} with embedx, {table['bytes']:,} bytes")
-    score_header = [f"score {SCORE_RANGES[0]}", *SCORE_RANGES[1:]]
-    age_header = [f"days unseen {AGE_RANGES[0]}", *AGE_RANGES[1:]]
-    slots = table["slots"] | {"all": table}
-    rows = [
-        [name, slot["keys"], slot["keys_with_embedx"], *slot["score"].values(), *slot["unseen_days"].values()]
-        for name, slot in slots.items()
-    ]
-    print_table(["slot", "keys", "embedx", *score_header, *age_header], rows)
+        print_rows(tables, key)
+    else:
+        print_surveys(tables, json)
 
 
 def _verify(checkpoint: str) -> None:
-    """Read every file, and compare it with its checksum."""
+    """Check that no file is damaged: read each, and compare it with its checksum."""
     from psgpu.server.directory.data_directory import is_data_directory, verify
 
     root = locate(checkpoint)
@@ -154,7 +153,7 @@ def _shrink(
     output: str | None = None,
     **options: Any,
 ) -> None:
-    """Decay show and click, and delete stale keys: into a new checkpoint, or on the servers."""
+    """Delete rare and stale keys, and decay the others' counts: into a new checkpoint, or on the servers."""
     from psgpu.client.maintenance import Tables
 
     shrinking = Shrinking(**{field.name: options.pop(field.name, None) for field in dataclasses.fields(Shrinking)})
@@ -190,7 +189,7 @@ def _shrink_stored(checkpoint: str, fleet_desc: str | None, shrinking: Shrinking
 
 
 def _export(checkpoint: str, to: str, output: str, model: str | None = None) -> None:
-    """Write the tables as Paddle's text or as Parquet, or the dense model as ONNX and print its description."""
+    """Write the embeddings as Parquet or as Paddle's text, or the dense model as ONNX."""
     if to == "onnx":
         _export_dense_model(checkpoint, output, model)
     elif model is not None:
@@ -228,7 +227,7 @@ def _export_tables(checkpoint: str, to: str, output: str) -> None:
 
 
 def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = False) -> None:
-    """Make a checkpoint of Paddle's saved text tables."""
+    """Make a checkpoint of the tables that PaddlePaddle has saved as text."""
     from psgpu.checkpoint.copies import check_new
     from psgpu.checkpoint.paddle.paddle_tables import import_tables
 
@@ -238,7 +237,7 @@ def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = F
 
 
 def _reshard(directories: list[str], output: list[str]) -> None:
-    """Copy stopped servers' data into directories for another number of shards."""
+    """Divide the tables of stopped servers among another number of servers."""
     from psgpu.server.directory.reshard import reshard
 
     keys = reshard(directories, output)
