@@ -57,7 +57,7 @@ def test_a_row_has_its_slots_name(job):
 def test_the_first_releases_checkpoints_have_names_too(tmp_path):
     with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    for folder in ("finished", "published/000001"):
+    for folder in ("finished", "published"):
         slots = inspected(tmp_path / folder, json=True)["0"]["slots"]
         assert {number: slot["name"] for number, slot in slots.items()} == {"0": "user", "1": "item"}
 
