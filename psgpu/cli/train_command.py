@@ -37,7 +37,10 @@ def _print_summary(summary: dict[str, Any]) -> None:
         if phase in summary:
             print(metrics_text(phase, summary[phase]))
     for number, table in summary["tables"].items():
-        print(f"table {number}: {table['keys']:,} keys, {table['keys_with_embedx']:,} with embedx")
+        line = f"table {number}: {table['keys']:,} keys"
+        if table["keys_with_embedx"] < table["keys"]:
+            line += f", {table['keys_with_embedx']:,} of them with an embedding vector"
+        print(line)
 
 
 def _print_profile(workers: list[dict[str, Any]]) -> None:
