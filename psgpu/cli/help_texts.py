@@ -57,10 +57,14 @@ PREDICT = HelpPage(
     usage="--checkpoint DIR --data PATH... --output DIR",
     summary="Predict with a trained model, into predictions.parquet in the order of the data. If the data has labels, "
     "print its metrics too.",
-    examples=("psgpu-predict --checkpoint out --data new.csv --output scored",),
+    examples=(
+        "psgpu-predict --checkpoint out --data new.csv --output scored",
+        "psgpu-predict --checkpoint out --data test.csv --importance --output ranked",
+    ),
     terms=_terms("key", "row", "table", "worker", "server", "pass", "dump"),
     groups={
-        "Common options": "--checkpoint --data --output --overwrite --ins-id [predict]",
+        "Common options": "--checkpoint --data --output --overwrite --ins-id [predict] --importance",
+        "Feature importance": "[importance]",
         "Reading files": "[files]",
         "Dumps": "[dump]",
         "Devices and processes": "[workers] --batch-size --pass-size [readers] [servers] [result]",
