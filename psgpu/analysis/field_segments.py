@@ -22,12 +22,13 @@ MAX_SEGMENTS = 10_000  # if they are named
 class FieldSegments:
     """One segment for each value of a field, or of the id or the content, numbered in order of appearance.
 
-    An instance is in the segment of each value that it has. If `named`, `names` has each segment's value as text.
+    An instance is in the segment of each value that it has. Only `named` segments have `headings`.
     """
 
-    def __init__(self, field: str, named: bool) -> None:
+    def __init__(self, dump: Dump, field: str, named: bool) -> None:
         self.field = field
-        self.names: list[str] = []
+        self._dump = dump
+        self._names: list[str] = []
         self._named = named
         self._index = KeyIndex()
         self._rows = Growing(np.int64)
@@ -41,6 +42,17 @@ class FieldSegments:
         """For each pair of an instance and a segment that it is in, the instance's row and the segment's number."""
         return self._rows.array, self._numbers.array
 
+    @property
+    def keys(self) -> NDArray[np.uint64]:
+        """Each segment's value: a whole number as it is, another number as its bits, and a text as its hash."""
+        return self._index.keys
+
+    def headings(self) -> list[dict[str, str | None]]:
+        """For each: as "segment" what the dump has, and as "value" the data's value for that key, if it is known."""
+        values = self._dump.key_values.get(self.field, {})
+        keys = self.keys.tolist()
+        return [{"segment": name, "value": values.get(key)} for name, key in zip(self._names, keys, strict=True)]
+
     def split(self) -> list[NDArray[np.int64]]:
         """The rows of each segment's instances."""
         if not len(self):
@@ -49,7 +61,7 @@ class FieldSegments:
         order, sizes = group_by(numbers, len(self))
         return np.split(rows[order], np.cumsum(sizes)[:-1])
 
-    def add(self, dump: Dump, block: DumpBlock, first_row: int, kept: NDArray[np.bool_] | None = None) -> None:
+    def add(self, block: DumpBlock, first_row: int, kept: NDArray[np.bool_] | None = None) -> None:
         """Add a block's instances, or those that are `kept`. The first of them is row `first_row` of the dump."""
         texts = {ID: block.ids, CONTENT: block.content}.get(self.field)
         name_at: Callable[[int], str]
@@ -65,7 +77,7 @@ class FieldSegments:
             name_at = partial(text_of, texts)
             has_lists = False
         else:
-            raise dump.missing_field_error(self.field, block)
+            raise self._dump.missing_field_error(self.field, block)
 
         places: Any = range(len(values))  # in the block, of the values that count
         if kept is not None:
@@ -73,7 +85,7 @@ class FieldSegments:
             values = values[places]
             rows = (np.cumsum(kept) - 1)[rows[places]]
         numbers = self._index.insert(values)
-        self.names += [name_at(places[i]) for i in self._first_of_unnamed(numbers)]
+        self._names += [name_at(places[i]) for i in self._first_of_unnamed(numbers)]
         if has_lists:
             rows, numbers = distinct_pairs(rows, numbers)
         self._rows.extend(len(rows))[:] = rows + first_row
@@ -81,14 +93,14 @@ class FieldSegments:
 
     def _first_of_unnamed(self, numbers: NDArray[np.int32]) -> list[int]:
         """For each segment that still needs a name, its first position among these numbers."""
-        if not self._named or len(self) == len(self.names):
+        if not self._named or len(self) == len(self._names):
             return []
         if len(self) > MAX_SEGMENTS:
             raise InputError(
                 f'--by: "{self.field}" has more than {MAX_SEGMENTS:,} values, the limit. --group takes any number.'
             )
         distinct, firsts = np.unique(numbers, return_index=True)
-        return firsts[distinct >= len(self.names)].tolist()
+        return firsts[distinct >= len(self._names)].tolist()
 
 
 def _value_name(column: Column, i: int) -> str:

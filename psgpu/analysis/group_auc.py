@@ -15,15 +15,21 @@ def group_aucs(members: ScoredRows, groups: NDArray[np.int32]) -> Floats:
 
     `groups` numbers each member's group, from 0. No bit of the result depends on the members' order.
     """
+    aucs = aucs_by_group(members, groups)
+    return aucs[aucs[:, 0] > 0]
+
+
+def aucs_by_group(members: ScoredRows, groups: NDArray[np.int32]) -> Floats:
+    """Like `group_aucs`, with a row for each number up to the highest. Without both classes, a group has zeros."""
     negatives, positives = members.by_class()
     if members.are_single_samples:  # then all sums are whole, and ties may come in any order
         rising = np.argsort(members.predictions)
     else:
         rising = np.lexsort((negatives, positives, members.predictions))
     by_group, sizes = group_by(groups[rising], groups=0)  # stable, so each group's predictions still rise
-    result = np.empty((len(sizes), 2))
-    count = _fill_aucs(rising[by_group], sizes, members.predictions, negatives, positives, result)
-    return result[:count]
+    result = np.zeros((len(sizes), 2))
+    _fill_aucs(rising[by_group], sizes, members.predictions, negatives, positives, result)
+    return result
 
 
 def mean_auc(aucs: Floats) -> float | None:
@@ -48,12 +54,11 @@ def _fill_aucs(
     negatives: Floats,
     positives: Floats,
     out: Floats,
-) -> int:
-    """`order` has the members of one group after another, by rising prediction. Returns the rows that it filled."""
-    filled = 0
+) -> None:
+    """`order` has the members of one group after another, by rising prediction."""
     i = 0
-    for size in sizes:
-        stop = i + size
+    for group in range(len(sizes)):
+        stop = i + sizes[group]
         right_pairs = 0.0
         all_negatives = 0.0
         all_positives = 0.0
@@ -71,7 +76,5 @@ def _fill_aucs(
             all_positives += tied_positives
         pairs = all_negatives * all_positives
         if pairs > 0:
-            out[filled, 0] = all_negatives + all_positives
-            out[filled, 1] = right_pairs / pairs
-            filled += 1
-    return filled
+            out[group, 0] = all_negatives + all_positives
+            out[group, 1] = right_pairs / pairs

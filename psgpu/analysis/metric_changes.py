@@ -1,4 +1,4 @@
-"""How AUC and logloss change between two predictions of the same instances, with 95% confidence intervals."""
+"""How metrics change between two predictions of the same instances, with 95% confidence intervals."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from psgpu.analysis.quality import losses
 from psgpu.analysis.scored_rows import Floats
 
-_Z_95 = 1.959963984540054  # standard deviations to each side
+Z_95 = 1.959963984540054  # standard deviations to each side
 
 
 def changes(labels: Floats, a: Floats, b: Floats) -> dict[str, Any]:
@@ -16,13 +16,19 @@ def changes(labels: Floats, a: Floats, b: Floats) -> dict[str, Any]:
 
     "auc" is None for one class only, and an interval is None where too few instances give a variance.
     """
-    losses_a = losses(labels, a)
-    losses_b = losses(labels, b)
     return {
         "samples": len(labels),
         "auc": _auc_change(labels, a, b),
-        "logloss": _change(losses_a.mean(), losses_b.mean(), _variance_of_mean(losses_b - losses_a)),
+        "logloss": _change_of_mean(losses(labels, a), losses(labels, b)),
     }
+
+
+def value_changes(labels: Floats, a: Floats, b: Floats) -> dict[str, Any]:
+    """Like `changes`, for a target with a squared loss: "mse" and "mae"."""
+    result: dict[str, Any] = {"samples": len(labels)}
+    for name, power in (("mse", 2), ("mae", 1)):
+        result[name] = _change_of_mean(np.abs(a - labels) ** power, np.abs(b - labels) ** power)
+    return result
 
 
 def _auc_change(labels: Floats, a: Floats, b: Floats) -> dict[str, Any] | None:
@@ -61,14 +67,15 @@ def _influences(values: Floats, weights: Floats) -> Floats:
     return np.asarray(weights * (values - np.average(values, weights=weights)) / math.sqrt(total * (total - 1)))
 
 
-def _variance_of_mean(values: Floats) -> float | None:
-    return float(values.var(ddof=1)) / len(values) if len(values) > 1 else None
+def _change_of_mean(a: Floats, b: Floats) -> dict[str, Any]:
+    variance = float((b - a).var(ddof=1)) / len(a) if len(a) > 1 else None
+    return _change(a.mean(), b.mean(), variance)
 
 
 def _change(a: float, b: float, variance: float | None) -> dict[str, Any]:
     change = float(b - a)
     interval = None
     if variance is not None:
-        margin = _Z_95 * math.sqrt(variance)
+        margin = Z_95 * math.sqrt(variance)
         interval = [change - margin, change + margin]
     return {"a": float(a), "b": float(b), "change": change, "interval": interval}

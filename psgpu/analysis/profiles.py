@@ -1,15 +1,13 @@
-"""What a dump's fields and parameters look like, in bounded memory."""
+"""What a dump's fields look like, in bounded memory."""
 
 import math
-import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.analysis.scores import Floats
-from psgpu.dump.dump_block import ABSENT, PARAMETERS, Column, Parameter
+from psgpu.dump.dump_block import ABSENT, Column
 from psgpu.dump.dump_reader import Dump
 
 STATISTICS = ("mean", "std", "min", "p1", "p50", "p99", "max")
@@ -116,49 +114,3 @@ def profile_fields(dump: Dump) -> dict[str, Any]:
                 profiles[name] = _FieldProfile()
             profiles[name].add(column)
     return {name: profile.summary() for name, profile in profiles.items()}
-
-
-class _Moment(NamedTuple):
-    """When a parameter was dumped. Each directory, such as an epoch's, counts its batches anew."""
-
-    directory: int
-    batch: int
-
-
-def profile_parameters(dump: Dump) -> dict[str, list[dict[str, Any]]]:
-    """For each parameter, batch after batch: its norm, and as "drift" its distance from the first batch's values."""
-    # The batches are spread over the files, so one reading finds the first batch, and a second one measures.
-    first_moments: dict[str, _Moment] = {}
-    first_values: dict[str, Floats] = {}
-    for moment, parameter in _parameters(dump):
-        if parameter.name not in first_moments or moment < first_moments[parameter.name]:
-            first_moments[parameter.name] = moment
-            first_values[parameter.name] = parameter.values
-    if not first_values:
-        return {}
-
-    series: dict[str, dict[_Moment, dict[str, Any]]] = {name: {} for name in first_values}
-    for moment, (name, batch, values) in _parameters(dump):
-        first = first_values[name]
-        with np.errstate(all="ignore"):
-            series[name][moment] = {
-                "batch": batch,
-                "size": len(values),
-                "norm": _finite_norm(values),
-                "drift": _finite_norm(values - first) if len(values) == len(first) else None,
-                "not_finite": int((~np.isfinite(values)).sum()),
-            }
-    return {name: [points[moment] for moment in sorted(points)] for name, points in series.items()}
-
-
-def _parameters(dump: Dump) -> Iterator[tuple[_Moment, Parameter]]:
-    directories = dict.fromkeys(os.path.dirname(file.path) for file in dump.files)
-    numbers = {directory: number for number, directory in enumerate(directories)}
-    for block in dump.blocks({PARAMETERS}):
-        for parameter in block.parameters:
-            yield _Moment(numbers[os.path.dirname(block.path)], parameter.batch), parameter
-
-
-def _finite_norm(values: Floats) -> float | None:
-    norm = float(np.linalg.norm(values))
-    return norm if math.isfinite(norm) else None

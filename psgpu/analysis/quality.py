@@ -36,8 +36,8 @@ def assess(scores: Scores) -> Metrics:
         result |= _group_auc(scores, scores.groups)
     if scores.by is not None:
         segments = [
-            {"segment": name} | measure_rows(scores.take(rows))
-            for name, rows in zip(scores.by.names, scores.by.split(), strict=True)
+            heading | measure_rows(scores.take(rows))
+            for heading, rows in zip(scores.by.headings(), scores.by.split(), strict=True)
         ]
         result["segments"] = sorted(segments, key=_badness, reverse=True)
     return result

@@ -11,6 +11,7 @@ from psgpu.analysis.scored_rows import Floats, ScoredRows
 from psgpu.data.key_hash import hash_texts
 from psgpu.dump.dump_block import ABSENT, ID, DumpBlock
 from psgpu.dump.dump_reader import Dump
+from psgpu.dump.shown_text import visible
 from psgpu.errors import InputError, warn
 from psgpu.native.pages import Growing
 from psgpu.schema import Loss
@@ -30,6 +31,8 @@ _RANGES = {
 class Scores(ScoredRows):
     """Of the instances that have a label."""
 
+    dump_name: str  # this and the next are for messages
+    label_field: str
     loss: Loss  # if it is "binary", labels and predictions are from 0 to 1
     unlabelled: int  # the instances that are left out
     ids: NDArray[np.uint64]  # hashed; empty unless asked for
@@ -43,71 +46,101 @@ def read_scores(
     prediction: str,
     by: str | None = None,
     group: str | None = None,
-    ids: bool = False,
     *,
     show: str | None = None,
     loss: Loss = "binary",
 ) -> Scores:
-    """Read the fields with these names, and with `ids` the instance ids. There must be an instance with a label.
+    """Read the fields with these names. There must be an instance with a label.
 
     An instance has none if its label is NaN, or if its `show` is 0.
     """
-    labels = Growing(np.float64)
-    predictions = Growing(np.float64)
-    shows = Growing(np.float64)
-    id_hashes = Growing(np.uint64)
-    segments = FieldSegments(by, named=True) if by else None
-    groups = FieldSegments(group, named=False) if group else None
-    divisions = [division for division in (segments, groups) if division is not None]
-    unlabelled = 0
+    reader = ScoreReader(dump, label, prediction, by, group, show=show, loss=loss)
+    for block in dump.blocks(reader.wanted):
+        if len(block.lines):
+            reader.add(block)
+    return reader.finish()
 
-    wanted = {label, prediction, *(division.field for division in divisions)}
-    if ids:
-        wanted.add(ID)
-    if show:
-        wanted.add(show)
-    for block in dump.blocks(wanted):
-        if not len(block.lines):
-            continue
+
+class ScoreReader:
+    """Gathers scores from blocks that the caller reads, so that one reading of a dump can serve several ends."""
+
+    def __init__(
+        self,
+        dump: Dump,
+        label: str,
+        prediction: str,
+        by: str | None,
+        group: str | None,
+        *,
+        ids: bool = False,
+        show: str | None = None,
+        loss: Loss = "binary",
+    ) -> None:
+        """The arguments are those of `read_scores`. With `ids`, the instance ids are kept too."""
+        self.dump = dump
+        self.wanted = {name for name in (label, prediction, by, group, show, ID if ids else None) if name}
+        self._label = label
+        self._prediction = prediction
+        self._show = show
+        self._loss: Loss = loss
+        self._labels = Growing(np.float64)
+        self._predictions = Growing(np.float64)
+        self._shows = Growing(np.float64)
+        self._ids = Growing(np.uint64) if ids else None
+        self._segments = FieldSegments(dump, by, named=True) if by else None
+        self._groups = FieldSegments(dump, group, named=False) if group else None
+        self._unlabelled = 0
+
+    def add(self, block: DumpBlock) -> NDArray[np.bool_] | None:
+        """Add a block that has instances. Returns which of them have a label, or None if all have."""
         found = ScoredRows(
-            labels=_numbers(dump, block, label, "label", loss),
-            predictions=_numbers(dump, block, prediction, "prediction", loss),
-            shows=_numbers(dump, block, show, "show", loss) if show else None,
+            labels=_numbers(self.dump, block, self._label, "label", self._loss),
+            predictions=_numbers(self.dump, block, self._prediction, "prediction", self._loss),
+            shows=_numbers(self.dump, block, self._show, "show", self._loss) if self._show else None,
         )
         kept = _labelled_instances(found)
         if kept is not None:
             found = found.take(kept)
         count = len(found.labels)
-        unlabelled += len(block.lines) - count
-        for division in divisions:
-            division.add(dump, block, first_row=len(labels), kept=kept)
-        labels.extend(count)[:] = found.labels
-        predictions.extend(count)[:] = found.predictions
+        self._unlabelled += len(block.lines) - count
+        for division in (self._segments, self._groups):
+            if division is not None:
+                division.add(block, first_row=len(self._labels), kept=kept)
+        self._labels.extend(count)[:] = found.labels
+        self._predictions.extend(count)[:] = found.predictions
         if found.shows is not None:
-            shows.extend(count)[:] = found.shows
-        if ids:
+            self._shows.extend(count)[:] = found.shows
+        if self._ids is not None:
             if block.ids is None or not len(block.ids.data):
                 raise InputError(f"{block.path}: its instances have no ids to join on")
             hashes = hash_texts(block.ids)
-            id_hashes.extend(count)[:] = hashes if kept is None else hashes[kept]
+            self._ids.extend(count)[:] = hashes if kept is None else hashes[kept]
+        return kept
 
-    if unlabelled and not len(labels):
-        raise InputError(f'{dump.name}: none of its {unlabelled:,} instances has a label in "{label}"')
-    if not len(labels):
-        raise InputError(f"{dump.name} has no instances")
-    if unlabelled:
-        total = unlabelled + len(labels)
-        warn(f'{dump.name}: left out {unlabelled:,} of {total:,} instances, which have no label in "{label}"')
-    return Scores(
-        labels=labels.array,
-        predictions=predictions.array,
-        shows=shows.array if show else None,
-        loss=loss,
-        unlabelled=unlabelled,
-        ids=id_hashes.array,
-        by=segments,
-        groups=groups,
-    )
+    def finish(self) -> Scores:
+        """Raises InputError if no instance had a label."""
+        name = self.dump.name
+        unlabelled = self._unlabelled
+        total = unlabelled + len(self._labels)
+        field = visible(self._label)
+        if not total:
+            raise InputError(f"{name} has no instances")
+        if unlabelled == total:
+            raise InputError(f'{name}: none of its {total:,} instances has a label in "{field}"')
+        if unlabelled:
+            warn(f'{name}: left out {unlabelled:,} of {total:,} instances, which have no label in "{field}"')
+        return Scores(
+            labels=self._labels.array,
+            predictions=self._predictions.array,
+            shows=self._shows.array if self._show else None,
+            dump_name=name,
+            label_field=field,
+            loss=self._loss,
+            unlabelled=unlabelled,
+            ids=np.empty(0, np.uint64) if self._ids is None else self._ids.array,
+            by=self._segments,
+            groups=self._groups,
+        )
 
 
 def _labelled_instances(found: ScoredRows) -> NDArray[np.bool_] | None:
@@ -131,7 +164,7 @@ def _numbers(dump: Dump, block: DumpBlock, name: str, role: Role, loss: Loss) ->
         raise dump.missing_field_error(name, block, int(column.counts.argmin()))
 
     def error_at(row: int, problem: str) -> InputError:
-        return InputError(f'{block.path}:{block.lines[row]}: "{name}" {problem}')
+        return InputError(f'{block.path}:{block.lines[row]}: "{visible(name)}" {problem}')
 
     # The outer tests are cheap, and nearly every block passes them.
     values = column.values
@@ -150,5 +183,7 @@ def _numbers(dump: Dump, block: DumpBlock, name: str, role: Role, loss: Loss) ->
             is_right |= np.isnan(values)
         wrong = np.flatnonzero(~is_right)
         if len(wrong):
-            raise error_at(wrong[0], f"is {values[wrong[0]]:g}, and a {role} is {rule}")
+            may_be_squared = loss == "binary" and role != "show" and np.isfinite(values[wrong[0]])
+            hint = ". If the label is a number and not a click, give --loss squared." if may_be_squared else ""
+            raise error_at(wrong[0], f"is {values[wrong[0]]:g}, and a {role} is {rule}{hint}")
     return values

@@ -3,16 +3,35 @@
 Each subcommand is a function, whose docstring is its help. It imports what it needs, so that --help is quick.
 """
 
+import argparse
 import math
+import sys
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 from psgpu.cli.command import Parser
-from psgpu.cli.printer import print_json, print_pairs, print_table
+from psgpu.cli.dump_tables import print_diff, print_fields, print_metrics, print_parameters
+from psgpu.cli.printer import print_json
 from psgpu.errors import InputError, warn
 from psgpu.schema import Loss
 from psgpu.system.machine import keep_freed_memory
 from psgpu.system.storage import locate, reading, writing
+
+if TYPE_CHECKING:
+    from psgpu.analysis.report.run_findings import RunFiles
+    from psgpu.dump.dump_reader import Dump
+
+_DESCRIPTION = """\
+Analyse a dump: the values that a job has written for each sample, such as its
+label, its prediction and its city. Each such value is a field. psgpu-train and
+psgpu-predict write those that --dump-fields names. Paddle's dumps are read too.
+
+Examples:
+  psgpu-dump report out --by city --output report.html
+  psgpu-dump metrics out --group user
+  psgpu-dump diff out-before out-after"""
+_DUMP = "a dump's file, directory or glob"
+_RUN = f"a job's output directory, or {_DUMP}"
 
 
 def run() -> None:
@@ -21,172 +40,203 @@ def run() -> None:
 
 
 def _parser() -> Parser:
-    top = Parser(description="Analyse the dumps of psgpu and of Paddle. A PATH is a file, a directory or a glob.")
-
-    metrics = top.subcommand(_metrics)
-    _add_paths(metrics)
-    _add_score_fields(metrics)
-    _add_group(metrics)
-    _add_names(metrics)
-    metrics.add_argument("--json", action="store_true")
-    metrics.add_argument("--show", metavar="FIELD", help="the label is a click rate among this many shows")
-    metrics.add_argument("--loss", choices=get_args(Loss), help="the label's, as in training (default: binary)")
-
-    diff = top.subcommand(_diff)
-    diff.add_argument("a", metavar="A")
-    diff.add_argument("b", metavar="B")
-    _add_score_fields(diff)
-    diff.add_argument("--json", action="store_true")
-    diff.add_argument("--tolerance", type=float, metavar="X", help="largest difference that is none (default: 1e-6)")
-    diff.add_argument("--top", type=int, metavar="N", help="segments, instances and ids to list (default: 10)")
-
-    for profile in (top.subcommand(_fields), top.subcommand(_params)):
-        _add_paths(profile)
-        _add_names(profile)
-        profile.add_argument("--json", action="store_true")
-
-    convert = top.subcommand(_convert)
-    _add_paths(convert)
-    _add_names(convert)
-    convert.add_argument("--output", required=True, metavar="FILE")
-    convert.add_argument("--to", choices=["parquet", "csv"], help="(default: by the output's name)")
+    top = Parser(
+        description=_DESCRIPTION,
+        epilog="psgpu-dump COMMAND --help lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
     report = top.subcommand(_report)
-    report.add_argument("a", metavar="A")
-    report.add_argument("b", metavar="B", nargs="?", default=None)
-    _add_score_fields(report)
-    _add_group(report)
+    report.add_argument("a", metavar="A", help=_RUN)
+    report.add_argument("b", metavar="B", nargs="?", default=None, help="another run, to compare with A")
+    report.add_argument("--output", required=True, metavar="FILE", help="the page to write, such as report.html")
+    _add_breakdowns(report)
+    report.add_argument(
+        "--importance",
+        action="append",
+        metavar="PATH",
+        help="the output of psgpu-predict --importance, or the importance.json in it; for two runs, give it twice "
+        "(default: the one in the run's output directory)",
+    )
+    _add_label(report, label="each label in the dump", loss="as the job had it")
     _add_names(report)
-    report.add_argument("--output", required=True, metavar="FILE")
+
+    metrics = top.subcommand(_metrics)
+    metrics.add_argument("paths", nargs="+", metavar="PATH", help=_RUN)
+    _add_breakdowns(metrics)
+    _add_json(metrics)
+    _add_label(metrics)
+    metrics.add_argument(
+        "--show",
+        metavar="FIELD",
+        help="for aggregated logs: each sample stands for this many impressions, and its label is their click rate",
+    )
+    _add_names(metrics)
+
+    diff = top.subcommand(_diff)
+    diff.add_argument("a", metavar="A", help=f"the run before: {_RUN}")
+    diff.add_argument("b", metavar="B", help="the run after, on the same samples")
+    _add_breakdowns(diff)
+    _add_json(diff)
+    _add_label(diff)
+    diff.add_argument("--top", type=int, metavar="N", help="how many segments and samples to list (default: 10)")
+    diff.add_argument(
+        "--tolerance", type=float, metavar="X", help="values that differ by at most X count as equal (default: 1e-6)"
+    )
+
+    for profile in (top.subcommand(_fields), top.subcommand(_params)):
+        profile.add_argument("paths", nargs="+", metavar="PATH", help=f"{_DUMP}, such as out/dump/train")
+        _add_json(profile)
+        _add_names(profile)
+
+    convert = top.subcommand(_convert)
+    convert.add_argument("paths", nargs="+", metavar="PATH", help=f"{_DUMP}, such as out/dump/eval")
+    convert.add_argument("--output", required=True, metavar="FILE", help="the file to write")
+    convert.add_argument("--to", choices=["parquet", "csv"], help="its format (default: by the end of its name)")
+    _add_names(convert)
     return top
 
 
-def _add_paths(command: Parser) -> None:
-    command.add_argument("paths", nargs="+", metavar="PATH")
+def _add_breakdowns(command: Parser) -> None:
+    command.add_argument(
+        "--by",
+        default=None,
+        metavar="FIELD",
+        help="also measure each segment: the samples of one value, such as a city",
+    )
+    command.add_argument(
+        "--group",
+        default=None,
+        metavar="FIELD",
+        help="add GAUC: the mean of the AUCs within each value, such as a user",
+    )
 
 
-def _add_score_fields(command: Parser) -> None:
-    command.add_argument("--label", default="label", metavar="FIELD", help="(default: label)")
-    command.add_argument("--prediction", default="prediction", metavar="FIELD", help="(default: prediction)")
-    command.add_argument("--by", default=None, metavar="FIELD", help="also for each of its values; may be content")
+def _add_json(command: Parser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON, with all digits")
 
 
-def _add_group(command: Parser) -> None:
-    command.add_argument("--group", default=None, metavar="FIELD", help="add GAUC over its values, such as users")
+def _add_label(command: Parser, label: str = "label", loss: str = "binary") -> None:
+    """The arguments describe the defaults."""
+    command.add_argument("--label", metavar="FIELD", help=f"the true values, such as label_buy (default: {label})")
+    command.add_argument(
+        "--prediction", metavar="FIELD", help="the model's output, such as prediction_buy (default: prediction)"
+    )
+    command.add_argument(
+        "--loss", choices=get_args(Loss), help=f"binary for clicks, or squared for any numbers (default: {loss})"
+    )
 
 
 def _add_names(command: Parser) -> None:
     command.add_argument(
-        "--names", default=[], type=lambda text: text.split(","), metavar="A,B", help="fields of a values-only dump"
+        "--names",
+        default=[],
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help="the fields' names, for a dump that has none (--dump-format values)",
     )
+
+
+def _report(
+    a: str,
+    b: str | None,
+    names: list[str],
+    output: str,
+    by: str | None,
+    group: str | None,
+    importance: Sequence[str] = (),
+    label: str | None = None,
+    prediction: str | None = None,
+    loss: Loss | None = None,
+) -> None:
+    """Write an HTML page on one run or two: metrics, learning curves, feature importance and the worst segments."""
+    from psgpu.analysis.report.page_frame import is_report
+    from psgpu.analysis.report.run_findings import Choices
+
+    try:
+        from psgpu.analysis.report.page import make_report
+    except ImportError:
+        raise InputError("a report needs an extra: pip install 'psgpu[report]'") from None
+
+    _check_group(group, loss or "binary")
+    runs = [run for run in (a, b) if run]
+    if importance and len(importance) != len(runs):
+        raise InputError(f"give --importance {'once for each run: first for A, then for B' if b else 'once'}")
+    files = [_run_files(run, names, importance[i] if importance else None) for i, run in enumerate(runs)]
+    path = locate(output)
+    with reading(path):
+        if path.kind and not is_report(path):
+            raise InputError(f"{output} exists already, and is not a report; choose another --output")
+    page = make_report(files, Choices(label=label, prediction=prediction, loss=loss, by=by, group=group))
+    with writing(path):
+        path.parent.make_directory()
+        path.replace(page.encode(errors="backslashreplace"))
+    print(f"wrote {output}")
 
 
 def _metrics(
     paths: list[str],
     names: list[str],
-    label: str,
-    prediction: str,
     by: str | None,
     group: str | None,
+    label: str = "label",
+    prediction: str = "prediction",
     json: bool = False,
     show: str | None = None,
     loss: Loss = "binary",
 ) -> None:
-    """Exact AUC, logloss and the others: in all, by group and by segment."""
+    """Print the exact AUC, logloss and calibration, overall and by segment."""
     from psgpu.analysis.quality import assess
     from psgpu.analysis.scores import read_scores
-    from psgpu.dump.dump_reader import Dump
 
-    if group and loss != "binary":
-        raise InputError(f"--group does not go with --loss {loss}: GAUC needs a binary label")
-    result = assess(read_scores(Dump(paths, names), label, prediction, by=by, group=group, show=show, loss=loss))
+    _check_group(group, loss)
+    dump = _dump_at(paths, names)
+    result = assess(read_scores(dump, label, prediction, by=by, group=group, show=show, loss=loss))
     if loss == "binary" and result["auc"] is None:
         warn(f"one class only: {'every' if result['clicks'] else 'no'} instance has a click, so AUC is undefined")
     elif group and result["gauc"] is None:
         warn("no group has both classes, so GAUC is undefined")
     if json:
         print_json(result)
-        return
-    print_pairs(result)
-    segments = result.get("segments")
-    if segments:
-        _print_section(list(segments[0]), [list(segment.values()) for segment in segments])
+    else:
+        print_metrics(result)
 
 
 def _diff(
     a: str,
     b: str,
-    label: str,
-    prediction: str,
     by: str | None,
+    group: str | None,
+    label: str = "label",
+    prediction: str = "prediction",
+    loss: Loss = "binary",
     json: bool = False,
     tolerance: float = 1e-6,
     top: int = 10,
 ) -> None:
-    """What changed from run A to run B, instance by instance."""
+    """Print what changed from run A to run B on the same samples, with confidence intervals."""
     from psgpu.analysis.comparison import compare
-    from psgpu.dump.dump_reader import Dump
+    from psgpu.analysis.gauc_change import FEWEST_GROUPS
 
     if not (0 <= tolerance < math.inf and top >= 0):
         raise InputError("--tolerance and --top must be finite and at least 0")
-    diff = compare((Dump(a), Dump(b)), label, prediction, by=by, tolerance=tolerance, top=top)
-    if diff["auc"] is None:
+    _check_group(group, loss)
+    dumps = (_dump_at([a]), _dump_at([b]))
+    diff = compare(dumps, label, prediction, by=by, tolerance=tolerance, top=top, group=group, loss=loss)
+    if loss == "binary" and diff["auc"] is None:
         warn("the joined instances have one class only, so AUC is undefined")
+    elif group and diff["gauc"] is None:
+        warn("no group has both classes, so GAUC is undefined")
+    elif group and diff["gauc"]["interval"] is None:
+        warn(f"fewer than {FEWEST_GROUPS} groups have both classes, so the change of GAUC has no interval")
     if json:
         print_json(diff)
     else:
-        _print_diff(diff)
-
-
-def _print_diff(diff: dict[str, Any]) -> None:
-    metrics = []
-    for name in ("auc", "logloss"):
-        metric = diff[name]
-        values = [metric["a"], metric["b"]] if metric else [None, None]
-        metrics.append([name, *values, *_change_and_interval(metric)])
-    segments = []
-    for segment in diff["segments"]:
-        auc_change = segment["auc"]["change"] if segment["auc"] else None
-        segments.append([segment["segment"], segment["samples"], auc_change, *_change_and_interval(segment["logloss"])])
-    left_out = [
-        [reason, ids["count"], " ".join(ids["examples"])] for reason, ids in diff["ids"].items() if ids["count"]
-    ]
-    moved = [[instance["ins_id"], instance["label"], instance["a"], instance["b"]] for instance in diff["instances"]]
-    different_fields = [
-        [name, field["different"], field["largest"], field["example"]]
-        for name, field in diff["fields"].items()
-        if field["different"]
-    ]
-
-    verdict = "" if left_out or different_fields else ": no change"
-    print(f"{diff['samples']:,} joined instances{verdict}")
-    _print_section(["metric", "A", "B", "change", "95% from", "to"], metrics)
-    _print_section(["ids left out", "count", "examples"], left_out)
-    _print_section(["segment", "samples", "auc change", "logloss change", "95% from", "to"], segments)
-    _print_section(["moved most", "label", "A", "B"], moved)
-    _print_section(["field", "instances that differ", "largest difference", "example"], different_fields)
-    if different_fields:
-        print(f"\nfirst field that differs: {diff['first_different_field']}")
-    if diff["fields_in_one_run"]:
-        print(f"\nfields in one run only: {', '.join(diff['fields_in_one_run'])}")
-
-
-def _change_and_interval(metric: dict[str, Any] | None) -> list[float | None]:
-    if metric is None:
-        return [None, None, None]
-    low, high = metric["interval"] or (None, None)
-    return [metric["change"], low, high]
-
-
-def _print_section(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """Print a blank line and a table, if it has rows."""
-    if rows:
-        print()
-        print_table(header, rows)
+        print_diff(diff)
 
 
 def _fields(paths: list[str], names: list[str], json: bool = False) -> None:
-    """Each field's distribution, NaN, dead units and empty slots."""
+    """Print each field's distribution, and find NaN, units that are always 0, and features without a value."""
     from psgpu.analysis.profiles import STATISTICS, profile_fields
     from psgpu.dump.dump_reader import Dump
 
@@ -196,20 +246,13 @@ def _fields(paths: list[str], names: list[str], json: bool = False) -> None:
         raise InputError(f"{dump.name} has no instances")
     if json:
         print_json({"fields": fields})
-        return
-    columns = ["kind", "instances", "empty", "nan", "inf"]
-    rows = []
-    for name, field in fields.items():
-        narrowest, widest = field["width"]
-        width = str(widest) if narrowest == widest else f"{narrowest}-{widest}"
-        statistics = ["" if field["kind"] == "keys" else field[statistic] for statistic in STATISTICS]
-        rows.append([name, width, *(field[column] for column in columns), len(field["dead_units"]), *statistics])
-    print_table(["field", "width", *columns, "dead units", *STATISTICS], rows)
+    else:
+        print_fields(fields, STATISTICS)
 
 
 def _params(paths: list[str], names: list[str], json: bool = False) -> None:
-    """Each parameter's norm, and its drift over the batches."""
-    from psgpu.analysis.profiles import profile_parameters
+    """Print the norm of each parameter of --dump-param, and how far it has moved in training."""
+    from psgpu.analysis.parameter_drift import profile_parameters
     from psgpu.dump.dump_reader import Dump
 
     dump = Dump(paths, names)
@@ -218,18 +261,12 @@ def _params(paths: list[str], names: list[str], json: bool = False) -> None:
         raise InputError(f"{dump.name} has no parameter lines. psgpu-train writes them with --dump-param.")
     if json:
         print_json({"params": series})
-        return
-    rows = []
-    for name, points in series.items():
-        first = points[0]
-        last = points[-1]
-        first_bad_batch = next((point["batch"] for point in points if point["not_finite"]), "none")
-        rows.append([name, first["size"], len(points), first["norm"], last["norm"], last["drift"], first_bad_batch])
-    print_table(["parameter", "size", "batches", "first norm", "last norm", "drift", "first batch with NaN"], rows)
+    else:
+        print_parameters(series)
 
 
 def _convert(paths: list[str], names: list[str], output: str, to: str | None = None) -> None:
-    """Write the instances as one Parquet or CSV file."""
+    """Write the dump as one Parquet or CSV file, with a row for each sample."""
     from psgpu.dump.conversion import convert
     from psgpu.dump.dump_reader import Dump
 
@@ -242,20 +279,36 @@ def _convert(paths: list[str], names: list[str], output: str, to: str | None = N
     print(f"wrote {instances:,} instances to {output}")
 
 
-def _report(
-    a: str, b: str | None, names: list[str], output: str, label: str, prediction: str, by: str | None, group: str | None
-) -> None:
-    """One HTML page of metrics, curves, worst segments and parameter drift, for one run or two."""
-    from psgpu.analysis.report import is_report, make_report
+def _check_group(group: str | None, loss: Loss) -> None:
+    if group and loss != "binary":
+        raise InputError(f"--group does not go with --loss {loss}: GAUC needs a binary label")
+
+
+def _dump_at(paths: Sequence[str], names: Sequence[str] = ()) -> "Dump":
+    """An output directory stands for its main dump."""
+    from psgpu.analysis.job_output import as_output, main_dump_of
     from psgpu.dump.dump_reader import Dump
 
-    dumps = [Dump(run, names) for run in (a, b) if run]
-    path = locate(output)
-    with reading(path):
-        if path.kind and not is_report(path):
-            raise InputError(f"{output} exists already, and is not a report; choose another --output")
-    page = make_report(dumps, label, prediction, by=by, group=group)
-    with writing(path):
-        path.parent.make_directory()
-        path.replace(page.encode(errors="backslashreplace"))
-    print(f"wrote {output}")
+    dump_paths = []
+    for path in paths:
+        output = as_output(path)
+        if output is None:
+            dump_paths.append(path)
+        elif folder := main_dump_of(output):
+            print(f"reading {folder}", file=sys.stderr)
+            dump_paths.append(str(folder))
+        else:
+            raise InputError(f"{path} has no dump. A job writes one with --dump-fields label,prediction.")
+    return Dump(dump_paths, names)
+
+
+def _run_files(path: str, names: Sequence[str], importance: str | None) -> "RunFiles":
+    """A report needs no dump in an output directory."""
+    from psgpu.analysis.job_output import as_output, main_dump_of, output_around
+    from psgpu.analysis.report.run_findings import RunFiles
+
+    output = as_output(path)
+    dump = _dump_at([path], names) if output is None or main_dump_of(output) else None
+    if dump and output is None:
+        output = output_around(dump)
+    return RunFiles(dump, output, locate(importance) if importance else None)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rich.cells import cell_len
+
 from psgpu.analysis.value_text import value_text
 
 
@@ -18,14 +20,9 @@ def print_pairs(values: Mapping[str, Any]) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """The first column is aligned left, and the others right. The header may be empty."""
-    lines = [[_cell_text(value) for value in row] for row in (header, *rows) if row]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for first, *others in lines:
-        aligned = [text.rjust(width) for text, width in zip(others, widths[1:], strict=True)]
-        print(first.ljust(widths[0]), *aligned, sep="  ")
-
-
-def _cell_text(value: Any) -> str:
-    """Control characters are escaped, so that data cannot steer the terminal."""
-    text = value_text(value)
-    return text if text.isprintable() else ascii(text)
+    lines = [[value_text(value) for value in row] for row in (header, *rows) if row]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]  # 東 takes two places
+    for line in lines:
+        first_gap, *gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        aligned = [gap + text for gap, text in zip(gaps, line[1:], strict=True)]
+        print(line[0] + first_gap, *aligned, sep="  ")

@@ -1,6 +1,6 @@
 """A dump's blocks to and from Arrow's record batches."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -70,7 +70,7 @@ def _number_array(column: Column, kind: pa.DataType) -> pa.Array:
     return array
 
 
-def from_arrow(batch: pa.RecordBatch, wanted: Collection[str] | None) -> DumpBlock:
+def from_arrow(batch: pa.RecordBatch, wanted: Container[str] | None) -> DumpBlock:
     """Each row counts as a line. Apart from the id and the content, only columns of numbers are read."""
     texts = {}
     fields = {}

@@ -8,7 +8,7 @@ A line is one of these, with tabs between the cells:
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from psgpu.dump import cell_index
 from psgpu.dump.cell_index import BadCell, CellIndex, Spans, index_cells
 from psgpu.dump.dump_block import CONTENT, ID, PARAMETERS, Column, DumpBlock, Parameter
 from psgpu.dump.field_values import BadValue, read_column
+from psgpu.dump.shown_text import visible
 from psgpu.native.number_text import TAB
 from psgpu.native.ragged import Ragged
 
@@ -53,9 +54,7 @@ def has_content(text: Text) -> bool | None:
     return not is_field
 
 
-def parse_block(
-    text: Text, content: bool, wanted: Collection[str] | None, value_names: Sequence[str] = ()
-) -> DumpBlock:
+def parse_block(text: Text, content: bool, wanted: Container[str] | None, value_names: Sequence[str] = ()) -> DumpBlock:
     """Parse whole lines, as `read_blocks` gives them, or raise BadLine.
 
     `content` says whether instances have that column. `wanted` names the fields to read, and may name ID, CONTENT and
@@ -146,9 +145,9 @@ def _column(text: Text, name: str, spans: Spans, lines: NDArray[np.int64]) -> Co
     instance, position = column
     token = re.split(rb"[,:\s]", text[position : position + 40].tobytes())[0].decode(errors="replace")
     if token:
-        raise BadLine(lines[instance], f'"{name}" has {token!r}, which is not a number')
+        raise BadLine(lines[instance], f'"{visible(name)}" has {token!r}, which is not a number')
     count = spans[cell_index.COUNT, instance]
-    raise BadLine(lines[instance], f'"{name}" has other than the {count} values that it announces')
+    raise BadLine(lines[instance], f'"{visible(name)}" has other than the {count} values that it announces')
 
 
 def _parameter_head(text: Text, line: int, start: int) -> re.Match[bytes]:

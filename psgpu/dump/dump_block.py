@@ -1,5 +1,6 @@
 """A block of a dump in memory: consecutive instances as columns, and the parameter lines among them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,18 @@ from psgpu.native.ragged import Offsets, Ragged, offsets_of
 ID, CONTENT, PARAMETERS = "ins_id", "content", "(parameters)"
 
 ABSENT = -1  # the count of a field in an instance that lacks it
+
+
+@dataclass(frozen=True)
+class AllFields:
+    """Asks a reader for the fields whose names have one of the prefixes, and for what is named `besides`."""
+
+    besides: Collection[str]
+    prefixes: tuple[str, ...] = ("",)
+
+    def __contains__(self, name: object) -> bool:
+        is_field = name not in (ID, CONTENT, PARAMETERS)
+        return name in self.besides or (is_field and str(name).startswith(self.prefixes))
 
 
 class Column(NamedTuple):

@@ -2,8 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from psgpu.data.paths import DataFile, find_files
 from psgpu.data.text_blocks import BadLine, Text, read_blocks
 from psgpu.dump.block_parser import has_content, parse_block
 from psgpu.dump.dump_block import DumpBlock
+from psgpu.dump.key_values import read_key_values
+from psgpu.dump.shown_text import visible
 from psgpu.errors import InputError, listing, nearest, warn
 from psgpu.system.machine import cpu_allowance
 
@@ -31,6 +34,7 @@ class Dump:
         self.name = " ".join(listed)
         self.files = find_files(listed)
         self.fields: dict[str, None] = {}  # the names seen so far, as an ordered set
+        self._paths = listed
         self._value_names = names
         self._warned_paths: set[str] = set()
         self._watch = FileWatch()
@@ -41,7 +45,12 @@ class Dump:
         if len(folders) > 1:
             warn(f"{self.name}: reading several directories as one dump: {listing(folders, 12)}")
 
-    def blocks(self, wanted: Collection[str] | None = None) -> Iterator[DumpBlock]:
+    @cached_property
+    def key_values(self) -> dict[str, dict[int, str]]:
+        """For the hashed fields whose job has stored them, the data's value of each key."""
+        return read_key_values(self._paths)
+
+    def blocks(self, wanted: Container[str] | None = None) -> Iterator[DumpBlock]:
         """All instances in order, with line numbers that count from their file's start. `wanted` is `parse_block`'s."""
         threads = min(_MOST_THREADS, cpu_allowance())
         current_file = None
@@ -64,10 +73,10 @@ class Dump:
     def missing_field_error(self, name: str, block: DumpBlock, row: int = 0) -> InputError:
         suggestion = nearest(name, set(self.fields) - {name})
         fields = listing(self.fields) or "none; a dump of values only needs --names"
-        return InputError(f'{block.path}:{block.lines[row]}: no field "{name}".{suggestion} Fields: {fields}')
+        return InputError(visible(f'{block.path}:{block.lines[row]}: no field "{name}".{suggestion} Fields: {fields}'))
 
     def _parse_ahead(
-        self, wanted: Collection[str] | None, pool: ThreadPoolExecutor, blocks_ahead: int
+        self, wanted: Container[str] | None, pool: ThreadPoolExecutor, blocks_ahead: int
     ) -> Iterator[tuple[DataFile, Future[DumpBlock]]]:
         """Each block in order, while the pool works on those that follow it."""
         pending: deque[tuple[DataFile, Future[DumpBlock]]] = deque()
@@ -82,7 +91,7 @@ class Dump:
             yield pending.popleft()
 
     def _submit_table(
-        self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
+        self, file: DataFile, wanted: Container[str] | None, pool: ThreadPoolExecutor
     ) -> Iterator[Future[DumpBlock]]:
         from psgpu.data.formats.tables.binary_tables import read_binary  # pyarrow is slow to import
         from psgpu.dump.arrow_tables import from_arrow
@@ -91,7 +100,7 @@ class Dump:
             yield pool.submit(from_arrow, rows.table, wanted)
 
     def _submit_text(
-        self, file: DataFile, wanted: Collection[str] | None, pool: ThreadPoolExecutor
+        self, file: DataFile, wanted: Container[str] | None, pool: ThreadPoolExecutor
     ) -> Iterator[Future[DumpBlock]]:
         # The last block is what follows the file's last newline, and is not parsed. So each block waits for the next.
         previous = np.empty(0, np.uint8)

@@ -1,5 +1,7 @@
 """psgpu-dump diff."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -67,3 +69,16 @@ def test_the_intervals_cover_the_true_change_95_times_in_100():
         intervals = [sample[name]["interval"] for sample in samples]
         coverage = np.mean([low < truth[name]["change"] < high for low, high in intervals])
         assert 0.93 < coverage < 0.97
+
+
+def test_a_squared_loss_is_compared_by_its_errors(tmp_path):
+    labels, a, b = np.random.default_rng(0).normal(5, 3, (3, 400)).round(3)
+    city = np.arange(400) % 2
+    b[city == 0] = a[city == 0]
+    dumps = [write_dump(tmp_path / name, label=labels, prediction=p, city=city) for name, p in (("a", a), ("b", b))]
+    found = json.loads(run("dump", "diff", *dumps, loss="squared", by="city", json=True).stdout)
+    for name, measure in (("mse", sk.mean_squared_error), ("mae", sk.mean_absolute_error)):
+        assert [found[name]["a"], found[name]["b"]] == pytest.approx([measure(labels, a), measure(labels, b)])
+    standard_error = np.std((b - labels) ** 2 - (a - labels) ** 2, ddof=1) / np.sqrt(400)
+    assert np.diff(found["mse"]["interval"]) == pytest.approx(2 * 1.96 * standard_error, rel=1e-4)
+    assert [segment["segment"] for segment in found["segments"]] == ["1"]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from psgpu.analysis.profiles import profile_parameters
+from psgpu.analysis.parameter_drift import profile_parameters
 from psgpu.analysis.quality import assess, measure
 from psgpu.analysis.scored_rows import ScoredRows
 from psgpu.analysis.scores import read_scores

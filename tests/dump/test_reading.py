@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from psgpu import InputError, read_dump
-from psgpu.analysis.profiles import profile_parameters
+from psgpu.analysis.parameter_drift import profile_parameters
 from psgpu.analysis.scores import read_scores
 from psgpu.data.text_blocks import MAX_LINE_BYTES
 from psgpu.dump import lines

@@ -1,0 +1,207 @@
+"""The sections of the report, in their order. Importing this needs matplotlib."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from psgpu.analysis.comparison import Pairing, pair_instances
+from psgpu.analysis.field_differences import TOLERANCE, compare_fields
+from psgpu.analysis.importance_file import Importance, LabelImportance
+from psgpu.analysis.instance_store import share_count
+from psgpu.analysis.job_history import UNNAMED, LabelHistory
+from psgpu.analysis.metrics import Metrics
+from psgpu.analysis.quality import assess
+from psgpu.analysis.report import charts, metric_tables
+from psgpu.analysis.report.importance_table import importance_table
+from psgpu.analysis.report.markup import Html, chart_grid, code, element, join, note, users_text
+from psgpu.analysis.report.page_frame import whole_page
+from psgpu.analysis.report.run_findings import Choices, Findings, RunFiles, read_findings
+from psgpu.analysis.scores import Scores
+from psgpu.errors import InputError, warn
+from psgpu.schema import Loss
+
+Runs = Mapping[str, Findings]  # "A", and perhaps "B"
+
+
+@dataclass(frozen=True)
+class _Label:
+    """What is known about one label. Each dictionary is by run, and has the runs that know it."""
+
+    name: str
+    scores: dict[str, Scores]
+    histories: dict[str, LabelHistory]
+    importances: dict[str, tuple[Importance, LabelImportance]]
+    why_no_scores: list[str]
+
+    @property
+    def loss(self) -> Loss:
+        measured = [label for _, label in self.importances.values()]
+        sources: list[Scores | LabelHistory | LabelImportance] = [*self.scores.values(), *self.histories.values()]
+        return next((source.loss for source in [*sources, *measured]), "binary")
+
+
+def make_report(files: Sequence[RunFiles], choices: Choices) -> str:
+    """The page for one or two runs, which it calls A and B. Each dump is read once."""
+    dumps = [run.dump for run in files if run.dump]
+    shares = share_count(dumps) if len(dumps) == 2 else None
+    runs = {name: read_findings(run, choices, shares) for name, run in zip("AB", files, strict=False)}
+    labels = _labels(runs, choices)
+    if not labels:
+        raise InputError(f"{runs['A'].name} has neither a dump nor metrics. A job writes a dump with --dump-fields.")
+    if choices.group and not any(label.scores and label.loss == "binary" for label in labels):
+        warn("--group has no effect, as no binary label has been dumped")
+    if choices.by and not dumps:
+        warn("--by has no effect without a dump")
+
+    parts = list(_opening(runs, labels))
+    for label in labels:
+        parts += _label_sections(label, runs, choices)
+    parts += _parameter_sections(runs)
+    parts += _what_else(runs, labels, choices)
+    return whole_page(join(parts))
+
+
+def _labels(runs: Runs, choices: Choices) -> list[_Label]:
+    """Those that have been dumped come first."""
+    names = {run: _label_names(findings, choices) for run, findings in runs.items()}
+    # Each run's own name by the name in the report. The first labels are one, unless either is known as another.
+    own_names = {run: {name: name for name in listed} for run, listed in names.items()}
+    if len(runs) == 2 and all(names.values()) and names["A"][0] not in names["B"] and names["B"][0] not in names["A"]:
+        first_names = [listed[0] for listed in names.values() if listed[0] != UNNAMED]
+        for run, (first, *others) in names.items():
+            own_names[run] = {" / ".join(first_names): first} | {name: name for name in others}
+
+    labels = []
+    for name in dict.fromkeys(name for own in own_names.values() for name in own):
+        label = _Label(name, scores={}, histories={}, importances={}, why_no_scores=[])
+        for run, findings in runs.items():
+            if name in own_names[run]:
+                _add_findings(label, run, findings, own_names[run][name])
+        labels.append(label)
+    return labels
+
+
+def _label_names(findings: Findings, choices: Choices) -> list[str]:
+    dumped = [*findings.scores, *findings.without_scores]
+    return dumped if dumped and choices.is_one_label else list(dict.fromkeys([*dumped, *findings.job_labels]))
+
+
+def _add_findings(label: _Label, run: str, findings: Findings, name: str) -> None:
+    if name in findings.scores:
+        label.scores[run] = findings.scores[name]
+    if name in findings.without_scores:
+        label.why_no_scores.append(findings.without_scores[name])
+    if history := findings.history_of(name):
+        label.histories[run] = history
+    if findings.importance:
+        for measured in findings.importance.labels:
+            if measured.name == name:
+                label.importances[run] = (findings.importance, measured)
+
+
+def _opening(runs: Runs, labels: Sequence[_Label]) -> Iterator[Html]:
+    for run, findings in runs.items():
+        mark = [element("b", run, class_=run), ": "] if len(runs) == 2 else []
+        yield element("p", *mark, element("bdi", findings.name))
+    stores = [findings.instances for findings in runs.values() if findings.instances]
+    if stores:
+        field = compare_fields(stores[0], stores[1], TOLERANCE, np.empty(0, np.uint64)).first_different
+        yield note("First field that differs: ", users_text(field) if field else "none", ".")
+    if len(labels) > 1:
+        names = [part for label in labels for part in (", ", users_text(label.name))]
+        yield note("Labels, each with its section below: ", *names[1:], ".")
+
+
+def _label_sections(label: _Label, runs: Runs, choices: Choices) -> Iterator[Html]:
+    names_runs = len(runs) == 2
+    kind = "binary label" if label.loss == "binary" else "label with a squared loss"
+    yield element("h2", users_text(label.name), " ", element("small", kind))
+    yield from (note(reason, ".") for reason in label.why_no_scores)
+    if not label.scores and not label.why_no_scores and any(findings.has_dump for findings in runs.values()):
+        fields = users_text(f"label_{label.name},prediction_{label.name}")
+        yield note("For its metrics, add ", fields, " to the job's ", code("--dump-fields"), ".")
+
+    results = {run: assess(scores) for run, scores in label.scores.items()}
+    if results:
+        yield element("h3", "Metrics")
+        yield metric_tables.metrics_table(results, names_runs)
+    pairing = None
+    if len(label.scores) == 2:
+        yield element("h3", "B against A")
+        try:
+            pairing = pair_instances(label.scores["A"], label.scores["B"])
+        except InputError as error:
+            warn(str(error))
+            yield note(str(error), ".")
+        else:
+            yield metric_tables.changes_table(pairing)
+    yield from _learning_section(label, names_runs)
+    if results:
+        yield element("h3", "Predictions")
+        same_loss = {run: scores for run, scores in label.scores.items() if scores.loss == label.loss}
+        draw = charts.click_charts if label.loss == "binary" else charts.value_charts
+        yield chart_grid(draw(same_loss, names_runs))
+    for run, (importance, measured) in label.importances.items():
+        yield element("h3", "Importance of the features", f" in {run}" if names_runs else "")
+        yield importance_table(importance, measured)
+    if choices.by:
+        yield from _segment_sections(choices.by, results, pairing, names_runs)
+
+
+def _learning_section(label: _Label, names_runs: bool) -> Iterator[Html]:
+    """A prediction's history has an evaluation and no training, and so no section."""
+    histories = {run: history for run, history in label.histories.items() if history.has_training}
+    if not histories:
+        return
+    yield element("h3", "Learning curves")
+    if any(len(curve.values) > 1 for history in histories.values() for curve in history.curves.values()):
+        yield note(
+            "Training is the mean since its epoch began, or a rolling mean for a job with ",
+            code("--watch"),
+            ". Evaluation follows each epoch; if it gets worse while training gets better, the model overfits.",
+        )
+        yield chart_grid(charts.learning_charts(histories, names_runs))
+    else:
+        yield note("Training was measured only once, which makes no curve. More ", code("--epochs"), " give one.")
+
+
+def _segment_sections(
+    by: str, results: Mapping[str, Metrics], pairing: Pairing | None, names_runs: bool
+) -> Iterator[Html]:
+    if pairing:
+        yield element("h3", "B against A, by ", users_text(by))
+        yield metric_tables.changed_segments_table(pairing)
+    for run, result in results.items():
+        yield element("h3", "Worst segments", f" of {run}" if names_runs else "", ", by ", users_text(by))
+        yield metric_tables.worst_segments_table(result)
+
+
+def _parameter_sections(runs: Runs) -> Iterator[Html]:
+    drawn = []
+    for run, findings in runs.items():
+        drawn += charts.drift_charts(run if len(runs) == 2 else None, findings.parameters)
+    if drawn:
+        yield element("h2", "Parameter drift")
+        yield chart_grid(drawn)
+
+
+def _what_else(runs: Runs, labels: Sequence[_Label], choices: Choices) -> Iterator[Html]:
+    """How to get each section that the report lacks."""
+    found = runs.values()
+    has_dump = any(findings.has_dump for findings in found)
+    hints = []
+    if not has_dump:
+        hints.append(note("Metrics and segments: run the job with ", code("--dump-fields label,prediction"), "."))
+    if has_dump and not choices.by:
+        hints.append(note("Segments: give ", code("--by FIELD"), ", for a field that the job has dumped."))
+    if not all(findings.has_output for findings in found):
+        hints.append(note("Learning curves: leave the dump in the output directory of psgpu-train."))
+    if not any(label.importances for label in labels):
+        flag = code("--importance")
+        hints.append(note("Importance: run psgpu-predict with ", flag, ", and give its output here with ", flag, "."))
+    if not any(findings.parameters for findings in found):
+        hints.append(note("Parameter drift: run the job with ", code("--dump-param"), "."))
+    if hints:
+        yield element("h2", "To see more")
+        yield from hints
