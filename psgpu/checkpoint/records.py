@@ -227,6 +227,7 @@ class JournalRecord:
     """The files that a job with --watch has taken lately, in their order."""
 
     files: tuple[TakenFileRecord, ...]
+    passes: Count = 0  # that the job has read, so no publication is of a later one
 
 
 @dataclass(frozen=True, kw_only=True)

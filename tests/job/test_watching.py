@@ -150,6 +150,18 @@ def test_a_resume_repeats_the_order_and_publishes_no_older_model(site, tmp_path)
     assert published(site.models) == rows
 
 
+@pytest.mark.parametrize("sizes", [[800], [200, 600]], ids=["in the checkpoint's file", "in a later one"])
+def test_a_resume_publishes_no_older_model_within_a_file_of_several_passes(site, sizes):
+    for seed, size in enumerate(sizes):
+        site.put(f"part-{seed}", click_rows(size, seed))
+    options = site.publishing | {"keep_checkpoints": 9}
+    site.run(lambda: site.wait(lambda: 4 in kinds_published(site)), **options)
+    shows = published_shows(site)
+    fall_back_to_first_checkpoint(site)
+    site.run(lambda: site.wait(lambda: 5 in kinds_published(site) and published_shows(site) == shows), **options)
+    assert kinds_published(site) == {1: "base", 2: "delta", 3: "delta", 4: "delta", 5: "base"}
+
+
 def test_files_that_vanish_or_change_between_a_crash_and_the_resume(site):
     kept = site.put("a", click_rows(100, seed=0))
     site.put("b", click_rows(100, seed=1))

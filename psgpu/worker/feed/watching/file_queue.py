@@ -56,17 +56,19 @@ class FileQueue:
         if isinstance(turn, Gap):
             self._ledger.amend(turn.amendment)
             self._reconsider_copies(turn.amendment.vacated)
+        else:
+            turn = replace(turn, earlier_passes=self._journal.earlier_passes)
         return replace(turn, catches_up=bool(self._journal.to_repeat))
 
     def note_pass(self, number: int, entry: TrainedFileRecord) -> None:
         """The pass of that number has been read, and will bring the file to this state."""
+        begun = None
         if file := self._to_journal:
             arrived = max(file.arrived, self._ledger.day_began)
             is_new = entry.path not in self._ledger.files
-            self._journal.add(
-                TakenFileRecord(path=entry.path, size=entry.size, arrived=arrived, first_pass=number, is_new=is_new)
-            )
+            begun = TakenFileRecord(path=entry.path, size=entry.size, arrived=arrived, first_pass=number, is_new=is_new)
             self._to_journal = None
+        self._journal.add_pass(number, begun)
         self._ledger.note(entry)
         self._reminder.restart()
 

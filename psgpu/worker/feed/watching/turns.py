@@ -14,6 +14,7 @@ class FileTurn:
     entry: TrainedFileRecord  # of the file as it is now, with the samples that were trained before
     continues_pass: bool = False  # it is the unchanged file of the pass that the job stopped in
     catches_up: bool = False  # more files follow that the job had trained on before a crash
+    earlier_passes: int = 0  # that the job had read before this run
 
 
 @dataclass(frozen=True, kw_only=True)

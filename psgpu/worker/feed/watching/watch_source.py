@@ -32,7 +32,7 @@ class FileReading(Reading):
 
     before: TrainedFileRecord
     after: TrainedFileRecord
-    catches_up: bool
+    catches_up: bool  # more passes follow that the job had trained before a crash
 
 
 class WatchSource:
@@ -106,6 +106,7 @@ class WatchSource:
         self._turn = replace(turn, entry=after)
         if ends_file:
             self._end_file()
+        is_behind_in_file = not ends_file and place.number + 1 < turn.earlier_passes
         reading = FileReading(
             token=0,
             size=cutter.size,
@@ -119,7 +120,7 @@ class WatchSource:
             notes=self._parser.notes.copy(),
             before=turn.entry,
             after=after,
-            catches_up=turn.catches_up,
+            catches_up=turn.catches_up or is_behind_in_file,
         )
         return ParsedPass(share, reading)
 
