@@ -8,6 +8,12 @@ from psgpu.server.server import Server
 def main(channel: SocketChannel) -> None:
     channel.doing = "serving"
     serve = channel.receive(Serve)
-    server = Server(serve.config, descriptor=serve.descriptor, private=serve.token is not None, token=serve.token)
+    server = Server(
+        serve.config,
+        descriptor=serve.descriptor,
+        private=serve.token is not None,
+        token=serve.token,
+        waits_for_base=False,  # the program that waits for this server may be the one that is to publish
+    )
     channel.send(Listening(server.address))
     server.wait()

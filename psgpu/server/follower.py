@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.manifest import Checkpoint
+from psgpu.checkpoint.publications import check_followable
 from psgpu.errors import InputError, warn
 from psgpu.system.pace import BACKGROUND, FULL_SPEED, Pace
 from psgpu.system.storage import Location, reading
@@ -38,6 +39,15 @@ class _Refusal(NamedTuple):
 def newest_base(root: Location, after: int = -1) -> Checkpoint | None:
     """Find the newest base under `root` whose number is above `after`."""
     return _newest_base_among(root, manifest.complete_numbers(root, after))
+
+
+def wait_for_first_publication(root: Location) -> None:
+    """Raise at once if the directory is not one of publications. It may be empty, or not there yet."""
+    check_followable(root, "--follow")
+    if not manifest.complete_numbers(root):
+        warn(f"{root} has no base yet. The server starts to listen when one is published there")
+    while not manifest.complete_numbers(root):
+        time.sleep(POLL_SECONDS)
 
 
 def _newest_base_among(root: Location, numbers: list[int]) -> Checkpoint | None:

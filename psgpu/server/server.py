@@ -31,14 +31,20 @@ class Server:
         descriptor: Descriptor | None = None,
         private: bool = False,
         token: str | None = None,
+        waits_for_base: bool = True,
     ) -> None:
         """`descriptor` stands in for the file that `config` names.
 
         A job's `private` server has no other clients. It asks for the job's `token`, if there is one, and starts
         sooner, as it leaves out the standard services and the kernels for pulls and pushes.
+        A replica learns its tables from its first base. Unless it `waits_for_base`, there must be one already.
         """
         gate = Gate(config, token, private)
         gate.check_addresses({"--listen": config.listen}, config.metrics_listen)
+        if waits_for_base and config.follow and not config.load:
+            from psgpu.server.follower import wait_for_first_publication
+
+            wait_for_first_publication(locate(config.follow))
         with contextlib.ExitStack() as endings:  # a start that fails must not keep the directory's lock
             startup = Startup(config, descriptor, private)
             endings.callback(startup.close)

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from psgpu import Client, Tables
+from psgpu import Client, InputError, Tables, serve
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.config.paddle.descriptor import plain_descriptor
 from psgpu.config.server_options import ServerConfig
@@ -16,7 +16,7 @@ from psgpu.server.server import Server
 from psgpu.server.shard.shard_replica import ShardReplica
 from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.storage import locate
-from tests.running import wait_until
+from tests.running import address_of, refusal, started, wait_until
 
 VECTORS = plain_descriptor(4, "naive", rate=1, vector=True, spread=0)
 
@@ -125,3 +125,21 @@ def test_a_directory_that_does_not_answer_counts_as_failing(replica, tmp_path, m
         wait_until(lambda: "does not answer" in replica.follower.error, 30)
         replica.show("old", 1, 2, 3, 4)
     wait_until(lambda: replica.keys == 4 and not replica.follower.error, 30)
+
+
+def test_the_command_waits_for_its_first_base(histories, tmp_path):
+    link = tmp_path / "models"
+    with started("serve", follow=link) as server:
+        assert "models has no base yet" in server.stderr.readline()
+        link.symlink_to(histories / "old")
+        with Client(address_of(server)) as client:
+            pulled = client.pull(np.arange(7))
+    np.testing.assert_array_equal(pulled[:, 0], [-6, -5, -4, -3, -2, -1, 0])  # each push of a key has taken 1 from it
+
+
+def test_no_server_waits_where_no_base_can_come_or_its_caller_would_hang(histories, tmp_path):
+    assert "is one checkpoint or publication" in refusal("serve", follow=histories / "old/000001")
+    with pytest.raises(InputError, match="no base has been published there"), serve(follow=tmp_path):
+        pass
+    shutil.copytree(histories / "old/000002", tmp_path / "000002")
+    assert "no base has been published there" in refusal("serve", follow=tmp_path)
