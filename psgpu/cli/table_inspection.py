@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -44,7 +44,8 @@ def served_tables(service: Service) -> Iterator[InspectedTable]:
     with Shards(service.servers, _TIMEOUT_SECONDS, Credentials.of(service)) as shards:
         for table in shards.descriptor().tables:
             rows = (batch for shard in range(len(service.servers)) for batch in scan_rows(shards, shard, table.id))
-            yield InspectedTable(table, rows, None, slot_names={})
+            precision = cast(RowPrecision | None, shards.table(table.id).serving_precision or None)
+            yield InspectedTable(table, rows, precision, slot_names={})
 
 
 def slot_names(schema: Schema, table: int) -> dict[int, str]:

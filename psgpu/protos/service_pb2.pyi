@@ -58,7 +58,7 @@ class DescribeReply(_message.Message):
     def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., fleet_desc: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., generation: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., checkpoint: _Optional[str] = ..., writer: _Optional[str] = ..., publication: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., changes_since: _Optional[str] = ..., instance: _Optional[str] = ..., tables_id: _Optional[str] = ..., writes: _Optional[int] = ..., writes_at_start: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk", "steps")
+    __slots__ = ("id", "width", "row_words", "seed", "keys", "keys_with_embedx", "bytes", "deleted", "changed", "reads_disk", "steps", "serving_precision")
     ID_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ROW_WORDS_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class TableInfo(_message.Message):
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     READS_DISK_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    SERVING_PRECISION_FIELD_NUMBER: _ClassVar[int]
     id: int
     width: int
     row_words: int
@@ -81,7 +82,8 @@ class TableInfo(_message.Message):
     changed: int
     reads_disk: bool
     steps: int
-    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., changed: _Optional[int] = ..., reads_disk: bool = ..., steps: _Optional[int] = ...) -> None: ...
+    serving_precision: str
+    def __init__(self, id: _Optional[int] = ..., width: _Optional[int] = ..., row_words: _Optional[int] = ..., seed: _Optional[int] = ..., keys: _Optional[int] = ..., keys_with_embedx: _Optional[int] = ..., bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., changed: _Optional[int] = ..., reads_disk: bool = ..., steps: _Optional[int] = ..., serving_precision: _Optional[str] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("table", "keys", "counts", "found")

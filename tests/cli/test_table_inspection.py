@@ -5,9 +5,10 @@ import tarfile
 
 import pytest
 
-from psgpu import hash_keys
+from psgpu import Tables, hash_keys, serve
 from psgpu.cli.table_inspection import slot_names
 from psgpu.schema import Feature, Schema
+from tests.checkpoint.test_small_publications import KEYS, descriptor_of, push, served
 from tests.running import ROOT, run, train_here
 
 ODD = "all\x1b[2J"  # it would clear the terminal
@@ -20,7 +21,7 @@ def job(tmp_path_factory):
     lines = [f"{i % 2},c{i % 2},d{i % 3},u{i % 5},o{i % 7}\n" for i in range(210)]
     (directory / "clicks.csv").write_text(f"label,city,all,user,{ODD}\n" + "".join(lines))
     published = {"end_of_day": True, "publish": directory / "models"}
-    train_here(train=directory / "clicks.csv", slot_dim="user=4", output=directory / "out", **published)
+    train_here(train=directory / "clicks.csv", slot_dim="user=3", output=directory / "out", **published)
     return directory
 
 
@@ -52,6 +53,17 @@ def test_a_row_has_its_slots_name(job):
     tables = inspected(job / "out", key=key)
     assert tables["0"] == {str(key): None}
     assert (tables["1"][str(key)]["slot"], tables["1"][str(key)]["slot_name"]) == (2, "user")
+
+
+def test_a_replicas_bytes_are_those_of_its_publication(tmp_path):
+    with served(descriptor_of()) as address:
+        push(address, KEYS, 8)
+        trainable = inspected(servers=address, json=True)["0"]["bytes"]
+        with Tables(address) as tables:
+            base = tables.publish_base(tmp_path / "models", precision="int8")
+    with serve(follow=tmp_path / "models") as address:
+        replica = inspected(servers=address, json=True)["0"]["bytes"]
+    assert replica == inspected(base, json=True)["0"]["bytes"] < trainable
 
 
 def test_the_first_releases_checkpoints_have_names_too(tmp_path):

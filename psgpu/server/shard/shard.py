@@ -18,7 +18,7 @@ from psgpu.rpc.array_messages import ArrayMessage
 from psgpu.server.shard.maintainer import Maintainer, Operation, selection_of
 from psgpu.server.shard.shard_state import CLIENT, ShardState
 from psgpu.server.shard.writer_lease import WriterLease
-from psgpu.table.layout import Keys, Rows, StoredRows
+from psgpu.table.layout import PRECISIONS, Keys, Rows, StoredRows
 from psgpu.table.sharding import shard_of
 from psgpu.table.sparse_table import Table
 from psgpu.table.store.row_store import Write
@@ -66,6 +66,7 @@ class Shard:
                 deleted=len(state.deleted[table_id]),
                 changed=table.store.changed_rows + len(changes[table_id].removed) if changes else 0,
                 reads_disk=table.store.reads_disk,
+                serving_precision=PRECISIONS[table.layout.precision] if table.layout.serving else "",
             )
             for table_id, table in state.tables.items()
         ]
