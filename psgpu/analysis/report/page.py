@@ -13,7 +13,7 @@ from psgpu.analysis.job_history import UNNAMED, LabelHistory
 from psgpu.analysis.metrics import Metrics
 from psgpu.analysis.quality import assess
 from psgpu.analysis.report import charts, metric_tables
-from psgpu.analysis.report.importance_table import importance_table
+from psgpu.analysis.report.importance_bars import importance_table
 from psgpu.analysis.report.markup import Html, chart_grid, code, element, join, note, users_text
 from psgpu.analysis.report.page_frame import whole_page
 from psgpu.analysis.report.run_findings import Choices, Findings, RunFiles, read_findings
