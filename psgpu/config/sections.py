@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from psgpu.config.options import Inherit, Options, option
-from psgpu.config.table_config import MAX_EMBEDX_DIM, RowPrecision, RuleName
+from psgpu.config.table_config import MAX_EMBEDX_DIM, RULES, RowPrecision, RuleName
 from psgpu.schema import Loss, Pooling
 
 MAX_SEED = 2**63 - 1
@@ -313,12 +313,16 @@ class Table(Options):
         inherit=Inherit.WITHOUT_DESCRIPTOR,
     )
     sparse_optimizer: RuleName | None = option(
-        None, help="optimizer of the embeddings (default: adagrad)", inherit=Inherit.WITHOUT_DESCRIPTOR
+        None,
+        metavar="NAME",
+        help=f"optimizer of the embeddings: {', '.join(RULES)}. Those named torch_* step as in torch.optim "
+        "(default: adagrad)",
+        inherit=Inherit.WITHOUT_DESCRIPTOR,
     )
     sparse_lr: float | None = option(
         None,
         minimum=0,
-        help="learning rate of the embeddings (default: 0.05, or 0.001 for the Adams)",
+        help="learning rate of the embeddings (default: 0.05; 0.01 for torch_adagrad, 0.001 for the Adams)",
         inherit=Inherit.WITHOUT_DESCRIPTOR,
     )
     sparse_l1: float | None = option(
