@@ -177,15 +177,16 @@ def _torch_sparse_adam(
     second_moments = first_moments + N
     gain1 = tl.load(rule_settings + GAIN1).to(tl.float64)
     gain2 = tl.load(rule_settings + GAIN2).to(tl.float64)
-    power1 = tl.exp(step_number.to(tl.float64) * tl.log(1 - gain1))
-    power2 = tl.exp(step_number.to(tl.float64) * tl.log(1 - gain2))
-    bias_correction = tl.sqrt(1 - power2) / (1 - power1)
     first = (1 - gain1) * _read(first_moments, mask) + gain1 * grad
     second = (1 - gain2) * _read(second_moments, mask) + gain2 * grad * grad
     tl.debug_barrier()
     tl.store(first_moments, first.to(tl.float32), mask=mask)
     tl.store(second_moments, second.to(tl.float32), mask=mask)
-    return bias_correction * first / (tl.sqrt(second) + tl.load(rule_settings + EPSILON).to(tl.float64))
+    uncorrected = first / (tl.sqrt(second) + tl.load(rule_settings + EPSILON).to(tl.float64))
+    # The powers come last, when few other values need registers.
+    power1 = tl.exp(step_number.to(tl.float64) * tl.log(1 - gain1))
+    power2 = tl.exp(step_number.to(tl.float64) * tl.log(1 - gain2))
+    return uncorrected * tl.sqrt(1 - power2) / (1 - power1)
 
 
 @triton.jit
