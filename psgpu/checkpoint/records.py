@@ -246,6 +246,7 @@ class ProgressRecord:
     dumps: dict[str, Count] = field(default_factory=dict)
     data: dict[str, tuple[DataFileRecord, ...]] = field(default_factory=dict)
     admission: AdmissionRecord = field(default_factory=AdmissionRecord)
+    table_steps: tuple[tuple[int, Count], ...] = ()  # only with a rule that older releases refuse
     ledger: LedgerRecord | None = None  # of a job with --watch
 
 
@@ -407,6 +408,8 @@ def manifest_to_json(manifest: Manifest) -> Json:
         del progress["admission"]
     if manifest.progress and not manifest.progress.steps:
         del progress["steps"]
+    if manifest.progress and not manifest.progress.table_steps:
+        del progress["table_steps"]
     if manifest.progress and not manifest.progress.ledger:
         del progress["ledger"]
     for table in content["tables"]:

@@ -84,6 +84,8 @@ class JobState:
     earlier_passes: int = 0  # of the jobs that it comes from, so that admission draws anew each day
     not_admitted: Counter[int] = field(default_factory=Counter)  # keys by table id, once for each pass
     evicted: Counter[int] = field(default_factory=Counter)
+    # By table id, where a rule counts steps. The tables cannot tell: they may lack the rows of the last ones.
+    table_steps: dict[int, int] = field(default_factory=dict)
     ledger: Ledger | None = None  # under --watch, in place of `position` and `data`
 
     @classmethod
@@ -106,6 +108,7 @@ class JobState:
             earlier_passes=record.admission.earlier_passes,
             not_admitted=Counter(dict(record.admission.not_admitted)),
             evicted=Counter(dict(record.admission.evicted)),
+            table_steps=dict(record.table_steps),
             ledger=Ledger.from_record(record.ledger) if record.ledger else None,
         )
 
@@ -130,6 +133,7 @@ class JobState:
                 not_admitted=tuple(self.not_admitted.items()),
                 evicted=tuple(self.evicted.items()),
             ),
+            table_steps=tuple(self.table_steps.items()),
             ledger=self.ledger.to_record() if self.ledger else None,
         )
 

@@ -94,6 +94,8 @@ class PassRunner:
             group=self.group,
             threads=compute_threads,
         )
+        embeddings.set_steps(self.state.table_steps)
+        self._embeddings = embeddings
         labels_are_optional = plan.data.columns.labels_are_optional
         self._statistics = Statistics(plan.schema, plan.step.negative_rate, device.torch, labels_are_optional)
         self._steps = PassSteps(
@@ -223,6 +225,7 @@ class PassRunner:
         self._resident.write_back()
         self._write_back.wait()
         self.saver.wait()
+        self.state.table_steps = self._embeddings.steps()
 
     def release_pass(self, current: Pass) -> None:
         self.launcher.doing = "waiting for the next pass"

@@ -172,6 +172,8 @@ class DataDirectory:
         self.read_into(state)
         assert state.tier
         state.tier.fill_caches()
+        for table in state.tables.values():
+            table.recount_steps()  # only now: a table without a bound on its cache is read from that
         self.segments.continue_newest()
         self.segments.keeper = _StateKeeper(self.root, self._lock, state)
         self._syncer.start()

@@ -67,6 +67,7 @@ class Shard:
                 changed=table.store.changed_rows + len(changes[table_id].removed) if changes else 0,
                 reads_disk=table.store.reads_disk,
                 serving_precision=PRECISIONS[table.layout.precision] if table.layout.serving else "",
+                steps=table.steps,
             )
             for table_id, table in state.tables.items()
         ]
@@ -115,7 +116,8 @@ class Shard:
             if not self._was_applied(request):  # its first attempt may have held the lock until now
                 table = self._table(request.table)  # under the lock, as CLEAR replaces the tables
                 self.state.changes.thaw()  # whoever froze the tables has lost the lease
-                table.push(keys, counts, grads, self._write(table, CLIENT, request.sender, request.sequence))
+                write = self._write(table, CLIENT, request.sender, request.sequence)
+                table.push(keys, counts, grads, write, request.step)
                 self.state.note_write(CLIENT, request.sender, request.sequence)
         return pb.PushReply(writes=self.state.writes)
 

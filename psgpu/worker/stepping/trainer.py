@@ -26,7 +26,8 @@ class Trainer:
     def changed_tensors(self) -> ChangedTensors:
         """Return what `step` changes, apart from the rows."""
         norm_totals = [self._norm.totals] if self._norm else []
-        return self._dense.changed_tensors().with_others([*norm_totals, *self.watch.changed_tensors()])
+        step_counters = self._embeddings.step_counters.values()
+        return self._dense.changed_tensors().with_others([*norm_totals, *step_counters, *self.watch.changed_tensors()])
 
     def step(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Return the logits from before the update."""
