@@ -1,10 +1,13 @@
 """The ranked tables that `psgpu-predict --importance` prints."""
 
+import math
+
 from psgpu.analysis.importance_file import IMPORTANCE, Estimate, FeatureImportance, LabelImportance, read_importance
 from psgpu.cli.printer import print_table
 from psgpu.system.storage import Location
 
 _MOST_FEATURES = 50  # for each label
+_AUC_DECIMALS = 5
 
 
 def print_importance(output: Location) -> None:
@@ -29,21 +32,32 @@ def _print_label(label: LabelImportance) -> None:
     header = ["feature", f"{loss} rise", "95% interval"]
     if label.base_auc is not None:
         header += ["auc fall", "95% interval"]
-    print_table([*header, "helps"], map(_row, label.features[:_MOST_FEATURES]))
+    rows = [_row(feature, _decimals(label.base_loss)) for feature in label.features[:_MOST_FEATURES]]
+    print_table([*header, "helps"], rows)
     if len(label.features) > _MOST_FEATURES:
         print(f"and {len(label.features) - _MOST_FEATURES:,} more, in the file")
 
 
-def _row(feature: FeatureImportance) -> list[str]:
-    estimates = filter(None, [feature.loss_rise, feature.auc_fall])
-    return [feature.name, *(cell for estimate in estimates for cell in _cells(estimate)), _verdict(feature.loss_rise)]
+def _decimals(loss: float) -> int:
+    """Return as many as give the loss five digits. That of an amount can have any size."""
+    if loss == 0:
+        return _AUC_DECIMALS
+    return max(0, 4 - math.floor(math.log10(loss)))
 
 
-def _cells(estimate: Estimate) -> tuple[str, str]:
+def _row(feature: FeatureImportance, loss_decimals: int) -> list[str]:
+    cells = [feature.name, *_cells(feature.loss_rise, loss_decimals)]
+    if feature.auc_fall:
+        cells += _cells(feature.auc_fall, _AUC_DECIMALS)
+    return [*cells, _verdict(feature.loss_rise)]
+
+
+def _cells(estimate: Estimate, decimals: int) -> tuple[str, str]:
+    value = f"{estimate.value:.{decimals}f}"
     if estimate.interval is None:
-        return f"{estimate.value:.5f}", "too few samples"
+        return value, "too few samples"
     low, high = estimate.interval
-    return f"{estimate.value:.5f}", f"{low:.5f} to {high:8.5f}"
+    return value, f"{low:.{decimals}f} to {high: .{decimals}f}"  # the space stands for a sign
 
 
 def _verdict(rise: Estimate) -> str:
