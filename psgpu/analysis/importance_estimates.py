@@ -6,20 +6,18 @@ of samples. Blocks are independent, so their spread covers both the choice of th
 """
 
 import math
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.analysis.importance_file import Estimate
-from psgpu.analysis.metric_changes import _placements
+from psgpu.analysis.metric_changes import Z_95, _placements
 from psgpu.analysis.quality import losses
 from psgpu.analysis.scored_rows import Floats, ScoredRows
 from psgpu.schema import Loss
 
 Rows = NDArray[np.int64]
 
-_Z_95 = NormalDist().inv_cdf(0.975)
 _LEAST_BLOCKS = 30  # with the label, or with each class of a binary one. Fewer give no interval
 
 
@@ -90,7 +88,7 @@ class Baseline:
             return Estimate(value=value, interval=None)
         blocks = len(np.unique(self._block_of_row))
         variance = np.square(np.bincount(self._block_of_row, influences)).sum() * blocks / (blocks - 1)
-        margin = _Z_95 * math.sqrt(variance)
+        margin = Z_95 * math.sqrt(variance)
         return Estimate(value=value, interval=(value - margin, value + margin))
 
 

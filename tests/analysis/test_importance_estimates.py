@@ -48,10 +48,10 @@ def estimates(baseline, shuffled):
     return [estimate for estimate in both if estimate]
 
 
-def coverage(kind, samples, trials, **settings):
-    """Return for each estimate the share of its intervals that hold the value of a million samples."""
+def coverage(kind, samples, trials, truth_samples=1_000_000, **settings):
+    """Return for each estimate the share of its intervals that hold the value of `truth_samples`."""
     rng = np.random.default_rng(1)
-    baseline, _, shuffled = simulate(rng, 1_000_000 if trials > 500 else 200_000, kind, **settings)
+    baseline, _, shuffled = simulate(rng, truth_samples, kind, **settings)
     truths = [estimate.value for estimate in estimates(baseline, shuffled)]
     hits = []
     for _ in range(trials):
@@ -99,7 +99,7 @@ def test_an_amount_has_the_squared_error_and_no_auc():
 
 @pytest.mark.parametrize("kind", ["clicks", "missing", "counts", "squared"])
 def test_95_of_100_intervals_hold_the_truth(kind):
-    shares = coverage(kind, samples=1000, trials=400)
+    shares = coverage(kind, samples=1000, trials=400, truth_samples=200_000)
     assert shares.min() >= 0.91 and shares.max() <= 0.98, shares  # 400 trials have a standard error of 0.011
 
 
