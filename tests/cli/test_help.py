@@ -6,22 +6,12 @@ import shlex
 
 import pytest
 
-from psgpu.cli import help_texts
 from psgpu.cli.command import parse_options
-from psgpu.config.job import JobConfig
 from psgpu.config.options import flag
-from psgpu.config.predict_options import PredictConfig
-from psgpu.config.score_options import ScoreConfig
-from psgpu.config.server_options import ServerConfig
 from psgpu.config.toml import read_options
+from tests.cli.commands import COMMANDS
 from tests.running import run
 
-COMMANDS = {
-    "train": (JobConfig, help_texts.TRAIN),
-    "predict": (PredictConfig, help_texts.PREDICT),
-    "serve": (ServerConfig, help_texts.SERVE),
-    "score": (ScoreConfig, help_texts.SCORE),
-}
 each_command = pytest.mark.parametrize("name", COMMANDS)
 
 PADDLES_WORDS = r"embedx\w*|embed_w|cvm|shows?|slots?|accessors?|instances?|root scope"
