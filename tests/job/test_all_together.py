@@ -29,7 +29,8 @@ JOB = {
     "model": f"{Path(__file__).with_name('feature_models.py')}:Flat",
     "hidden": None,
     "dense_lr": 0.02,
-    "sparse_lr": 0.5,
+    "sparse_optimizer": "torch_sparse_adam",  # beside the rows, it has a count of steps that a resume could lose
+    "sparse_lr": 0.05,
     "workers": 2,
     "admit_after": 2,
     "max_keys": MOST_KEYS,
@@ -153,7 +154,7 @@ def test_a_watched_tiered_job_is_killed_and_its_int8_publications_are_scored(tmp
     np.testing.assert_allclose(served, [plain_scores(sample, rows, dense) for sample in asked], rtol=0, atol=2e-6)
     assert served.std(axis=0).min() > 0.02
 
-    # A line has the slot, the show, the click, embed_w and its state, and then embedx.
-    unrounded = {key: np.array([line[3], *line[5:13]]) for key, line in expected.items()}
+    # A line has the slot, the show, the click, embed_w and its three words of state, and then embedx.
+    unrounded = {key: np.array([line[3], *line[7:15]]) for key, line in expected.items()}
     errors = np.abs(served - [plain_scores(sample, unrounded, dense) for sample in asked])
     assert 1e-5 < errors.max() < 0.01
