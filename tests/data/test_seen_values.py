@@ -1,6 +1,7 @@
 """What a parser says that its keys stand for. The keys are compared with those of `hash_keys`, or with the formula."""
 
 import datetime
+import io
 import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -76,6 +77,22 @@ ID = uuid.UUID(int=7)
 def test_typed_columns(tmp_path, column, texts):
     _, rows = read_with_values(tmp_path, parquet(label=[1, 0, 1], c=column), ["c"], sparse="c")
     assert rows["c"] == texts
+
+
+@pytest.mark.parametrize("kind", ["view", "run ends", "list of dictionary"])
+def test_columns_that_only_arrow_files_have(tmp_path, kind):
+    texts = pa.array(["b", "b", "a"])
+    column = {
+        "view": texts.cast(pa.string_view()),
+        "run ends": pa.RunEndEncodedArray.from_arrays([2, 3], ["b", "a"]),
+        "list of dictionary": pa.ListArray.from_arrays([0, 1, 2, 3], texts.dictionary_encode()),
+    }[kind]
+    table = pa.table({"label": [1, 0, 1], "c": column})
+    file = io.BytesIO()
+    with pa.ipc.new_file(file, table.schema) as writer:
+        writer.write(table)
+    _, rows = read_with_values(tmp_path, file.getvalue(), ["c"], sparse="c")
+    assert rows["c"] == [["b"], ["b"], ["a"]]
 
 
 def test_split_and_printed_lists_and_a_shared_key_space(tmp_path):
@@ -158,6 +175,18 @@ def test_the_indexes_of_fields(tmp_path):
     values, rows = read_with_values(tmp_path, text, ["a", "b"], format="libffm", sparse="a,b")
     assert rows == {"a": [["4", "-3"], [], ["4", "6"]], "b": [["0"], [str(2**64 - 3)], ["0"]]}
     assert values["a"] == by_key("a", ["4", "-3", "6"])
+
+
+def test_positions_after_an_id(tmp_path):
+    options = {"format": "libsvm-positions", "parse_ins_id": True, "sparse": "1,2"}
+    _, rows = read_with_values(tmp_path, "a 1 4:1 9:1\nb 0 0:0 4:1\n", ["1", "2"], **options)
+    assert rows == {"1": [["4"], []], "2": [["9"], ["4"]]}
+
+
+def test_made_slots_of_data_that_has_keys(tmp_path):
+    options = {"format": "slot-value", "dense": "x", "bucketize": "x", "cross": "city*x_bucket"}
+    _, rows = read_with_values(tmp_path, "click:1 city:73 x:1.5\nclick:0 city:9 x:-3.0\n", ["city*x_bucket"], **options)
+    assert rows["city*x_bucket"] == [[f"73{CROSSED}[1, 1.83)"], [f"9{CROSSED}(-4.66, -3]"]]
 
 
 @pytest.mark.parametrize("count", [MAX_VALUES, 5 * MAX_VALUES])
