@@ -92,12 +92,16 @@ def test_an_output_directory_gives_every_labels_metrics_and_curves(job, tmp_path
         assert float(value) == pytest.approx(expected[label][title.lower()], abs=1e-4) and len(meaning) > 20
         assert "samples trained" in found[label]
     assert row(found["watched"], "AUC") is None
+    assert sorted(re.findall("Paris|Lyon|Nice", found["watched"])) == ["Lyon", "Nice", "Paris"]
+    assert row(page, "buy")[1] == row(found["buy"], "AUC")[0]  # in the overview
     assert not re.search(r"<(script|a|img|link)\b|href=\"[^#]", page)
 
 
 def test_two_runs_have_curves_and_changes_for_each_label(job, tmp_path):
-    epochs = [job / "dump/eval" / name for name in ("epoch-1", "epoch-2")]
-    run("dump", "report", *epochs, group="user", output=tmp_path / "r.html")
+    shorter = shutil.copytree(job, tmp_path / "shorter", ignore=shutil.ignore_patterns("epoch-2"))
+    lines = (job / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (shorter / "metrics.jsonl").write_text("".join(line for line in lines if json.loads(line)["epoch"] == 1))
+    run("dump", "report", shorter, job / "dump/eval/epoch-2", group="user", output=tmp_path / "r.html")
     found = sections((tmp_path / "r.html").read_text())
     first, second = (epoch["eval"]["labels"] for epoch in summary_of(job)["epochs"])
     changes = {label: found[label].partition("B against A")[2] for label in first}

@@ -5,6 +5,7 @@ Runs are "A" and perhaps "B". Without `names_runs` there is only one, which the 
 
 import contextlib
 import io
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -36,6 +37,9 @@ _PHASE_STYLES: dict[str, tuple[str, dict[str, Any]]] = {
     "train": ("training", {"linestyle": "--", "linewidth": 1, "markerfacecolor": "white"}),
     "eval": ("evaluation", {}),
 }
+_WIDTH = 3.3  # this and the next two in inches
+_HEIGHT = 2.6
+_LEGEND_ROW_HEIGHT = 0.17
 _CURVE_POINTS = 500
 _MOST_MARKERS = 30  # on a learning curve
 _CALIBRATION_BINS = 20
@@ -121,7 +125,7 @@ def learning_charts(runs: Mapping[str, LabelHistory], names_runs: bool) -> list[
                             *curve, marker=marker, markersize=4, color=run.colour, label=run.label(title), **style
                         )
             if axes.lines:
-                charts.append(_svg(axes))
+                charts.append(_svg(axes, legend_columns=2))
     return charts
 
 
@@ -137,7 +141,7 @@ def drift_charts(run: str | None, series: Series) -> list[str]:
                 # The legend leaves out a label that begins with an underscore.
                 label = " " + shortened(visible(name), _LONGEST_NAME)
                 axes.plot(np.array([point[measure] for point in points], float), label=label)
-            charts.append(_svg(axes))
+            charts.append(_svg(axes, legend_columns=1))
     return charts
 
 
@@ -188,16 +192,20 @@ def _style() -> Iterator[None]:
 
 
 def _axes(title: str, x_label: str, y_label: str) -> Axes:
-    axes = Figure((3.3, 2.7), layout="constrained").subplots()
+    axes = Figure((_WIDTH, _HEIGHT), layout="constrained").subplots()
     axes.set(title=title, xlabel=x_label, ylabel=y_label)
     return axes
 
 
-def _svg(axes: Any) -> str:
+def _svg(axes: Any, legend_columns: int | None = None) -> str:
+    """With `legend_columns` the legend goes below the chart, for curves that leave no corner free."""
     curves, _ = axes.get_legend_handles_labels()
-    if curves:
-        legend = axes.legend(fontsize=8, loc="best", edgecolor="none", framealpha=0.7)
-        legend.set_in_layout(False)  # or long names would squeeze the chart
+    if legend_columns:
+        axes.figure.legend(loc="outside lower center", ncols=legend_columns, fontsize=8, frameon=False)
+        rows = math.ceil(len(curves) / legend_columns)
+        axes.figure.set_figheight(_HEIGHT + rows * _LEGEND_ROW_HEIGHT)
+    elif curves:
+        axes.legend(loc="best", fontsize=8, frameon=False)
     file = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.figure.savefig(file, format="svg", metadata=no_metadata)

@@ -7,7 +7,7 @@ from typing import Any
 from psgpu.analysis.value_text import value_text
 from psgpu.dump.shown_text import shortened, visible
 
-_LONGEST_NAME = 120
+_LONGEST_NAME = 72
 _PLAIN_FLOATS = (1e-3, 1e7)  # the sizes that four decimals suit
 
 

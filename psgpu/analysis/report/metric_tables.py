@@ -12,6 +12,7 @@ from psgpu.analysis.value_text import segment_name
 _MOST_SEGMENTS = 15
 _CHANGED_METRICS = ("auc", "gauc", "logloss", "mse", "mae")
 _HIGHER_IS_BETTER = ("auc", "gauc")
+_OVERVIEW_COLUMNS = ("samples", "auc", "gauc", "logloss", "copc", "rmse")
 _CLICK_COLUMNS = ("samples", "normalized_entropy", "auc", "logloss", "actual_ctr", "predicted_ctr", "copc")
 _VALUE_COLUMNS = ("samples", "rmse", "mae", "actual_mean", "predicted_mean")
 _REASONS = {
@@ -21,6 +22,17 @@ _REASONS = {
     "repeated_in_b": "repeated in B",
     "labels_differ": "with different labels",
 }
+
+
+def overview_table(labels: Mapping[str, Mapping[str, Metrics]], names_runs: bool) -> Html:
+    """A row for each label and run."""
+    results = [(label, run, result) for label, by_run in labels.items() for run, result in by_run.items()]
+    columns = [name for name in _OVERVIEW_COLUMNS if any(name in result for _, _, result in results)]
+    rows = [
+        [users_text(f"{label}, {run}" if names_runs else label), *(result.get(name, "") for name in columns)]
+        for label, run, result in results
+    ]
+    return table(["Label", *(TERMS[name].title for name in columns)], rows, kind="named")
 
 
 def metrics_table(results: Mapping[str, Metrics], names_runs: bool) -> Html:
@@ -35,18 +47,11 @@ def metrics_table(results: Mapping[str, Metrics], names_runs: bool) -> Html:
 
 def changes_table(pairing: Pairing) -> Html:
     changes = metric_changes(pairing)
-    rows = [
-        [
-            TERMS[name].title,
-            change["a"],
-            change["b"],
-            _signed(change["change"]),
-            _interval(change),
-            _verdict(name, change),
-        ]
-        for name in _CHANGED_METRICS
-        if (change := changes.get(name))
-    ]
+    rows = []
+    for name in _CHANGED_METRICS:
+        if change := changes.get(name):
+            finding = element("span", "B is ", _verdict(name, change), f". 95% interval: {_interval(change)}")
+            rows.append([TERMS[name].title, change["a"], change["b"], _signed(change["change"]), finding])
     left_out = [f"{len(ids):,} {_REASONS[reason]}" for reason, ids in pairing.left_out.items() if len(ids)]
     return join(
         [
@@ -55,7 +60,7 @@ def changes_table(pairing: Pairing) -> Html:
                 f"Ids left out: {', '.join(left_out)}. " if left_out else "",
                 "An interval covers the luck of these samples, and not that of training with another seed.",
             ),
-            table(["Metric", "A", "B", "Change", "95% interval", "B is"], rows, kind="explained"),
+            table(["Metric", "A", "B", "Change", ""], rows, kind="explained"),
         ]
     )
 
@@ -80,10 +85,10 @@ def changed_segments_table(pairing: Pairing) -> Html:
     rows = []
     for segment in segments[:_MOST_SEGMENTS]:
         change = segment[loss]
-        cells = [change["a"], change["b"], _signed(change["change"]), _interval(change), _verdict(loss, change)]
-        rows.append([users_text(segment_name(segment)), segment["samples"], *cells])
+        cells = [_signed(change["change"]), _verdict(loss, change), _interval(change), change["a"], change["b"]]
+        rows.append([users_text(segment_name(segment)), *cells, segment["samples"]])
     title = TERMS[loss].title
-    header = ["Value", "Samples", f"{title} A", f"{title} B", "Change", "95% interval", "B is"]
+    header = ["Value", f"{title} change", "B is", "95% interval", "A", "B", "Samples"]
     text = note("The values with the largest part in the change of the loss. Of 20 intervals, one misses by chance.")
     return join([text, table(header, rows, kind="named")])
 

@@ -23,7 +23,7 @@ TERMS = {
     "actual_ctr": Term("Actual CTR", "Click-through rate: the mean label."),
     "predicted_ctr": Term("Predicted CTR", "The mean prediction."),
     "copc": Term("COPC", "Clicks over predicted clicks. 1 is calibrated, and above 1 the model predicts too few."),
-    "bucket_error": Term("Bucket error", "How far COPC is from 1 among samples with similar predictions, on average."),
+    "bucket_error": Term("Bucket error", "The mean gap of COPC from 1 among similar predictions. Little data gives 0."),
     "mse": Term("MSE", "Mean squared error."),
     "rmse": Term("RMSE", "Root of the mean squared difference between prediction and label."),
     "mae": Term("MAE", "Mean absolute difference between prediction and label."),

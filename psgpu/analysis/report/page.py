@@ -1,44 +1,20 @@
 """The sections of the report, in their order. Importing this needs matplotlib."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from psgpu.analysis.comparison import Pairing, pair_instances
 from psgpu.analysis.field_differences import TOLERANCE, compare_fields
-from psgpu.analysis.importance_file import Importance, LabelImportance
 from psgpu.analysis.instance_store import share_count
-from psgpu.analysis.job_history import UNNAMED, LabelHistory
 from psgpu.analysis.metrics import Metrics
-from psgpu.analysis.quality import assess
 from psgpu.analysis.report import charts, metric_tables
 from psgpu.analysis.report.importance_bars import importance_table
+from psgpu.analysis.report.label_findings import Label, Runs, labels_of
 from psgpu.analysis.report.markup import Html, chart_grid, code, element, join, note, users_text
 from psgpu.analysis.report.page_frame import whole_page
-from psgpu.analysis.report.run_findings import Choices, Findings, RunFiles, read_findings
-from psgpu.analysis.scores import Scores
+from psgpu.analysis.report.run_findings import Choices, RunFiles, read_findings
 from psgpu.errors import InputError, warn
-from psgpu.schema import Loss
-
-Runs = Mapping[str, Findings]  # "A", and perhaps "B"
-
-
-@dataclass(frozen=True)
-class _Label:
-    """What is known about one label. Each dictionary is by run, and has the runs that know it."""
-
-    name: str
-    scores: dict[str, Scores]
-    histories: dict[str, LabelHistory]
-    importances: dict[str, tuple[Importance, LabelImportance]]
-    why_no_scores: list[str]
-
-    @property
-    def loss(self) -> Loss:
-        measured = [label for _, label in self.importances.values()]
-        sources: list[Scores | LabelHistory | LabelImportance] = [*self.scores.values(), *self.histories.values()]
-        return next((source.loss for source in [*sources, *measured]), "binary")
 
 
 def make_report(files: Sequence[RunFiles], choices: Choices) -> str:
@@ -46,7 +22,7 @@ def make_report(files: Sequence[RunFiles], choices: Choices) -> str:
     dumps = [run.dump for run in files if run.dump]
     shares = share_count(dumps) if len(dumps) == 2 else None
     runs = {name: read_findings(run, choices, shares) for name, run in zip("AB", files, strict=False)}
-    labels = _labels(runs, choices)
+    labels = labels_of(runs, choices)
     if not labels:
         raise InputError(f"{runs['A'].name} has neither a dump nor metrics. A job writes a dump with --dump-fields.")
     if choices.group and not any(label.scores and label.loss == "binary" for label in labels):
@@ -62,58 +38,21 @@ def make_report(files: Sequence[RunFiles], choices: Choices) -> str:
     return whole_page(join(parts))
 
 
-def _labels(runs: Runs, choices: Choices) -> list[_Label]:
-    """Those that have been dumped come first."""
-    names = {run: _label_names(findings, choices) for run, findings in runs.items()}
-    # Each run's own name by the name in the report. The first labels are one, unless either is known as another.
-    own_names = {run: {name: name for name in listed} for run, listed in names.items()}
-    if len(runs) == 2 and all(names.values()) and names["A"][0] not in names["B"] and names["B"][0] not in names["A"]:
-        first_names = [listed[0] for listed in names.values() if listed[0] != UNNAMED]
-        for run, (first, *others) in names.items():
-            own_names[run] = {" / ".join(first_names): first} | {name: name for name in others}
-
-    labels = []
-    for name in dict.fromkeys(name for own in own_names.values() for name in own):
-        label = _Label(name, scores={}, histories={}, importances={}, why_no_scores=[])
-        for run, findings in runs.items():
-            if name in own_names[run]:
-                _add_findings(label, run, findings, own_names[run][name])
-        labels.append(label)
-    return labels
-
-
-def _label_names(findings: Findings, choices: Choices) -> list[str]:
-    dumped = [*findings.scores, *findings.without_scores]
-    return dumped if dumped and choices.is_one_label else list(dict.fromkeys([*dumped, *findings.job_labels]))
-
-
-def _add_findings(label: _Label, run: str, findings: Findings, name: str) -> None:
-    if name in findings.scores:
-        label.scores[run] = findings.scores[name]
-    if name in findings.without_scores:
-        label.why_no_scores.append(findings.without_scores[name])
-    if history := findings.history_of(name):
-        label.histories[run] = history
-    if findings.importance:
-        for measured in findings.importance.labels:
-            if measured.name == name:
-                label.importances[run] = (findings.importance, measured)
-
-
-def _opening(runs: Runs, labels: Sequence[_Label]) -> Iterator[Html]:
+def _opening(runs: Runs, labels: Sequence[Label]) -> Iterator[Html]:
     for run, findings in runs.items():
         mark = [element("b", run, class_=run), ": "] if len(runs) == 2 else []
         yield element("p", *mark, element("bdi", findings.name))
     stores = [findings.instances for findings in runs.values() if findings.instances]
     if stores:
         field = compare_fields(stores[0], stores[1], TOLERANCE, np.empty(0, np.uint64)).first_different
-        yield note("First field that differs: ", users_text(field) if field else "none", ".")
-    if len(labels) > 1:
-        names = [part for label in labels for part in (", ", users_text(label.name))]
-        yield note("Labels, each with its section below: ", *names[1:], ".")
+        yield note("The first dumped field in which they differ: ", users_text(field) if field else "none", ".")
+    dumped = {label.name: label.results for label in labels if label.results}
+    if len(dumped) > 1:
+        yield element("h3", "Labels, each with its section below")
+        yield metric_tables.overview_table(dumped, names_runs=len(runs) == 2)
 
 
-def _label_sections(label: _Label, runs: Runs, choices: Choices) -> Iterator[Html]:
+def _label_sections(label: Label, runs: Runs, choices: Choices) -> Iterator[Html]:
     names_runs = len(runs) == 2
     kind = "binary label" if label.loss == "binary" else "label with a squared loss"
     yield element("h2", users_text(label.name), " ", element("small", kind))
@@ -122,12 +61,10 @@ def _label_sections(label: _Label, runs: Runs, choices: Choices) -> Iterator[Htm
         fields = users_text(f"label_{label.name},prediction_{label.name}")
         yield note("For its metrics, add ", fields, " to the job's ", code("--dump-fields"), ".")
 
-    results = {run: assess(scores) for run, scores in label.scores.items()}
-    if results:
-        yield element("h3", "Metrics")
-        yield metric_tables.metrics_table(results, names_runs)
     pairing = None
-    if len(label.scores) == 2:
+    if len({scores.loss for scores in label.scores.values()}) == 2:
+        yield note("The runs have trained this label with different losses, and are not compared.")
+    elif len(label.scores) == 2:
         yield element("h3", "B against A")
         try:
             pairing = pair_instances(label.scores["A"], label.scores["B"])
@@ -136,8 +73,11 @@ def _label_sections(label: _Label, runs: Runs, choices: Choices) -> Iterator[Htm
             yield note(str(error), ".")
         else:
             yield metric_tables.changes_table(pairing)
+    if label.results:
+        yield element("h3", "Metrics")
+        yield metric_tables.metrics_table(label.results, names_runs)
     yield from _learning_section(label, names_runs)
-    if results:
+    if label.scores:
         yield element("h3", "Predictions")
         same_loss = {run: scores for run, scores in label.scores.items() if scores.loss == label.loss}
         draw = charts.click_charts if label.loss == "binary" else charts.value_charts
@@ -146,20 +86,23 @@ def _label_sections(label: _Label, runs: Runs, choices: Choices) -> Iterator[Htm
         yield element("h3", "Importance of the features", f" in {run}" if names_runs else "")
         yield importance_table(importance, measured)
     if choices.by:
-        yield from _segment_sections(choices.by, results, pairing, names_runs)
+        yield from _segment_sections(choices.by, label.results, pairing, names_runs)
 
 
-def _learning_section(label: _Label, names_runs: bool) -> Iterator[Html]:
+def _learning_section(label: Label, names_runs: bool) -> Iterator[Html]:
     """A prediction's history has an evaluation and no training, and so no section."""
     histories = {run: history for run, history in label.histories.items() if history.has_training}
     if not histories:
         return
+    if len(histories) == 2 and histories["A"] == histories["B"]:  # such as two epochs of one job
+        del histories["B"]
+        names_runs = False
     yield element("h3", "Learning curves")
     if any(len(curve.values) > 1 for history in histories.values() for curve in history.curves.values()):
         yield note(
-            "Training is the mean since its epoch began, or a rolling mean for a job with ",
+            "Training covers the epoch so far, or with ",
             code("--watch"),
-            ". Evaluation follows each epoch; if it gets worse while training gets better, the model overfits.",
+            " the newest samples. If it improves while evaluation gets worse, the model overfits.",
         )
         yield chart_grid(charts.learning_charts(histories, names_runs))
     else:
@@ -186,7 +129,7 @@ def _parameter_sections(runs: Runs) -> Iterator[Html]:
         yield chart_grid(drawn)
 
 
-def _what_else(runs: Runs, labels: Sequence[_Label], choices: Choices) -> Iterator[Html]:
+def _what_else(runs: Runs, labels: Sequence[Label], choices: Choices) -> Iterator[Html]:
     """How to get each section that the report lacks."""
     found = runs.values()
     has_dump = any(findings.has_dump for findings in found)

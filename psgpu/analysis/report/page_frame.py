@@ -18,7 +18,9 @@ code { font-size: 0.9em; white-space: nowrap }
 .A { color: #1a62d6 } .B { color: #b45c06 } .better { color: #1a7f37 } .worse { color: #cf222e }
 .better, .worse { font-weight: 600 }
 
-.scroll { overflow-x: auto }
+/* A shadow at the right edge shows that there is more. The white strip covers it once the table is scrolled there. */
+.scroll { overflow-x: auto; background: linear-gradient(#fff, #fff) right / 16px 100% no-repeat local,
+  linear-gradient(to left, #0003, #0000) right / 16px 100% no-repeat scroll }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 tr { border-bottom: 1px solid #d8dee4 }
 th, td { padding: 3px 10px; text-align: right; white-space: nowrap }
@@ -29,7 +31,7 @@ tr > :first-child { text-align: left; padding-left: 0 }
 .explained tr > :last-child { text-align: left; white-space: normal; padding-left: 20px }
 .explained td:last-child { color: #59636e }
 
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 8px }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 8px; align-items: start }
 svg { width: 100%; height: auto }
 .bar { position: relative; width: clamp(80px, 26vw, 320px); height: 14px }
 .bar i { position: absolute; height: 100%; min-width: 1px; print-color-adjust: exact }
@@ -42,8 +44,8 @@ svg { width: 100%; height: auto }
   /* The last cell of a row gets a line of its own. */
   .explained, .explained tbody { display: block }
   .explained tr { display: flex; flex-wrap: wrap; justify-content: flex-end; padding: 3px 0 }
-  .explained tr > * { padding: 0 0 0 8px; min-width: 4.4em }
-  .explained tr > :first-child { flex: 1; font-weight: 600 }
+  .explained tr > * { padding: 0 0 0 8px; min-width: 4.6em }
+  .explained tr > :first-child { flex: 1; padding: 0; font-weight: 600 }
   .explained tr > :last-child { width: 100%; padding: 0; font-size: 13px }
   .explained th:last-child { display: none }
 }
