@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -36,8 +36,8 @@ class LabelHistory:
 class _Record(msgspec.Struct):
     """The fields that are used of a line. The first label's metrics stand beside them."""
 
-    event: str
-    phase: str
+    event: Literal["progress", "end", "pass", "skipped"]
+    phase: Literal["train", "eval"]
     trained: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
     labels: dict[str, dict[str, Any]] = {}  # progress has none, and nor has any line of the first release
 
@@ -92,7 +92,7 @@ def _read_measurements(file: Location) -> list[_Measurement]:
         except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
             damaged_lines.append(number)
             continue
-        if record.event in ("progress", "end", "pass") and record.phase in ("train", "eval"):
+        if record.event != "skipped":
             measurements.append(_Measurement(record, content))
     if damaged_lines:
         warn(f"{file}:{damaged_lines[0]}: damaged. The learning curves lack {len(damaged_lines):,} of its lines.")

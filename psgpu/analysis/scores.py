@@ -129,6 +129,7 @@ class ScoreReader:
             raise InputError(f'{name}: none of its {total:,} instances has a label in "{field}"')
         if unlabelled:
             warn(f'{name}: left out {unlabelled:,} of {total:,} instances, which have no label in "{field}"')
+        self._warn_of_other_labels_prediction()
         return Scores(
             labels=self._labels.array,
             predictions=self._predictions.array,
@@ -141,6 +142,13 @@ class ScoreReader:
             by=self._segments,
             groups=self._groups,
         )
+
+    def _warn_of_other_labels_prediction(self) -> None:
+        """`--label label_buy` alone measures the first label's prediction."""
+        own = "prediction_" + self._label.removeprefix("label_")
+        if self._label.startswith("label_") and self._prediction == "prediction" and own in self.dump.fields:
+            fields = f'"{self._label}" is measured against "prediction", which is the first label\'s'
+            warn(visible(f"{self.dump.name}: {fields}. Did you mean --prediction {own}?"))
 
 
 def _labelled_instances(found: ScoredRows) -> NDArray[np.bool_] | None:

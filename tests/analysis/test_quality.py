@@ -122,3 +122,12 @@ def test_a_cut_line_one_class_and_a_missing_field_get_a_message(tmp_path):
     assert "last line has no end" in done.stderr and "one class only" in done.stderr
     assert [json.loads(done.stdout)[name] for name in ("samples", "auc", "pr_auc")] == [1, None, None]
     assert 'Did you mean "prediction"' in refusal("dump", "metrics", tmp_path / "d", prediction="predictio")
+
+
+def test_a_label_without_its_own_prediction_gets_a_warning(tmp_path, caplog):
+    dump = Dump(write_dump(tmp_path / "d", label=[1], prediction=[0.5], label_buy=[0], prediction_buy=[0.1]))
+    read_scores(dump, "label_buy", "prediction_buy")
+    read_scores(dump, "label", "prediction")
+    assert not caplog.text
+    read_scores(dump, "label_buy", "prediction")
+    assert "Did you mean --prediction prediction_buy?" in caplog.text

@@ -144,8 +144,10 @@ def test_progress_is_the_first_labels_and_a_watching_job_has_its_rolling_metrics
 
 
 def test_damaged_lines_and_a_later_version_get_a_warning(tmp_path, caplog):
-    assert history_of(tmp_path, END, "[", "", '{"version": 1, "ev')["label"].curves["auc", "train"] == ([10], [0.6])
-    assert "metrics.jsonl:2: damaged. The learning curves lack 2 of its lines" in caplog.text
+    assert history_of(tmp_path, END, "[", "", END | {"event": "End"}, '{"version": 1, "ev')["label"].curves[
+        "auc", "train"
+    ] == ([10], [0.6])
+    assert "metrics.jsonl:2: damaged. The learning curves lack 3 of its lines" in caplog.text
     assert history_of(tmp_path, END | {"version": 2}) == {} and "later release" in caplog.text
 
 
