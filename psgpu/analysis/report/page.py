@@ -79,6 +79,7 @@ def _label_sections(label: Label, runs: Runs, choices: Choices) -> Iterator[Html
     yield from _learning_section(label, names_runs)
     if label.scores:
         yield element("h3", "Predictions")
+        yield note("Calibration groups the samples by their predictions. It is right where it follows the grey line.")
         same_loss = {run: scores for run, scores in label.scores.items() if scores.loss == label.loss}
         draw = charts.click_charts if label.loss == "binary" else charts.value_charts
         yield chart_grid(draw(same_loss, names_runs))
@@ -126,6 +127,9 @@ def _parameter_sections(runs: Runs) -> Iterator[Html]:
         drawn += charts.drift_charts(run if len(runs) == 2 else None, findings.parameters)
     if drawn:
         yield element("h2", "Parameter drift")
+        series = [points for findings in runs.values() for points in findings.parameters.values()]
+        if all(point["drift"] == 0 for points in series for point in points):
+            yield note("No parameter moves, as in any evaluation. The dump of training is in dump/train.")
         yield chart_grid(drawn)
 
 
