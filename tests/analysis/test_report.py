@@ -19,6 +19,7 @@ from psgpu.dump.dump_reader import Dump
 from psgpu.errors import InputError
 from psgpu.system.storage import locate
 from tests.analysis.dumps import random_fields, write_dump
+from tests.faulty_s3 import faulty_s3
 from tests.running import refusal, run, summary_of, train_here
 
 END = {"version": 1, "event": "end", "phase": "train", "epoch": 1, "trained": 10, "auc": 0.6, "logloss": 0.7}
@@ -48,6 +49,12 @@ def job(tmp_path_factory):
         output=folder / "out",
     )
     return folder / "out"
+
+
+@pytest.fixture
+def store(monkeypatch):
+    with faulty_s3(monkeypatch) as running:
+        yield running
 
 
 def sections(page):
@@ -223,3 +230,14 @@ def test_a_chart_takes_a_name_in_any_script(tmp_path):
     with dump.open("a") as file:
         file.write("(0,0,_東京$\x01$मुंबई)1\n")
     assert r"_東京$\x01$मुंबई" in sections(report_of(dump))["Parameter drift"]
+
+
+def test_an_output_in_an_object_store_is_found_from_its_dump(job, store, tmp_path):
+    output = store.root / "out"
+    for file in [job / "metrics.jsonl", *(job / "dump/eval/epoch-2").iterdir()]:
+        (output / str(file.relative_to(job))).replace(file.read_bytes())
+    assert main_dump_of(output) == output / "dump/eval/epoch-2"
+    run("dump", "report", output / "dump/eval", by="city", label="label", output=tmp_path / "r.html")
+    found = sections((tmp_path / "r.html").read_text())
+    assert list(found) == ["click", "To see more"]
+    assert "samples trained" in found["click"] and row(found["click"], "Paris")
