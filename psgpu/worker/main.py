@@ -23,6 +23,7 @@ from psgpu.worker.dense.dense_step import cuda_matmul_precision
 from psgpu.worker.job_plan import JobPlan, Rank
 from psgpu.worker.loop import WorkerLoop
 from psgpu.worker.messages import Done, Gather, Gathered, Pause, Prepare, Ready, Start
+from psgpu.worker.pass_runner import PassRunner
 from psgpu.worker.record.profiler import profiling
 from psgpu.worker.root_scope_arrays import as_arrays
 from psgpu.worker.watch_loop import WatchLoop
@@ -95,10 +96,11 @@ class Worker:
             thread_began = time.thread_time()
             if self._groups.stages.rank == 0:
                 with Shards(start.servers, self._plan.timeout, start.credentials, were_reached=True) as shards:
-                    loop = self._loop(shards, start, timers)
+                    runner = self._runner(shards, start, timers)
+                    loop = WatchLoop(runner) if self._plan.watch else WorkerLoop(runner)
                     root_scope = loop.run()
                 self._model.dismiss_later_stages()
-                state = loop.state
+                state = runner.state
             else:
                 self._launcher.doing = "following its first stage"
                 self._model.follow_first_stage()
@@ -113,9 +115,8 @@ class Worker:
             root_scope=as_arrays(root_scope) if self._rank.process == 0 else {},
         )
 
-    def _loop(self, shards: Shards, start: Start, timers: StageTimers) -> WorkerLoop:
-        kind = WatchLoop if self._plan.watch else WorkerLoop
-        return kind(
+    def _runner(self, shards: Shards, start: Start, timers: StageTimers) -> PassRunner:
+        return PassRunner(
             plan=self._plan,
             rank=self._rank,
             start=start,

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,8 +15,9 @@ from psgpu.worker.feed.watching.turns import Gap
 from psgpu.worker.feed.watching.watch_source import FileReading
 from psgpu.worker.job_state import Phase
 from psgpu.worker.ledger import Amendment
-from psgpu.worker.loop import WorkerLoop
 from psgpu.worker.messages import Caution, PassEnd
+from psgpu.worker.pass_runner import PassRunner
+from psgpu.worker.record.data_warnings import DataWarnings
 from psgpu.worker.record.phase_metrics import phase_metrics
 from psgpu.worker.record.rolling_metrics import RollingMetrics
 from psgpu.worker.schedule import Action
@@ -25,24 +25,26 @@ from psgpu.worker.schedule import Action
 _RETRY_SECONDS = 10  # at least, after a publication has failed
 
 
-class WatchLoop(WorkerLoop):
+class WatchLoop:
     """A checkpoint holds the ledger and the rows of one moment, which is why each sample counts once."""
 
-    def __init__(self, **parts: Any) -> None:
-        super().__init__(**parts)
-        runner = self._runner
+    def __init__(self, runner: PassRunner) -> None:
+        self._runner = runner
+        self._state = runner.state
+        self._schedule = runner.plan.schedule
         self._plan = runner.plan
         self._saver = runner.saver
         self._group = runner.group
-        assert self._plan.watch and self.state.ledger
+        assert self._plan.watch and self._state.ledger
         self._watching = self._plan.watch
-        self._ledger = self.state.ledger
+        self._ledger = self._state.ledger
+        self._warnings = DataWarnings(self._plan, self._group)
         self._rolling = RollingMetrics(self._plan.data.columns, self._watching.metrics_window)
         self._is_unsaved = False
-        self._saved_passes = self.state.passes  # in the checkpoint that was begun last
+        self._saved_passes = self._state.passes  # in the checkpoint that was begun last
         self._publishes_deltas = self._watching.publish_seconds is not None or self._schedule.publish_every > 0
-        needs_publishing = self._publishes_deltas and self._saver.needs_publishing(self.state)
-        self._is_unpublished = needs_publishing and self.state.passes > 0
+        needs_publishing = self._publishes_deltas and self._saver.needs_publishing(self._state)
+        self._is_unpublished = needs_publishing and self._state.passes > 0
         self._published_at: float | None = None  # the last attempt of this run, on the monotonic clock
         self._owes_publication = needs_publishing  # one that waits for no interval or count of passes
 
@@ -78,12 +80,12 @@ class WatchLoop(WorkerLoop):
             self._give_up_unfinished_pass()
         self._ledger.note(reading.before)
         self._runner.restart_clock()
-        continues_phase = self.state.steps > 0  # the statistics begin anew with each pass
+        continues_phase = self._state.steps > 0  # the statistics begin anew with each pass
         if not self._runner.run_pass(current, windows, continues_phase=continues_phase):
             return False
         self._count_pass(current)
 
-        passes = self.state.passes
+        passes = self._state.passes
         if self._schedule.publish_every and passes % self._schedule.publish_every == 0:
             self._owes_publication = True
         is_first = passes == 1  # a checkpoint fixes the features that were guessed, and the present day
@@ -100,7 +102,7 @@ class WatchLoop(WorkerLoop):
         self._give_up_unfinished_pass()
         ends_day = self._ledger.ends_day(gap.amendment)
         self._ledger.amend(gap.amendment)
-        if gap.amendment != Amendment() and self.state.passes:
+        if gap.amendment != Amendment() and self._state.passes:
             self._is_unsaved = True
         if ends_day:
             self._runner.carry_out(Action.END_DAY)
@@ -109,19 +111,19 @@ class WatchLoop(WorkerLoop):
 
     def _give_up_unfinished_pass(self) -> None:
         """Its rows never reached the tables, so its samples can count once if they come again."""
-        if self.state.steps:
-            loss = f"the rows lose {self.state.steps:,} steps"
+        if self._state.steps:
+            loss = f"the rows lose {self._state.steps:,} steps"
             self._runner.report(Caution(f"the file that the job stopped in is changed or gone, so {loss}"))
-            self.state.steps = 0
+            self._state.steps = 0
 
     def _count_pass(self, current: Pass) -> None:
         reading = _reading_of(current)
         summed = self._runner.end_statistics()
         self._runner.note_found_keys(current)
         self._ledger.note(reading.after)
-        self.state.passes += 1
-        self.state.place = self._schedule.after(current.place, ends_phase=False)
-        self.state.steps = 0
+        self._state.passes += 1
+        self._state.place = self._schedule.after(current.place, ends_phase=False)
+        self._state.steps = 0
         self._is_unsaved = True
         self._is_unpublished = True
 
@@ -178,7 +180,7 @@ class WatchLoop(WorkerLoop):
     def _checkpoint(self) -> None:
         self._runner.carry_out(Action.SAVE)  # it waits for the last one
         self._runner.passes.note_checkpoint(self._saved_passes)
-        self._saved_passes = self.state.passes
+        self._saved_passes = self._state.passes
         self._is_unsaved = False
 
 
