@@ -1,5 +1,6 @@
 """What a job must write is tried before it trains, and what it can do without may fail."""
 
+import itertools
 import json
 import os
 import shlex
@@ -113,7 +114,7 @@ def test_a_caller_with_a_closed_standard_error_gets_its_model(job, tmp_path, mon
 def test_damaged_and_unwritable_side_files_only_give_warnings(job, tmp_path, caplog):
     output = job["output"]
     train_here(**job, epochs=2)
-    first, second = (output / "metrics.jsonl").read_text().splitlines()
+    first, second = (line for line in (output / "metrics.jsonl").read_text().splitlines() if '"end"' in line)
     (output / "metrics.jsonl").write_bytes(f"{first}\n[]\n{{}}\n{second[:30]}".encode() + b"\xff\0")
     (output / "summary.json").unlink()
     (output / "profile").write_text("in the way")
@@ -142,3 +143,22 @@ class Spoiler(Lr):
     assert caplog.text.count("metrics.jsonl: cannot write") == 1
     assert caplog.text.count(f"--tensorboard {tmp_path}/board: cannot write") == 1
     assert len(json.loads((job["output"] / "summary.json").read_text())["epochs"]) == 3
+
+
+def test_a_job_of_a_few_seconds_records_its_progress_at_growing_intervals(job, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        """
+import time
+from psgpu.models import Lr
+
+class Slow(Lr):
+    def forward(self, batch):
+        time.sleep(0.15)
+        return super().forward(batch)
+"""
+    )
+    train_here(**job | {"model": f"{tmp_path}/slow.py:Slow", "batch_size": 1})
+    records = [json.loads(line) for line in (job["output"] / "metrics.jsonl").read_text().splitlines()]
+    times = [record["time"] for record in records if record["event"] == "progress"]
+    assert len(times) >= 2
+    assert all(later - earlier > 0.9 * 2**n for n, (earlier, later) in enumerate(itertools.pairwise(times)))

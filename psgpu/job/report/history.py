@@ -19,6 +19,7 @@ from psgpu.worker.job_state import Phase, PhaseEnd
 from psgpu.worker.messages import Event, PassEnd, Progress, SkippedFile
 
 _VERSION = 1
+_FIRST_PROGRESS_SECONDS = 0.5  # the wait doubles from there, so a short job has a learning curve too
 _PROGRESS_SECONDS = 30
 _CLOSING_SECONDS = 30
 _MOST_WATCHED_LINES = 2000  # the newest of a job that has no end
@@ -35,6 +36,7 @@ class History:
         self._path = plan.output / "metrics.jsonl"
         self._timeout = plan.timeout
         self._recorded_at = time.monotonic()
+        self._training_wait = _FIRST_PROGRESS_SECONDS
         self._trained_in_earlier_epochs = sum(
             end.metrics["samples"] for end in plan.state.ended if end.phase is Phase.TRAIN
         )
@@ -67,7 +69,8 @@ class History:
             self._record("end", event, event.metrics, tag=event.phase.label)
             if event.phase is Phase.TRAIN:
                 self._trained_in_earlier_epochs += event.metrics["samples"]
-        elif isinstance(event, Progress) and time.monotonic() - self._recorded_at >= _PROGRESS_SECONDS:
+        elif isinstance(event, Progress) and self._is_due(event):
+            self._training_wait = min(2 * self._training_wait, _PROGRESS_SECONDS)
             values = {"samples": event.samples, "seconds": event.seconds, "logloss": event.logloss, "auc": event.auc}
             if event.rmse is not None:
                 values["rmse"] = event.rmse
@@ -80,6 +83,10 @@ class History:
         if self._writer.is_alive():
             places = " or ".join(filter(None, [str(self._path), self._board_directory]))
             warn(f"{places} may lack the last metrics: writing them took more than {seconds:g} s")
+
+    def _is_due(self, progress: Progress) -> bool:
+        wait = self._training_wait if progress.phase is Phase.TRAIN else _PROGRESS_SECONDS
+        return time.monotonic() - self._recorded_at >= wait
 
     def _earlier_records(self, plan: JobPlan) -> Iterator[dict[str, Any]]:
         try:
