@@ -2,8 +2,12 @@
 
 import dataclasses
 import inspect
+import itertools
 import re
+import subprocess
 import textwrap
+
+import pytest
 
 import psgpu
 from psgpu.cli import dump_command, table_command
@@ -43,9 +47,9 @@ def lines_of(name, value, with_methods):
         return [signature(name, value)]
     if issubclass(value, Exception):
         return [f"{name}: a {value.__base__.__name__}"]
-    if dataclasses.is_dataclass(value) or issubclass(value, tuple):
-        return [f"{name}: {' '.join(value.__annotations__)}"]
-    return [signature(name, value), *(method_lines(name, value) if with_methods else [])]
+    is_record = dataclasses.is_dataclass(value) or issubclass(value, tuple)
+    first = f"{name}: {' '.join(value.__annotations__)}" if is_record else signature(name, value)
+    return [first, *(method_lines(name, value) if with_methods else [])]
 
 
 def exported_lines(module, with_methods=True):
@@ -87,6 +91,33 @@ def listing(lines):
     return "".join(f"{wrapper.fill(line)}\n" for line in lines)
 
 
+def blocks_of(page):
+    return re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+
+
 def test_the_documented_interface_is_the_real_one():
-    documented = re.findall(r"```text\n(.*?)```", (ROOT / "docs/interface.md").read_text(), re.DOTALL)
+    documented = blocks_of((ROOT / "docs/interface.md").read_text())
     assert documented == [listing(command_lines()), listing(python_lines()), listing(rpc_lines())]
+
+
+def entries_of(page):
+    """For each listed name, the words that follow it: flags, parameters with their defaults, or fields."""
+    entries = {}
+    for line in "".join(blocks_of(page)).replace("\n    ", " ").replace("(...)", "").splitlines():
+        name = re.match(r"[\w.-]+( [a-z]+)?", line)[0]
+        entries[name] = re.findall(r"[^\s,():]+", line.removeprefix(name))
+    return entries
+
+
+def test_all_that_the_release_listed_is_still_there():
+    shown = subprocess.run(["git", "show", "ae14e70:docs/interface.md"], cwd=ROOT, capture_output=True, text=True)
+    if shown.returncode:
+        pytest.skip("this copy of the project lacks the history")
+    released = entries_of(shown.stdout)
+    today = entries_of((ROOT / "docs/interface.md").read_text())
+    assert len(released) > 60
+    for name, words in released.items():
+        assert set(words) <= set(today[name]), name
+        if name.startswith("psgpu."):
+            positional = list(itertools.takewhile(lambda word: word != "*", words))
+            assert today[name][: len(positional)] == positional, name
