@@ -134,19 +134,20 @@ def _syntax(field: Field) -> dict[str, Any]:
         metavar = "|".join(typing.get_args(wanted))
     else:
         metavar = "N" if wanted is int else "X"
-    action = _LastList if "," in metavar else "store"
+    action = LastCounts if "," in metavar else "store"
     if declaration.bare:
         return {"metavar": metavar, "action": action, "nargs": "?", "const": declaration.bare}
     return {"metavar": metavar, "action": action}
 
 
-class _LastList(argparse.Action):
-    """Of a repeated flag the last counts. Where it takes a list, the user may have meant to add to it."""
+class LastCounts(argparse.Action):
+    """Of a repeated flag the last counts. This says so, for a flag whose user may have meant to add to it."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, name: str | None = None) -> None:
-        earlier = getattr(namespace, self.dest, value)
-        if earlier != value:
-            warn(f"{name} {value} replaces {name} {earlier}. To give both, join them with a comma.")
+        earlier = getattr(namespace, self.dest, None)
+        if earlier not in (None, value):
+            advice = "To give both, join them with a comma." if "," in str(self.metavar) else "It takes only one."
+            warn(f"{name} {value} replaces {name} {earlier}. {advice}")
         setattr(namespace, self.dest, value)
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, get_args
 
-from psgpu.cli.command import Parser
+from psgpu.cli.command import LastCounts, Parser
 from psgpu.cli.dump_tables import print_diff, print_fields, print_metrics, print_parameters
 from psgpu.cli.printer import print_json
 from psgpu.errors import InputError, warn
@@ -100,6 +100,7 @@ def _parser() -> Parser:
 def _add_breakdowns(command: Parser) -> None:
     command.add_argument(
         "--by",
+        action=LastCounts,
         default=None,
         metavar="FIELD",
         help="also measure each segment: the samples of one value, such as a city",

@@ -72,3 +72,8 @@ def test_any_text_is_shown_on_one_line_and_ordinary_text_as_it_is(text, most):
     assert len(shown.splitlines()) <= 1 and "Cc" not in map(unicodedata.category, shown)
     assert shown == text or not text.isprintable()
     assert len(shortened(text, most)) == min(most, len(text))
+
+
+def test_a_second_field_to_segment_by_gets_a_warning(runs):
+    done = run("dump", "metrics", runs[0], "--by", "user", "--by", "city")
+    assert "--by city replaces --by user. It takes only one." in done.stderr
