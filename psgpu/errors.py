@@ -39,6 +39,11 @@ def listing(names: Iterable[str], most: int = 60) -> str:
     return ", ".join(shown)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a text such as "1 file" or "2,000 files"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def warn(message: str | None) -> None:
     """Commands print warnings to standard error; so does Python's logging unless it is configured."""
     if message:

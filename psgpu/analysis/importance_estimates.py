@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psgpu.analysis.importance_file import Estimate
-from psgpu.analysis.metric_changes import Z_95, _placements
+from psgpu.analysis.metric_changes import Z_95, placements
 from psgpu.analysis.quality import losses
 from psgpu.analysis.scored_rows import Floats, ScoredRows
 from psgpu.schema import Loss
@@ -55,7 +55,7 @@ class Baseline:
         self.loss = float(np.average(self._losses, weights=self._weights))
         self.auc = None
         if loss == "binary" and all(own.any() for own in self._classes):
-            self._others_below, self._clicks_below = _placements(self._rows.predictions, *self._classes)
+            self._others_below, self._clicks_below = placements(self._rows.predictions, *self._classes)
             self.auc = float(np.average(self._others_below, weights=self._classes[1]))
 
     def loss_rise(self, shuffled: Floats) -> Estimate:
@@ -71,7 +71,7 @@ class Baseline:
         falls_of_clicks = np.zeros(self.samples)
         falls_of_others = np.zeros(self.samples)
         for own in shuffled:
-            others_below, clicks_below = _placements(own[self._labelled], others, clicks)
+            others_below, clicks_below = placements(own[self._labelled], others, clicks)
             falls_of_clicks += (self._others_below - others_below) / len(shuffled)
             falls_of_others += (clicks_below - self._clicks_below) / len(shuffled)
         fall, influences_as_clicks = _mean_and_influences(falls_of_clicks, clicks)

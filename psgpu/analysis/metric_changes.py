@@ -41,8 +41,8 @@ def _auc_change(labels: Floats, a: Floats, b: Floats) -> dict[str, Any] | None:
     others = 1 - labels
     if not clicks.any() or not others.any():
         return None
-    others_below_a, clicks_below_a = _placements(a, others, clicks)
-    others_below_b, clicks_below_b = _placements(b, others, clicks)
+    others_below_a, clicks_below_a = placements(a, others, clicks)
+    others_below_b, clicks_below_b = placements(b, others, clicks)
     variance = None
     if clicks.sum() > 1 and others.sum() > 1:
         of_clicks = _influences(others_below_b - others_below_a, clicks)
@@ -51,14 +51,14 @@ def _auc_change(labels: Floats, a: Floats, b: Floats) -> dict[str, Any] | None:
     return _change(np.average(others_below_a, weights=clicks), np.average(others_below_b, weights=clicks), variance)
 
 
-def _placements(predictions: Floats, *classes: Floats) -> list[Floats]:
+def placements(predictions: Floats, *classes: Floats) -> list[Floats]:
     """For each class, given as its part in each instance: its share that lies below each instance. Ties count half."""
     _, levels = np.unique(predictions, return_inverse=True)
-    placements = []
+    by_class = []
     for parts in classes:
         at_level = np.bincount(levels, parts)
-        placements.append(((np.cumsum(at_level) - at_level / 2) / parts.sum())[levels])
-    return placements
+        by_class.append(((np.cumsum(at_level) - at_level / 2) / parts.sum())[levels])
+    return by_class
 
 
 def _influences(values: Floats, weights: Floats) -> Floats:

@@ -6,6 +6,7 @@ from psgpu.cli.command import parse_options
 from psgpu.cli.entry import end_on_sigterm
 from psgpu.cli.help_texts import TRAIN
 from psgpu.config.job import JobConfig
+from psgpu.errors import counted
 from psgpu.process.standard_streams import excuse_lost_output
 from psgpu.system.timers import STAGES
 
@@ -31,7 +32,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(f"kept epoch {summary['best_epoch']} of {len(summary['epochs'])}")
     if watched := summary.get("watch"):
         print(
-            f"stopped after {watched['samples']:,} samples of {watched['files']:,} files. --resume goes on from there"
+            f"stopped after {watched['samples']:,} samples of {counted(watched['files'], 'file')}. "
+            "--resume goes on from there"
         )
     for phase in ("train", "eval"):
         if phase in summary:

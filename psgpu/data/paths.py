@@ -14,7 +14,7 @@ from psgpu.data.dialect import Dialect
 from psgpu.data.fingerprints import fingerprint, pieces_for
 from psgpu.data.globs import FileSearch, side_by_side
 from psgpu.data.table_folders import Partitions, find_logged_table, partitions_of
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError, counted, warn
 from psgpu.schema import plain
 from psgpu.system.decoding import marked_encoding
 from psgpu.system.storage import Local, Location, Status, locate, reading
@@ -142,7 +142,7 @@ def shared_names(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def no_samples(files: Sequence[DataFile]) -> InputError:
-    others = f" or in the {len(files) - 1} files after it" if len(files) > 1 else ""
+    others = f" or in the {counted(len(files) - 1, 'file')} after it" if len(files) > 1 else ""
     return NoSamples(f"no samples in {files[0].path}{others}")
 
 

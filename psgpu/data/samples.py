@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psgpu.data.columns import DENSE, LABEL
 from psgpu.native.jit import at, kernel
 from psgpu.native.ragged import Ragged, offsets_of
 
@@ -83,14 +82,6 @@ class Refused(NamedTuple):
 
     rows: NDArray[np.bool_]  # true for each of them
     explain: Callable[[int], str]  # gives the reason for one such row
-
-
-def value_columns(label: NDArray[Any], dense: NDArray[Any]) -> NDArray[np.float32]:
-    """Return `Samples.values` for labels [n] and dense features [n, width], with shows and weights of 1."""
-    values = np.ones((len(label), DENSE + dense.shape[1]), np.float32)
-    values[:, LABEL] = label
-    values[:, DENSE:] = dense
-    return values
 
 
 def _select(column: Any, rows: slice | NDArray[np.integer]) -> Any:

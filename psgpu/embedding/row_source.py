@@ -1,4 +1,4 @@
-"""Where the rows of a pass or of a request come from: tables in this process, or servers."""
+"""Where the rows of a pass come from."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -22,6 +22,8 @@ class RowSource(Protocol):
 
 
 class LocalRows:
+    """Tables in this process, with which the kernels are tested and timed apart from any server."""
+
     def __init__(self, tables: Mapping[int, Table]) -> None:
         self._tables = tables
 

@@ -13,7 +13,7 @@ from psgpu.checkpoint.model_record import model_record
 from psgpu.client.leased.held_tables import HeldTables, SaveOvertaken, newest_publication
 from psgpu.client.leased.team import Team
 from psgpu.distributed.process_groups import Groups
-from psgpu.errors import InputError, JobError, PeerError, ServiceError
+from psgpu.errors import InputError, JobError, PeerError, ServiceError, counted
 from psgpu.system.storage import locate
 from psgpu.table.lifecycle import Selection
 from psgpu.worker.dense.dense_model import DenseModel
@@ -192,9 +192,8 @@ class Saver:
         try:
             saved = finish(self._saving_group)
             if ledger := saved.manifest.progress and saved.manifest.progress.ledger:
-                self._report(
-                    Note(f"saved {saved.directory}: {ledger.samples:,} samples of {ledger.files_begun:,} files")
-                )
+                files = counted(ledger.files_begun, "file")
+                self._report(Note(f"saved {saved.directory}: {ledger.samples:,} samples of {files}"))
             if self._is_first:
                 older = manifest.complete_numbers(self._root)[: -self._schedule.keep_checkpoints]
                 self._discard(number for number in older if number != best)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psgpu.data.samples import Samples, value_columns
+from psgpu.data.samples import Samples
 from psgpu.distributed.device import Device
 from psgpu.embedding.numbering import HostNumbering
 from psgpu.embedding.ownership import assign_owners
@@ -17,6 +17,7 @@ from psgpu.worker.feed.dealing import deal
 from psgpu.worker.feed.reading.collector import Collector
 from psgpu.worker.feed.reading.cutter import Piece
 from tests.threaded_workers import on_workers
+from tools.bench.step_rig import value_columns
 
 CPU = Device(torch.device("cpu"))
 

@@ -10,7 +10,7 @@ from psgpu.analysis.quality import assess
 from psgpu.analysis.scores import read_scores
 from psgpu.config.slot import Slot
 from psgpu.data.columns import LABEL, choose_columns
-from psgpu.data.samples import Samples, value_columns
+from psgpu.data.samples import Samples
 from psgpu.dump import lines
 from psgpu.dump.dump_reader import Dump
 from psgpu.native.ragged import Ragged, offsets_of
@@ -18,6 +18,7 @@ from psgpu.schema import Schema, Target
 from psgpu.worker.record.chunk import Chunk
 from psgpu.worker.record.group_samples import GroupSamples
 from tests.threaded_workers import on_workers
+from tools.bench.step_rig import value_columns
 
 ROWS = 2000
 SCHEMA = Schema(features=(), dense_features=(), targets=(Target(name="click"),), tables=())

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from psgpu.config.job import JobOptions
 from psgpu.config.paddle.descriptor import read_descriptor
 from psgpu.config.slot import Slot
 from psgpu.config.table_config import TableConfig
+from psgpu.data import samples as sample_layout
 from psgpu.data.columns import Columns, choose_columns
-from psgpu.data.samples import Samples, value_columns
+from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
 from psgpu.distributed.device import Device
 from psgpu.distributed.process_groups import Groups
@@ -129,3 +131,11 @@ def _dense_step(schema: Schema, hidden: list[int], options: JobOptions, device: 
         group=Group(),
         device=device,
     )
+
+
+def value_columns(label: NDArray[Any], dense: NDArray[Any]) -> NDArray[np.float32]:
+    """Return `Samples.values` for labels [n] and dense features [n, width], with shows and weights of 1."""
+    values = np.ones((len(label), sample_layout.DENSE + dense.shape[1]), np.float32)
+    values[:, sample_layout.LABEL] = label
+    values[:, sample_layout.DENSE :] = dense
+    return values

@@ -7,7 +7,7 @@ from psgpu.config.job import JobOptions
 from psgpu.config.slot import Slot
 from psgpu.data.dialect import Dialect
 from psgpu.data.formats.parser import read_slots
-from psgpu.errors import listing
+from psgpu.errors import counted, listing
 from psgpu.job.resolve.placement import Placement
 from psgpu.schema import DenseFeature, Feature, KeyMode, Target, plain
 from psgpu.system.machine import server_threads
@@ -149,7 +149,7 @@ def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> I
     yield from role_lines(plan)
     for phase, files in plan.data.files.items():
         name = f"watching {listing(plan.watch.paths, 8)}; inspected" if plan.watch else phase.label
-        yield f"{name}: {len(files):,} files, {sum(file.size for file in files):,} bytes"
+        yield f"{name}: {counted(len(files), 'file')}, {sum(file.size for file in files):,} bytes"
     if plan.start.checkpoint:
         parts = [*plan.start.parts, "progress"] if plan.start.resumes else plan.start.parts
         yield f"from {plan.start.checkpoint.directory}: {', '.join(parts)}"

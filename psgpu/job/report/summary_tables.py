@@ -3,6 +3,8 @@
 import html
 from typing import Any
 
+from psgpu.errors import counted
+
 Summary = dict[str, Any]
 
 _PLACE = ("epoch", "phase", "label")
@@ -51,7 +53,7 @@ def _heading(summary: Summary, output: str | None) -> str:
     if "best_epoch" in summary:
         parts.append(f"kept epoch {summary['best_epoch']} of {len(summary['epochs'])}")
     if watched := summary.get("watch"):
-        parts.append(f"{watched['samples']:,} samples of {watched['files']:,} files")
+        parts.append(f"{watched['samples']:,} samples of {counted(watched['files'], 'file')}")
     if output:
         parts.append(f"in {output}")
     return f"JobResult: {', '.join(parts)}"
