@@ -227,4 +227,5 @@ def _joined(texts: Sequence[pa.Array]) -> pa.Array:
 
 def _share_matching(texts: pa.Array, pattern: str) -> float:
     """Return the share of those that are not empty."""
-    return int(pc.match_substring_regex(texts, pattern).true_count) / np.count_nonzero(from_strings(texts).lengths)
+    not_empty = int(np.count_nonzero(from_strings(texts).lengths))  # what NumPy's own numbers give cannot be stored
+    return int(pc.match_substring_regex(texts, pattern).true_count) / not_empty
