@@ -18,7 +18,12 @@ _STEPS: dict[str, dict[str, Any]] = {
 
 
 def measure_rates(stage: StageRun) -> None:
-    """The figures that have targets come first."""
+    """The figures that have targets come first.
+
+    On an H100 with 16 cores, a job with the small model should train 3 million samples/s from text, and 10 million from
+    the cache. The embedding step should take a fifth of the time of `nn.EmbeddingBag` with Adagrad, and reach half of a
+    copy's bandwidth at `embedx_dim` 63.
+    """
     _time_jobs(stage, cuda_graph=True)
     copy = _probe(stage, "copy", "gpu_steps:copy_bandwidth")
     if copy:
