@@ -1,7 +1,7 @@
 """What a user asks of a training job, and what a prediction job shares with it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -175,7 +175,7 @@ class JobConfig(sections.Job, JobOptions):
             return converted(value, field)
         is_several = isinstance(value, Iterable) and not isinstance(value, str) and not is_frame(value)
         sources = value if is_several else [value]
-        return tuple(Frame(source) if is_frame(source) else converted([source], field)[0] for source in sources)
+        return tuple(_path_or_frame(source, field) for source in sources)
 
     def check(self) -> None:
         if not self.train:
@@ -190,3 +190,15 @@ class JobConfig(sections.Job, JobOptions):
         if self.has_frames and self.cache_dir:
             raise InputError("cache_dir= knows data by its files, and takes no data frame. Save that as Parquet.")
         super().check()
+
+
+def _path_or_frame(source: Any, field: Field) -> Any:
+    if is_frame(source):
+        return Frame(source)
+    if isinstance(source, Collection) and not isinstance(source, str):  # such as a row, too long to be quoted
+        raise InputError(
+            f"{flag(field.name)} takes paths, and in Python data frames and Arrow tables. "
+            f"It has an item of type {type(source).__name__}."
+        )
+    (path,) = converted([source], field)
+    return path

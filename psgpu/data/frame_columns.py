@@ -68,6 +68,9 @@ def _as_text(cell: Any) -> Any:
         cell = cell.tolist()
     if isinstance(cell, list | tuple):
         return list(map(_as_text, cell))
+    pandas = sys.modules.get("pandas")
+    if pandas and (cell is pandas.NA or cell is pandas.NaT):
+        return None
     if cell is not None and not isinstance(cell, str | bytes | numbers.Number | np.generic):
         raise TypeError(f"it holds a {type(cell).__name__} among values of other types")
     if isinstance(cell, float) and abs(cell) > MAX_EXACT_FLOAT64:  # it has no key, and is still an amount

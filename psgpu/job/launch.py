@@ -1,6 +1,7 @@
 """Starting a job. The process that does so is its *launcher*, and leaves torch to the workers, if it starts any."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -58,21 +59,35 @@ def train(config: JobConfig) -> JobResult:
 
 def _train(config: JobConfig, model_class: type | None, cluster: Cluster) -> JobResult:
     """The options are paths and names by now."""
-    with contextlib.ExitStack() as unless_trained:
-        temporary = None
-        if config.output is None:
-            temporary = unless_trained.enter_context(contextlib.closing(TemporaryDirectory()))
-            config = config.with_values({"output": temporary.path})
+    temporary = None
+    if config.output is None:
+        temporary = TemporaryDirectory()  # only its owner can enter it, which a copy of the output must not inherit
+        config = config.with_values({"output": os.path.join(temporary.path, "output")})
+    with _removing_after_failure(temporary):
         request = training_request(config)
         if model_class:
             stays_here = config.workers == 0 or config.dry_run
             request = replace(request, model_class=model_class if stays_here else PickledClass.of(model_class))
         result = _launch(request, cluster)
-        if not result.metrics:
-            return result
-        unless_trained.pop_all()
+    if not result.metrics:
+        return result
     output = str(locate(request.options.output).absolute())
     return JobResult(result.root_scope, result.metrics, StoredJob(output, result.metrics, model_class, temporary))
+
+
+@contextlib.contextmanager
+def _removing_after_failure(temporary: TemporaryDirectory | None) -> Iterator[None]:
+    """A notebook keeps the last traceback, and with it this directory."""
+    try:
+        yield
+    except BaseException as error:
+        if temporary is None:
+            raise
+        temporary.close()
+        if isinstance(error, JobError) and temporary.path in str(error):
+            advice = "That directory was temporary, and is gone. Give output= to keep one."
+            raise type(error)(f"{str(error).rstrip('.')}. {advice}") from None
+        raise
 
 
 def predict(config: PredictConfig) -> JobResult:

@@ -1,7 +1,7 @@
 """What `psgpu.train` returns."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from psgpu.errors import InputError
 from psgpu.job.report.summary_tables import history_columns, summary_html, summary_text
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 class JobResult:
     root_scope: "dict[str, NDArray[Any]]"  # the model's variables and the training statistics, by name
     metrics: dict[str, Any]  # what summary.json holds
+    _stored = cast("StoredJob | None", None)  # for a result that an earlier release has pickled
 
     def __init__(
         self, root_scope: "dict[str, NDArray[Any]]", metrics: dict[str, Any], stored: "StoredJob | None" = None
     ) -> None:
         """`stored` is no field, so programs that go through the fields find just the two."""
-        self._stored: StoredJob | None
         object.__setattr__(self, "root_scope", root_scope)  # the class is frozen
         object.__setattr__(self, "metrics", metrics)
         object.__setattr__(self, "_stored", stored)
@@ -43,7 +43,7 @@ class JobResult:
     def predict(self, table: Any) -> "NDArray[np.float32]":
         """Predict as `psgpu.load(self.output).predict` does. The first call loads the model into this process."""
         if self._stored is None:
-            raise InputError("this result has no model: it is that of a dry run, or of a later rank of torchrun")
+            raise InputError("this result has no model. It is of a dry run or of a later rank, or was made by hand.")
         return self._stored.predictor().predict(table)
 
     def __repr__(self) -> str:

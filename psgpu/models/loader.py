@@ -1,5 +1,6 @@
 """From `--model` to a module."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -54,7 +55,7 @@ def name_of(model_class: Any) -> str:
     for name, built_in in BUILT_IN.items():
         if model_class is built_in:
             return name
-    return f"{model_class.__module__}:{model_class.__name__}"
+    return f"{model_class.__module__}:{model_class.__qualname__}"
 
 
 def _model_class(settings: ModelSettings) -> Any:
@@ -71,17 +72,18 @@ def _user_class(name: str) -> Any:
             f"Give {', '.join(BUILT_IN)}, FILE.py:Class or module:Class."
         )
     module = user_module("--model", source)
-    classes = {
-        key: value for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, nn.Module)
-    }
-    if attribute not in classes and source == "__main__":
+    *outer_names, own_name = attribute.split(".")
+    scope = functools.reduce(lambda outer, inner: getattr(outer, inner, None), outer_names, module)
+    members = getattr(scope, "__dict__", {})
+    classes = {key: value for key, value in members.items() if isinstance(value, type) and issubclass(value, nn.Module)}
+    if own_name in classes:
+        return classes[own_name]
+    if source == "__main__" or "<locals>" in outer_names:
         raise InputError(
-            f"--model {name}: that class was defined in a notebook or a script, and is not here. "
-            f"Put it in a file and give --model FILE.py:{attribute}, or in Python model={attribute}."
+            f"--model {name}: that class was defined in a notebook, a script or a function, and is not here. "
+            f"Put it in a file and give --model FILE.py:{own_name}, or in Python model={own_name}."
         )
-    if attribute not in classes:
-        raise InputError(f'--model: {source} has no torch.nn.Module class "{attribute}".{nearest(attribute, classes)}')
-    return classes[attribute]
+    raise InputError(f'--model: {source} has no torch.nn.Module class "{attribute}".{nearest(attribute, classes)}')
 
 
 def user_module(flag: str, source: str) -> Any:

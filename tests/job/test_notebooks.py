@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import re
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ import nbclient
 import nbformat
 import numpy as np
 import pandas as pd
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -90,6 +92,7 @@ def test_every_form_of_the_same_rows_gives_the_model_of_their_file(clicks, tmp_p
     table = pa.Table.from_pandas(clicks)
     forms = {
         "an Arrow table": table,
+        "Polars": polars.from_arrow(table).cast({"city": polars.Categorical}),
         "a record batch": table.combine_chunks().to_batches()[0],
         "categories and nullable ids": clicks.astype({"city": "category", "item_id": "Int64"}),
         "another index": clicks.set_axis(pd.Index(np.arange(len(clicks))[::-1] * 7, name="number")),
@@ -119,13 +122,33 @@ def test_the_ranges_of_pandas_cut_are_the_texts_of_its_csv_file(clicks, tmp_path
     np.testing.assert_array_equal(from_frame.predict(clicks), from_file.predict(pd.read_csv(tmp_path / "clicks.csv")))
 
 
-def test_a_job_on_a_frame_resumes_only_with_the_same_rows(clicks, tmp_path):
-    options = QUICK | {"output": tmp_path / "out", "resume": True}
+def test_a_job_on_a_frame_resumes_only_with_the_very_same_rows(tmp_path, caplog):
+    clicks = make_clicks(150_000).assign(noise=np.random.default_rng(0).random(150_000))  # larger than a fingerprint
+    options = QUICK | {"output": tmp_path / "out", "resume": True, "batch_size": 16384}
     first = psgpu.train(JobConfig(train=clicks, **options))
     again = psgpu.train(JobConfig(train=clicks.copy(), **options))
-    np.testing.assert_array_equal(again.predict(clicks), first.predict(clicks))
-    with pytest.raises(InputError, match="train-frame.parquet is changed"):
-        psgpu.train(JobConfig(train=clicks[1:], **options))
+    np.testing.assert_array_equal(again.predict(clicks[:100]), first.predict(clicks[:100]))
+    assert "modified" not in caplog.text
+    for row in (20_000, 40_000, 70_000, 100_000, 135_000, 149_998):
+        changed = clicks.copy()
+        changed.loc[[row, row + 1], "noise"] = clicks["noise"][[row + 1, row]].to_numpy()
+        with pytest.raises(InputError, match="train-frame.parquet is changed"):
+            psgpu.train(JobConfig(train=changed, **options))
+
+
+def test_an_excluded_column_may_hold_anything_and_pandas_na_is_missing(clicks):
+    clicks["notes"] = [pd.Timestamp("2020-01-01"), object()] * 750
+    clicks["shop"] = pd.Series([1, pd.NA, "x"] * 500, dtype=object)
+    result = psgpu.train(JobConfig(train=clicks, sparse="shop", exclude="not*", **QUICK))
+    assert result.metrics["tables"]["0"]["keys"] == 2
+
+
+def test_lists_that_pandas_has_printed_into_a_csv_file_train_and_predict_like_the_frames(clicks, tmp_path):
+    clicks["tags"] = [["a", "b"], ["x"], ["c", "a"]] * 500
+    clicks.to_csv(tmp_path / "clicks.csv", index=False)
+    from_file = psgpu.train(JobConfig(train=tmp_path / "clicks.csv", **QUICK))
+    from_frame = psgpu.train(JobConfig(train=clicks, **QUICK))
+    np.testing.assert_array_equal(from_file.predict(pd.read_csv(tmp_path / "clicks.csv")), from_frame.predict(clicks))
 
 
 def test_a_bad_cell_is_named_by_its_row_and_nothing_is_left(clicks, temporary):
@@ -144,7 +167,7 @@ class LazyFrame:
     [
         (lambda frame: frame[:0], "the eval frame: it is empty"),
         (lambda frame: frame.rename(columns={"price": "city"}), 'the eval frame: 2 columns are named "city"'),
-        (lambda frame: frame.assign(odd=object()), 'the eval frame: column "odd" cannot be read: it holds a object'),
+        (lambda frame: frame.assign(odd=object()), 'the eval frame: column "odd" cannot be read: .* exclude='),
         (lambda frame: frame.assign(odd=[{}] * len(frame)), "the eval frame: .*odd"),
         (lambda frame: [frame, LazyFrame()], "the eval frame 1: a LazyFrame does not hold its rows"),
     ],
@@ -163,6 +186,7 @@ def test_a_frame_that_cannot_be_written_is_named(clicks, temporary, change, mess
         ({"watch": True, "output": "out"}, "takes no data frame"),
         ({"cache_dir": "cache"}, "takes no data frame"),
         ({"model": torch.nn.Linear(1, 1)}, "an instance of Linear. Give its class"),
+        ({"eval": np.ones((3, 2))}, "--eval takes paths, .* an item of type ndarray"),
         ({"model": dict}, "a subclass of torch.nn.Module"),
         ({"model": lambda schema: None}, "a subclass of torch.nn.Module"),
     ],
@@ -197,14 +221,48 @@ def test_a_class_that_cannot_be_sent_is_refused_and_trains_in_this_process(click
         psgpu.train(JobConfig(train=clicks, model=Local, **QUICK | {"workers": 1}))
     own = psgpu.train(JobConfig(train=clicks, model=Local, **QUICK))
     assert True in calls
+    with pytest.raises(InputError, match="defined in .* a function.* model=Local"):
+        psgpu.load(own.output)
     built_in = psgpu.train(JobConfig(train=clicks, model=psgpu.models.Dnn, **QUICK))
     np.testing.assert_array_equal(own.predict(clicks), built_in.predict(clicks))
     assert 'model = "dnn"' in Path(built_in.output, "job.toml").read_text()
 
 
+class Outer:
+    class Lr(psgpu.models.Lr):
+        def forward(self, batch):
+            return -super().forward(batch)
+
+
+def test_a_class_within_a_class_is_found_again_by_its_name(clicks):
+    result = psgpu.train(JobConfig(train=clicks, label="clicked", model=Outer.Lr, workers=0))
+    np.testing.assert_array_equal(psgpu.load(result.output).predict(clicks), result.predict(clicks))
+
+
+def test_a_stopped_job_says_that_its_temporary_checkpoint_is_gone(clicks, temporary):
+    signals = [signal.SIGTERM]
+
+    class Stopping(psgpu.models.Lr):
+        def forward(self, batch):
+            if self.training and signals:
+                signal.raise_signal(signals.pop())
+            return super().forward(batch)
+
+    with pytest.raises(psgpu.JobError, match="stopped by SIGTERM.* is gone. Give output="):
+        psgpu.train(JobConfig(train=clicks, label="clicked", model=Stopping, workers=0, epochs=3))
+    assert os.listdir(temporary) == []
+
+
+def test_a_result_that_the_first_release_has_pickled_is_shown():
+    released = psgpu.JobResult.__new__(psgpu.JobResult)
+    vars(released).update(root_scope={}, metrics={})  # as pickle restores it
+    assert repr(released) == "JobResult: empty"
+
+
 def test_a_temporary_output_lasts_as_long_as_its_result(clicks, temporary):
     result = psgpu.train(JobConfig(train=clicks, **QUICK))
-    assert list(temporary.iterdir()) == [Path(result.output)]
+    assert list(temporary.iterdir()) == [Path(result.output).parent]
+    assert os.stat(result.output).st_mode == temporary.stat().st_mode
     pickled = pickle.dumps(result)
     result = copy.deepcopy(result)
     gc.collect()

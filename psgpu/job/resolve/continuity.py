@@ -103,7 +103,16 @@ def _check_fixed_options(ours: Mapping[str, Any], theirs: Mapping[str, Any], sou
         our_value = _comparable(field.name, ours[field.name])
         their_value = _comparable(field.name, theirs[field.name])
         if our_value != their_value:
-            raise InputError(f"--resume: {flag(field.name)} is {our_value}, and the job in {source} has {their_value}")
+            raise InputError(
+                f"--resume: {flag(field.name)} is {_in_words(our_value)}, "
+                f"and the job in {source} has {_in_words(their_value)}"
+            )
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value)
 
 
 def _comparable(name: str, value: Any) -> Any:
