@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -150,16 +151,26 @@ def test_a_resume_repeats_the_order_and_publishes_no_older_model(site, tmp_path)
     assert published(site.models) == rows
 
 
+@pytest.mark.parametrize("growth", [0, 100], ids=["unchanged", "grown"])
 @pytest.mark.parametrize("sizes", [[800], [200, 600]], ids=["in the checkpoint's file", "in a later one"])
-def test_a_resume_publishes_no_older_model_within_a_file_of_several_passes(site, sizes):
+def test_a_resume_publishes_no_older_model_within_a_file_of_several_passes(site, sizes, growth):
     for seed, size in enumerate(sizes):
-        site.put(f"part-{seed}", click_rows(size, seed))
+        last = site.put(f"part-{seed}", click_rows(size, seed))
     options = site.publishing | {"keep_checkpoints": 9}
     site.run(lambda: site.wait(lambda: 4 in kinds_published(site)), **options)
     shows = published_shows(site)
     fall_back_to_first_checkpoint(site)
+    kinds = {1: "base", 2: "delta", 3: "delta", 4: "delta", 5: "base"}
+    if growth:
+        more = click_rows(growth, seed=9)
+        site.put(f"part-{seed}", [*last, *more])
+        shows = dict(Counter(shows) + Counter(shows_in(more)))
+        options["settle_seconds"] = 0.5
+        kinds[6] = "delta"
     site.run(lambda: site.wait(lambda: 5 in kinds_published(site) and published_shows(site) == shows), **options)
-    assert kinds_published(site) == {1: "base", 2: "delta", 3: "delta", 4: "delta", 5: "base"}
+    assert kinds_published(site) == kinds
+    shutil.copytree(site.models / "000005", site.models.with_name("base") / "000005")
+    assert sum(row[0] for row in published(site.models.with_name("base")).values()) == 2 * sum(sizes)
 
 
 def test_files_that_vanish_or_change_between_a_crash_and_the_resume(site):

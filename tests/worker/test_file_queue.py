@@ -60,6 +60,7 @@ class Job:
         self.data.mkdir()
         self.journal = root / "journal.json"
         self.events = []
+        self.catches_up = False  # after the last turn
         self._writes = 0
         self._quiet_seconds = quiet_seconds
         self._watch = WatchPlan(
@@ -96,7 +97,9 @@ class Job:
                 self._queue.note_pass(self._passes, entry)
                 self.ledger.note(entry)
                 self._passes += 1
+                self.catches_up = turn.catches_up(self._passes, ends_file=True)
             else:
+                self.catches_up = turn.catches_up
                 self.ledger.amend(turn.amendment)
                 self.events += filter(None, [turn.event])
         return self.trained
@@ -166,6 +169,34 @@ def test_a_file_that_is_still_written_waits_and_holds_up_no_other(tmp_path, cloc
     assert job.turns() == ["b"]
     clock.now += 1
     assert job.turns() == ["b", *4 * ["line"]]
+
+
+@pytest.mark.parametrize("fate", ["grows", "is rotated", "goes", "never settles"])
+def test_a_resumed_job_catches_up_while_a_changed_file_settles(tmp_path, clock, fate):
+    job = Job(tmp_path, settle_seconds=2)
+    job.append("app.log", "old")
+    job.write("b")
+    job.turns()
+    clock.now += 2
+    assert job.turns() == ["old", "b"] and not job.catches_up
+    job.append("app.log", "new")
+    if fate == "is rotated":
+        job.rotate("rename")
+    job.crash()
+    for _ in range(10):
+        job.turns(1)
+        assert job.catches_up
+    assert job.trained == ["b"]
+
+    if fate == "goes":
+        (job.data / "app.log").unlink()
+    if fate == "never settles":  # another file brings the job to its old number of passes
+        job.write("c")
+        job.turns()
+        job.append("app.log", "newer")
+    clock.now += 2
+    assert job.turns() == {"goes": ["b"], "never settles": ["b", "c"]}.get(fate, ["b", "old", "new"])
+    assert not job.catches_up
 
 
 def test_reminders_come_at_doubling_intervals_of_up_to_an_hour(tmp_path, clock):

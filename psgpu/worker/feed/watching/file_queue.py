@@ -53,12 +53,17 @@ class FileQueue:
     def next(self) -> FileTurn | Gap:
         """A gap is entered in the ledger at once, and a file by `note_pass`."""
         turn = self._next()
-        if isinstance(turn, Gap):
-            self._ledger.amend(turn.amendment)
-            self._reconsider_copies(turn.amendment.vacated)
-        else:
-            turn = replace(turn, earlier_passes=self._journal.earlier_passes)
-        return replace(turn, catches_up=bool(self._journal.to_repeat))
+        repeats_more = bool(self._journal.to_repeat)
+        if isinstance(turn, FileTurn):
+            return replace(
+                turn,
+                repeats_more=repeats_more,
+                others_may_catch_up=self._may_catch_up(),
+                earlier_passes=self._journal.earlier_passes,
+            )
+        self._ledger.amend(turn.amendment)
+        self._reconsider_copies(turn.amendment.vacated)
+        return replace(turn, catches_up=repeats_more or self._may_catch_up())
 
     def note_pass(self, number: int, entry: TrainedFileRecord) -> None:
         """The pass of that number has been read, and will bring the file to this state."""
@@ -96,6 +101,15 @@ class FileQueue:
             file = self._lookout.files[self._waiting[0]]
             return self._new_day(file.arrived) or self._take(self._waiting.popleft(), file)
         return self._new_day(self._all_seen_until) or Gap(event=self._waiting_note())
+
+    def _may_catch_up(self) -> bool:
+        """Whether passes that a crash has lost may be in a file that is still to have its turn.
+
+        Any such file counts, as one that has grown or was rotated meanwhile has to settle, perhaps under a new name.
+        """
+        if not self._journal.is_behind:
+            return False
+        return not self._lookout.looked_at or any(self._is_new(*entry) for entry in self._lookout.files.items())
 
     def _reconsider_copies(self, vacated: tuple[str, ...]) -> None:
         """A copy that was skipped beside its log is all that is left of it now, and may have samples to train."""

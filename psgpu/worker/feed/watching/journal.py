@@ -22,6 +22,7 @@ class Journal:
         self.to_repeat: deque[TakenFileRecord] = deque()  # the caller takes them from the left
         self.saved_passes = 0  # those of a complete checkpoint. Any thread may raise it
         self.earlier_passes = 0  # that the job had read before this run
+        self._passes = passes  # that it has read now
         self._file = file
         self._taken: deque[TakenFileRecord] = deque()
         self._has_failed = False
@@ -36,13 +37,19 @@ class Journal:
         except InputError as error:
             warn(f"{error}. The files since the checkpoint may be trained in another order than before.")
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the job has read fewer passes than before this run."""
+        return self._passes < self.earlier_passes
+
     def add_pass(self, number: int, begins: TakenFileRecord | None) -> None:
         """Call it before the pass's first step, with the file that it `begins`, if any."""
+        self._passes = number + 1
         if begins:
             self._taken.append(begins)
         while self._taken and self._taken[0].first_pass < self.saved_passes:
             self._taken.popleft()
-        fields = {"files": [*self._taken, *self.to_repeat], "passes": max(number + 1, self.earlier_passes)}
+        fields = {"files": [*self._taken, *self.to_repeat], "passes": max(self._passes, self.earlier_passes)}
         try:
             write_json(self._file, _FORMAT, JOURNAL_FORMAT.version, fields)
         except JobError as error:

@@ -13,8 +13,14 @@ class FileTurn:
     file: DataFile
     entry: TrainedFileRecord  # of the file as it is now, with the samples that were trained before
     continues_pass: bool = False  # it is the unchanged file of the pass that the job stopped in
-    catches_up: bool = False  # more files follow that the job had trained on before a crash
+    repeats_more: bool = False  # more files follow that the job had trained on before a crash
+    others_may_catch_up: bool = False  # files that are settling or waiting may hold passes that the crash has lost
     earlier_passes: int = 0  # that the job had read before this run
+
+    def catches_up(self, passes: int, ends_file: bool) -> bool:
+        """Whether a job that has read that many passes has more ahead that it had trained before a crash."""
+        has_more = self.others_may_catch_up or not ends_file
+        return self.repeats_more or (passes < self.earlier_passes and has_more)
 
 
 @dataclass(frozen=True, kw_only=True)

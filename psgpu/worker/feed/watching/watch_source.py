@@ -93,9 +93,9 @@ class WatchSource:
         if is_first and not (faults or ends_file):
             self._check_rest(turn, cutter.position, faults)
         if faults:
-            return self._skip(turn, str(faults[0]).removesuffix(f". {RESTART_ADVICE}"))
+            return self._skip(turn, place, str(faults[0]).removesuffix(f". {RESTART_ADVICE}"))
         if not cutter.size:
-            return self._skip(turn, f"{turn.file.path}: no {'new ' if turn.entry.samples else ''}samples")
+            return self._skip(turn, place, f"{turn.file.path}: no {'new ' if turn.entry.samples else ''}samples")
 
         for skipped in self._skipped:
             warn(f"skipped {BadLine(skipped.line, skipped.reason).at(turn.file, lines_before=0)}")
@@ -106,7 +106,6 @@ class WatchSource:
         self._turn = replace(turn, entry=after)
         if ends_file:
             self._end_file()
-        is_behind_in_file = not ends_file and place.number + 1 < turn.earlier_passes
         reading = FileReading(
             token=0,
             size=cutter.size,
@@ -120,7 +119,7 @@ class WatchSource:
             notes=self._parser.notes.copy(),
             before=turn.entry,
             after=after,
-            catches_up=turn.catches_up or is_behind_in_file,
+            catches_up=turn.catches_up(place.number + 1, ends_file),
         )
         return ParsedPass(share, reading)
 
@@ -132,13 +131,13 @@ class WatchSource:
         cutter.close()
         del self._cutters[1:]
 
-    def _skip(self, turn: FileTurn, reason: str) -> Gap:
+    def _skip(self, turn: FileTurn, place: Place, reason: str) -> Gap:
         self._end_file()
         self._skipped.clear()
         self._steps_to_continue = 0
         if turn.entry.samples:
             reason += f" (its first {turn.entry.samples:,} samples were trained before)"
-        return Gap(event=SkippedFile(turn.entry.path, reason), catches_up=turn.catches_up)
+        return Gap(event=SkippedFile(turn.entry.path, reason), catches_up=turn.catches_up(place.number, ends_file=True))
 
     def _start_cutter(self, turn: FileTurn, start: Position, report_skipped: Callable[[Skipped], None]) -> Cutter:
         data = self._plan.data
