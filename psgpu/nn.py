@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from psgpu.client.pull_push import Client, as_keys
+from psgpu.client.pull_push import Client, as_keys, counted_steps
 from psgpu.distributed.collectives import Group
 from psgpu.embedding.loss_scale import OverflowReporter, gradient_factor
 from psgpu.embedding.negligible_steps import NegligibleSteps
@@ -25,6 +25,7 @@ from psgpu.table.sharding import group_by, shard_of
 __all__ = ["Embedding", "EmbeddingBag"]
 
 _MOST_PREFETCHES = 4  # a further one drops the oldest that no forward has used
+_UNREACHABLE = -1  # in place of a step's number
 
 
 class _PulledRows(NamedTuple):
@@ -151,7 +152,10 @@ class _RemoteEmbedding(nn.Module):
             if group.rank == 0:
                 self._negligible_steps = self._negligible_steps or NegligibleSteps(self.client, self.table)
                 self._negligible_steps.watch(keys, grads, shows)
-            self.client.push(keys, grads, shows, table=self.table, step=number)
+            if number:
+                self.client.push(keys, grads, shows, table=self.table, step=number)
+            else:  # a subclass's `push` need not know `step`
+                self.client.push(keys, grads, shows, table=self.table)
         finally:
             group.gather_integers([0])  # a barrier: no rank pulls before all have pushed
 
@@ -179,17 +183,21 @@ class _RemoteEmbedding(nn.Module):
             shows = group.exchange_array(shows[order], receive_sizes, send_sizes)
         return keys, grads, shows
 
-    def _agree_on_step(self, group: Group, is_finite: bool) -> tuple[bool, int | None]:
-        """Return whether all ranks' gradients are finite, and the number that makes their pushes one step."""
+    def _agree_on_step(self, group: Group, is_finite: bool) -> tuple[bool, int]:
+        """Return whether all ranks' gradients are finite, and the number that makes their pushes one step.
+
+        That is 0 where none is needed: for one rank, and for a table that counts no steps.
+        """
         if group.size == 1:
-            return is_finite, None
-        number = 0
+            return is_finite, 0
+        number = _UNREACHABLE
         try:
             if group.rank == 0:  # now, as no rank can have pushed yet
-                number = self.client.steps(self.table) + 1
+                steps = counted_steps(self.client, self.table)
+                number = 0 if steps is None else steps + 1
         finally:
             finite_by_rank, numbers = zip(*group.gather_integers([int(is_finite), number]), strict=True)
-        if numbers[0] == 0:
+        if numbers[0] == _UNREACHABLE:
             raise ServiceError("the first rank cannot reach the servers; the step was dropped and nothing was changed")
         return all(finite_by_rank), numbers[0]
 

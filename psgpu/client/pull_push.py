@@ -100,10 +100,7 @@ class Client:
 
     def steps(self, table: int = 0) -> int:
         """The number of steps that a table under the rule torch_sparse_adam has taken. The other rules give 0."""
-        shards = self._shards
-        if not shards.table(table).HasField("steps"):
-            return 0
-        return highest_step(shards.describe(), table)
+        return counted_steps(self, table) or 0
 
     @overload
     def pull(
@@ -174,7 +171,7 @@ class Client:
 
                 flat, counts, gradients = merge_pushes(flat, counts, gradients)
             if step is None:  # nor can a server tell which messages make a step, or what steps have passed it by
-                step = self.steps(table) + 1
+                step = (counted_steps(self, table) or 0) + 1
 
         def send(part: Part) -> None:
             shows, clicks, slots = part.of(counts).T
@@ -200,6 +197,14 @@ class Client:
     def _connect(self, credentials: Credentials, were_reached: bool) -> Shards:
         settings = self._settings
         return Shards(settings.servers, settings.timeout, credentials, tolerates_loss=True, were_reached=were_reached)
+
+
+def counted_steps(client: Client, table: int) -> int | None:
+    """None if the table's rule counts none. psgpu itself calls this, as a subclass may have a `steps` of its own."""
+    shards = client._shards
+    if not shards.table(table).HasField("steps"):
+        return None
+    return highest_step(shards.describe(), table)
 
 
 def highest_step(descriptions: Sequence[pb.DescribeReply], table: int) -> int:

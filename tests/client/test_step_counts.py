@@ -96,13 +96,33 @@ def test_a_load_takes_the_count_back_to_the_saves_on_any_number_of_shards(tmp_pa
         both.assert_same()
 
 
+class OwnClient(psgpu.Client):
+    """It was written before pushes had a `step`, and has a use of its own for the name `steps`."""
+
+    steps = 0
+
+    def push(self, keys, grads, show=None, click=None, slot=None, table=0):
+        self.steps += 1
+        super().push(keys, grads, show, click, slot, table)
+
+
+@pytest.mark.parametrize("rule", OPTIMIZERS)
+def test_a_subclass_need_not_know_of_steps(rule):
+    with service(2, rule) as (servers, _), OwnClient([server.address for server in servers]) as client:
+        both = BesideTorch(client, rule)
+        both.train(5)
+        both.assert_same()
+        assert client.steps == 5
+
+
 @pytest.mark.slow
 def test_two_ranks_on_two_shards_take_each_step_and_skip_each_overflow_together(tmp_path):
     with (
         Restartable(vectors(ADAM), shard="0/2", listen=f"unix:{tmp_path}/0") as first,
         Restartable(vectors(ADAM), shard="1/2", listen=f"unix:{tmp_path}/1") as second,
+        Restartable(vectors("torch_adagrad"), listen=f"unix:{tmp_path}/2") as uncounted,
     ):
-        torchrun(__file__, f"{first.address},{second.address}")
+        torchrun(__file__, f"{first.address},{second.address}", uncounted.address)
 
 
 def run_rank(client):
@@ -122,4 +142,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     with psgpu.Client(sys.argv[1]) as own:
         run_rank(own)
+    with OwnClient(sys.argv[2]) as own:
+        pair = BesideTorch(own, "torch_adagrad", process_group=dist.new_group([0, 1]))
+        pair.train(5)
+        pair.assert_same()
     dist.destroy_process_group()
