@@ -150,7 +150,7 @@ class Saver:
 
     def end_day(self) -> None:
         deleted = sum(self._tables.shrink().values())
-        self._report(Note(f"the shrink deleted {deleted:,} keys"))
+        self._report(Note(f"the shrink deleted {counted(deleted, 'key')}"))
         if self._schedule.publish_to:
             self.publish("base")
         self._tables.age()
@@ -181,12 +181,15 @@ class Saver:
                 self._report(Caution(f"nothing is published until a key passes the thresholds. {advice}."))
             return
         root = locate(self._schedule.publish_to)
-        published = self._tables.publish(
-            root, selection, self._model_files(), model=self._record, precision=self._schedule.publish_precision
+        precision = self._schedule.publish_precision
+        self._tables.publish(
+            root, selection, self._model_files(), model=self._record, precision=precision, report=self._note_published
         )
+
+    def _note_published(self, published: manifest.Checkpoint) -> None:
         self._newest_publication = published.manifest.sequence
-        keys = sum(table.keys for table in published.manifest.tables)
-        self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys:,} keys"))
+        keys = counted(sum(table.keys for table in published.manifest.tables), "key")
+        self._report(Note(f"published {published.directory}: a {published.manifest.kind} of {keys}"))
 
     def _finish_save(self, finish: Callable[[Team], manifest.Checkpoint], best: int) -> None:
         try:

@@ -1,5 +1,7 @@
 """What a new job publishes first, and what it says of the job that it starts from."""
 
+import re
+
 import pytest
 
 from psgpu.checkpoint.manifest import ROOT_SCOPE, open_checkpoint
@@ -33,6 +35,12 @@ def test_a_model_with_an_untrained_part_is_not_published(options, yesterday, tmp
     assert (base.manifest.kind, delta.manifest.kind) == ("base", "delta")
     assert base.manifest.tables[0].keys == trained.manifest.tables[0].keys > 0
     assert base.read(ROOT_SCOPE) == trained.read(ROOT_SCOPE)
+
+
+def test_the_base_before_a_first_delta_is_reported_too(options, tmp_path, capsys):
+    train_here(**options, output=tmp_path / "out", publish=tmp_path / "models", publish_every=1)
+    reported = re.findall(r"published \S+/(\d+): a (\w+) of", capsys.readouterr().err)
+    assert reported == [("000001", "base"), ("000002", "delta")]
 
 
 def test_a_whole_trained_model_is_published_before_the_first_pass(options, yesterday, tmp_path):

@@ -174,19 +174,22 @@ class HeldTables:
         *,
         model: ModelRecord | None = None,
         precision: RowPrecision = "fp32",
+        report: Callable[[Checkpoint], None] = lambda published: None,
     ) -> Checkpoint:
         """Write the selected rows as the next publication under `root`, with their embedx in that precision.
 
         The "eligible" rows make a base that changes nothing in the tables. One goes before a delta that could not
-        follow the newest publication, or that has another precision.
+        follow the newest publication, or that has another precision. `report` gets each that is written.
         """
         if precision not in PRECISIONS:
             raise InputError(f"precision is {precision!r}; choose from {', '.join(PRECISIONS)}")
 
         def attempt(shards: Shards) -> Checkpoint:
             if selection == "delta" and not self.follows(root, precision):
-                self._publish_once(shards, root, "eligible", extra_files, model, precision)
-            return self._publish_once(shards, root, selection, extra_files, model, precision)
+                report(self._publish_once(shards, root, "eligible", extra_files, model, precision))
+            published = self._publish_once(shards, root, selection, extra_files, model, precision)
+            report(published)
+            return published
 
         return self._despite_restarts(self._team, attempt)
 
