@@ -31,7 +31,7 @@ def dry_run(
         raise reportable(error) from None  # as from a worker's process
     output.settings_texts(plan)  # it may refuse an option
     warn_of_unused_settings(plan, request)
-    print(*dry_run_lines(plan, placement, request.options), *report_changed_settings(plan, request), sep="\n")
+    print(*dry_run_lines(plan, placement, request), *report_changed_settings(plan, request), sep="\n")
 
 
 def _check_credentials(options: JobOptions) -> None:

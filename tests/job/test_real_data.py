@@ -60,5 +60,5 @@ def test_a_feed_with_no_used_slot_uses_all_and_says_so(shared, fleet_desc, tmp_p
     done = run(
         "train", fleet_desc=fleet_desc, train=f"{stem}part*", data_feed=f"{stem}data_feed.prototxt", output=tmp_path
     )
-    assert "all 102 are used" in done.stderr and "sparse slots 100" in done.stderr
+    assert "all 102 are used" in done.stderr and "sparse features 100" in done.stderr
     assert "100 samples" in done.stdout and "actual_ctr 0.4600" in done.stdout

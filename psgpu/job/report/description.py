@@ -5,10 +5,12 @@ from typing import get_args
 
 from psgpu.config.job import JobOptions
 from psgpu.config.slot import Slot
+from psgpu.config.table_config import Rule, TableConfig
 from psgpu.data.dialect import Dialect
 from psgpu.data.formats.parser import read_slots
 from psgpu.errors import counted, listing
 from psgpu.job.resolve.placement import Placement
+from psgpu.job.resolve.request import Request
 from psgpu.schema import DenseFeature, Feature, KeyMode, Target, plain
 from psgpu.system.machine import server_threads
 from psgpu.worker.job_plan import JobPlan
@@ -19,11 +21,14 @@ def headline(plan: JobPlan, placement: Placement, options: JobOptions) -> str:
     workers = f"{plan.topology.device} workers {plan.topology.workers}"
     if plan.topology.stages > 1:
         workers += f" of {plan.topology.stages} stages"
-    batch = f"batch {data.batch_size} = {_slices(data.batch_size, plan.topology.workers)}"
+    batch = f"batch {data.batch_size}"
+    if plan.topology.workers > 1:
+        batch += f" = {_slices(data.batch_size, plan.topology.workers)}"
     if plan.step.micro_batches > 1:
         batch += f" in {plan.step.micro_batches} micro-batches"
     return (
-        f"{data.format.name} data: sparse slots {len(plan.schema.features)}, dense values {plan.schema.dense_dim}; "
+        f"{data.format.name} data: sparse features {len(plan.schema.features)}, "
+        f"dense values {plan.schema.dense_dim}; "
         f"model {plan.model.name}; {workers}, shards {placement.shards or len(options.servers)}; "
         f"{batch}; pass {data.pass_size:,} samples"
     )
@@ -143,7 +148,8 @@ def _with_details(name: str, details: Sequence[str]) -> str:
     return f"{name} ({'; '.join(details)})" if details else name
 
 
-def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> Iterator[str]:
+def dry_run_lines(plan: JobPlan, placement: Placement, request: Request) -> Iterator[str]:
+    options = request.options
     yield headline(plan, placement, options)
     yield from dialect_lines(plan)
     yield from role_lines(plan)
@@ -153,20 +159,30 @@ def dry_run_lines(plan: JobPlan, placement: Placement, options: JobOptions) -> I
     if plan.start.checkpoint:
         parts = [*plan.start.parts, "progress"] if plan.start.resumes else plan.start.parts
         yield f"from {plan.start.checkpoint.directory}: {', '.join(parts)}"
-    yield from _table_lines(plan)
+    yield from _table_lines(plan, in_paddles_words=bool(request.fleet_desc or request.trainer_desc))
     yield from _storage_lines(options)
     yield from _process_lines(placement, options)
 
 
-def _table_lines(plan: JobPlan) -> Iterator[str]:
+def _table_lines(plan: JobPlan, in_paddles_words: bool) -> Iterator[str]:
     for table in plan.descriptor.tables:
-        slots = [feature.name for feature in plan.schema.features if feature.table == table.id]
-        parts = {"embed_w": table.embed, "embedx": table.embedx}
-        rules = [f"{part} {rule.name} at {rule.learning_rate:g}" for part, rule in parts.items() if rule]
-        yield (
-            f"table {table.id}: {table.accessor}, embedx_dim {table.embedx_dim}, threshold {table.embedx_threshold:g}, "
-            f"{', '.join(rules)}; slots {listing(slots, 12) or 'none'}"
-        )
+        names = listing([feature.name for feature in plan.schema.features if feature.table == table.id], 12) or "none"
+        is_plain = table.embed == table.embedx and not table.embedx_threshold  # a checkpoint may bring any table
+        if is_plain and not in_paddles_words:
+            weights = f"embeddings of {table.embedx_dim} and one linear weight"
+            yield f"table {table.id}: {weights}, {_rule_text(table.embedx)}; features {names}"
+        else:
+            yield f"table {table.id}: {_paddle_text(table)}; slots {names}"
+
+
+def _paddle_text(table: TableConfig) -> str:
+    parts = {"embed_w": table.embed, "embedx": table.embedx}
+    rules = [f"{part} {_rule_text(rule)}" for part, rule in parts.items() if rule]
+    return f"{table.accessor}, embedx_dim {table.embedx_dim}, threshold {table.embedx_threshold:g}, {', '.join(rules)}"
+
+
+def _rule_text(rule: Rule) -> str:
+    return f"{rule.name} at {rule.learning_rate:g}"
 
 
 def _storage_lines(options: JobOptions) -> Iterator[str]:
