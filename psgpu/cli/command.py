@@ -30,9 +30,8 @@ class Parser(argparse.ArgumentParser):
         self.flags += action.option_strings
         return action
 
-    def add_options(self, options: type[Options]) -> None:
-        for section, fields in options.sections().items():
-            self.add_group(section, {field: option_text(field) for field in fields})
+    def add_options(self, title: str, options: type[Options]) -> None:
+        self.add_group(title, {field: option_text(field) for field in dataclasses.fields(options)})
 
     def add_group(self, title: str, texts: dict[Field, str]) -> None:
         """Add a flag for each of these options, with its text in the help."""

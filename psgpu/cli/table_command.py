@@ -19,7 +19,7 @@ from psgpu.config.life_cycle import Shrinking
 from psgpu.config.paddle.descriptor import check_same_layouts, read_descriptor
 from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.sections import Service
-from psgpu.errors import InputError
+from psgpu.errors import InputError, counted
 from psgpu.system.storage import Local, locate
 
 _PAGE = HelpPage(
@@ -72,7 +72,7 @@ def _parser() -> Parser:
     shrink.add_argument("--output", metavar="CHECKPOINT", help="a new directory for the result")
     shrink.add_argument("--dry-run", action="store_true", help="only count the keys that would be deleted")
     shrink.add_argument("--fleet-desc", metavar="FILE", help="take the thresholds from this file of Paddle's settings")
-    shrink.add_options(Shrinking)
+    shrink.add_options("Deleting rare and old keys", Shrinking)
 
     export = top.subcommand(_export)
     export.add_argument("checkpoint", metavar="CHECKPOINT", help=_SAVED_OR_PUBLISHED)
@@ -110,7 +110,7 @@ def _parser() -> Parser:
 
 def _add_checkpoint_or_servers(command: Parser, what: str) -> None:
     command.add_argument("checkpoint", nargs="?", default=None, metavar="CHECKPOINT", help=f"{what}; or give --servers")
-    command.add_options(Service)
+    command.add_options("Using servers that are running", Service)
 
 
 def _check_one_source(checkpoint: str | None, service: Service) -> None:
@@ -143,7 +143,7 @@ def _verify(checkpoint: str) -> None:
     stored.verify()
     keys = sum(table.keys for table in stored.manifest.tables)
     size = sum(file.size for file in stored.manifest.files)
-    print(f"{stored.directory}: a sound {stored.manifest.kind} of {keys:,} keys in {size:,} bytes")
+    print(f"{stored.directory}: a sound {stored.manifest.kind} of {counted(keys, 'key')} in {size:,} bytes")
 
 
 def _shrink(
@@ -171,7 +171,7 @@ def _shrink(
         with Tables(**vars(service)) as tables:
             deleted = tables.shrink(dry_run)
     for table, count in deleted.items():
-        print(f"table {table}: {'would delete' if dry_run else 'deleted'} {count:,} keys")
+        print(f"table {table}: {'would delete' if dry_run else 'deleted'} {counted(count, 'key')}")
 
 
 def _shrink_stored(checkpoint: str, fleet_desc: str | None, shrinking: Shrinking, output: str | None) -> dict[int, int]:
@@ -223,7 +223,7 @@ def _export_tables(checkpoint: str, to: str, output: str) -> None:
         check_exportable(stored)  # before the output's parent is made
         with atomic_output(locate(output)) as place:
             export_tables(stored, place)
-    print(f"wrote {sum(table.keys for table in stored.manifest.tables):,} keys to {output}")
+    print(f"wrote {counted(sum(table.keys for table in stored.manifest.tables), 'key')} to {output}")
 
 
 def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = False) -> None:
@@ -233,7 +233,7 @@ def _import(path: str, fleet_desc: str, output: str, skip_other_widths: bool = F
 
     check_new(locate(output))
     imported = import_tables(locate(path), read_descriptor(fleet_desc), locate(output), skip_other_widths)
-    print(f"wrote {sum(table.keys for table in imported.manifest.tables):,} keys to {output}")
+    print(f"wrote {counted(sum(table.keys for table in imported.manifest.tables), 'key')} to {output}")
 
 
 def _reshard(directories: list[str], output: list[str]) -> None:
@@ -241,4 +241,4 @@ def _reshard(directories: list[str], output: list[str]) -> None:
     from psgpu.server.directory.reshard import reshard
 
     keys = reshard(directories, output)
-    print(f"wrote {keys:,} keys into {len(output)} shards")
+    print(f"wrote {counted(keys, 'key')} into {counted(len(output), 'shard')}")

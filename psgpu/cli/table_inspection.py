@@ -17,6 +17,7 @@ from psgpu.client.row_transfer import scan_rows
 from psgpu.client.shards import Shards
 from psgpu.config.sections import Service
 from psgpu.config.table_config import RowPrecision, TableConfig
+from psgpu.errors import counted
 from psgpu.schema import Schema
 from psgpu.table.layout import StoredRows
 from psgpu.table.survey import AGE_RANGES, SCORE_RANGES, look_up, survey
@@ -71,12 +72,12 @@ def print_rows(tables: Iterable[InspectedTable], keys: list[int]) -> None:
 
 
 def print_surveys(tables: Iterable[InspectedTable], as_json: bool) -> None:
-    surveys = {str(table.config.id): _named_survey(table) for table in tables}
+    surveys = [(table, _named_survey(table)) for table in tables]
     if as_json:
-        print_json({"tables": surveys})
+        print_json({"tables": {str(table.config.id): counts for table, counts in surveys}})
         return
-    for table_id, counts in surveys.items():
-        _print_survey(table_id, counts)
+    for table, counts in surveys:
+        _print_survey(table.config.id, counts, with_ages=table.serving_precision is None)  # publications store none
 
 
 def _named_survey(table: InspectedTable) -> dict[str, Any]:
@@ -87,14 +88,15 @@ def _named_survey(table: InspectedTable) -> dict[str, Any]:
     return counts
 
 
-def _print_survey(table_id: str, table: dict[str, Any]) -> None:
+def _print_survey(table_id: int, table: dict[str, Any], with_ages: bool) -> None:
     share = table["keys_with_embedx"] / max(1, table["keys"])
-    print(f"table {table_id}: {table['keys']:,} keys, {share:.1%} with embedx, {table['bytes']:,} bytes")
-    score_header = [f"score {SCORE_RANGES[0]}", *SCORE_RANGES[1:]]
-    age_header = [f"days unseen {AGE_RANGES[0]}", *AGE_RANGES[1:]]
+    print(f"table {table_id}: {counted(table['keys'], 'key')}, {share:.1%} with embedx, {table['bytes']:,} bytes")
+    header = ["slot", "keys", "embedx", f"score {SCORE_RANGES[0]}", *SCORE_RANGES[1:]]
+    if with_ages:
+        header += [f"days unseen {AGE_RANGES[0]}", *AGE_RANGES[1:]]
     slots = [(slot.get("name", number), slot) for number, slot in table["slots"].items()]
-    rows = [
-        [name, slot["keys"], slot["keys_with_embedx"], *slot["score"].values(), *slot["unseen_days"].values()]
-        for name, slot in [*slots, ("all", table)]
-    ]
-    print_table(["slot", "keys", "embedx", *score_header, *age_header], rows)
+    rows = []
+    for name, slot in [*slots, ("all", table)]:
+        ages = slot["unseen_days"].values() if with_ages else ()
+        rows.append([name, slot["keys"], slot["keys_with_embedx"], *slot["score"].values(), *ages])
+    print_table(header, rows)

@@ -131,7 +131,7 @@ def test_an_impossible_number_is_refused(tmp_path, line, meaning):
 def test_more_clicks_than_shows_get_a_warning(tmp_path, caplog):
     (tmp_path / "rows").write_text("7 3 0 0.5 2 10 0.01 1\n8 3 0 0.5 2 2 0.01 1\n")
     assert imported_keys(tmp_path / "rows", tmp_path) == 2
-    assert "1 rows have clicks below 0 or above their shows" in caplog.text
+    assert "clicks are below 0 or above the shows in 1 row." in caplog.text
 
 
 def test_a_table_of_empty_files_gets_a_warning(tmp_path, caplog):

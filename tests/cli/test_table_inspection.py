@@ -1,11 +1,12 @@
 """`psgpu-table inspect` in the words of the data."""
 
 import json
+import re
 import tarfile
 
 import pytest
 
-from psgpu import Tables, hash_keys, serve
+from psgpu import Client, Tables, hash_keys, serve
 from psgpu.cli.table_inspection import slot_names
 from psgpu.schema import Feature, Schema
 from tests.checkpoint.test_small_publications import KEYS, descriptor_of, push, served
@@ -46,6 +47,24 @@ def test_the_terminal_gets_the_names_as_text(job):
     rows = [line.split()[:2] for line in printed.splitlines()[2:6]]
     assert [keys for _, keys in rows] == ["2", "3", "7", "12"]
     assert [rows[0][0], rows[1][0]] == ["city", "all"] and "all\\x1b[2J" in rows[2][0]
+
+
+def test_only_a_checkpoint_is_shown_with_days_unseen(job):
+    assert "days unseen" in run("table", "inspect", job / "out").stdout
+    _, header, first, *_ = run("table", "inspect", job / "models").stdout.splitlines()
+    assert header.endswith("1000+") and first.split() == ["city", "2", "2", "0", "0", "1", "1", "0"]
+    assert "unseen_days" in inspected(job / "models", json=True)["0"]
+
+
+def test_the_help_has_its_groups_under_titles():
+    titles = re.findall(r"^(\S.*):$", run("table", "shrink", "--help").stdout, re.MULTILINE)
+    assert titles[-2:] == ["Using servers that are running", "Deleting rare and old keys"]
+
+
+def test_one_shard_is_not_counted_as_several(tmp_path):
+    with serve(width=4, data_dir=tmp_path / "old") as address, Client(address) as client:
+        client.push([7], [[1, 1, 1, 1]])
+    assert run("table", "reshard", tmp_path / "old", output=tmp_path / "new").stdout == "wrote 1 key into 1 shard\n"
 
 
 def test_a_row_has_its_slots_name(job):

@@ -16,7 +16,7 @@ from psgpu.data.arrow_arrays import to_array, to_numbers
 from psgpu.data.file_watch import FileWatch
 from psgpu.data.paths import DataFile
 from psgpu.data.text_blocks import BadLine, NotText, Text, read_blocks
-from psgpu.errors import InputError, warn
+from psgpu.errors import InputError, counted, warn
 from psgpu.native.key_index import KeyIndex
 from psgpu.system.storage import locate
 from psgpu.table.layout import Keys, Layout, StoredRows
@@ -81,11 +81,12 @@ class PaddleTableReader:
             warn(f"table {self._table.id} has no rows")
         if self._odd_clicks:
             warn(
-                f"table {self._table.id}: {self._odd_clicks:,} rows have clicks below 0 or above their shows. "
+                f"table {self._table.id}: clicks are below 0 or above the shows in {counted(self._odd_clicks, 'row')}. "
                 f"Was it saved by {self._table.accessor}?"
             )
         if self._skipped:
-            warn(f"table {self._table.id}: skipped {self._skipped:,} rows whose mf_dim is not {self._table.embedx_dim}")
+            rows = counted(self._skipped, "row")
+            warn(f"table {self._table.id}: skipped {rows} whose mf_dim is not {self._table.embedx_dim}")
 
     def _report_missing(self, problem: str | None, files: list[DataFile], are_all: bool) -> None:
         if problem is None:

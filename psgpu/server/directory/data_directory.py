@@ -20,7 +20,7 @@ from psgpu.checkpoint.manifest import CATALOG
 from psgpu.checkpoint.records import Catalog, MaintenanceEntry, StateEntry, catalog_from_json
 from psgpu.checkpoint.versions import DIRECTORY_FORMAT
 from psgpu.config.paddle.descriptor import Descriptor, check_same_layouts, parse_descriptor
-from psgpu.errors import InputError, JobError, warn
+from psgpu.errors import InputError, JobError, counted, warn
 from psgpu.server.directory import old_directory
 from psgpu.server.shard.shard_state import ShardState
 from psgpu.system.locks.directory_lock import LOCK_NAME, lock_directory
@@ -58,7 +58,7 @@ def verify(root: Local) -> str:
     if catalog:
         segments = Segments(root, fsync="never")
         records = sum(1 for _ in segments.read_stored(catalog.first, catalog.sizes))
-        return f"{len(catalog.sizes):,} segments with {records:,} records in {segments.size:,} bytes"
+        return f"{counted(len(catalog.sizes), 'segment')} with {counted(records, 'record')} in {segments.size:,} bytes"
     snapshot = old_directory.newest_snapshot(root)
     if snapshot is None:
         raise _catalog_missing(root)
