@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+import textwrap
 
 import pyarrow.parquet
 import pytest
@@ -179,7 +180,8 @@ def test_a_grad_scaler_treats_the_table_as_one_of_torchs_optimizers(rule):
 
 def test_the_docs_recipe_for_mixed_precision_unscales_the_gradients():
     section = (ROOT / "docs/service.md").read_text().split("### Mixed precision")[1]
-    recipe = section.split("```python\n")[1].split("```")[0]
+    block = section.split("```python\n")[1].split("```")[0]
+    recipe = textwrap.dedent(block[block.index("    scaler = ") :])
     generator = torch.Generator().manual_seed(0)
     ids = IDS[torch.randint(len(IDS), (20, 32, 3), generator=generator)]
     labels = torch.randint(2, (20, 32), generator=generator).float()
@@ -195,5 +197,22 @@ def test_the_docs_recipe_for_mixed_precision_unscales_the_gradients():
             exec(code, names)
             return client.pull(IDS) - initial
 
-    in_float32 = weights(recipe.replace("(device)", "(device, enabled=False)").replace("float16", "float16, False"))
+    in_float32 = weights(
+        recipe.replace("Scaler(device)", "Scaler(device, enabled=False)").replace("float16", "float16, False")
+    )
     assert abs(weights(recipe) - in_float32).max() < 0.01 * abs(in_float32).max()
+
+
+def test_the_docs_loops_and_their_save_run_as_pasted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/service.md").read_text().split("## Servers and clients")[0]
+    plain, mixed, saving = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    torch.manual_seed(0)
+    names = {}
+    for block in (plain, mixed):
+        exec(block, names)
+        assert names.pop("loss") < 0.5
+    exec(saving, names)
+    other_rule = psgpu.serve(width=16, rule="adam", load=names["path"])
+    with pytest.raises(psgpu.InputError, match=r"not adam as in this server$"), other_rule:
+        pass

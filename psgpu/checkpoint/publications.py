@@ -36,14 +36,22 @@ def _parent_of(delta: Checkpoint) -> Checkpoint:
 
 def check_followable(root: Location, option: str) -> None:
     """Raise if the directory holds something else than publications. It may be empty, or not there yet."""
+    if reason := why_unfollowable(root):
+        raise InputError(f"{option}: {reason}")
+
+
+def why_unfollowable(root: Location) -> str | None:
+    """It raises only if the directory cannot be read."""
+    advice = "Give the directory that --publish names."
     with reading(root):
         if root.kind == "file":
-            raise InputError(f"{option}: {root} is a file. Give the directory that --publish names.")
+            return f"{root} is a file. {advice}"
         is_single = (root / manifest.MANIFEST).kind
         is_job_output = manifest.complete_numbers(root / "checkpoint") and not manifest.complete_numbers(root)
     if is_single or is_job_output:
         found = "one checkpoint or publication" if is_single else "a job's output"
-        raise InputError(f"{option}: {root} is {found}. Give the directory that --publish names.")
+        return f"{root} is {found}. {advice}"
+    return None
 
 
 def apply_delta(

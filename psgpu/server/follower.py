@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from psgpu.checkpoint import manifest
 from psgpu.checkpoint.manifest import Checkpoint
-from psgpu.checkpoint.publications import check_followable
+from psgpu.checkpoint.publications import check_followable, why_unfollowable
 from psgpu.errors import InputError, warn
 from psgpu.system.pace import BACKGROUND, FULL_SPEED, Pace
 from psgpu.system.storage import Location, reading
@@ -42,12 +42,29 @@ def newest_base(root: Location, after: int = -1) -> Checkpoint | None:
 
 
 def wait_for_first_publication(root: Location) -> None:
-    """Raise at once if the directory is not one of publications. It may be empty, or not there yet."""
+    """Raise once the directory is something else than one of publications. It may be empty, or not there yet.
+
+    If the first look at it fails, that raises too, as an option may be wrong. A later one is tried again.
+    """
     check_followable(root, "--follow")
-    if not manifest.complete_numbers(root):
-        warn(f"{root} has no base yet. The server starts to listen when one is published there")
-    while not manifest.complete_numbers(root):
+    if manifest.complete_numbers(root):
+        return
+    warn(f"{root} has no base yet. The server starts to answer when one is published there")
+    failure = ""
+    while True:
         time.sleep(POLL_SECONDS)
+        try:
+            refusal = why_unfollowable(root)
+            if not refusal and manifest.complete_numbers(root):
+                return
+        except InputError as error:
+            if str(error) != failure:
+                warn(f"still waiting for a base: {error}")
+            failure = str(error)
+            continue
+        if refusal:
+            raise InputError(f"--follow: {refusal}")
+        failure = ""
 
 
 def _newest_base_among(root: Location, numbers: list[int]) -> Checkpoint | None:

@@ -1,7 +1,7 @@
 """A shard behind a gRPC port."""
 
 import contextlib
-from functools import partial
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from psgpu.checkpoint.manifest import Checkpoint
@@ -13,11 +13,13 @@ from psgpu.server.port.grpc_port import GrpcPort
 from psgpu.server.shard.shard import Shard
 from psgpu.server.shard.shard_methods import methods_of
 from psgpu.server.shard.shard_state import ShardState
-from psgpu.server.startup import Startup
+from psgpu.server.startup import Startup, check_replica_options
 from psgpu.system.machine import cpu_allowance, server_threads
 from psgpu.system.storage import locate
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
+    from prometheus_client.core import Metric
+
     from psgpu.server.follower import Follower
     from psgpu.server.port.monitor import Monitor
 
@@ -41,25 +43,30 @@ class Server:
         """
         gate = Gate(config, token, private)
         gate.check_addresses({"--listen": config.listen}, config.metrics_listen)
-        if waits_for_base and config.follow and not config.load:
-            from psgpu.server.follower import wait_for_first_publication
-
-            wait_for_first_publication(locate(config.follow))
+        awaited = config.follow if waits_for_base and not config.load else None
+        self._shard: Shard | None = None
+        self._follower: Follower | None = None
         with contextlib.ExitStack() as endings:  # a start that fails must not keep the directory's lock
+            if awaited:  # the wait may be long, so all that can be refused comes before it
+                from psgpu.server.follower import wait_for_first_publication
+
+                given = check_replica_options(config)
+                descriptor = descriptor or given
+                self._take_ports(config, gate, endings)
+                wait_for_first_publication(locate(awaited))
             startup = Startup(config, descriptor, private)
             endings.callback(startup.close)
-            self._port = GrpcPort(config.listen, gate, endings)  # before the slow steps: a wrong address fails at once
-            self.address = self._port.address
+            if not awaited:
+                self._take_ports(config, gate, endings)
 
             startup.fill()
 
             self._shard = Shard(startup.state, config)
             if not private:
                 self._port.add_standard_services(wire.SERVICE.full_name)
-            follower = _start_follower(config, startup.state, startup.stored)
-            if follower:
-                endings.callback(follower.stop)
-            self.monitor = _start_monitor(config, self._shard, follower)
+            self._follower = _start_follower(config, startup.state, startup.stored)
+            if self._follower:
+                endings.callback(self._follower.stop)
             methods = methods_of(self._shard, gate, at_once=config.threads or server_threads(cpu_allowance()))
             self._port.add_methods(wire.SERVICE.full_name, methods, self._port.waits, self.monitor)
             self._port.start()
@@ -73,6 +80,22 @@ class Server:
         self._port.drain()
         self._endings.close()
 
+    def _take_ports(self, config: ServerConfig, gate: Gate, endings: contextlib.ExitStack) -> None:
+        """It comes before the slow steps, so that a wrong address fails at once."""
+        self._port = GrpcPort(config.listen, gate, endings)
+        self.address = self._port.address
+        self.monitor: Monitor | None = None
+        if config.metrics_listen:
+            from psgpu.server.port import monitor
+
+            self.monitor = monitor.Monitor(config.metrics_listen, wire.METHODS, self._metrics)
+            endings.callback(self.monitor.stop)
+
+    def _metrics(self) -> "Iterable[Metric]":
+        from psgpu.server.server_metrics import shard_metrics
+
+        return shard_metrics(self._shard, self._follower) if self._shard else ()
+
 
 def _start_follower(config: ServerConfig, state: ShardState, loaded: Checkpoint | None) -> "Follower | None":
     if not config.follow or loaded is None:
@@ -83,12 +106,3 @@ def _start_follower(config: ServerConfig, state: ShardState, loaded: Checkpoint 
     follower = Follower(locate(config.follow), ShardReplica(state), loaded)
     follower.start()
     return follower
-
-
-def _start_monitor(config: ServerConfig, shard: Shard, follower: "Follower | None") -> "Monitor | None":
-    if not config.metrics_listen:
-        return None
-    from psgpu.server.port.monitor import Monitor
-    from psgpu.server.server_metrics import shard_metrics
-
-    return Monitor(config.metrics_listen, wire.METHODS, partial(shard_metrics, shard, follower))

@@ -11,7 +11,7 @@ from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.server_options import ServerConfig
 from psgpu.errors import InputError, warn
 from psgpu.server.shard.shard_state import ShardState
-from psgpu.system.storage import locate
+from psgpu.system.storage import Local, locate
 from psgpu.table.sparse_table import Table
 
 if TYPE_CHECKING:  # the optional parts are imported when they are used, as a job waits for its servers to start
@@ -87,13 +87,13 @@ class Startup:
     def _load(self) -> None:
         if self.stored:
             source = str(self.stored.directory)
-            check_layouts(self.stored.descriptor(), self.state.descriptor, source, str(self._config.fleet_desc))
+            check_layouts(
+                self.stored.descriptor(), self.state.descriptor, source, self._config.fleet_desc or "this server"
+            )
             self.state.load(self.stored)
 
     def _descriptor(self) -> Descriptor:
-        if self._config.fleet_desc:
-            descriptor = read_descriptor(self._config.fleet_desc)
-            warn(descriptor.warning)
+        if descriptor := _given_descriptor(self._config):
             return descriptor
         if self.directory and self._resumes:
             return self.directory.descriptor()
@@ -105,21 +105,44 @@ class Startup:
         config = self._config
         if not config.data_dir:
             return None
-        from psgpu.server.directory.data_directory import is_data_directory, local_directory
         from psgpu.tier.disk_tier import DiskTier
         from psgpu.tier.segment_files import Segments
 
         if self.directory:
             segments = self.directory.segments
         else:
-            segments = Segments(local_directory(config.data_dir), fsync=None)
-            if not self._private and is_data_directory(segments.root):
-                raise InputError(
-                    f"{segments.root} holds a server's tables, which --read-only and --follow do not serve. "
-                    "They need --data-dir only for room, so give another."
-                )
+            segments = Segments(_room_for_rows(config.data_dir, self._private), fsync=None)
         cache_bytes = config.cache_bytes
         return DiskTier(segments, None if cache_bytes is None else cache_bytes // len(descriptor.tables))
+
+
+def check_replica_options(config: ServerConfig) -> Descriptor | None:
+    """Refuse all that `Startup` would, as far as that needs no base. Return the descriptor of --fleet-desc, if any."""
+    descriptor = _given_descriptor(config)
+    if config.data_dir:
+        _room_for_rows(config.data_dir, private=False)
+    return descriptor
+
+
+def _given_descriptor(config: ServerConfig) -> Descriptor | None:
+    if not config.fleet_desc:
+        return None
+    descriptor = read_descriptor(config.fleet_desc)
+    warn(descriptor.warning)
+    return descriptor
+
+
+def _room_for_rows(data_dir: str, private: bool) -> Local:
+    """Return the directory of a server that keeps nothing there."""
+    from psgpu.server.directory.data_directory import is_data_directory, local_directory
+
+    root = local_directory(data_dir)
+    if not private and is_data_directory(root):
+        raise InputError(
+            f"{root} holds a server's tables, which --read-only and --follow do not serve. "
+            "They need --data-dir only for room, so give another."
+        )
+    return root
 
 
 def _data_directory(config: ServerConfig) -> "DataDirectory":

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -143,3 +144,35 @@ def test_no_server_waits_where_no_base_can_come_or_its_caller_would_hang(histori
         pass
     shutil.copytree(histories / "old/000002", tmp_path / "000002")
     assert "no base has been published there" in refusal("serve", follow=tmp_path)
+
+
+def test_wrong_options_are_refused_before_the_wait_for_a_base(tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "wait_for_first_publication", lambda root: pytest.fail("it waits"))
+    (tmp_path / "text").write_text("no certificate")
+    Server(ServerConfig(data_dir=str(tmp_path / "used")), VECTORS).stop()
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        taken = f"127.0.0.1:{other.getsockname()[1]}"
+        mistakes = {
+            "none.prototxt": {"fleet_desc": str(tmp_path / "none.prototxt")},
+            "cannot listen": {"listen": taken},
+            "--metrics-listen": {"metrics_listen": taken},
+            "text": {"tls_cert": str(tmp_path / "text"), "tls_key": str(tmp_path / "text")},
+            "holds a server's tables": {"data_dir": str(tmp_path / "used"), "cache_memory": "1M"},
+        }
+        for message, options in mistakes.items():
+            with pytest.raises(InputError, match=message):
+                Server(ServerConfig(follow=str(tmp_path / "nowhere"), **options))
+
+
+def test_the_wait_outlasts_a_failed_listing_and_ends_at_a_jobs_output(histories, tmp_path):
+    link = tmp_path / "models"
+    (tmp_path / "out").mkdir()
+    shutil.copytree(histories / "old", tmp_path / "out/checkpoint")
+    with started("serve", follow=link) as server:
+        assert "has no base yet" in server.stderr.readline()
+        link.symlink_to(link)
+        assert "still waiting for a base" in server.stderr.readline()
+        link.unlink()
+        link.symlink_to(tmp_path / "out")
+        assert server.wait(30) == 2
+        assert "models is a job's output" in server.stderr.read()

@@ -45,6 +45,7 @@ class Monitor(Collector):
 
     def stop(self) -> None:
         self._http.shutdown()
+        self._http.server_close()
 
 
 def _drop_silent_peers(http: Any) -> None:
