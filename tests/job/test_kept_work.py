@@ -153,10 +153,11 @@ from psgpu.models import Lr
 
 class Slow(Lr):
     def forward(self, batch):
-        time.sleep(0.15)
+        time.sleep(0.01)
         return super().forward(batch)
 """
     )
+    job["train"].write_text("label,city\n" + "1,a\n0,b\n" * 200)  # a worker reports at most once in 64 steps
     train_here(**job | {"model": f"{tmp_path}/slow.py:Slow", "batch_size": 1})
     records = [json.loads(line) for line in (job["output"] / "metrics.jsonl").read_text().splitlines()]
     times = [record["time"] for record in records if record["event"] == "progress"]

@@ -11,7 +11,7 @@ from psgpu.config.job import JobOptions
 from psgpu.config.paddle.descriptor import read_descriptor
 from psgpu.config.slot import Slot
 from psgpu.config.table_config import TableConfig
-from psgpu.data import samples as sample_layout
+from psgpu.data import columns as sample_layout
 from psgpu.data.columns import Columns, choose_columns
 from psgpu.data.samples import Samples
 from psgpu.distributed.collectives import Group
