@@ -19,7 +19,8 @@ def run() -> None:
     from psgpu.job.report.display import metrics_text
 
     path = locate(config.output) / "predictions.parquet"
-    print(metrics_text("eval", summary["eval"]))
+    has_labels = any(label["samples"] for label in summary["eval"].get("labels", {}).values())
+    print(metrics_text("eval" if has_labels else "predicted", summary["eval"]))
     print(f"{summary['keys_found']:.1%} of the keys were found; wrote {path}")
     if config.importance:
         from psgpu.cli.importance_table import print_importance

@@ -13,9 +13,11 @@ IMPORTANCE_SAMPLES = 100_000
 @dataclass(frozen=True, kw_only=True)
 class _Predict(Options):
     section = "predict"
-    checkpoint: str = option(metavar="DIR", help="a checkpoint, or the output directory of a training job")
+    checkpoint: str = option(
+        metavar="DIR", help="a checkpoint, the output directory of a training job, or a published base"
+    )
     data: tuple[str, ...] = option(metavar="PATH", help="files, directories, globs or URIs, with or without labels")
-    model: str | None = option(None, metavar="NAME", help="where the model's class is now, if it has moved")
+    model: str | None = option(None, metavar="FILE.py:Class", help="where the model's class is now, if it has moved")
     batch_size: int | None = option(None, minimum=1, maximum=2**24, help="samples in a step (default: as in training)")
     group: str | None = option(
         None, metavar="NAME", help="also give gauc, the mean AUC within each value of this column"
