@@ -1,6 +1,6 @@
 """Two runs, A and B, joined on their instance ids."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,12 @@ from psgpu.analysis.gauc_change import gauc_change, group_aucs_of
 from psgpu.analysis.id_join import Ids, RowNumbers, join_ids
 from psgpu.analysis.instance_store import InstanceStore, share_count
 from psgpu.analysis.metric_changes import changes, value_changes
+from psgpu.analysis.metrics import as_count
 from psgpu.analysis.scored_rows import Floats
 from psgpu.analysis.scores import ScoreReader, Scores
 from psgpu.dump.dump_block import AllFields
-from psgpu.dump.dump_reader import Dump
-from psgpu.errors import InputError
+from psgpu.dump.dump_reader import Dump, share_values
+from psgpu.errors import InputError, warn
 from psgpu.schema import Loss
 
 # By the target's loss: the metric whose change orders the segments.
@@ -41,16 +42,18 @@ def compare(
     *,
     group: str | None = None,
     loss: Loss = "binary",
+    shows: tuple[str | None, str | None] = (None, None),
 ) -> dict[str, Any]:
     """What `psgpu-dump diff --json` prints. Its lists of ids, segments and instances have at most `top` entries.
 
     Ids that are repeated in either run are left out, and from the metrics also those whose labels differ.
-    Each dump is read once.
+    `shows` names each dump's field of impressions. Each dump is read once.
     """
     dump_a, dump_b = dumps
+    share_values(dump_a, dump_b)
     shares = share_count(dumps)
-    a, store_a = _read(ScoreReader(dump_a, label, prediction, by, group, ids=True, loss=loss), shares)
-    b, store_b = _read(ScoreReader(dump_b, label, prediction, None, group, ids=True, loss=loss), shares)
+    a, store_a = _read(ScoreReader(dump_a, label, prediction, by, group, ids=True, show=shows[0], loss=loss), shares)
+    b, store_b = _read(ScoreReader(dump_b, label, prediction, None, group, ids=True, show=shows[1], loss=loss), shares)
     pairing = pair_instances(a, b)
     gaps = np.abs(b.predictions[pairing.rows_in_b] - a.predictions[pairing.rows_in_a])
     moved = _largest(gaps, tolerance, top)
@@ -89,6 +92,12 @@ def pair_instances(a: Scores, b: Scores) -> Pairing:
     if not same_label.any():
         raise InputError(f'"{a.label_field}" differs for every joined instance, so the runs cannot be compared')
     left_out = join.left_out | {"labels_differ": a.ids[join.rows_in_a[~same_label]]}
+    if (a.shows is None) != (b.shows is None):
+        warn(
+            f"only one of {a.dump_name} and {b.dump_name} has impressions, so their comparison counts each sample once"
+        )
+        a = replace(a, shows=None)
+        b = replace(b, shows=None)
     return Pairing(a, b, join.rows_in_a[same_label], join.rows_in_b[same_label], left_out)
 
 
@@ -117,12 +126,17 @@ def changed_segments(pairing: Pairing) -> list[dict[str, Any]]:
         segment: dict[str, Any] = heading | _changes_of(a, rows, predictions_b[rows])
         if segment[loss]["change"] != 0:
             segments.append(segment)
-    return sorted(segments, key=lambda segment: -abs(segment[loss]["change"]) * segment["samples"])
+    return sorted(
+        segments, key=lambda segment: -abs(segment[loss]["change"]) * segment.get("shows", segment["samples"])
+    )
 
 
 def _changes_of(a: Scores, rows: RowNumbers, predictions_b: Floats) -> dict[str, Any]:
     measure = changes if a.loss == "binary" else value_changes
-    return measure(a.labels[rows], a.predictions[rows], predictions_b)
+    if a.shows is None:
+        return measure(a.labels[rows], a.predictions[rows], predictions_b)
+    shows = a.shows[rows]
+    return measure(a.labels[rows], a.predictions[rows], predictions_b, shows) | {"shows": as_count(shows.sum())}
 
 
 def _read(reader: ScoreReader, shares: int) -> tuple[Scores, InstanceStore]:

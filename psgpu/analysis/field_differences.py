@@ -11,8 +11,6 @@ from psgpu.analysis.scored_rows import Floats
 from psgpu.dump.dump_block import text_of
 from psgpu.native.ragged import offsets_of
 
-TOLERANCE = 1e-6  # the largest difference that is none, unless the user gives another
-
 
 @dataclass
 class FieldDifference:

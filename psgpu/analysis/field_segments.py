@@ -49,9 +49,8 @@ class FieldSegments:
 
     def headings(self) -> list[dict[str, str | None]]:
         """For each: as "segment" what the dump has, and as "value" the data's value for that key, if it is known."""
-        values = self._dump.key_values.get(self.field, {})
-        keys = self.keys.tolist()
-        return [{"segment": name, "value": values.get(key)} for name, key in zip(self._names, keys, strict=True)]
+        values = self._dump.values_of(self.field, self.keys.tolist())
+        return [{"segment": name, "value": value} for name, value in zip(self._names, values, strict=True)]
 
     def split(self) -> list[NDArray[np.int64]]:
         """The rows of each segment's instances."""

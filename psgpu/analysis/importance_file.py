@@ -6,13 +6,15 @@ These classes are the stored format. A reader ignores fields that it does not kn
 import json
 import sys
 from dataclasses import asdict, dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from psgpu.checkpoint.files.checked_files import replace_file
+from psgpu.checkpoint.manifest import ROOT_SCOPE, Checkpoint
 from psgpu.checkpoint.records import Count
 from psgpu.checkpoint.versions import StoredFormat
+from psgpu.dump.shown_text import visible
 from psgpu.errors import InputError
 from psgpu.schema import Loss
 from psgpu.system.storage import Location, reading
@@ -40,6 +42,15 @@ class FeatureImportance:
     auc_fall: Estimate | None  # None where the label has no AUC
     derived: tuple[str, ...] = ()  # the features that are made of it, and have changed with it
 
+    @property
+    def helps(self) -> Literal["yes", "no", "unclear"]:
+        if self.loss_rise.interval is None:
+            return "unclear"
+        low, high = self.loss_rise.interval
+        if low > 0:
+            return "yes"
+        return "no" if high <= 0 else "unclear"
+
 
 @dataclass(frozen=True, kw_only=True)
 class LabelImportance:
@@ -52,17 +63,46 @@ class LabelImportance:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Model:
+    checkpoint: str  # where it was, for people to read
+    weights: str  # the checksum of its dense weights, which tells it from other models and stays when it is moved
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Model":
+        return cls(checkpoint=visible(str(checkpoint.directory.absolute())), weights=checkpoint.file(ROOT_SCOPE).xxh3)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Importance:
     samples: Count  # those that were measured
     samples_in_data: Count  # those with a label, from which they were drawn
     repeats: Count  # shuffles of each feature
     labels: tuple[LabelImportance, ...]
+    model: Model | None = None
+
+    def advice_on_intervals(self, label: LabelImportance) -> str | None:
+        """What to do if some of the label's features have no interval."""
+        if all(feature.loss_rise.interval for feature in label.features):
+            return None
+        if self.repeats == 1:
+            return "An interval needs more samples."
+        return f"An interval needs more samples, or fewer --importance-repeats than {self.repeats}."
 
 
 def write_importance(file: Location, importance: Importance) -> None:
     """The file appears whole or not at all. It has no checksum, so that users' tools may write it anew."""
     content = {"format": _FORMAT_NAME, "version": _FORMAT.version, **asdict(importance)}
     replace_file(file, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+
+
+def is_importance_file(file: Location) -> bool:
+    """Whether it is there and has our format, of whatever version. Users may have their own of that name."""
+    try:
+        with reading(file):
+            content = msgspec.json.decode(file.read()) if file.kind == "file" else None
+    except (InputError, msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return isinstance(content, dict) and content.get("format") == _FORMAT_NAME
 
 
 def read_importance(file: Location) -> Importance:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from psgpu.analysis.job_output import HISTORY
+from psgpu.dump.output_directory import HISTORY
 from psgpu.errors import warn
 from psgpu.schema import Loss
 from psgpu.system.storage import Location, reading
@@ -27,6 +27,7 @@ class Curve(NamedTuple):
 class LabelHistory:
     loss: Loss
     curves: dict[tuple[str, str], Curve] = field(default_factory=dict)  # by metric and phase
+    counts_shows: bool = False  # the job weights each sample by its impressions
 
     @property
     def has_training(self) -> bool:
@@ -47,9 +48,11 @@ class _Measurement(NamedTuple):
     first: dict[str, Any]  # the first label's metrics
 
 
-def read_history(output: Location) -> dict[str, LabelHistory]:
-    """Each label's history, in the job's order. Lines that cannot be read are left out with a warning."""
-    measurements = _read_measurements(output / HISTORY)
+def read_history(output: Location, warns: bool = True) -> dict[str, LabelHistory]:
+    """Each label's history, in the job's order. Lines that cannot be read are left out."""
+    measurements, problem = _read_measurements(output / HISTORY)
+    if problem and warns:
+        warn(problem)
     first_name = next((name for record, _ in measurements for name in record.labels), UNNAMED)
     histories: dict[str, LabelHistory] = {}
     for record, first in measurements:
@@ -58,6 +61,7 @@ def read_history(output: Location) -> dict[str, LabelHistory]:
             history = histories.setdefault(name, LabelHistory("squared" if is_squared else "binary"))
             if is_squared:  # progress without a labelled sample has not said so
                 history.loss = "squared"
+            history.counts_shows |= "shows" in metrics
             _add_points(history, record, metrics)
     return histories
 
@@ -73,7 +77,8 @@ def _add_points(history: LabelHistory, record: _Record, metrics: dict[str, Any])
             curve.values.append(value)
 
 
-def _read_measurements(file: Location) -> list[_Measurement]:
+def _read_measurements(file: Location) -> tuple[list[_Measurement], str | None]:
+    """Also returns why some are missing."""
     with reading(file):
         lines = file.read().splitlines() if file.kind == "file" else []
     measurements = []
@@ -84,8 +89,7 @@ def _read_measurements(file: Location) -> list[_Measurement]:
         try:
             content = json.loads(line)
             if content["version"] > _VERSION:
-                warn(f"{file}: written by a later release of psgpu, so the report has no learning curves")
-                return []
+                return [], f"{file}: written by a later release of psgpu, so the report has no learning curves"
             if content["event"] == "pass":  # under --watch. One pass alone is too noisy
                 content |= content["rolling"]
             record = msgspec.convert(content, _Record)
@@ -95,5 +99,6 @@ def _read_measurements(file: Location) -> list[_Measurement]:
         if record.event != "skipped":
             measurements.append(_Measurement(record, content))
     if damaged_lines:
-        warn(f"{file}:{damaged_lines[0]}: damaged. The learning curves lack {len(damaged_lines):,} of its lines.")
-    return measurements
+        loss = f"The learning curves lack {len(damaged_lines):,} of its lines."
+        return measurements, f"{file}:{damaged_lines[0]}: damaged. {loss}"
+    return measurements, None

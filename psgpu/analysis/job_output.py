@@ -1,17 +1,12 @@
 """The output directory of psgpu-train or psgpu-predict, and the dumps in it."""
 
 import json
-import re
+from collections.abc import Sequence
 
 from psgpu.dump.dump_reader import Dump
+from psgpu.dump.output_directory import DUMP, EPOCH, MARKS, PHASES, SUMMARY, split_dump_folder
 from psgpu.errors import InputError
 from psgpu.system.storage import Location, locate, reading
-
-HISTORY = "metrics.jsonl"
-_SUMMARY = "summary.json"
-_MARKS = ("job.id", HISTORY)  # the files by which an output directory is known
-_PHASES = ("eval", "train")  # in the order of preference
-_EPOCH = re.compile(r"epoch-([0-9]{1,9})")
 
 
 def as_output(path: str) -> Location | None:
@@ -24,21 +19,21 @@ def output_around(dump: Dump) -> Location | None:
     """The output directory in whose dump/PHASE or dump/PHASE/epoch-N all of the dump's files lie, if there is one."""
     outputs = set()
     for folder in {locate(file.path).absolute().parent for file in dump.files}:
-        phase = folder.parent if _EPOCH.fullmatch(folder.name) else folder
-        if phase.name not in _PHASES or phase.parent.name != "dump":
+        split = split_dump_folder(folder)
+        if split is None:
             return None
-        outputs.add(phase.parent.parent)
+        outputs.add(split[0])
     output = outputs.pop()
     return output if not outputs and _is_output(output) else None
 
 
-def main_dump_of(output: Location) -> Location | None:
-    """The dump of the evaluation, or else of training; of several epochs, that of the one whose model was kept."""
-    for phase in _PHASES:
-        folder = output / "dump" / phase
+def main_dump_of(output: Location, phases: Sequence[str] = PHASES) -> Location | None:
+    """The dump of the first of the phases that has one; of several epochs, that of the one whose model was kept."""
+    for phase in phases:
+        folder = output / DUMP / phase
         with reading(folder):
             names = [name for name in folder.names() if not name.startswith(".")]
-        epochs = [int(match[1]) for match in map(_EPOCH.fullmatch, names) if match]
+        epochs = [int(match[1]) for match in map(EPOCH.fullmatch, names) if match]
         if epochs:
             best = _best_epoch(output)
             return folder / f"epoch-{best if best in epochs else max(epochs)}"
@@ -49,12 +44,12 @@ def main_dump_of(output: Location) -> Location | None:
 
 def _is_output(location: Location) -> bool:
     with reading(location):
-        return location.kind == "directory" and any((location / name).kind == "file" for name in _MARKS)
+        return location.kind == "directory" and any((location / name).kind == "file" for name in MARKS)
 
 
 def _best_epoch(output: Location) -> object:
     """None unless the job has ended, and was told to stop early."""
-    file = output / _SUMMARY
+    file = output / SUMMARY
     with reading(file):
         if file.kind != "file":
             return None

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, get_args
 
+from psgpu.analysis.change_terms import TOLERANCE
 from psgpu.cli.command import LastCounts, Parser
 from psgpu.cli.dump_tables import print_diff, print_fields, print_metrics, print_parameters
 from psgpu.cli.printer import print_json
@@ -58,7 +59,7 @@ def _parser() -> Parser:
         help="the output of psgpu-predict --importance, or the importance.json in it; for two runs, give it twice "
         "(default: the one in the run's output directory)",
     )
-    _add_label(report, label="each label in the dump", loss="as the job had it")
+    _add_label(report, label="each label in the dump")
     _add_names(report)
 
     metrics = top.subcommand(_metrics)
@@ -66,11 +67,6 @@ def _parser() -> Parser:
     _add_breakdowns(metrics)
     _add_json(metrics)
     _add_label(metrics)
-    metrics.add_argument(
-        "--show",
-        metavar="FIELD",
-        help="for aggregated logs: each sample stands for this many impressions, and its label is their click rate",
-    )
     _add_names(metrics)
 
     diff = top.subcommand(_diff)
@@ -81,7 +77,10 @@ def _parser() -> Parser:
     _add_label(diff)
     diff.add_argument("--top", type=int, metavar="N", help="how many segments and samples to list (default: 10)")
     diff.add_argument(
-        "--tolerance", type=float, metavar="X", help="values that differ by at most X count as equal (default: 1e-6)"
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help=f"values that differ by at most X count as equal (default: {TOLERANCE:g})",
     )
 
     for profile in (top.subcommand(_fields), top.subcommand(_params)):
@@ -117,14 +116,22 @@ def _add_json(command: Parser) -> None:
     command.add_argument("--json", action="store_true", help="print JSON, with all digits")
 
 
-def _add_label(command: Parser, label: str = "label", loss: str = "binary") -> None:
-    """The arguments describe the defaults."""
+def _add_label(command: Parser, label: str = "label") -> None:
+    """`label` describes the default."""
     command.add_argument("--label", metavar="FIELD", help=f"the true values, such as label_buy (default: {label})")
     command.add_argument(
         "--prediction", metavar="FIELD", help="the model's output, such as prediction_buy (default: prediction)"
     )
     command.add_argument(
-        "--loss", choices=get_args(Loss), help=f"binary for clicks, or squared for any numbers (default: {loss})"
+        "--loss",
+        choices=get_args(Loss),
+        help="binary for clicks, or squared for any numbers (default: the job's, or binary)",
+    )
+    command.add_argument(
+        "--show",
+        metavar="FIELD",
+        help="for aggregated logs: each sample stands for this many impressions, and its label is their click rate "
+        "(default: the job's, if its labels count clicks)",
     )
 
 
@@ -149,6 +156,7 @@ def _report(
     label: str | None = None,
     prediction: str | None = None,
     loss: Loss | None = None,
+    show: str | None = None,
 ) -> None:
     """Write an HTML page on one run or two: metrics, learning curves, feature importance and the worst segments."""
     from psgpu.analysis.report.page_frame import is_report
@@ -168,7 +176,7 @@ def _report(
     with reading(path):
         if path.kind and not is_report(path):
             raise InputError(f"{output} exists already, and is not a report; choose another --output")
-    page = make_report(files, Choices(label=label, prediction=prediction, loss=loss, by=by, group=group))
+    page = make_report(files, Choices(label=label, prediction=prediction, loss=loss, by=by, group=group, show=show))
     with writing(path):
         path.parent.make_directory()
         path.replace(page.encode(errors="backslashreplace"))
@@ -184,15 +192,18 @@ def _metrics(
     prediction: str = "prediction",
     json: bool = False,
     show: str | None = None,
-    loss: Loss = "binary",
+    loss: Loss | None = None,
 ) -> None:
     """Print the exact AUC, logloss and calibration, overall and by segment."""
+    from psgpu.analysis.job_labels import job_label
     from psgpu.analysis.quality import assess
     from psgpu.analysis.scores import read_scores
 
-    _check_group(group, loss)
     dump = _dump_at(paths, names)
-    result = assess(read_scores(dump, label, prediction, by=by, group=group, show=show, loss=loss))
+    job = job_label(dump, label, show)
+    loss = loss or job.loss or "binary"
+    _check_group(group, loss)
+    result = assess(read_scores(dump, label, prediction, by=by, group=group, show=job.show, loss=loss))
     if loss == "binary" and result["auc"] is None:
         warn(f"one class only: {'every' if result['clicks'] else 'no'} instance has a click, so AUC is undefined")
     elif group and result["gauc"] is None:
@@ -210,20 +221,36 @@ def _diff(
     group: str | None,
     label: str = "label",
     prediction: str = "prediction",
-    loss: Loss = "binary",
+    loss: Loss | None = None,
+    show: str | None = None,
     json: bool = False,
-    tolerance: float = 1e-6,
+    tolerance: float = TOLERANCE,
     top: int = 10,
 ) -> None:
     """Print what changed from run A to run B on the same samples, with confidence intervals."""
     from psgpu.analysis.comparison import compare
     from psgpu.analysis.gauc_change import FEWEST_GROUPS
+    from psgpu.analysis.job_labels import job_label
 
     if not (0 <= tolerance < math.inf and top >= 0):
         raise InputError("--tolerance and --top must be finite and at least 0")
-    _check_group(group, loss)
     dumps = (_dump_at([a]), _dump_at([b]))
-    diff = compare(dumps, label, prediction, by=by, tolerance=tolerance, top=top, group=group, loss=loss)
+    job_a, job_b = (job_label(dump, label, show) for dump in dumps)
+    if not loss and job_a.loss and job_b.loss and job_a.loss != job_b.loss:
+        raise InputError(f"the label's loss is {job_a.loss} in {a} and {job_b.loss} in {b}. Choose one with --loss.")
+    loss = loss or job_a.loss or job_b.loss or "binary"
+    _check_group(group, loss)
+    diff = compare(
+        dumps,
+        label,
+        prediction,
+        by=by,
+        tolerance=tolerance,
+        top=top,
+        group=group,
+        loss=loss,
+        shows=(job_a.show, job_b.show),
+    )
     if loss == "binary" and diff["auc"] is None:
         warn("the joined instances have one class only, so AUC is undefined")
     elif group and diff["gauc"] is None:
@@ -307,9 +334,12 @@ def _run_files(path: str, names: Sequence[str], importance: str | None) -> "RunF
     """A report needs no dump in an output directory."""
     from psgpu.analysis.job_output import as_output, main_dump_of, output_around
     from psgpu.analysis.report.run_findings import RunFiles
+    from psgpu.dump.dump_reader import Dump
 
     output = as_output(path)
     dump = _dump_at([path], names) if output is None or main_dump_of(output) else None
+    training = main_dump_of(output, ["train"]) if output else None
+    training_dump = Dump(str(training), names) if output and training and training != main_dump_of(output) else None
     if dump and output is None:
         output = output_around(dump)
-    return RunFiles(dump, output, locate(importance) if importance else None)
+    return RunFiles(dump, output, locate(importance) if importance else None, training_dump)

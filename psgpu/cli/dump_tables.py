@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from psgpu.analysis.change_terms import CHANGED_METRICS
 from psgpu.analysis.value_text import segment_name
 from psgpu.cli.printer import print_pairs, print_table
 from psgpu.dump.shown_text import shortened, visible
 
-_CHANGED_METRICS = ("auc", "gauc", "logloss", "mse", "mae")
 _LONGEST_SEGMENT = 48  # characters; one long value would widen every row
 
 
@@ -22,7 +22,7 @@ def print_metrics(result: Mapping[str, Any]) -> None:
 
 def print_diff(diff: Mapping[str, Any]) -> None:
     metrics = []
-    for name in _CHANGED_METRICS:
+    for name in CHANGED_METRICS:
         if name in diff:
             metric = diff[name]
             values = [metric["a"], metric["b"]] if metric else [None, None]

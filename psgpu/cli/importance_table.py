@@ -15,6 +15,8 @@ def print_importance(output: Location) -> None:
     for label in importance.labels:
         print()
         _print_label(label)
+        if advice := importance.advice_on_intervals(label):
+            print(advice)
     times = "once" if importance.repeats == 1 else f"{importance.repeats} times"
     print(
         f"\nEach feature was shuffled {times} among {importance.samples:,} of the {importance.samples_in_data:,} "
@@ -49,21 +51,12 @@ def _row(feature: FeatureImportance, loss_decimals: int) -> list[str]:
     cells = [feature.name, *_cells(feature.loss_rise, loss_decimals)]
     if feature.auc_fall:
         cells += _cells(feature.auc_fall, _AUC_DECIMALS)
-    return [*cells, _verdict(feature.loss_rise)]
+    return [*cells, feature.helps]
 
 
 def _cells(estimate: Estimate, decimals: int) -> tuple[str, str]:
     value = f"{estimate.value:.{decimals}f}"
     if estimate.interval is None:
-        return value, "too few samples"
+        return value, "none"
     low, high = estimate.interval
     return value, f"{low:.{decimals}f} to {high: .{decimals}f}"  # the space stands for a sign
-
-
-def _verdict(rise: Estimate) -> str:
-    if rise.interval is None:
-        return "unclear"
-    low, high = rise.interval
-    if low > 0:
-        return "yes"
-    return "no" if high <= 0 else "unclear"

@@ -315,8 +315,8 @@ class Table(Options):
     sparse_optimizer: RuleName | None = option(
         None,
         metavar="NAME",
-        help=f"optimizer of the embeddings: {', '.join(RULES)}. Those named torch_* step as in torch.optim "
-        "(default: adagrad)",
+        help=f"optimizer of the embeddings: {', '.join(RULES)}. naive is SGD, and those named torch_* step as in "
+        "torch.optim (default: adagrad)",
         inherit=Inherit.WITHOUT_DESCRIPTOR,
     )
     sparse_lr: float | None = option(
@@ -579,7 +579,12 @@ class Checkpoints(Options):
     end_of_day: bool = option(
         False, help="end a day after training, and publish a base if --publish is given", fixed=True
     )
-    publish: str | None = option(None, metavar="DIR", help="directory to publish the model in")
+    publish: str | None = option(
+        None,
+        metavar="DIR",
+        help="directory to publish the model in; needs --publish-every, --publish-interval, --end-of-day or "
+        "--end-of-day-at",
+    )
     publish_every: int | None = option(None, minimum=1, help="passes between deltas")
     publish_precision: RowPrecision = option(
         "fp32", help="precision of the published embedding vectors, in the files and in the servers that load them"
@@ -610,4 +615,9 @@ class Dump(Options):
     dump_decimals: int = option(9, minimum=0, maximum=12, help="decimals in the values format", fixed=True)
     dump_converter: str | None = option(
         None, metavar="COMMAND", help="shell command that each dump file is piped through", fixed=True
+    )
+    dump_values: bool | None = option(
+        None,
+        help="store the raw values of the dumped categories in dump-values/, so that psgpu-dump prints Paris and not "
+        "its key (default: unless there is a --dump-converter)",
     )

@@ -15,6 +15,7 @@ from psgpu.data.text_blocks import BadLine, Text, read_blocks
 from psgpu.dump.block_parser import has_content, parse_block
 from psgpu.dump.dump_block import DumpBlock
 from psgpu.dump.key_values import read_key_values
+from psgpu.dump.output_directory import MARKS
 from psgpu.dump.shown_text import visible
 from psgpu.errors import InputError, listing, nearest, warn
 from psgpu.system.machine import cpu_allowance
@@ -34,21 +35,39 @@ class Dump:
         self.name = " ".join(listed)
         self.files = find_files(listed)
         self.fields: dict[str, None] = {}  # the names seen so far, as an ordered set
+        self.compared_with: Dump | None = None  # it may know values that this one lacks
         self._paths = listed
         self._value_names = names
         self._warned_paths: set[str] = set()
         self._watch = FileWatch()
 
-        if any(os.path.basename(file.name) == "job.id" for file in self.files):
+        if any(os.path.basename(file.name) in MARKS for file in self.files):
             raise InputError(f"{self.name} is a job's output directory. Its dumps are in dump/train and dump/eval.")
         folders = dict.fromkeys(os.path.dirname(file.name) or "." for file in self.files)
         if len(folders) > 1:
             warn(f"{self.name}: reading several directories as one dump: {listing(folders, 12)}")
 
+    def values_of(self, field: str, keys: Sequence[int]) -> list[str | None]:
+        """The data's value of each of a hashed field's keys, as far as a job has stored it."""
+        values = self._key_values.get(field, {})
+        if self.compared_with and any(key not in values for key in keys):
+            others = self.compared_with._key_values_for_others.get(field, {})
+            if any(key in others for key in keys if key != 0):  # or else this field may hold plain numbers
+                values = others | values
+        return [values.get(key) for key in keys]
+
     @cached_property
-    def key_values(self) -> dict[str, dict[int, str]]:
-        """For the hashed fields whose job has stored them, the data's value of each key."""
+    def first_fields(self) -> Sequence[str]:
+        """The names of the first instances' fields."""
+        return next((block.names for block in self.blocks(()) if len(block.lines)), ())
+
+    @cached_property
+    def _key_values(self) -> dict[str, dict[int, str]]:
         return read_key_values(self._paths)
+
+    @cached_property
+    def _key_values_for_others(self) -> dict[str, dict[int, str]]:
+        return read_key_values(self._paths, for_another_job=True)
 
     def blocks(self, wanted: Container[str] | None = None) -> Iterator[DumpBlock]:
         """All instances in order, with line numbers that count from their file's start. `wanted` is `parse_block`'s."""
@@ -125,6 +144,12 @@ class Dump:
         if previous.tobytes().strip() and file.path not in self._warned_paths:
             self._warned_paths.add(file.path)
             warn(f"{file.path}: its last line has no end, as if its writer had been killed, and is left out")
+
+
+def share_values(a: Dump, b: Dump) -> None:
+    """Let each of two runs' dumps name its keys by the other's values too."""
+    a.compared_with = b
+    b.compared_with = a
 
 
 def _failed(bad: BadLine) -> Future[DumpBlock]:

@@ -1,16 +1,16 @@
-"""The files beside a dump that say which value each key of a hashed field stands for.
+"""The files in a job's dump-values/ that say which value each key of a dump's hashed field stands for.
 
-Their names begin with a dot, so neither a reader of dumps nor a shell's `*` takes them for a part of the dump.
-docs/data.md describes the format.
+They lie outside dump/, where programs take every file for a part of the dump. docs/data.md describes the format.
 """
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from psgpu.checkpoint.files.checked_json import read_json, write_json
 from psgpu.checkpoint.versions import StoredFormat
 from psgpu.data.globs import FileSearch, side_by_side
+from psgpu.dump.output_directory import DUMP_VALUES, EPOCH, PHASES, split_dump_folder
 from psgpu.errors import InputError
 from psgpu.system.storage import Location, locate, reading
 
@@ -18,34 +18,56 @@ MISSING = "(missing)"  # the text of key 0, which a text dump has for a sample w
 
 _FORMAT_NAME = "psgpu-key-values"
 _FORMAT = StoredFormat()
-_FILE_NAME = re.compile(r"\.values-[0-9]+\.json")
+_FILE_NAME = re.compile(r"values-[0-9]+\.json")
+# Under dump-values/. The last form is that of a file whose writer was killed.
+_OWN_PATH = re.compile(
+    rf"({'|'.join(PHASES)})/({EPOCH.pattern}/)?({_FILE_NAME.pattern}|\.{_FILE_NAME.pattern}.*\.partial)"
+)
 _KEY = re.compile(r"[0-9]{1,20}")
 
 
 def values_file_name(number: int) -> str:
-    return f".values-{number:05d}.json"
+    return f"values-{number:05d}.json"
 
 
-def write_key_values(file: Location, values: Mapping[str, Mapping[int, str]]) -> None:
-    """`values` has each field's texts by key. The file appears whole or not at all."""
+def write_key_values(file: Location, values: Mapping[str, Mapping[int, str]], bucketed: Collection[str] = ()) -> None:
+    """`values` has each field's texts by key. The file appears whole or not at all.
+
+    The keys of the `bucketed` fields are numbers of buckets, which may have other ranges in another job.
+    """
     fields = {field: {str(key): texts[key] for key in sorted(texts)} for field, texts in values.items()}
-    write_json(file, _FORMAT_NAME, _FORMAT.version, {"fields": fields})
+    write_json(file, _FORMAT_NAME, _FORMAT.version, {"fields": fields, "bucketed": sorted(bucketed)})
 
 
-def read_key_values(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> dict[str, dict[int, str]]:
+def remove_key_values(output: Location) -> None:
+    """Remove the values that a job has stored in this output directory, and no file of anybody else."""
+    root = output / DUMP_VALUES
+    files = root.files()
+    own_files = [path for path in files if _OWN_PATH.fullmatch(path)]
+    for path in own_files:
+        (root / path).remove()
+    if own_files and len(own_files) == len(files):
+        root.remove()
+
+
+def read_key_values(
+    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], for_another_job: bool = False
+) -> dict[str, dict[int, str]]:
     """Return {field: {key: text}} for the dump that these files, directories, globs or URIs name.
 
     A field is absent if its keys are the data's own, or if the dump has no such files. A field with very many values
     lacks some keys. The texts are users' and may hold any character.
+    `for_another_job` leaves out the fields whose keys may stand for something else there.
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
     folders = _folders([os.fspath(path) for path in paths])
     files = [file for folder in folders for file in _values_files(folder)]
     values: dict[str, dict[int, str]] = {}
-    for fields in side_by_side(_read_file, files):
+    for fields, bucketed in side_by_side(_read_file, files):
         for field, texts in fields.items():
-            values.setdefault(field, {0: MISSING}).update(texts)
+            if not (for_another_job and field in bucketed):
+                values.setdefault(field, {0: MISSING}).update(texts)
     return values
 
 
@@ -60,19 +82,29 @@ def _folders(paths: Sequence[str]) -> list[Location]:
     return list(folders)
 
 
-def _values_files(folder: Location) -> list[Location]:
+def _values_files(dump_folder: Location) -> list[Location]:
+    split = split_dump_folder(dump_folder)
+    if split is None:
+        return []
+    output, path = split
+    folder = output / DUMP_VALUES / path
     with reading(folder):
         return [folder / name for name in sorted(folder.names()) if _FILE_NAME.fullmatch(name)]
 
 
-def _read_file(file: Location) -> dict[str, dict[int, str]]:
+def _read_file(file: Location) -> tuple[dict[str, dict[int, str]], list[object]]:
+    """Return the texts by field and key, and the names of the bucketed fields."""
     try:
-        fields = read_json(file, _FORMAT_NAME, _FORMAT, "a file of a dump's values").get("fields")
+        content = read_json(file, _FORMAT_NAME, _FORMAT, "a file of a dump's values")
+        fields = content.get("fields")
+        bucketed = content.get("bucketed")
         if not (isinstance(fields, dict) and all(map(_is_texts_by_key, fields.values()))):
             raise InputError(f"{file}: damaged: its fields are not texts by key")
+        if not isinstance(bucketed, list):
+            raise InputError(f"{file}: damaged: it does not list its bucketed fields")
     except InputError as error:
         raise InputError(f"{str(error).rstrip('.')}. Without this file, the dump is read with its keys.") from None
-    return {field: {int(key): text for key, text in texts.items()} for field, texts in fields.items()}
+    return {field: {int(key): text for key, text in texts.items()} for field, texts in fields.items()}, bucketed
 
 
 def _is_texts_by_key(texts: object) -> bool:

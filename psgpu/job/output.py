@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from psgpu.analysis.importance_file import IMPORTANCE
 from psgpu.checkpoint.files.checked_files import replace_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
@@ -15,9 +16,11 @@ from psgpu.config.server_options import is_loopback
 from psgpu.config.toml import format_options
 from psgpu.data.paths import DataFile
 from psgpu.dump.dump_writer import truncate_to_checkpoint
+from psgpu.dump.key_values import remove_key_values
+from psgpu.dump.output_directory import DUMP, DUMP_VALUES, JOB_ID, JOB_OPTIONS, SUMMARY
 from psgpu.errors import InputError, warn
 from psgpu.job.directories import check_writable
-from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS, SUMMARY
+from psgpu.job.output_names import RESULTS
 from psgpu.job.resolve.request import Request
 from psgpu.system.locks.directory_lock import lock_directory
 from psgpu.system.locks.holder import Lock
@@ -83,6 +86,7 @@ class Output:
     def prepare(self, plan: JobPlan, start: Start) -> None:
         """Remove what an earlier job has left, or what this one has written since its checkpoint; record this one."""
         settings = self.settings_texts(plan)  # first, as it may refuse an option
+        self._check_room_for_values(plan)
         self._take_locks(plan, start)
         with writing(self.path):
             self._check_no_result()  # again, now that no other job can write one
@@ -91,10 +95,13 @@ class Output:
                 if complete_numbers(self.path / "checkpoint", after=resumed.manifest.sequence):
                     raise InputError(f"{self.path} has gained a checkpoint while this job started. Run it again.")
                 (self.path / SUMMARY).remove()  # a damaged one, or that of a watching job's last stop
-                truncate_to_checkpoint(self.path / "dump", plan.state.dumps)
+                truncate_to_checkpoint(self.path / DUMP, plan.state.dumps)
             else:
                 for name in RESULTS:
                     (self.path / name).remove()
+                if IMPORTANCE in self._request.output_names:
+                    (self.path / IMPORTANCE).remove()
+                remove_key_values(self.path)
         for name, text in settings.items():
             replace_file(self.path / name, text.encode())
 
@@ -126,6 +133,14 @@ class Output:
         for form in (path.real(), link):
             if any(form == own or form.startswith(own + os.sep) for own in self._own_paths):
                 raise InputError(f"{path} is an input, and lies where this job writes. Choose another --output.")
+
+    def _check_room_for_values(self, plan: JobPlan) -> None:
+        folder = self.path / DUMP_VALUES
+        with reading(folder):
+            if plan.slots_with_values and folder.kind == "file":
+                raise InputError(
+                    f"{folder} is a file, where this job needs a directory. Move it, or pass --no-dump-values."
+                )
 
     def _check_no_result(self) -> None:
         """Raise if the output holds a result, or somebody else's files under our names, and `--overwrite` is off."""

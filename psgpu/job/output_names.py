@@ -1,20 +1,8 @@
-"""The names in a job's output directory."""
+"""The results in a job's output directory."""
 
-from psgpu.analysis.importance_file import IMPORTANCE
+from psgpu.dump.output_directory import DUMP, HISTORY, SUMMARY
 from psgpu.worker.job_plan import JOURNAL
 
-SUMMARY = "summary.json"
-JOB_ID = "job.id"
-JOB_OPTIONS = "job.toml"
 # A new job removes these in this order. The summary marks success, so it goes first.
-RESULTS = (
-    SUMMARY,
-    "checkpoint",
-    "dump",
-    "profile",
-    "metrics.jsonl",
-    JOURNAL,
-    "predictions.parquet",
-    ".predictions",
-    IMPORTANCE,
-)
+# The first release left importance.json and dump-values to users, so there a job removes only what a job has written.
+RESULTS = (SUMMARY, "checkpoint", DUMP, "profile", HISTORY, JOURNAL, "predictions.parquet", ".predictions")

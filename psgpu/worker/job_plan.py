@@ -128,6 +128,7 @@ class DumpPlan:
     format: Literal["text", "values", "parquet"]
     decimals: int
     converter: str  # a shell command, or empty
+    stores_values: bool  # of the hashed fields' keys
 
     @property
     def enabled(self) -> bool:
@@ -185,7 +186,9 @@ class JobPlan:
 
     @property
     def slots_with_values(self) -> list[str]:
-        """The dump's fields whose keys are not the data's own. What they stand for is stored beside the dump."""
+        """The dump's fields whose keys are not the data's own. What they stand for is stored in dump-values/."""
+        if not self.dump.stores_values:
+            return []
         columns = self.data.columns
         own_keys = self.schema.with_mode("raw") if self.data.format.hashes_keys else columns.parsed
         dumped_as_numbers = ("label", "prediction", *columns.values)

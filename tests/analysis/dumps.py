@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from psgpu.dump.key_values import values_file_name, write_key_values
+from psgpu.system.storage import locate
+
 
 def write_dump(path, ids=None, **fields):
     """Write a dump whose fields have one value in each instance, and return its path."""
@@ -23,3 +26,9 @@ def random_fields(count):
         "user": rng.integers(0, 300, count),
         "prediction": predictions,
     }
+
+
+def write_values(output, values, number=0, bucketed=()):
+    """Store the values of the keys in that output's dump/eval."""
+    (output / "dump-values/eval").mkdir(parents=True, exist_ok=True)
+    write_key_values(locate(output / "dump-values/eval" / values_file_name(number)), values, bucketed)

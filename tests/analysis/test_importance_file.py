@@ -11,6 +11,7 @@ from psgpu.analysis.importance_file import (
     FeatureImportance,
     Importance,
     LabelImportance,
+    Model,
     read_importance,
     write_importance,
 )
@@ -18,6 +19,7 @@ from psgpu.errors import InputError
 from psgpu.system.storage import locate
 
 VERSION_1 = """{"format": "psgpu-importance", "version": 1, "samples": 90, "samples_in_data": 900, "repeats": 3,
+ "model": {"checkpoint": "/out/checkpoint/000001", "weights": "0123456789abcdef"},
  "labels": [{"name": "clicked", "loss": "binary", "samples": 90, "base_loss": 0.5, "base_auc": 0.75, "features": [
   {"name": "città", "loss_rise": {"value": 0.25, "interval": [0.125, 0.375]},
    "auc_fall": {"value": 0, "interval": null}, "derived": ["città*ad"]}]}]}"""
@@ -29,7 +31,8 @@ CITY = FeatureImportance(
     derived=("città*ad",),
 )
 CLICKED = LabelImportance(name="clicked", loss="binary", samples=90, base_loss=0.5, base_auc=0.75, features=(CITY,))
-IMPORTANCE = Importance(samples=90, samples_in_data=900, repeats=3, labels=(CLICKED,))
+MODEL = Model(checkpoint="/out/checkpoint/000001", weights="0123456789abcdef")
+IMPORTANCE = Importance(samples=90, samples_in_data=900, repeats=3, labels=(CLICKED,), model=MODEL)
 
 
 def test_version_1_is_read_and_written(tmp_path):

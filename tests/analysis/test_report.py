@@ -199,7 +199,40 @@ def test_importance_is_taken_from_a_flag(tmp_path):
     section = sections((tmp_path / "r.html").read_text())["clicked"]
     assert row(section, "Samples")[0] == "50" and row(section, "noise")[1] == "-0.0100"
     assert "once for each run" in refusal("dump", "report", dump, dump, importance=tmp_path, output=tmp_path / "r.html")
-    assert "No such file" in refusal("dump", "report", dump, importance=tmp_path / "none", output=tmp_path / "r.html")
+    error = refusal("dump", "report", dump, importance=tmp_path / "none", output=tmp_path / "r.html")
+    assert "No such file" in error and "psgpu-predict --importance writes it" in error
+
+
+def test_an_importance_without_an_interval_is_grey(tmp_path):
+    dump = write_dump(tmp_path / "d", **random_fields(50))
+    file = tmp_path / "importance.json"
+    write_importance(locate(file), importance_of("clicked"))
+    file.write_text(re.sub(r'"interval": \[.*?\]', '"interval": null', file.read_text(), flags=re.DOTALL))
+    page = make_report([RunFiles(Dump(dump), None, locate(file))], Choices())
+    assert page.count('class="unclear"') == 2 and 'class="clear"' not in page
+    assert "fewer --importance-repeats than 3" in page
+
+
+def test_a_users_own_importance_file_is_passed_over_unless_it_is_named(job, tmp_path, caplog):
+    copy = locate(shutil.copytree(job, tmp_path / "copy", ignore=shutil.ignore_patterns("dump")))
+    (copy / "importance.json").replace(b'{"city": 1}')
+    assert "samples trained" in make_report([RunFiles(None, copy, None)], Choices())
+    assert "importance.json: not written by psgpu-predict --importance. The report does without" in caplog.text
+    with pytest.raises(InputError, match="not written by"):
+        make_report([RunFiles(None, copy, copy)], Choices())
+
+
+@pytest.mark.parametrize("fields", [(), "city,user"])
+def test_a_job_that_dumps_no_label_has_its_curves_and_the_drift_of_its_training(job, tmp_path, fields):
+    data = job.parent / "clicks.csv"
+    dumped = {"dump_fields": fields, "dump_param": "layers.0.linear.bias"}
+    train_here(train=data, eval=data, label="click", hidden="4", epochs=2, **dumped, output=tmp_path / "out")
+    run("dump", "report", tmp_path / "out", job, output=tmp_path / "r.html")
+    found = sections((tmp_path / "r.html").read_text())
+    assert "A, training" in found["click"] and "B against A" not in found["click"]
+    assert "layers.0.linear.bias" in found["Parameter drift"] and "No parameter moves" not in found["Parameter drift"]
+    error = refusal("dump", "report", tmp_path / "out", label="label", output=tmp_path / "r.html")
+    assert ('no field "label"' if fields else "has no instances") in error
 
 
 def test_a_lone_dump_shows_each_label_once_and_takes_large_ones_for_squared(tmp_path, caplog):
@@ -234,7 +267,7 @@ def test_a_chart_takes_a_name_in_any_script(tmp_path):
 
 def test_an_output_in_an_object_store_is_found_from_its_dump(job, store, tmp_path):
     output = store.root / "out"
-    for file in [job / "metrics.jsonl", *(job / "dump/eval/epoch-2").iterdir()]:
+    for file in [job / "metrics.jsonl", *job.glob("dump*/eval/epoch-2/*")]:
         (output / str(file.relative_to(job))).replace(file.read_bytes())
     assert main_dump_of(output) == output / "dump/eval/epoch-2"
     run("dump", "report", output / "dump/eval", by="city", label="label", output=tmp_path / "r.html")

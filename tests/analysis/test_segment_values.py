@@ -7,10 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from psgpu.dump.key_values import values_file_name, write_key_values
 from psgpu.dump.shown_text import shortened, visible
-from psgpu.system.storage import locate
-from tests.analysis.dumps import random_fields, write_dump
+from tests.analysis.dumps import random_fields, write_dump, write_values
 from tests.running import run
 
 PARIS = 3823975786448470430
@@ -24,10 +22,10 @@ def runs(tmp_path):
     fields = random_fields(800)
     fields["city"] = PARIS + fields["user"] % (len(VALUES) + 1)
     for name, predictions in (("a", fields["prediction"]), ("b", fields["prediction"] / 2)):
-        (tmp_path / name).mkdir()
-        write_dump(tmp_path / name / "part", **fields | {"prediction": predictions})
-    write_key_values(locate(tmp_path / "a" / values_file_name(0)), {"city": dict(enumerate(VALUES, PARIS))})
-    return tmp_path / "a", tmp_path / "b"
+        (tmp_path / name / "dump/eval").mkdir(parents=True)
+        write_dump(tmp_path / name / "dump/eval/part", **fields | {"prediction": predictions})
+    write_values(tmp_path / "a", {"city": dict(enumerate(VALUES, PARIS))})
+    return tmp_path / "a/dump/eval", tmp_path / "b/dump/eval"
 
 
 def test_json_keeps_the_key_and_adds_the_value(runs):
@@ -36,10 +34,20 @@ def test_json_keeps_the_key_and_adds_the_value(runs):
     for words, values in (
         (["metrics", a], expected),
         (["diff", a, b], expected),
+        (["diff", b, a], expected),
         (["metrics", b], dict.fromkeys(expected)),
     ):
         segments = json.loads(run("dump", *words, by="city", json=True).stdout)["segments"]
         assert {segment["segment"]: segment["value"] for segment in segments} == values
+
+
+def test_a_run_takes_the_others_values_but_not_its_buckets(runs, tmp_path):
+    a, b = runs
+    run("dump", "report", b, a, by="city", output=tmp_path / "r.html")
+    assert str(PARIS) not in (tmp_path / "r.html").read_text()
+    write_values(tmp_path / "a", {"city": {PARIS: "[1, 2)"}}, bucketed=["city"])
+    segments = json.loads(run("dump", "diff", b, a, by="city", json=True).stdout)["segments"]
+    assert {segment["value"] for segment in segments} == {None}
 
 
 @pytest.mark.parametrize("name", ["metrics", "diff"])

@@ -9,6 +9,7 @@ import pytest
 
 from psgpu import hash_keys
 from psgpu.dump.key_values import read_key_values
+from psgpu.errors import InputError
 from tests.faulty_s3 import faulty_s3
 from tests.making import write_log
 from tests.running import DEVICE, dumped, run, train, train_here
@@ -56,7 +57,8 @@ def test_every_folder_of_a_job_with_two_workers_and_of_its_prediction(options, t
     train(**options, output=output, workers=2, epochs=2, eval_fraction=0.2)
     for folder in ("train/epoch-1", "train/epoch-2", "eval/epoch-1", "eval/epoch-2"):
         assert_tells_the_datas_values(output / "dump" / folder, options["train"])
-        assert [name for name in os.listdir(output / "dump" / folder) if "part-" not in name] == [".values-00000.json"]
+        assert {name[:5] for name in os.listdir(output / "dump" / folder)} == {"part-"}
+        assert os.listdir(output / "dump-values" / folder) == ["values-00000.json"]
 
     later = write_clicks(tmp_path / "later.csv", prefix="new ")
     (tmp_path / "later.gz").write_bytes(gzip.compress(later.read_bytes()))
@@ -85,7 +87,7 @@ def test_a_resumed_job_has_the_values_from_before_and_after_its_checkpoint(optio
         shutil.rmtree(checkpoint)
     train_here(**options)
     assert_tells_the_datas_values(output / "dump/train", options["train"], ROWS)
-    assert (output / "dump/train/.values-00001.json").exists()
+    assert (output / "dump-values/train/values-00001.json").exists()
     assert "lost" not in caplog.text
 
 
@@ -112,3 +114,45 @@ def test_a_dump_without_hashed_fields_has_no_such_file(options, tmp_path):
     train_here(**write_log(tmp_path, [100]).options, dump_fields="7,tags", output=tmp_path / "slots")
     for folder in ("table/dump/train", "table/dump/eval", "slots/dump/train"):
         assert {name[:5] for name in os.listdir(tmp_path / folder)} == {"part-"}
+    assert not list(tmp_path.glob("*/dump-values"))
+
+
+def test_no_values_are_stored_if_the_user_says_so_or_converts_the_dump(options, tmp_path):
+    converted = {"dump_converter": "cat", "allow_pipe_command": True}
+    for more, stored in (
+        ({}, True),
+        ({"dump_values": False}, False),
+        (converted | {"dump_values": True}, True),
+        (converted, False),
+    ):
+        train_here(**options, **more, output=tmp_path / "out", overwrite=True)
+        assert (tmp_path / "out/dump-values").exists() == stored
+    (tmp_path / "out/summary.json").unlink()
+    train_here(**options, **converted, dump_values=True, output=tmp_path / "out", resume=True)
+
+
+def test_a_users_own_files_under_the_newer_names_stay_and_the_values_are_no_data(options, tmp_path):
+    output = tmp_path / "out"
+    (output / "dump-values").mkdir(parents=True)
+    own_files = [output / "dump-values/.notes", output / "importance.json"]
+    for file in own_files:
+        file.write_text('{"mine": 1}')
+    train_here(**options, output=output)
+    train_here(**options, output=output, overwrite=True)
+    assert [file.read_text() for file in own_files] == ['{"mine": 1}'] * 2
+
+    own_files[1].unlink()
+    shutil.copy(options["train"], output / "dump-values")
+    assert train_here(**options | {"train": output}, output=output, overwrite=True)["train"]["samples"] == ROWS
+
+    (tmp_path / "dump-values").touch()
+    with pytest.raises(InputError, match="dump-values is a file.* --no-dump-values"):
+        train_here(**options, output=tmp_path)
+
+
+def test_the_ranges_of_buckets_and_of_their_crosses_are_not_for_another_job(options, tmp_path):
+    options |= {"sparse": "city", "raw_keys": (), "dense": "user", "bucketize": "user", "quantiles": 4}
+    options |= {"cross": "city*user_bucket", "dump_fields": "city,user_bucket,city*user_bucket"}
+    train_here(**options, output=tmp_path / "out")
+    assert len(read_key_values(tmp_path / "out/dump/train")) == 3
+    assert read_key_values(tmp_path / "out/dump/train", for_another_job=True).keys() == {"city"}

@@ -12,6 +12,8 @@ import pytest
 
 import psgpu
 from psgpu.analysis.importance_file import read_importance
+from psgpu.analysis.report.page import make_report
+from psgpu.analysis.report.run_findings import Choices, RunFiles
 from psgpu.checkpoint.manifest import open_checkpoint
 from psgpu.config.predict_options import PredictConfig
 from psgpu.errors import InputError, JobError
@@ -296,3 +298,22 @@ def test_only_the_rows_of_the_chosen_keys_are_held(made):
 def test_its_options_need_importance(option):
     with pytest.raises(InputError, match="needs --importance"):
         PredictConfig(checkpoint="out", data="data", output="scored", **{option: 7})
+
+
+def test_a_report_says_if_the_importance_is_of_another_model(made, tmp_path, caplog):
+    data = saved(made_by_two_features(200, seed=3), tmp_path / "data.parquet")
+    published = {"end_of_day": True, "publish": tmp_path / "models"}
+    train_here(train=data, label="clicked", model=f"{MODELS}:Smooth", **published, output=tmp_path / "own")
+    importance_of(tmp_path / "models", data, tmp_path / "ranked")
+    for output, differs in ((tmp_path / "own", False), (made / "out", True)):
+        page = make_report([RunFiles(None, locate(output), locate(tmp_path / "ranked"))], Choices())
+        assert f"{tmp_path}/ranked/importance.json" in page and f"{tmp_path}/models/000001" in page
+        assert ("another model" in page) == ("another model" in caplog.text) == differs
+
+
+def test_only_data_with_labels_gets_a_line_of_evaluation(made, tmp_path):
+    table = made_by_two_features(20, seed=3)
+    for name, own in (("eval", table), ("predicted", table.drop_columns("clicked"))):
+        data = saved(own, tmp_path / f"{name}.parquet")
+        done = run("predict", checkpoint=made / "out", data=data, output=tmp_path / name, workers=0, device="cpu")
+        assert done.stdout.startswith(f"{name}: 20 samples")

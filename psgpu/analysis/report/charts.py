@@ -63,14 +63,14 @@ class _Run(NamedTuple):
 
 
 def click_charts(runs: Mapping[str, Scores], names_runs: bool) -> list[str]:
-    """ROC, precision-recall, calibration and score histograms of a binary label."""
+    """ROC, precision-recall, calibration and histograms of the predictions of a binary label."""
     highest_prediction = max(run.predictions.max() for run in runs.values())
     edges = np.linspace(0, max(1e-9, highest_prediction), _HISTOGRAM_BINS + 1)
     with _style():
         roc = _axes("ROC", "false positive rate", "true positive rate")
         precision_recall = _axes("Precision-recall", "recall", "precision")
         calibration = _axes("Calibration", "mean prediction", "click rate")
-        histograms = _axes("Score histograms", "prediction", "share of its class")
+        histograms = _axes("Histograms of predictions", "prediction", "share of its class")
         for name, scores in runs.items():
             run = _Run(name, names_runs)
             levels = levels_of(scores)
@@ -99,12 +99,13 @@ def value_charts(runs: Mapping[str, Scores], names_runs: bool) -> list[str]:
             run = _Run(name, names_runs)
             inner_edges = np.quantile(scores.predictions, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS)
             bins = np.searchsorted(inner_edges, scores.predictions)
-            sizes = np.bincount(bins)
-            predicted = np.bincount(bins, scores.predictions)[sizes > 0] / sizes[sizes > 0]
-            actual = np.bincount(bins, scores.labels)[sizes > 0] / sizes[sizes > 0]
+            shows = np.ones(len(bins)) if scores.shows is None else scores.shows
+            sizes = np.bincount(bins, shows)
+            predicted = np.bincount(bins, shows * scores.predictions)[sizes > 0] / sizes[sizes > 0]
+            actual = np.bincount(bins, shows * scores.labels)[sizes > 0] / sizes[sizes > 0]
             calibration.plot(predicted, actual, ".-", color=run.colour, label=run.label())
-            heights, _ = np.histogram(errors[name], edges)
-            histogram.stairs(heights / len(errors[name]), edges, color=run.colour, label=run.label())
+            heights, _ = np.histogram(errors[name], edges, weights=shows)
+            histogram.stairs(heights / shows.sum(), edges, color=run.colour, label=run.label())
         _plot_diagonal(calibration, through=float(predicted[0]))
         return [_svg(calibration), _svg(histogram)]
 

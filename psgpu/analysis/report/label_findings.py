@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from psgpu.analysis.importance_file import Importance, LabelImportance
+from psgpu.analysis.importance_file import LabelImportance
 from psgpu.analysis.job_history import UNNAMED, LabelHistory
 from psgpu.analysis.metrics import Metrics
 from psgpu.analysis.quality import assess
 from psgpu.analysis.report.run_findings import Choices, Findings
+from psgpu.analysis.report.run_importance import RunImportance
 from psgpu.analysis.scores import Scores
 from psgpu.schema import Loss
 
@@ -22,8 +23,9 @@ class Label:
     name: str
     scores: dict[str, Scores]
     histories: dict[str, LabelHistory]
-    importances: dict[str, tuple[Importance, LabelImportance]]
+    importances: dict[str, tuple[RunImportance, LabelImportance]]
     why_no_scores: list[str]
+    why_unweighted: list[str]
 
     @cached_property
     def results(self) -> dict[str, Metrics]:
@@ -47,7 +49,7 @@ def labels_of(runs: Runs, choices: Choices) -> list[Label]:
 
     labels = []
     for name in dict.fromkeys(name for own in own_names.values() for name in own):
-        label = Label(name, scores={}, histories={}, importances={}, why_no_scores=[])
+        label = Label(name, scores={}, histories={}, importances={}, why_no_scores=[], why_unweighted=[])
         for run, findings in runs.items():
             if name in own_names[run]:
                 _add_findings(label, run, findings, own_names[run][name])
@@ -70,9 +72,11 @@ def _add_findings(label: Label, run: str, findings: Findings, name: str) -> None
         label.scores[run] = findings.scores[name]
     if name in findings.without_scores:
         label.why_no_scores.append(findings.without_scores[name])
+    if name in findings.unweighted:
+        label.why_unweighted.append(findings.unweighted[name])
     if history := findings.history_of(name):
         label.histories[run] = history
     if findings.importance:
-        for measured in findings.importance.labels:
+        for measured in findings.importance.measured.labels:
             if measured.name == name:
                 label.importances[run] = (findings.importance, measured)

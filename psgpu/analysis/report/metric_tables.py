@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from psgpu.analysis.change_terms import CHANGED_METRICS
 from psgpu.analysis.comparison import LOSS_METRICS, Pairing, changed_segments, metric_changes
 from psgpu.analysis.metrics import Metrics
 from psgpu.analysis.report.markup import Html, element, join, note, table, text_of, users_text
@@ -10,7 +11,6 @@ from psgpu.analysis.report.metric_terms import TERMS
 from psgpu.analysis.value_text import segment_name
 
 _MOST_SEGMENTS = 15
-_CHANGED_METRICS = ("auc", "gauc", "logloss", "mse", "mae")
 _HIGHER_IS_BETTER = ("auc", "gauc")
 _OVERVIEW_COLUMNS = ("samples", "auc", "gauc", "logloss", "copc", "rmse")
 _CLICK_COLUMNS = ("samples", "normalized_entropy", "auc", "logloss", "actual_ctr", "predicted_ctr", "copc")
@@ -48,7 +48,7 @@ def metrics_table(results: Mapping[str, Metrics], names_runs: bool) -> Html:
 def changes_table(pairing: Pairing) -> Html:
     changes = metric_changes(pairing)
     rows = []
-    for name in _CHANGED_METRICS:
+    for name in CHANGED_METRICS:
         if change := changes.get(name):
             finding = element("span", "B is ", _verdict(name, change), f". 95% interval: {_interval(change)}")
             rows.append([TERMS[name].title, change["a"], change["b"], _signed(change["change"]), finding])

@@ -11,6 +11,7 @@ class Term(NamedTuple):
 # In the order of the report's table.
 TERMS = {
     "samples": Term("Samples", "Those in the dump that have this label."),
+    "shows": Term("Impressions", "What the samples stand for. Each counts that many times in the other metrics."),
     "clicks": Term("Clicks", "The sum of the labels: a click is a label of 1, whatever it stands for."),
     "auc": Term("AUC", "The chance that a click is ranked above a sample without one. 0.5 is guessing, 1 is perfect."),
     "gauc": Term("GAUC", "AUC within each group, such as one user's samples, averaged by the groups' sizes."),

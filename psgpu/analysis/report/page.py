@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from psgpu.analysis.change_terms import TOLERANCE
 from psgpu.analysis.comparison import Pairing, pair_instances
-from psgpu.analysis.field_differences import TOLERANCE, compare_fields
+from psgpu.analysis.field_differences import compare_fields
 from psgpu.analysis.instance_store import share_count
 from psgpu.analysis.metrics import Metrics
 from psgpu.analysis.report import charts, metric_tables
@@ -14,6 +15,7 @@ from psgpu.analysis.report.label_findings import Label, Runs, labels_of
 from psgpu.analysis.report.markup import Html, chart_grid, code, element, join, note, users_text
 from psgpu.analysis.report.page_frame import whole_page
 from psgpu.analysis.report.run_findings import Choices, RunFiles, read_findings
+from psgpu.dump.dump_reader import share_values
 from psgpu.errors import InputError, warn
 
 
@@ -21,14 +23,16 @@ def make_report(files: Sequence[RunFiles], choices: Choices) -> str:
     """The page for one or two runs, which it calls A and B. Each dump is read once."""
     dumps = [run.dump for run in files if run.dump]
     shares = share_count(dumps) if len(dumps) == 2 else None
+    if len(dumps) == 2:
+        share_values(dumps[0], dumps[1])
     runs = {name: read_findings(run, choices, shares) for name, run in zip("AB", files, strict=False)}
     labels = labels_of(runs, choices)
     if not labels:
         raise InputError(f"{runs['A'].name} has neither a dump nor metrics. A job writes a dump with --dump-fields.")
     if choices.group and not any(label.scores and label.loss == "binary" for label in labels):
         warn("--group has no effect, as no binary label has been dumped")
-    if choices.by and not dumps:
-        warn("--by has no effect without a dump")
+    if choices.by and not any(label.scores for label in labels):
+        warn("--by has no effect without a dump of labels and predictions")
 
     parts = list(_opening(runs, labels))
     for label in labels:
@@ -43,7 +47,7 @@ def _opening(runs: Runs, labels: Sequence[Label]) -> Iterator[Html]:
         mark = [element("b", run, class_=run), ": "] if len(runs) == 2 else []
         yield element("p", *mark, element("bdi", findings.name))
     stores = [findings.instances for findings in runs.values() if findings.instances]
-    if stores:
+    if len(stores) == 2:
         field = compare_fields(stores[0], stores[1], TOLERANCE, np.empty(0, np.uint64)).first_different
         yield note("The first dumped field in which they differ: ", users_text(field) if field else "none", ".")
     dumped = {label.name: label.results for label in labels if label.results}
@@ -57,6 +61,7 @@ def _label_sections(label: Label, runs: Runs, choices: Choices) -> Iterator[Html
     kind = "binary label" if label.loss == "binary" else "label with a squared loss"
     yield element("h2", users_text(label.name), " ", element("small", kind))
     yield from (note(reason, ".") for reason in label.why_no_scores)
+    yield from (note(element("b", reason, ".")) for reason in label.why_unweighted)
     if not label.scores and not label.why_no_scores and any(findings.has_dump for findings in runs.values()):
         fields = users_text(f"label_{label.name},prediction_{label.name}")
         yield note("For its metrics, add ", fields, " to the job's ", code("--dump-fields"), ".")
@@ -72,6 +77,8 @@ def _label_sections(label: Label, runs: Runs, choices: Choices) -> Iterator[Html
             warn(str(error))
             yield note(str(error), ".")
         else:
+            if pairing.a.shows is None and any(scores.shows is not None for scores in label.scores.values()):
+                yield note("Only one run has impressions, so this comparison counts each sample once.")
             yield metric_tables.changes_table(pairing)
     if label.results:
         yield element("h3", "Metrics")
@@ -142,7 +149,7 @@ def _what_else(runs: Runs, labels: Sequence[Label], choices: Choices) -> Iterato
         hints.append(note("Metrics and segments: run the job with ", code("--dump-fields label,prediction"), "."))
     if has_dump and not choices.by:
         hints.append(note("Segments: give ", code("--by FIELD"), ", for a field that the job has dumped."))
-    if not all(findings.has_output for findings in found):
+    if not all(findings.output for findings in found):
         hints.append(note("Learning curves: leave the dump in the output directory of psgpu-train."))
     if not any(label.importances for label in labels):
         flag = code("--importance")

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psgpu.analysis.importance_file import IMPORTANCE, Importance, read_importance
 from psgpu.analysis.instance_store import InstanceStore
 from psgpu.analysis.job_history import UNNAMED, LabelHistory, read_history
-from psgpu.analysis.parameter_drift import ParameterReader, Series
+from psgpu.analysis.job_labels import job_label, show_column
+from psgpu.analysis.parameter_drift import ParameterReader, Series, profile_parameters
+from psgpu.analysis.report.run_importance import RunImportance, find_importance
 from psgpu.analysis.scores import ScoreReader, Scores
 from psgpu.dump.dump_block import ID, PARAMETERS, AllFields, DumpBlock
 from psgpu.dump.dump_reader import Dump
 from psgpu.dump.shown_text import visible
 from psgpu.errors import InputError, warn
 from psgpu.schema import Loss
-from psgpu.system.storage import Location, reading
+from psgpu.system.storage import Location
 
 _LABEL = "label"
 _PREDICTION = "prediction"
@@ -28,6 +29,7 @@ class RunFiles(NamedTuple):
     dump: Dump | None
     output: Location | None
     importance: Location | None  # the file or its directory, if the user has named one
+    training_dump: Dump | None = None  # where the parameters move, if that is not `dump`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Choices:
     loss: Loss | None = None
     by: str | None = None
     group: str | None = None
+    show: str | None = None
 
     @property
     def is_one_label(self) -> bool:
@@ -50,19 +53,20 @@ class Findings:
     """The dictionaries are by the label's name, with the first label first."""
 
     name: str
-    has_output: bool
+    output: Location | None
     histories: dict[str, LabelHistory]
-    importance: Importance | None
-    has_dump: bool = False
+    importance: RunImportance | None
+    has_dump: bool = False  # of a label and its predictions
     scores: dict[str, Scores] = field(default_factory=dict)
     without_scores: dict[str, str] = field(default_factory=dict)  # why a dumped label has none
+    unweighted: dict[str, str] = field(default_factory=dict)  # why a label's samples lack the job's weights
     parameters: Series = field(default_factory=dict)
     instances: InstanceStore | None = None  # if there is another dump to compare with
 
     @property
     def job_labels(self) -> list[str]:
         """The names that the job has given its labels, as far as they are known."""
-        measured = [label.name for label in self.importance.labels] if self.importance else []
+        measured = [label.name for label in self.importance.measured.labels] if self.importance else []
         from_history = [] if measured and list(self.histories) == [UNNAMED] else self.histories
         return list(dict.fromkeys([*from_history, *measured]))
 
@@ -81,70 +85,77 @@ def read_findings(files: RunFiles, choices: Choices, shares: int | None) -> Find
     """With `shares`, the instances are kept for a comparison."""
     findings = Findings(
         name=files.dump.name if files.dump else str(files.output),
-        has_output=files.output is not None,
+        output=files.output,
         histories=read_history(files.output) if files.output else {},
-        importance=_read_importance(files),
+        importance=find_importance(files.output, files.importance),
     )
     if files.dump:
-        findings.has_dump = True
         findings.instances = None if shares is None else InstanceStore(files.dump, shares)
         _read_dump(files.dump, choices, findings)
+    if findings.parameters and files.training_dump:
+        findings.parameters = profile_parameters(files.training_dump)
     return findings
 
 
-def _read_importance(files: RunFiles) -> Importance | None:
-    place = files.importance or files.output
-    if place is None:
-        return None
-    with reading(place):
-        file = place / IMPORTANCE if place.kind == "directory" else place
-        if files.importance is None and file.kind is None:
-            return None
-    return read_importance(file)
-
-
 def _read_dump(dump: Dump, choices: Choices, findings: Findings) -> None:
+    """A dump without labels is an error, unless its job has other things to show and no label was asked for."""
+    needs_labels = choices.is_one_label or not findings.job_labels
     store = findings.instances
     parameters = ParameterReader()
-    readers: dict[str, ScoreReader] = {}
-    for block in dump.blocks(_wanted(choices, is_compared=store is not None)):
+    readers: dict[str, ScoreReader] | None = None
+    for block in dump.blocks(_wanted(choices, findings)):
         parameters.add(block)
         if not len(block.lines):
             continue
-        if not readers:
-            readers = _score_readers(dump, block, choices, findings)
+        if readers is None:
+            readers = _score_readers(dump, block, choices, findings, needs_labels)
         labelled = [reader.add(block) for reader in readers.values()]
-        if store is not None:
+        if store is not None and readers:
             store.add(block, labelled[0])
-    if not readers:
-        raise InputError(f"{dump.name} has no instances")
     findings.parameters = parameters.finish()
+    if not readers and needs_labels:
+        raise InputError(f"{dump.name} has no instances")
+    if not readers:
+        findings.instances = None
+        return
+    findings.has_dump = True
     for name, reader in readers.items():
         try:
             findings.scores[name] = reader.finish()
         except InputError as error:  # no instance has this label
             findings.without_scores[name] = str(error)
-    if not findings.scores:
+    if not findings.scores and needs_labels:
         raise InputError(next(iter(findings.without_scores.values())))
     for reason in findings.without_scores.values():
         warn(reason)
     _drop_unnamed_copy(findings.scores)
 
 
-def _wanted(choices: Choices, is_compared: bool) -> Container[str]:
-    named = {name for name in (choices.label, choices.prediction, choices.by, choices.group) if name}
-    if is_compared:
+def _wanted(choices: Choices, findings: Findings) -> Container[str]:
+    named = {name for name in (choices.label, choices.prediction, choices.by, choices.group, choices.show) if name}
+    if findings.output and any(history.counts_shows for history in findings.histories.values()):
+        named.add(show_column(findings.output))
+    if findings.instances is not None:
         return AllFields(besides={*named, ID, PARAMETERS})
     return AllFields(besides={*named, PARAMETERS}, prefixes=(_LABEL, _PREDICTION))
 
 
-def _score_readers(dump: Dump, first_block: DumpBlock, choices: Choices, findings: Findings) -> dict[str, ScoreReader]:
+def _score_readers(
+    dump: Dump, first_block: DumpBlock, choices: Choices, findings: Findings, needs_labels: bool
+) -> dict[str, ScoreReader]:
     readers = {}
     for name, fields in _fields_by_label(first_block.names, choices, findings.job_labels).items():
-        loss = choices.loss or _known_loss(findings, name) or _apparent_loss(first_block, fields.label)
+        if first_block.names and not needs_labels and not set(fields) <= set(first_block.names):
+            continue  # without any names, the reader's error asks for --names
+        job = job_label(dump, fields.label, choices.show)
+        if job.why_unweighted:
+            findings.unweighted[name] = job.why_unweighted
+        loss = choices.loss or job.loss or _known_loss(findings, name) or _apparent_loss(first_block, fields.label)
         group = choices.group if loss == "binary" else None
         ids = findings.instances is not None
-        readers[name] = ScoreReader(dump, fields.label, fields.prediction, choices.by, group, ids=ids, loss=loss)
+        readers[name] = ScoreReader(
+            dump, fields.label, fields.prediction, choices.by, group, ids=ids, show=job.show, loss=loss
+        )
     return readers
 
 
@@ -164,7 +175,7 @@ def _fields_by_label(dumped: Sequence[str], choices: Choices, job_labels: Sequen
 def _known_loss(findings: Findings, name: str) -> Loss | None:
     if history := findings.history_of(name):
         return history.loss
-    measured = findings.importance.labels if findings.importance else ()
+    measured = findings.importance.measured.labels if findings.importance else ()
     return next((label.loss for label in measured if label.name == name), None)
 
 

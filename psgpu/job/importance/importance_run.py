@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from psgpu.analysis.importance_file import Importance
+from psgpu.analysis.importance_file import Importance, Model
 from psgpu.analysis.scored_rows import Floats
 from psgpu.config.predict_options import IMPORTANCE_SAMPLES, ImportanceOptions
 from psgpu.data.columns import Columns
@@ -61,7 +61,13 @@ def measure_importance(plan: JobPlan, options: ImportanceOptions, threads: int |
             threads=threads or cpu_allowance(),
         )
         labels = measurement.run(show_progress)
-    return Importance(samples=len(samples), samples_in_data=reservoir.offered, repeats=repeats, labels=labels)
+    return Importance(
+        samples=len(samples),
+        samples_in_data=reservoir.offered,
+        repeats=repeats,
+        labels=labels,
+        model=Model.of(plan.start.checkpoint),
+    )
 
 
 def _all_samples(plan: JobPlan) -> Iterator[Samples]:

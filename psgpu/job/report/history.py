@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from psgpu.dump.output_directory import HISTORY
 from psgpu.errors import InputError, JobError, warn
 from psgpu.job.report.board import Board
 from psgpu.worker.job_plan import JobPlan
@@ -33,7 +34,7 @@ class _Entry(NamedTuple):
 class History:
     def __init__(self, plan: JobPlan, tensorboard_directory: str | None) -> None:
         """A resumed job keeps the lines from before its checkpoint."""
-        self._path = plan.output / "metrics.jsonl"
+        self._path = plan.output / HISTORY
         self._timeout = plan.timeout
         self._recorded_at = time.monotonic()
         self._training_wait = _FIRST_PROGRESS_SECONDS

@@ -7,6 +7,7 @@ option's default. Nothing here looks at the data or at the machine.
 from dataclasses import dataclass, replace
 from typing import Any
 
+from psgpu.analysis.importance_file import IMPORTANCE, is_importance_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, OPTIMIZER, ROOT_SCOPE, Checkpoint, complete_numbers, open_checkpoint
 from psgpu.checkpoint.model_record import stored_options, stored_schema
 from psgpu.checkpoint.unfinished import warn_of_unfinished_pass
@@ -23,8 +24,9 @@ from psgpu.config.paddle.thresholds import with_thresholds
 from psgpu.config.paddle.trainer_desc import TrainerDesc, read_trainer_desc
 from psgpu.config.predict_options import ImportanceOptions, PredictConfig
 from psgpu.config.python_values import PickledClass
+from psgpu.dump.output_directory import DUMP_VALUES, JOB_ID, JOB_OPTIONS, PHASES
 from psgpu.errors import InputError
-from psgpu.job.output_names import JOB_ID, JOB_OPTIONS, RESULTS
+from psgpu.job.output_names import RESULTS
 from psgpu.schema import Schema
 from psgpu.system.shared_storage import catch_up
 from psgpu.system.storage import locate
@@ -75,6 +77,8 @@ class Request:
         names = {*RESULTS, JOB_ID, JOB_OPTIONS}
         if not self.fleet_desc:  # the job then writes the descriptor that it has made
             names.add(DESCRIPTOR)
+        if self.importance or is_importance_file(locate(self.options.output) / IMPORTANCE):
+            names.add(IMPORTANCE)
         return names
 
     @property
@@ -82,6 +86,7 @@ class Request:
         """Real paths of the job's settings and of what it writes, which a directory of data may hold too."""
         options = self.options
         paths = [locate(options.output) / name for name in self.output_names]
+        paths += [locate(options.output) / DUMP_VALUES / phase for phase in PHASES]
         paths += map(locate, self.settings_files)
         if options.watch:  # it would come upon its own files there
             paths += map(locate, filter(None, [options.publish, options.tensorboard, options.table_dir]))

@@ -200,6 +200,7 @@ def _dump_plan(request: Request) -> DumpPlan:
         format=options.dump_format,
         decimals=options.dump_decimals,
         converter=options.dump_converter or "",
+        stores_values=not options.dump_converter if options.dump_values is None else options.dump_values,
     )
 
 

@@ -8,6 +8,7 @@ from psgpu.data.samples import Samples
 from psgpu.data.seen_values import Values
 from psgpu.dump import lines
 from psgpu.dump.dump_writer import AppendedFiles, WholeFiles, file_count, parquet_sink, text_sink
+from psgpu.dump.output_directory import DUMP, DUMP_VALUES, JOB_ID
 from psgpu.errors import LeaseError
 from psgpu.native.threads import Threads
 from psgpu.system.storage import Local, Location, writing
@@ -46,11 +47,11 @@ class Dumper:
         if plan.schedule.epochs > 1:
             self._folder += f"/epoch-{place.epoch}"
         self._check_run_is_newest()
-        directory = plan.output / "dump" / self._folder
+        directory = plan.output / DUMP / self._folder
         self._files = _open_files(plan.dump, directory, rank, plan.timeout)
         self._values_writer = None
         if rank.worker == 0 and plan.slots_with_values:
-            self._values_writer = ValuesWriter(directory, self._by_name(finished))
+            self._values_writer = ValuesWriter(plan.output / DUMP_VALUES / self._folder, plan.schema)
         self.continue_after(finished)
 
     def format(self, chunk: Chunk, threads: Threads) -> list[Any]:
@@ -77,18 +78,12 @@ class Dumper:
 
     def finish(self) -> dict[str, int]:
         """Make this worker's files durable. Returns their sizes by their path under dump/."""
-        sizes = self._files.finish()
-        if self._values_writer:
-            sizes |= self._values_writer.finish()
-        return {f"{self._folder}/{name}": size for name, size in sizes.items()}
+        return {f"{self._folder}/{name}": size for name, size in self._files.finish().items()}
 
     def continue_after(self, finished: Mapping[str, int]) -> None:
         """Tell the writer of all workers' finished files, so that a new file gets a new name."""
-        self._files.continue_after(self._by_name(finished))
-
-    def _by_name(self, finished: Mapping[str, int]) -> dict[str, int]:
-        """The files of other folders keep their paths."""
-        return {path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()}
+        by_name = {path.removeprefix(f"{self._folder}/"): size for path, size in finished.items()}
+        self._files.continue_after(by_name)  # the files of other folders keep their paths
 
     def _format_parameters(self, chunk: Chunk) -> bytes:
         parameters = dict(zip(self._capture.parameters, chunk.captured[len(self._capture.modules) :], strict=True))
@@ -144,7 +139,7 @@ class Dumper:
         """With --servers, a new run of the job may take over while this one is still alive."""
         if not self._plan.uses_running_servers:
             return
-        path = self._plan.output / "job.id"
+        path = self._plan.output / JOB_ID
         with writing(path):
             if path.read() != self._job_file:
                 raise LeaseError("this job no longer holds the lease: a newer run has taken over its output")

@@ -1,48 +1,41 @@
-"""Storing the values of a dump's keys beside it, ahead of the lines that have those keys."""
+"""Storing the values of a dump's keys, ahead of the lines that have those keys."""
 
 import itertools
-from collections.abc import Collection
 
 from psgpu.data.seen_values import Values
 from psgpu.dump.key_values import values_file_name, write_key_values
+from psgpu.schema import Schema
 from psgpu.system.storage import Location, writing
 
 
 class ValuesWriter:
-    """The newest file is written anew as values come. A checkpoint closes it, and later values go to the next.
+    """Writes one file anew as values come.
 
-    So a file that a checkpoint lists never changes, like the part of a dump that it lists.
+    A resumed job begins another, and keeps all earlier ones: a key stands for the same value throughout a job.
     """
 
-    def __init__(self, directory: Location, finished: Collection[str]) -> None:
-        """`finished` are the names in that directory which the job's checkpoint lists."""
-        self._directory = directory
-        self._number = next(number for number in itertools.count() if values_file_name(number) not in finished)
-        self._closed_counts: dict[str, int] = {}  # of each slot's values, in the closed files
-        self._counts: dict[str, int] = {}  # with those in the newest
+    def __init__(self, directory: Location, schema: Schema) -> None:
+        with writing(directory):
+            taken = set(directory.names())
+        self._file = directory / next(name for name in map(values_file_name, itertools.count()) if name not in taken)
+        self._bucketed = _bucketed_slots(schema)
+        self._counts: dict[str, int] = {}  # of each slot's values in the file
 
     def lacks(self, values: Values) -> bool:
         return _counts_of(values) != self._counts
 
     def write(self, values: Values) -> None:
-        """Each slot's values must begin with those of the last call."""
-        unclosed = {
-            slot: dict(itertools.islice(texts.items(), self._closed_counts.get(slot, 0), None))
-            for slot, texts in values.items()
-        }
-        write_key_values(self._directory / values_file_name(self._number), unclosed)
+        """Each slot's values must include those of the last call."""
+        with writing(self._file):
+            self._file.parent.make_directory()
+        write_key_values(self._file, values, [slot for slot in values if slot in self._bucketed])
         self._counts = _counts_of(values)
 
-    def finish(self) -> dict[str, int]:
-        """Close the newest file, if there is one. Returns its size by its name."""
-        if self._counts == self._closed_counts:
-            return {}
-        file = self._directory / values_file_name(self._number)
-        self._number += 1
-        self._closed_counts = self._counts
-        with writing(file):
-            status = file.status()
-        return {file.name: status.size} if status else {}
+
+def _bucketed_slots(schema: Schema) -> set[str]:
+    """Return the slots of buckets, and the crosses that have one as a part."""
+    buckets = set(schema.with_mode("bucket", "quantile"))
+    return buckets | {feature.name for feature in schema.features if not buckets.isdisjoint(feature.sources)}
 
 
 def _counts_of(values: Values) -> dict[str, int]:

@@ -1,0 +1,66 @@
+"""How a job has measured a label, so that the metrics of its dump can be the job's."""
+
+import tomllib
+from typing import NamedTuple
+
+from psgpu.analysis.job_history import LabelHistory, read_history
+from psgpu.analysis.job_output import output_around
+from psgpu.dump.dump_reader import Dump
+from psgpu.dump.output_directory import JOB_OPTIONS
+from psgpu.dump.shown_text import visible
+from psgpu.errors import warn
+from psgpu.schema import Loss
+from psgpu.system.storage import Location, reading
+
+_SHOW = "show"  # the column of impressions, unless the job was given another
+
+
+class JobLabel(NamedTuple):
+    """The defaults are those of a label that no job describes."""
+
+    loss: Loss | None = None
+    show: str | None = None  # the field with each sample's impressions
+    why_unweighted: str | None = None  # if the job has counted impressions, and there is no such field
+
+
+def job_label(dump: Dump, field: str, show: str | None) -> JobLabel:
+    """For the label in that field of the dump. `show` is the user's, which wins.
+
+    Warns if the samples cannot be weighted as the job has weighted them.
+    """
+    output = output_around(dump)
+    history = _history_of(read_history(output, warns=False), field) if output else None
+    if output is None or history is None:
+        return JobLabel(show=show)
+    if show or not history.counts_shows:
+        return JobLabel(history.loss, show)
+    column = show_column(output)
+    if column in dump.first_fields:
+        return JobLabel(history.loss, column)
+    reason = visible(
+        f'{dump.name}: its job weights each sample by its impressions, and the dump has no field "{column}". So each '
+        f'sample of "{field}" counts once here, and the metrics are not the job\'s. '
+        "Add the column of impressions to --dump-fields, or name its field with --show"
+    )
+    warn(reason)
+    return JobLabel(history.loss, why_unweighted=reason)
+
+
+def _history_of(histories: dict[str, LabelHistory], field: str) -> LabelHistory | None:
+    if field == "label":
+        return next(iter(histories.values()), None)
+    if field.startswith("label_") and field.removeprefix("label_") in histories:
+        return histories[field.removeprefix("label_")]
+    own_column = histories.get(field)  # of a binary label it may have counts, which are not what the job measures
+    return own_column if own_column and own_column.loss == "squared" else None
+
+
+def show_column(output: Location) -> str:
+    """The name of the job's column of impressions. Only training records it."""
+    file = output / JOB_OPTIONS
+    with reading(file):
+        text = file.read() if file.kind == "file" else b""
+    try:
+        return str(tomllib.loads(text.decode())["data"]["show"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return _SHOW
