@@ -61,7 +61,7 @@ PREDICT = HelpPage(
         "psgpu-predict --checkpoint out --data new.csv --output scored",
         "psgpu-predict --checkpoint out --data test.csv --importance --output ranked",
     ),
-    terms=_terms("key", "row", "table", "worker", "server", "pass", "dump"),
+    terms=_terms("key", "row", "table", "worker", "server", "pass", "publication", "dump"),
     groups={
         "Common options": "--checkpoint --data --output --overwrite --ins-id [predict] --importance",
         "Feature importance": "[importance]",
