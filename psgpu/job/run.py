@@ -19,6 +19,7 @@ from psgpu.client.shards import Shards
 from psgpu.config.options import size_bytes
 from psgpu.config.paddle.descriptor import check_layouts
 from psgpu.config.server_options import ServerConfig
+from psgpu.dump.output_directory import JOB_ID, SUMMARY
 from psgpu.errors import InputError, JobError, LeaseError, warn
 from psgpu.job.cluster import Cluster
 from psgpu.job.first_files import inspect_first_files
@@ -82,7 +83,7 @@ class Run:
             readers=max(launcher.readers for launcher in launchers),
         )
         if self._options.resume:
-            catch_up(plan.output / "summary.json")
+            catch_up(plan.output / SUMMARY)
         earlier_summary = self._output.summary() if self._options.resume else None
         check_same_plan(plan, finished=earlier_summary is not None, workers=self._workers)
         if earlier_summary is not None:
@@ -174,7 +175,7 @@ class Run:
 
     def _follow(self, plan: JobPlan, credentials: Credentials) -> None:
         leaders_start = self._from_leader(None)
-        wait_until_seen(plan.output / "job.id", leaders_start.job_file, min(plan.timeout, LONGEST_DELAY_SECONDS))
+        wait_until_seen(plan.output / JOB_ID, leaders_start.job_file, min(plan.timeout, LONGEST_DELAY_SECONDS))
         if self._output.job_id() != leaders_start.job:
             raise InputError(
                 f"--output {self._options.output} is not the directory that rank 0 writes to. "

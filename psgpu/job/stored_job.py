@@ -4,9 +4,9 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from psgpu.checkpoint.manifest import complete_numbers
+from psgpu.dump.output_directory import SUMMARY
 from psgpu.errors import InputError
 from psgpu.job.output import parse_summary
-from psgpu.job.output_names import SUMMARY
 from psgpu.system.storage import locate, reading
 from psgpu.system.temporary import TemporaryDirectory
 
