@@ -93,7 +93,8 @@ class _OneDnnLinear(torch.autograd.Function):
         parts = saved[: len(parts_need_grad)]
         weights = saved[len(parts_need_grad) :]
         transposed = grad.T.contiguous()
-        weight_grad = torch.cat([_product(transposed, part.T) for part in parts], 1)
+        # For some columns of a wider matrix, oneDNN has only its reference kernel, which is hundreds of times slower.
+        weight_grad = torch.cat([_product(transposed, part.contiguous().T) for part in parts], 1)
         bias_grad = transposed.sum(1) if bias_needs_grad else None
         part_grads = [
             _product(grad, own.T) if needed else None for own, needed in zip(weights, parts_need_grad, strict=True)

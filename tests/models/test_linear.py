@@ -19,6 +19,19 @@ def test_values_and_gradients_are_those_of_torchs_layer(samples, widths, monkeyp
     torch.testing.assert_close(found, expected)
 
 
+def test_onednn_never_gets_a_matrix_with_gaps_on_the_right(monkeypatch):
+    has_gaps = []
+
+    def noting(left, right, bias):
+        has_gaps.append(not (right.is_contiguous() or right.T.is_contiguous()))
+        return torch.nn.functional.linear(left, right, bias)
+
+    monkeypatch.setattr("psgpu.models.linear._ONEDNN_LINEAR", noting)
+    dense = torch.randn(1024, 17)[:, 4:]  # as a pipeline's first stage gets its dense values
+    Linear(100 + 13, 512)(torch.randn(1024, 100, requires_grad=True), dense).sum().backward()
+    assert has_gaps == [False] * 4
+
+
 @pytest.mark.parametrize("how", ["eager", "bf16", "compiled"])
 @pytest.mark.parametrize(("samples", "widths"), [(3, [13]), (40, [9, 0, 4]), (40, [10, 6])], ids=str)
 def test_the_joined_product_and_its_gradients_are_the_plain_ones(samples, widths, how):
