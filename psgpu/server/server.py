@@ -52,12 +52,15 @@ class Server:
 
                 given = check_replica_options(config)
                 descriptor = descriptor or given
-                self._take_ports(config, gate, endings)
+                self._port = GrpcPort(config.listen, gate, endings)
+                if trial := self._open_monitor(config):
+                    trial.stop()  # whoever waits for that port takes it to mean that the tables are there
                 wait_for_first_publication(locate(awaited))
             startup = Startup(config, descriptor, private)
             endings.callback(startup.close)
             if not awaited:
-                self._take_ports(config, gate, endings)
+                self._port = GrpcPort(config.listen, gate, endings)  # before the slow steps, so as to fail at once
+            self.address = self._port.address
 
             startup.fill()
 
@@ -67,6 +70,9 @@ class Server:
             self._follower = _start_follower(config, startup.state, startup.stored)
             if self._follower:
                 endings.callback(self._follower.stop)
+            self.monitor = self._open_monitor(config)
+            if self.monitor:
+                endings.callback(self.monitor.stop)
             methods = methods_of(self._shard, gate, at_once=config.threads or server_threads(cpu_allowance()))
             self._port.add_methods(wire.SERVICE.full_name, methods, self._port.waits, self.monitor)
             self._port.start()
@@ -80,16 +86,12 @@ class Server:
         self._port.drain()
         self._endings.close()
 
-    def _take_ports(self, config: ServerConfig, gate: Gate, endings: contextlib.ExitStack) -> None:
-        """It comes before the slow steps, so that a wrong address fails at once."""
-        self._port = GrpcPort(config.listen, gate, endings)
-        self.address = self._port.address
-        self.monitor: Monitor | None = None
-        if config.metrics_listen:
-            from psgpu.server.port import monitor
+    def _open_monitor(self, config: ServerConfig) -> "Monitor | None":
+        if not config.metrics_listen:
+            return None
+        from psgpu.server.port import monitor
 
-            self.monitor = monitor.Monitor(config.metrics_listen, wire.METHODS, self._metrics)
-            endings.callback(self.monitor.stop)
+        return monitor.Monitor(config.metrics_listen, wire.METHODS, self._metrics)
 
     def _metrics(self) -> "Iterable[Metric]":
         from psgpu.server.server_metrics import shard_metrics

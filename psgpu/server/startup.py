@@ -119,6 +119,8 @@ class Startup:
 def check_replica_options(config: ServerConfig) -> Descriptor | None:
     """Refuse all that `Startup` would, as far as that needs no base. Return the descriptor of --fleet-desc, if any."""
     descriptor = _given_descriptor(config)
+    if descriptor:
+        with_thresholds(descriptor, config)
     if config.data_dir:
         _room_for_rows(config.data_dir, private=False)
     return descriptor
