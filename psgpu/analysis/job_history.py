@@ -27,7 +27,7 @@ class Curve(NamedTuple):
 class LabelHistory:
     loss: Loss
     curves: dict[tuple[str, str], Curve] = field(default_factory=dict)  # by metric and phase
-    counts_shows: bool = False  # the job weights each sample by its impressions
+    show_column: str | None = None  # if the job weights each sample by its impressions
 
     @property
     def has_training(self) -> bool:
@@ -41,6 +41,7 @@ class _Record(msgspec.Struct):
     phase: Literal["train", "eval"]
     trained: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
     labels: dict[str, dict[str, Any]] = {}  # progress has none, and nor has any line of the first release
+    show_column: str | None = None
 
 
 class _Measurement(NamedTuple):
@@ -61,7 +62,8 @@ def read_history(output: Location, warns: bool = True) -> dict[str, LabelHistory
             history = histories.setdefault(name, LabelHistory("squared" if is_squared else "binary"))
             if is_squared:  # progress without a labelled sample has not said so
                 history.loss = "squared"
-            history.counts_shows |= "shows" in metrics
+            if "shows" in metrics:
+                history.show_column = record.show_column
             _add_points(history, record, metrics)
     return histories
 

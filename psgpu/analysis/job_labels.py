@@ -1,18 +1,13 @@
 """How a job has measured a label, so that the metrics of its dump can be the job's."""
 
-import tomllib
 from typing import NamedTuple
 
 from psgpu.analysis.job_history import LabelHistory, read_history
 from psgpu.analysis.job_output import output_around
 from psgpu.dump.dump_reader import Dump
-from psgpu.dump.output_directory import JOB_OPTIONS
 from psgpu.dump.shown_text import visible
-from psgpu.errors import warn
+from psgpu.errors import InputError, warn
 from psgpu.schema import Loss
-from psgpu.system.storage import Location, reading
-
-_SHOW = "show"  # the column of impressions, unless the job was given another
 
 
 class JobLabel(NamedTuple):
@@ -28,13 +23,12 @@ def job_label(dump: Dump, field: str, show: str | None) -> JobLabel:
 
     Warns if the samples cannot be weighted as the job has weighted them.
     """
-    output = output_around(dump)
-    history = _history_of(read_history(output, warns=False), field) if output else None
-    if output is None or history is None:
+    history = _history_of(_histories_around(dump), field)
+    if history is None:
         return JobLabel(show=show)
-    if show or not history.counts_shows:
+    column = history.show_column
+    if show or column is None:
         return JobLabel(history.loss, show)
-    column = show_column(output)
     if column in dump.first_fields:
         return JobLabel(history.loss, column)
     reason = visible(
@@ -46,6 +40,16 @@ def job_label(dump: Dump, field: str, show: str | None) -> JobLabel:
     return JobLabel(history.loss, why_unweighted=reason)
 
 
+def _histories_around(dump: Dump) -> dict[str, LabelHistory]:
+    """Whoever may read a dump need not be allowed to read the rest of its job's output."""
+    try:
+        output = output_around(dump)
+        return read_history(output, warns=False) if output else {}
+    except InputError as error:
+        warn(f"{error}. So the job's loss and weights are unknown; --loss and --show give them.")
+        return {}
+
+
 def _history_of(histories: dict[str, LabelHistory], field: str) -> LabelHistory | None:
     if field == "label":
         return next(iter(histories.values()), None)
@@ -53,14 +57,3 @@ def _history_of(histories: dict[str, LabelHistory], field: str) -> LabelHistory 
         return histories[field.removeprefix("label_")]
     own_column = histories.get(field)  # of a binary label it may have counts, which are not what the job measures
     return own_column if own_column and own_column.loss == "squared" else None
-
-
-def show_column(output: Location) -> str:
-    """The name of the job's column of impressions. Only training records it."""
-    file = output / JOB_OPTIONS
-    with reading(file):
-        text = file.read() if file.kind == "file" else b""
-    try:
-        return str(tomllib.loads(text.decode())["data"]["show"])
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return _SHOW

@@ -309,7 +309,7 @@ def _convert(paths: list[str], names: list[str], output: str, to: str | None = N
 
 def _check_group(group: str | None, loss: Loss) -> None:
     if group and loss != "binary":
-        raise InputError(f"--group does not go with --loss {loss}: GAUC needs a binary label")
+        raise InputError(f"--group: GAUC needs a binary label, and this one's loss is {loss}")
 
 
 def _dump_at(paths: Sequence[str], names: Sequence[str] = ()) -> "Dump":
@@ -334,12 +334,11 @@ def _run_files(path: str, names: Sequence[str], importance: str | None) -> "RunF
     """A report needs no dump in an output directory."""
     from psgpu.analysis.job_output import as_output, main_dump_of, output_around
     from psgpu.analysis.report.run_findings import RunFiles
-    from psgpu.dump.dump_reader import Dump
 
     output = as_output(path)
     dump = _dump_at([path], names) if output is None or main_dump_of(output) else None
     training = main_dump_of(output, ["train"]) if output else None
-    training_dump = Dump(str(training), names) if output and training and training != main_dump_of(output) else None
+    training_dump = training if output and training != main_dump_of(output) else None
     if dump and output is None:
         output = output_around(dump)
-    return RunFiles(dump, output, locate(importance) if importance else None, training_dump)
+    return RunFiles(dump, output, locate(importance) if importance else None, training_dump, names)

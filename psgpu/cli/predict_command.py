@@ -4,6 +4,7 @@ from psgpu.cli.command import parse_options
 from psgpu.cli.entry import end_on_sigterm
 from psgpu.cli.help_texts import PREDICT
 from psgpu.config.predict_options import PredictConfig
+from psgpu.dump.output_directory import PREDICTIONS
 from psgpu.process.standard_streams import excuse_lost_output
 from psgpu.system.storage import locate
 
@@ -18,7 +19,7 @@ def run() -> None:
         return
     from psgpu.job.report.display import metrics_text
 
-    path = locate(config.output) / "predictions.parquet"
+    path = locate(config.output) / PREDICTIONS
     has_labels = any(label["samples"] for label in summary["eval"].get("labels", {}).values())
     print(metrics_text("eval" if has_labels else "predicted", summary["eval"]))
     print(f"{summary['keys_found']:.1%} of the keys were found; wrote {path}")

@@ -620,4 +620,5 @@ class Dump(Options):
         None,
         help="store the raw values of the dumped categories in dump-values/, so that psgpu-dump prints Paris and not "
         "its key (default: unless there is a --dump-converter)",
+        inherit=Inherit.ON_RESUME,
     )

@@ -18,11 +18,8 @@ MISSING = "(missing)"  # the text of key 0, which a text dump has for a sample w
 
 _FORMAT_NAME = "psgpu-key-values"
 _FORMAT = StoredFormat()
-_FILE_NAME = re.compile(r"values-[0-9]+\.json")
-# Under dump-values/. The last form is that of a file whose writer was killed.
-_OWN_PATH = re.compile(
-    rf"({'|'.join(PHASES)})/({EPOCH.pattern}/)?({_FILE_NAME.pattern}|\.{_FILE_NAME.pattern}.*\.partial)"
-)
+_FILE_NAME = re.compile(r"values-[0-9]{5,}\.json")
+_UNFINISHED_NAME = re.compile(rf"\.{_FILE_NAME.pattern}.*\.partial")  # its writer was killed
 _KEY = re.compile(r"[0-9]{1,20}")
 
 
@@ -42,12 +39,22 @@ def write_key_values(file: Location, values: Mapping[str, Mapping[int, str]], bu
 def remove_key_values(output: Location) -> None:
     """Remove the values that a job has stored in this output directory, and no file of anybody else."""
     root = output / DUMP_VALUES
-    files = root.files()
-    own_files = [path for path in files if _OWN_PATH.fullmatch(path)]
-    for path in own_files:
-        (root / path).remove()
-    if own_files and len(own_files) == len(files):
-        root.remove()
+    if root.kind != "directory":
+        return
+    for phase in PHASES:
+        epochs = [root / phase / name for name in (root / phase).names() if EPOCH.fullmatch(name)]
+        for folder in (*epochs, root / phase):
+            for name in folder.names():
+                if _FILE_NAME.fullmatch(name) or _UNFINISHED_NAME.fullmatch(name):
+                    (folder / name).remove()
+            _remove_if_empty(folder)
+    _remove_if_empty(root)
+
+
+def _remove_if_empty(folder: Location) -> None:
+    """A link stays, as the user has chosen with it where the values go."""
+    if folder.kind == "directory" and not folder.names() and not os.path.islink(str(folder)):
+        folder.remove()
 
 
 def read_key_values(

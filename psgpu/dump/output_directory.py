@@ -8,6 +8,7 @@ JOB_ID = "job.id"
 JOB_OPTIONS = "job.toml"
 SUMMARY = "summary.json"
 HISTORY = "metrics.jsonl"
+PREDICTIONS = "predictions.parquet"
 DUMP = "dump"
 DUMP_VALUES = "dump-values"  # with the same folders as DUMP
 

@@ -9,11 +9,11 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from psgpu.data.arrow_arrays import to_array, to_numbers, to_strings
+from psgpu.dump.output_directory import PREDICTIONS
 from psgpu.native.ragged import Ragged
 from psgpu.schema import Target
 from psgpu.system.storage import Location, writing
 
-PREDICTIONS = "predictions.parquet"
 PARTS = ".predictions"  # a directory with one Arrow stream for each worker
 
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from psgpu.analysis.importance_file import IMPORTANCE
+from psgpu.analysis.importance_file import IMPORTANCE, is_importance_file
 from psgpu.checkpoint.files.checked_files import replace_file
 from psgpu.checkpoint.manifest import DESCRIPTOR, complete_numbers
 from psgpu.config.job import JobConfig
@@ -90,6 +90,7 @@ class Output:
         self._take_locks(plan, start)
         with writing(self.path):
             self._check_no_result()  # again, now that no other job can write one
+            had_job = bool((self.path / JOB_ID).kind)
             replace_file(self.path / JOB_ID, start.job_file)  # from now on an older run adds nothing to the dumps
             if resumed := plan.start.resumed:
                 if complete_numbers(self.path / "checkpoint", after=resumed.manifest.sequence):
@@ -99,9 +100,10 @@ class Output:
             else:
                 for name in RESULTS:
                     (self.path / name).remove()
-                if IMPORTANCE in self._request.output_names:
+                if IMPORTANCE in self._own_names:
                     (self.path / IMPORTANCE).remove()
-                remove_key_values(self.path)
+                if had_job:
+                    remove_key_values(self.path)
         for name, text in settings.items():
             replace_file(self.path / name, text.encode())
 
@@ -152,6 +154,8 @@ class Output:
         if self._options.resume and has_checkpoints:
             return
         has_foreign_files = JOB_ID not in present and not present.isdisjoint(self._own_names)
+        if IMPORTANCE in present & self._own_names and not is_importance_file(self.path / IMPORTANCE):
+            has_foreign_files = True
         has_result = SUMMARY in present or has_checkpoints
         if has_foreign_files or (has_result and not self._options.resume):
             ways = "--resume or --overwrite" if has_checkpoints and self._options.checkpoint else "--overwrite"

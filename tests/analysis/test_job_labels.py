@@ -58,6 +58,21 @@ def test_the_report_has_the_jobs_weights_or_says_that_it_lacks_them(jobs, tmp_pa
     assert 'has no field "views"' in printed("metrics", jobs / "without")[1]
 
 
+def test_a_predictions_dump_is_weighted_by_the_models_own_column(jobs, tmp_path):
+    data = jobs / "counts.csv"
+    run("predict", checkpoint=jobs / "with", data=data, dump_fields="label,prediction,views", output=tmp_path)
+    assert printed("metrics", tmp_path)[0]["shows"] == summary_of(tmp_path)["eval"]["shows"]
+
+
+def test_the_report_does_without_a_training_dump_that_has_been_emptied(jobs, tmp_path):
+    output = shutil.copytree(jobs / "with", tmp_path / "out")
+    for part in (output / "dump/train").iterdir():
+        part.unlink()
+    (output / "dump/train/epoch-1").mkdir()
+    run("dump", "report", output, output=tmp_path / "r.html")
+    assert row(sections((tmp_path / "r.html").read_text())["click"], "COPC")
+
+
 def test_jobs_with_different_losses_are_not_compared_unasked(jobs, tmp_path):
     other = shutil.copytree(jobs / "with", tmp_path / "other")
     history = other / "metrics.jsonl"

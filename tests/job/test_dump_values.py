@@ -128,7 +128,29 @@ def test_no_values_are_stored_if_the_user_says_so_or_converts_the_dump(options, 
         train_here(**options, **more, output=tmp_path / "out", overwrite=True)
         assert (tmp_path / "out/dump-values").exists() == stored
     (tmp_path / "out/summary.json").unlink()
-    train_here(**options, **converted, dump_values=True, output=tmp_path / "out", resume=True)
+    resumed = train_here(**options, **converted, dump_values=True, output=tmp_path / "out", resume=True)
+    assert resumed["train"]["samples"] == ROWS  # the switch may change on the way
+
+
+def test_a_resumed_job_stores_no_values_that_the_user_has_refused(options, tmp_path):
+    output = tmp_path / "out"
+    options |= {"output": output, "checkpoint_every": 2, "keep_checkpoints": 9}
+    train_here(**options, dump_values=False)
+    (output / "summary.json").unlink()
+    for later in sorted((output / "checkpoint").glob("0*"))[1:]:
+        shutil.rmtree(later)
+    assert train_here(**options, resume=True)["train"]["samples"] == ROWS
+    assert not (output / "dump-values").exists()
+
+
+def test_a_link_for_the_values_and_a_users_folders_stay(options, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "safe/mine").mkdir(parents=True)
+    (tmp_path / "out/dump-values").symlink_to(tmp_path / "safe")
+    train_here(**options, output=tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "safe")) == ["mine", "train"]
+    train_here(**options, output=tmp_path / "out", overwrite=True, dump_values=False)
+    assert os.listdir(tmp_path / "out/dump-values") == ["mine"]
 
 
 def test_a_users_own_files_under_the_newer_names_stay_and_the_values_are_no_data(options, tmp_path):

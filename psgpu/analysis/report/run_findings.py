@@ -8,7 +8,7 @@ import numpy as np
 
 from psgpu.analysis.instance_store import InstanceStore
 from psgpu.analysis.job_history import UNNAMED, LabelHistory, read_history
-from psgpu.analysis.job_labels import job_label, show_column
+from psgpu.analysis.job_labels import job_label
 from psgpu.analysis.parameter_drift import ParameterReader, Series, profile_parameters
 from psgpu.analysis.report.run_importance import RunImportance, find_importance
 from psgpu.analysis.scores import ScoreReader, Scores
@@ -29,7 +29,8 @@ class RunFiles(NamedTuple):
     dump: Dump | None
     output: Location | None
     importance: Location | None  # the file or its directory, if the user has named one
-    training_dump: Dump | None = None  # where the parameters move, if that is not `dump`
+    training_dump: Location | None = None  # where the parameters move, if that is not `dump`
+    names: Sequence[str] = ()  # of the fields, where the dumps have values alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,10 @@ def read_findings(files: RunFiles, choices: Choices, shares: int | None) -> Find
         findings.instances = None if shares is None else InstanceStore(files.dump, shares)
         _read_dump(files.dump, choices, findings)
     if findings.parameters and files.training_dump:
-        findings.parameters = profile_parameters(files.training_dump)
+        try:
+            findings.parameters = profile_parameters(Dump(str(files.training_dump), files.names))
+        except InputError as error:
+            warn(f"{error}. So the parameters are those of the evaluation, where they do not move.")
     return findings
 
 
@@ -124,6 +128,8 @@ def _read_dump(dump: Dump, choices: Choices, findings: Findings) -> None:
             findings.scores[name] = reader.finish()
         except InputError as error:  # no instance has this label
             findings.without_scores[name] = str(error)
+    if next(iter(readers)) not in findings.scores:  # only the instances with the first label have been kept
+        findings.instances = None
     if not findings.scores and needs_labels:
         raise InputError(next(iter(findings.without_scores.values())))
     for reason in findings.without_scores.values():
@@ -133,8 +139,7 @@ def _read_dump(dump: Dump, choices: Choices, findings: Findings) -> None:
 
 def _wanted(choices: Choices, findings: Findings) -> Container[str]:
     named = {name for name in (choices.label, choices.prediction, choices.by, choices.group, choices.show) if name}
-    if findings.output and any(history.counts_shows for history in findings.histories.values()):
-        named.add(show_column(findings.output))
+    named |= {history.show_column for history in findings.histories.values() if history.show_column}
     if findings.instances is not None:
         return AllFields(besides={*named, ID, PARAMETERS})
     return AllFields(besides={*named, PARAMETERS}, prefixes=(_LABEL, _PREDICTION))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from psgpu.analysis.importance_file import IMPORTANCE, write_importance
+from psgpu.dump.output_directory import PREDICTIONS
 from psgpu.errors import InputError, JobError, listing
 from psgpu.job.output import Output
 from psgpu.worker.job_plan import JobPlan
@@ -30,7 +31,7 @@ class OutputWithImportance(Output):
         try:
             importance = measure_importance(self._plan, self._request.importance, self._options.threads_per_worker)
         except (InputError, JobError) as error:
-            predictions = self.path / "predictions.parquet"
+            predictions = self.path / PREDICTIONS
             raise type(error)(f"{str(error).rstrip('.')}. The predictions are complete, in {predictions}") from None
         self._locks[0].confirm()
         write_importance(self.path / IMPORTANCE, importance)

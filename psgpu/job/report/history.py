@@ -42,6 +42,7 @@ class History:
             end.metrics["samples"] for end in plan.state.ended if end.phase is Phase.TRAIN
         )
         self._warned: set[str] = set()
+        self._weighting = {"show_column": plan.schema.show} if plan.schema.click_counts else {}  # for psgpu-dump
         self._passes = plan.state.passes  # this and the next are followed under --watch only
         self._trained = plan.state.ledger.samples if plan.state.ledger else 0
         most_lines = _MOST_WATCHED_LINES if plan.watch else None
@@ -116,7 +117,7 @@ class History:
             "time": time.time(),
         }
         self._recorded_at = time.monotonic()
-        self._unwritten.put(_Entry(record | values, _curves(tag, values)))
+        self._unwritten.put(_Entry(record | self._weighting | values, _curves(tag, values)))
 
     def _record_watched(self, kind: str, values: dict[str, Any], points: dict[str, float]) -> None:
         record = {
