@@ -10,7 +10,7 @@
     spill_bytes            of registers, in any kernel for sm_90
 
 A step that records a graph and checks it is left out of the third and the fourth. Each thread's part of the first goes
-to standard error.
+to standard error. The targets are at most 100 ns and 300 bytes, no sync, one trace and no spill.
 """
 
 import gc
