@@ -31,7 +31,7 @@ TESTS: dict[str, dict[str, list[str]]] = {
         "eager": [_STEP_OPTIONS, "tests/job/test_not_finite.py", "-k", "not compile"],
         "models, caches and prediction": ["tests/job/test_gpu_jobs.py"],
         "features and regularisation": ["tests/job/test_features.py", "tests/job/test_regularisation.py"],
-        "replayed steps": [_CUDA_GRAPH, "-k", "replayed_steps"],
+        "replayed steps": [_CUDA_GRAPH, "tests/job/test_torch_rules.py", "-k", "replayed_steps"],
         "refused models": [_CUDA_GRAPH, "-k", "model_that"],
         "other graphs": [_CUDA_GRAPH, "-k", "not (replayed_steps or model_that or compile)"],
     },
