@@ -515,11 +515,13 @@ def test_workers_on_running_servers_wait_longer_than_the_timeout_and_stop_on_a_s
             wait_until(lambda: not any(map(is_running, children)))
         newest = max(kinds_published(site))
         with in_background(arguments, stderr=errors) as job:
-            wait_until(lambda: len(kinds_published(site)) >= newest + 2 or job.poll() is not None)
+            wait_until(lambda: log.read_text().count("not trained: ") == 2 or job.poll() is not None)  # b, after c
+            wait_until(lambda: max(kinds_published(site)) > newest or job.poll() is not None)
             job.terminate()
             assert job.wait(30) == 0, log.read_text()
             assert "stopped after 751 samples of 2 files" in job.stdout.read()
     assert site.saved_shows() == shows_in(rows)
+    assert [kind for number, kind in kinds_published(site).items() if number > newest] == ["base"]  # no older model
     assert "b:9002: " in site.reasons()["b"] and "Traceback" not in log.read_text()
 
 
