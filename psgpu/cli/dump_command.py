@@ -336,9 +336,10 @@ def _run_files(path: str, names: Sequence[str], importance: str | None) -> "RunF
     from psgpu.analysis.report.run_findings import RunFiles
 
     output = as_output(path)
-    dump = _dump_at([path], names) if output is None or main_dump_of(output) else None
+    main = main_dump_of(output) if output else None
+    dump = _dump_at([path], names) if output is None or main else None
     training = main_dump_of(output, ["train"]) if output else None
-    training_dump = training if output and training != main_dump_of(output) else None
+    training_dump = None if training == main else training
     if dump and output is None:
         output = output_around(dump)
     return RunFiles(dump, output, locate(importance) if importance else None, training_dump, names)

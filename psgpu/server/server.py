@@ -1,7 +1,7 @@
 """A shard behind a gRPC port."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from psgpu.checkpoint.manifest import Checkpoint
@@ -44,8 +44,6 @@ class Server:
         gate = Gate(config, token, private)
         gate.check_addresses({"--listen": config.listen}, config.metrics_listen)
         awaited = config.follow if waits_for_base and not config.load else None
-        self._shard: Shard | None = None
-        self._follower: Follower | None = None
         with contextlib.ExitStack() as endings:  # a start that fails must not keep the directory's lock
             if awaited:  # the wait may be long, so all that can be refused comes before it
                 from psgpu.server.follower import wait_for_first_publication
@@ -53,7 +51,7 @@ class Server:
                 given = check_replica_options(config)
                 descriptor = descriptor or given
                 self._port = GrpcPort(config.listen, gate, endings)
-                if trial := self._open_monitor(config):
+                if trial := _open_monitor(config, own_metrics=lambda: ()):
                     trial.stop()  # whoever waits for that port takes it to mean that the tables are there
                 wait_for_first_publication(locate(awaited))
             startup = Startup(config, descriptor, private)
@@ -70,7 +68,7 @@ class Server:
             self._follower = _start_follower(config, startup.state, startup.stored)
             if self._follower:
                 endings.callback(self._follower.stop)
-            self.monitor = self._open_monitor(config)
+            self.monitor = _open_monitor(config, self._metrics)
             if self.monitor:
                 endings.callback(self.monitor.stop)
             methods = methods_of(self._shard, gate, at_once=config.threads or server_threads(cpu_allowance()))
@@ -86,17 +84,18 @@ class Server:
         self._port.drain()
         self._endings.close()
 
-    def _open_monitor(self, config: ServerConfig) -> "Monitor | None":
-        if not config.metrics_listen:
-            return None
-        from psgpu.server.port import monitor
-
-        return monitor.Monitor(config.metrics_listen, wire.METHODS, self._metrics)
-
     def _metrics(self) -> "Iterable[Metric]":
         from psgpu.server.server_metrics import shard_metrics
 
-        return shard_metrics(self._shard, self._follower) if self._shard else ()
+        return shard_metrics(self._shard, self._follower)
+
+
+def _open_monitor(config: ServerConfig, own_metrics: "Callable[[], Iterable[Metric]]") -> "Monitor | None":
+    if not config.metrics_listen:
+        return None
+    from psgpu.server.port import monitor
+
+    return monitor.Monitor(config.metrics_listen, wire.METHODS, own_metrics)
 
 
 def _start_follower(config: ServerConfig, state: ShardState, loaded: Checkpoint | None) -> "Follower | None":
